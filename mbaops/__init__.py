@@ -1,0 +1,1 @@
+"""Fused CPU and CUDA kernels for semantic segmentation in PyTorch."""
