@@ -1,0 +1,1 @@
+"""Reading images, masks and data sets as users keep them."""

@@ -1,0 +1,139 @@
+"""Finding and decoding image and mask files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import ExifTags, Image
+
+from mbaops.errors import InputError
+
+MAX_PIXELS = 170_000_000
+IMAGE_SUFFIXES = frozenset(
+    {".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+)
+
+
+def is_image(path: Path) -> bool:
+    """Whether the name is that of an image, and not of a hidden file such as `._x.png`."""
+    return path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith(".")
+
+
+def list_images(folder: Path, recursive: bool = False) -> list[Path]:
+    """The images in a folder, sorted; hidden files and folders are left out."""
+    found = []
+    for entry in sorted(folder.iterdir()):
+        if is_image(entry) and not entry.is_dir():
+            found.append(entry)
+        elif recursive and is_visible_folder(entry):
+            found += list_images(entry, recursive=True)
+    return found
+
+
+def is_visible_folder(path: Path) -> bool:
+    """Whether this is a folder of the user's, and not one that an archiver or editor left."""
+    return not path.name.startswith(".") and path.name != "__MACOSX" and path.is_dir()
+
+
+@contextmanager
+def open_image(path: Path) -> Iterator[Image.Image]:
+    """Opens a file without decoding it; any failure inside the block names the file."""
+    too_large = f"over the limit of {MAX_PIXELS:,} pixels; cut it into tiles"
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise InputError(f"{image.width}x{image.height} is {too_large}")
+            yield image
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{path}: {too_large}") from error
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except (OSError, SyntaxError, ValueError, EOFError, cv2.error) as error:
+        raise InputError(f"{path}: cannot be read as an image ({error})") from error
+
+
+def read_image(source: str | Path | Image.Image) -> np.ndarray:
+    """An upright RGB array (H, W, 3) on the scale 0 to 255.
+
+    It is uint8, except that 16-bit and floating-point images give float32 and keep their precision.
+    """
+    if isinstance(source, Image.Image):
+        return turn(_rgb_pixels(source), _orientation(source))
+    return turn(*read_stored_image(Path(source)))
+
+
+def read_stored_image(path: Path) -> tuple[np.ndarray, int]:
+    """RGB pixels in the order of the file, and the EXIF orientation that makes them upright."""
+    with open_image(path) as image:
+        pixels = _deep_colour_pixels(path) if _is_deep_colour(image) else _rgb_pixels(image)
+        return pixels, _orientation(image)
+
+
+def read_mask(path: str | Path) -> np.ndarray:
+    """A mask's stored values: (H, W) for grey and palette files, (H, W, 3) for colour files."""
+    return turn(*read_stored_mask(Path(path)))
+
+
+def read_stored_mask(path: Path) -> tuple[np.ndarray, int]:
+    """As `read_mask`, in the order of the file, with its EXIF orientation."""
+    with open_image(path) as image:
+        if image.mode == "1":
+            values = np.asarray(image.convert("L"))
+        elif image.mode in ("LA", "PA"):
+            values = np.asarray(image)[..., 0]
+        elif len(image.getbands()) > 1:
+            values = np.asarray(image.convert("RGB"))
+        else:
+            values = np.asarray(image)
+        if values.dtype.kind == "f" and not np.array_equal(values, np.rint(values)):
+            raise InputError("a mask must hold whole numbers")
+        if values.dtype != np.uint8:
+            values = values.astype(np.int32)
+        return values, _orientation(image)
+
+
+def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Applies an EXIF orientation (1 to 8) to an array whose first axes are rows and columns."""
+    if orientation >= 5:
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return np.ascontiguousarray(pixels)
+
+
+def _orientation(image: Image.Image) -> int:
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return orientation if orientation in range(1, 9) else 1
+
+
+def _rgb_pixels(image: Image.Image) -> np.ndarray:
+    if image.mode == "F" or image.mode.startswith("I"):
+        full_scale = 1 if image.mode == "F" else 65535
+        grey = np.asarray(image).astype(np.float32)
+        if not 0 <= grey.min() <= grey.max() <= full_scale:
+            raise InputError(
+                f"values run from {grey.min():g} to {grey.max():g}; rescale them to 0-{full_scale}"
+            )
+        return np.repeat((grey * 255 / full_scale)[..., None], 3, axis=2)
+    if "transparency" in image.info:
+        image = image.convert("RGBA")
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _is_deep_colour(image: Image.Image) -> bool:
+    """Pillow keeps only the high byte of 16-bit colour."""
+    tiles = getattr(image, "tile", None)
+    is_candidate = image.format in ("PNG", "TIFF") and image.mode in ("RGB", "RGBA")
+    return is_candidate and bool(tiles) and ";16" in str(tiles)
+
+
+def _deep_colour_pixels(path: Path) -> np.ndarray:
+    flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
+    pixels = cv2.imdecode(np.fromfile(path, np.uint8), flags)
+    if pixels is None:
+        raise OSError("its 16-bit data is damaged")
+    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB).astype(np.float32) / 257

@@ -1,0 +1,62 @@
+import struct
+import zlib
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from mbaops.data.images import list_images, read_image, read_mask
+from mbaops.errors import InputError
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (5, 7, 3), dtype=np.uint8)
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "tif"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientation_is_applied_once(tmp_path, orientation, suffix):
+    exif = Image.Exif()
+    exif[274] = orientation
+    path = tmp_path / f"a.{suffix}"
+    Image.fromarray(PIXELS).save(path, exif=exif)
+    assert np.array_equal(read_image(path), ImageOps.exif_transpose(Image.open(path)))
+
+
+@pytest.mark.parametrize("mode", ["L", "LA", "RGBA", "CMYK", "P"])
+def test_any_mode_gives_rgb(tmp_path, mode):
+    grey = PIXELS[..., 0]
+    Image.fromarray(grey).convert(mode).save(tmp_path / "a.tif")
+    assert np.array_equal(read_image(tmp_path / "a.tif"), np.dstack([grey] * 3))
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_sixteen_bits_keep_range_and_precision(tmp_path, channels, suffix):
+    values = np.array([[0, 1, 300, 4095, 65535]], np.uint16)
+    cv2.imwrite(str(tmp_path / f"a.{suffix}"), np.dstack([values] * channels))
+    np.testing.assert_allclose(read_image(tmp_path / f"a.{suffix}")[..., 1], values / 257, 1e-6)
+
+
+def test_palette_mask_gives_ids(tmp_path):
+    mask = Image.fromarray(np.array([[0, 1, 15, 255]], np.uint8))
+    mask.putpalette(np.random.default_rng(0).integers(0, 256, 768, dtype=np.uint8).tobytes())
+    mask.save(tmp_path / "a.png")
+    assert read_mask(tmp_path / "a.png").tolist() == [[0, 1, 15, 255]]
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [13_200, 60_000])
+def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
+    path = tmp_path / "huge.png"
+    Image.new("L", (1, 1)).save(path)
+    data = path.read_bytes()
+    header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
+    path.write_bytes(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
+    with pytest.raises(InputError, match=r"huge\.png.*limit"):
+        read_image(path)
+
+
+def test_listing_skips_hidden_files(tmp_path):
+    for name in ["b é.JPG", "a.png", "._a.png", ".DS_Store", "notes.txt"]:
+        (tmp_path / name).touch()
+    assert [path.name for path in list_images(tmp_path)] == ["a.png", "b é.JPG"]
