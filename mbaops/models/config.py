@@ -1,0 +1,161 @@
+"""Everything about a model except its weights: the content of a folder's config.json."""
+
+import math
+import types
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from torch import nn
+
+from mbaops.errors import InputError
+
+FORMAT_VERSION = 1
+MAX_OUTPUTS = 65_535
+
+Task = Literal["segmentation", "multilabel", "classification"]
+Color = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """How an image becomes the model's input.
+
+    The image is scaled to [0, 1], resized to `size` (height, width) if there is one, put in
+    `channel_order`, and normalised by `mean` and `std`, which are given in that same order.
+    """
+
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    channel_order: Literal["rgb", "bgr"] = "rgb"
+    size: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+        if not all(map(math.isfinite, self.mean + self.std)) or min(self.std) <= 0:
+            raise InputError(f"mean must be finite and std positive, got {self.mean}, {self.std}")
+        if self.size is not None and min(self.size) < 1:
+            raise InputError(f"size must be positive, got {self.size}")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """What a model is and what its outputs mean. A model carries its own as `model.config`.
+
+    There may be more outputs than `class_names`. The surplus ones mean "void": evaluation counts
+    them as misses and prediction writes `ignore_index` for them. Without names the classes are
+    numbered, and without a palette they get PASCAL VOC's colours.
+    """
+
+    architecture: str
+    num_outputs: int
+    options: dict[str, Any] = field(default_factory=dict)
+    task: Task = "segmentation"
+    class_names: tuple[str, ...] = ()
+    palette: tuple[Color, ...] = ()
+    preprocessing: Preprocessing = Preprocessing()
+    ignore_index: int | None = 255
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+        if not 1 <= self.num_outputs <= MAX_OUTPUTS:
+            raise InputError(f"a model has 1 to {MAX_OUTPUTS} classes, got {self.num_outputs}")
+        if not self.class_names:
+            object.__setattr__(self, "class_names", tuple(map(str, range(self.num_outputs))))
+        if not self.palette:
+            object.__setattr__(self, "palette", default_palette(self.num_classes))
+        if self.num_classes > self.num_outputs:
+            raise InputError(f"{self.num_classes} class names for {self.num_outputs} outputs")
+        if len(self.palette) != self.num_classes:
+            raise InputError(f"{len(self.palette)} palette colours for {self.num_classes} classes")
+        if not all(0 <= level <= 255 for color in self.palette for level in color):
+            raise InputError("palette colours must lie between 0 and 255")
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.class_names)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, content: Any) -> "ModelConfig":
+        version = content.get("format_version") if isinstance(content, dict) else None
+        if type(version) is not int or version < 1:
+            raise InputError("it has no valid format_version, so mbaops did not write it")
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"it has format {version}, and this mbaops reads up to format {FORMAT_VERSION}; "
+                "upgrade mbaops"
+            )
+        values = {key: value for key, value in content.items() if key != "format_version"}
+        _check_keys(cls, values)
+        _check_keys(Preprocessing, values["preprocessing"])
+        return cls(**{**values, "preprocessing": Preprocessing(**values["preprocessing"])})
+
+
+def config_of(model: nn.Module) -> ModelConfig:
+    """The config that `create_model` or `load` gave to `model`."""
+    config = getattr(model, "config", None)
+    if not isinstance(config, ModelConfig):
+        raise InputError(
+            f"this {type(model).__name__} has no mbaops config; "
+            "pass a model from mbaops.create_model or mbaops.load"
+        )
+    return config
+
+
+def default_palette(count: int) -> tuple[Color, ...]:
+    """PASCAL VOC's colours: an index's bits are dealt to red, green and blue from the top down."""
+
+    def level(index: int, channel: int) -> int:
+        return sum((index >> (3 * bit + channel) & 1) << (7 - bit) for bit in range(8))
+
+    return tuple((level(index, 0), level(index, 1), level(index, 2)) for index in range(count))
+
+
+def matches(value: Any, annotation: Any) -> bool:
+    """Whether a JSON-like value has the annotated type. Lists and tuples stand for each other."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return value in arguments
+    if origin in (Union, types.UnionType):
+        return any(matches(value, choice) for choice in arguments)
+    if origin in (tuple, list, Sequence):
+        if not isinstance(value, tuple | list):
+            return False
+        if origin is tuple and arguments[-1] is not ...:
+            return len(value) == len(arguments) and all(map(matches, value, arguments))
+        return all(matches(item, arguments[0]) for item in value)
+    if annotation in (int, float):
+        return isinstance(value, int | annotation) and not isinstance(value, bool)
+    return annotation is Any or isinstance(value, origin or annotation)
+
+
+def describe(annotation: Any) -> str:
+    """An annotation in the form that error messages use."""
+    if get_origin(annotation) is Literal:
+        return "one of " + ", ".join(map(repr, get_args(annotation)))
+    if get_origin(annotation) is None:
+        return annotation.__name__
+    return str(annotation).replace("typing.", "").replace("collections.abc.", "")
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value
+
+
+def _check_fields(instance: Any) -> None:
+    for name, annotation in get_type_hints(type(instance)).items():
+        value = getattr(instance, name)
+        if not matches(value, annotation):
+            raise InputError(f"{name} must be {describe(annotation)}, got {value!r:.80}")
+        object.__setattr__(instance, name, _as_tuples(value))
+
+
+def _check_keys(cls: Any, values: Any) -> None:
+    expected = {item.name for item in fields(cls)}
+    given = set(values) if isinstance(values, dict) else set()
+    for fault, keys in (("missing", expected - given), ("unknown", given - expected)):
+        if keys:
+            raise InputError(f"{fault} keys: {', '.join(sorted(keys))}")
