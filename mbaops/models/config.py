@@ -44,7 +44,8 @@ class ModelConfig:
 
     There may be more outputs than `class_names`. The surplus ones mean "void": evaluation counts
     them as misses and prediction writes `ignore_index` for them. Without names the classes are
-    numbered, and without a palette they get PASCAL VOC's colours.
+    numbered, and without a palette they get PASCAL VOC's colours. `metadata` holds any other JSON
+    values, such as the way that training mapped mask values to classes.
     """
 
     architecture: str
@@ -53,8 +54,9 @@ class ModelConfig:
     task: Task = "segmentation"
     class_names: tuple[str, ...] = ()
     palette: tuple[Color, ...] = ()
-    preprocessing: Preprocessing = Preprocessing()
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
     ignore_index: int | None = 255
+    metadata: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         _check_fields(self)
