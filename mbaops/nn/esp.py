@@ -1,0 +1,77 @@
+"""The efficient spatial pyramid block of ESPNet (Mehta et al., 2018)."""
+
+from collections import OrderedDict
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from mbaops.nn.prelu_layers import NORM_EPS
+
+RATES = (1, 2, 4, 8, 16)
+
+
+class ESP(nn.Module):
+    """Reduce to a fifth of the width, five dilated 3x3 arms, running sums, BatchNorm, PReLU.
+
+    The output is `cat([a1, a2, a2+a4, a2+a4+a8, a2+a4+a8+a16])`, where `ad` is the arm of dilation
+    d. The first arm takes the channels left over when `out_channels` does not divide by five.
+
+    Args:
+        in_channels: width of the input.
+        out_channels: width of the output, at least 5. By default that of the input.
+        stride: 1 reduces with a 1x1 convolution; 2 halves the map with a 3x3 one.
+        residual: add the input before the norm. By default wherever the shapes allow it.
+        separable: make each arm a depthwise 3x3 and a 1x1, as in the improved ESPNet.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int | None = None,
+        stride: int = 1,
+        residual: bool | None = None,
+        separable: bool = False,
+    ) -> None:
+        super().__init__()
+        out_channels = in_channels if out_channels is None else out_channels
+        if out_channels < len(RATES):
+            raise ValueError(f"ESP: out_channels must be at least 5, got {out_channels}")
+        if stride not in (1, 2):
+            raise ValueError(f"ESP: stride must be 1 or 2, got {stride}")
+        keeps_shape = stride == 1 and in_channels == out_channels
+        if residual and not keeps_shape:
+            raise ValueError(
+                "ESP: residual needs stride 1 and equal widths, got "
+                f"stride {stride} and {in_channels} to {out_channels} channels"
+            )
+        self.residual = keeps_shape if residual is None else residual
+        self.separable = separable
+
+        width = out_channels // len(RATES)
+        kernel_size = 1 if stride == 1 else 3
+        self.reduce = nn.Conv2d(
+            in_channels, width, kernel_size, stride, kernel_size // 2, bias=False
+        )
+        self.arms = nn.ModuleList(
+            _arm(width, out_channels - 4 * width if rate == 1 else width, rate, separable)
+            for rate in RATES
+        )
+        self.norm = nn.BatchNorm2d(out_channels, eps=NORM_EPS)
+        self.act = nn.PReLU(out_channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        reduced = self.reduce(x)
+        first, *others = (arm(reduced) for arm in self.arms)
+        pyramid = torch.cat([first, *accumulate(others)], 1)
+        return self.act(self.norm(pyramid + x if self.residual else pyramid))
+
+
+def _arm(in_channels: int, out_channels: int, rate: int, separable: bool) -> nn.Module:
+    if not separable:
+        return nn.Conv2d(in_channels, out_channels, 3, padding=rate, dilation=rate, bias=False)
+    depthwise = nn.Conv2d(
+        in_channels, in_channels, 3, padding=rate, dilation=rate, groups=in_channels, bias=False
+    )
+    pointwise = nn.Conv2d(in_channels, out_channels, 1, bias=False)
+    return nn.Sequential(OrderedDict(depthwise=depthwise, pointwise=pointwise))
