@@ -1,0 +1,24 @@
+"""From pixels to a model's input; training, evaluation, prediction and export all use this."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mbaops.models.config import Preprocessing
+
+
+def preprocess(images: Tensor, preprocessing: Preprocessing) -> Tensor:
+    """RGB images (N, 3, H, W) on the scale 0 to 255, of any dtype, as float32 model input."""
+    if preprocessing.size is not None:
+        images = F.interpolate(images.float(), preprocessing.size, mode="bilinear", antialias=True)
+    return normalize(images, preprocessing)
+
+
+def normalize(images: Tensor, preprocessing: Preprocessing) -> Tensor:
+    """As `preprocess`, without resizing. The batch dimension is optional."""
+    mean = torch.tensor(preprocessing.mean, device=images.device).view(3, 1, 1)
+    std = torch.tensor(preprocessing.std, device=images.device).view(3, 1, 1)
+    images = images.to(torch.float32, memory_format=torch.contiguous_format)
+    if preprocessing.channel_order == "bgr":
+        images = images.flip(-3)
+    return torch.addcmul(-mean / std, images, 1 / (255 * std))
