@@ -1,1 +1,54 @@
-"""Fused CPU and CUDA kernels for semantic segmentation in PyTorch."""
+"""Fused CPU and CUDA kernels for semantic segmentation in PyTorch.
+
+Names load on first use, so that the command line can answer without importing torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mbaops import nn, ops, reference
+    from mbaops.inference import Predictor
+    from mbaops.models import create_model, load, save
+    from mbaops.nn.freeze import freeze
+    from mbaops.ops.dispatch import use_reference
+    from mbaops.patching import patch, unpatch
+
+__all__ = [
+    "Predictor",
+    "create_model",
+    "freeze",
+    "load",
+    "nn",
+    "ops",
+    "patch",
+    "reference",
+    "save",
+    "unpatch",
+    "use_reference",
+]
+
+_HOMES = {
+    "Predictor": "inference",
+    "create_model": "models",
+    "freeze": "nn.freeze",
+    "load": "models",
+    "patch": "patching",
+    "save": "models",
+    "unpatch": "patching",
+    "use_reference": "ops.dispatch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("mbaops")
+    if name not in __all__:
+        raise AttributeError(f"module 'mbaops' has no attribute {name!r}")
+    module = import_module(f"mbaops.{_HOMES.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _HOMES else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

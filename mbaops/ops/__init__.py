@@ -1,1 +1,15 @@
-"""Index of public names."""
+"""The fused ops."""
+
+from mbaops.ops.cap_concat import cap_concat
+from mbaops.ops.carafe import carafe, carafe_from_logits
+from mbaops.ops.depthwise import depthwise_conv2d
+from mbaops.ops.upsample import upsample_argmax, upsample_cross_entropy
+
+__all__ = [
+    "cap_concat",
+    "carafe",
+    "carafe_from_logits",
+    "depthwise_conv2d",
+    "upsample_argmax",
+    "upsample_cross_entropy",
+]

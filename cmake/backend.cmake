@@ -1,0 +1,30 @@
+# mbaops_add_backend(<name> DEVICE <cpu|cuda> SOURCES <kernel files>...)
+#
+# Makes the library lib<name>.so from the kernels and the bindings of the ops that they implement:
+# csrc/bindings/<op>.cpp joins where a source is named <op>.cpp or <op>.cu. Bindings are compiled
+# once, however many back ends use them.
+
+function(mbaops_link_binding backend stem)
+  if(NOT TARGET binding_${stem})
+    add_library(binding_${stem} OBJECT EXCLUDE_FROM_ALL
+                ${PROJECT_SOURCE_DIR}/csrc/bindings/${stem}.cpp)
+    target_link_libraries(binding_${stem} PRIVATE torch_stable)
+    target_compile_options(binding_${stem} PRIVATE -O1)
+  endif()
+  target_sources(${backend} PRIVATE $<TARGET_OBJECTS:binding_${stem}>)
+endfunction()
+
+function(mbaops_add_backend name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" DEVICE SOURCES)
+  add_library(${name} MODULE ${arg_SOURCES})
+  foreach(file IN LISTS arg_SOURCES ITEMS binding library device_${arg_DEVICE})
+    cmake_path(GET file STEM stem)
+    if(EXISTS ${PROJECT_SOURCE_DIR}/csrc/bindings/${stem}.cpp)
+      mbaops_link_binding(${name} ${stem})
+    endif()
+  endforeach()
+  # No run path: `import torch` has loaded libtorch_cpu by the time that this library opens.
+  target_link_directories(${name} PRIVATE "${TORCH_DIR}/lib")
+  target_link_libraries(${name} PRIVATE torch_cpu)
+  set_target_properties(${name} PROPERTIES SKIP_BUILD_RPATH ON)
+endfunction()

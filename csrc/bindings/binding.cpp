@@ -1,0 +1,160 @@
+#include "bindings/binding.h"
+
+#include <sys/mman.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+namespace mbaops::bindings {
+namespace {
+
+int32_t torch_dtype(DType type) {
+  return type == DType::f32   ? aoti_torch_dtype_float32()
+         : type == DType::f64 ? aoti_torch_dtype_float64()
+         : type == DType::f16 ? aoti_torch_dtype_float16()
+                              : aoti_torch_dtype_bfloat16();
+}
+
+int32_t read(AOTITorchError (*getter)(AtenTensorHandle, int32_t*), const Tensor& tensor) {
+  int32_t value;
+  TORCH_ERROR_CODE_CHECK(getter(tensor.get(), &value));
+  return value;
+}
+
+Shape dense_strides(const Shape& shape, Layout layout) {
+  Shape strides(shape.size());
+  int64_t step = 1;
+  auto place = [&](size_t dim) {
+    strides[dim] = step;
+    if (__builtin_mul_overflow(step, std::max<int64_t>(shape[dim], 1), &step)) {
+      throw std::runtime_error("mbaops: a tensor would have more than 2^63 elements");
+    }
+  };
+  if (layout == Layout::interleaved && shape.size() == 4) {
+    for (size_t dim : {1, 3, 2, 0}) place(dim);
+  } else {
+    for (size_t dim = shape.size(); dim-- > 0;) place(dim);
+  }
+  return strides;
+}
+
+// Faulting a fresh output in 4 KiB pages takes longer than most kernels take to fill it.
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kHugePage = 2 << 20;
+  if (bytes < 2 * kHugePage) return;
+  const int64_t address = reinterpret_cast<intptr_t>(data);
+  const int64_t begin = round_up(address, kHugePage);
+  const int64_t end = (address + bytes) / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace
+
+Shape shape_of(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  return Shape(sizes.begin(), sizes.end());
+}
+
+Call::Call(const char* op, const Tensor& first)
+    : op_(op),
+      device_type_(read(aoti_torch_get_device_type, first)),
+      device_index_(read(aoti_torch_get_device_index, first)),
+      scope_(enter_device(first)) {
+  const int32_t given = read(aoti_torch_get_dtype, first);
+  for (DType type : {DType::f32, DType::bf16, DType::f16, DType::f64}) {
+    dtype_ = type;
+    if (torch_dtype(type) == given) return;
+  }
+  check(false, "the dtype must be float32, float64, float16 or bfloat16");
+}
+
+void Call::check(bool condition, const char* what) const {
+  if (!condition) throw std::runtime_error(std::string(op_) + ": " + what);
+}
+
+std::tuple<int64_t, int64_t, int64_t, int64_t> Call::nchw(const Tensor& tensor) const {
+  const auto sizes = tensor.sizes();
+  check(sizes.size() == 4, "a map must have four dimensions");
+  return {sizes[0], sizes[1], sizes[2], sizes[3]};
+}
+
+const void* Call::dense(const char* name, const Tensor& tensor, const Shape& shape, Layout layout,
+                        int32_t dtype) {
+  const auto sizes = tensor.sizes();
+  if (!std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end()) ||
+      read(aoti_torch_get_dtype, tensor) != dtype ||
+      read(aoti_torch_get_device_type, tensor) != device_type_ ||
+      read(aoti_torch_get_device_index, tensor) != device_index_) {
+    check(false, (std::string(name) + " has the wrong shape, dtype or device").c_str());
+  }
+  if (tensor.numel() == 0) return nullptr;
+  const auto strides = tensor.strides();
+  const Shape wanted = dense_strides(shape, layout);
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    if (shape[dim] > 1 && strides[dim] != wanted[dim]) {
+      Tensor& copy = held_.emplace_back(allocate(shape, layout, dtype));
+      torch::stable::copy_(copy, tensor);
+      return copy.const_data_ptr();
+    }
+  }
+  const void* data = tensor.const_data_ptr();
+  check(data, "a tensor has no storage");
+  return data;
+}
+
+const void* Call::input(const char* name, const std::optional<Tensor>& tensor, const Shape& shape,
+                        Layout layout, std::optional<DType> dtype) {
+  if (!tensor) return nullptr;
+  return dense(name, *tensor, shape, layout, torch_dtype(dtype.value_or(dtype_)));
+}
+
+const int64_t* Call::labels(const char* name, const Tensor& tensor, const Shape& shape) {
+  return static_cast<const int64_t*>(
+      dense(name, tensor, shape, Layout::planar, aoti_torch_dtype_int64()));
+}
+
+Tensor Call::allocate(const Shape& shape, Layout layout, int32_t dtype) {
+  const Shape strides = dense_strides(shape, layout);
+  AtenTensorHandle handle;
+  if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype, device_type_,
+                               device_index_, &handle) != AOTI_TORCH_SUCCESS) {
+    // The shim drops the allocator's message. Tools that retry look for these words.
+    std::string what = "out of memory for a tensor of shape";
+    for (int64_t size : shape) what += " " + std::to_string(size);
+    check(false, (device_type_ == aoti_torch_device_type_cpu() ? what : "CUDA " + what).c_str());
+  }
+  Tensor tensor(handle);
+  if (device_type_ == aoti_torch_device_type_cpu()) {
+    prefer_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
+  }
+  return tensor;
+}
+
+Tensor Call::output(const Shape& shape, Layout layout, std::optional<DType> dtype) {
+  return allocate(shape, layout, torch_dtype(dtype.value_or(dtype_)));
+}
+
+Tensor Call::output_if(bool wanted, const Shape& shape, Layout layout, std::optional<DType> dtype) {
+  return output(wanted ? shape : Shape{0}, layout, dtype);
+}
+
+Tensor Call::output_labels(const Shape& shape) {
+  return allocate(shape, Layout::planar, aoti_torch_dtype_int64());
+}
+
+void* Call::scratch(int64_t bytes) {
+  return held_.emplace_back(allocate({bytes}, Layout::planar, aoti_torch_dtype_uint8()))
+      .mutable_data_ptr();
+}
+
+int Call::threads() { return static_cast<int>(torch::stable::get_num_threads()); }
+
+void Call::run(int64_t count, Task task, void* state) {
+  TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, 1, task, state));
+}
+
+}  // namespace mbaops::bindings

@@ -1,0 +1,94 @@
+// What a binding needs to turn tensors into a problem struct and pointers.
+//
+// mbaops/ops validates arguments for users. The checks here only keep a wrong call of a private raw
+// op from reaching memory that it does not own.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <initializer_list>
+#include <memory>
+#include <optional>
+#include <tuple>
+#include <vector>
+
+#include "core/types.h"
+
+namespace mbaops::bindings {
+
+using Tensor = torch::stable::Tensor;
+using Shape = std::vector<int64_t>;
+
+constexpr Layout layout_of(bool channels_last) {
+  return channels_last ? Layout::interleaved : Layout::planar;
+}
+
+Shape shape_of(const Tensor& tensor);
+
+// Makes a tensor's device current for as long as it lives. Each kind of back end defines
+// enter_device: device_cpu.cpp or device_cuda.cpp.
+struct DeviceScope {
+  std::shared_ptr<void> guard;
+  void* stream = nullptr;
+};
+DeviceScope enter_device(const Tensor& tensor);
+
+// One call of an op, with the device and dtype of its first tensor.
+class Call final : public Device {
+ public:
+  Call(const char* op, const Tensor& first);
+
+  DType dtype() const { return dtype_; }
+
+  // Throws "<op>: <what>" unless the condition holds.
+  void check(bool condition, const char* what) const;
+
+  // The sizes of a tensor that must have four dimensions.
+  std::tuple<int64_t, int64_t, int64_t, int64_t> nchw(const Tensor& tensor) const;
+
+  // The data of a tensor that must have this shape and dtype (by default the call's). It is dense
+  // in `layout`: a tensor that is not is copied. An absent tensor gives null.
+  const void* input(const char* name, const std::optional<Tensor>& tensor, const Shape& shape,
+                    Layout layout = Layout::planar, std::optional<DType> dtype = {});
+  const int64_t* labels(const char* name, const Tensor& tensor, const Shape& shape);
+
+  // A new, uninitialised, dense tensor; one with no elements where it is not `wanted`.
+  Tensor output(const Shape& shape, Layout layout = Layout::planar,
+                std::optional<DType> dtype = {});
+  Tensor output_if(bool wanted, const Shape& shape, Layout layout = Layout::planar,
+                   std::optional<DType> dtype = {});
+  Tensor output_labels(const Shape& shape);
+
+  void* scratch(int64_t bytes) override;
+  void* stream() override { return scope_.stream; }
+  int threads() override;
+  void run(int64_t count, Task task, void* state) override;
+
+ private:
+  const void* dense(const char* name, const Tensor& tensor, const Shape& shape, Layout layout,
+                    int32_t torch_dtype);
+  Tensor allocate(const Shape& shape, Layout layout, int32_t torch_dtype);
+
+  const char* op_;
+  DType dtype_;
+  int32_t device_type_, device_index_;
+  DeviceScope scope_;
+  std::vector<Tensor> held_;
+};
+
+// An output's data; null where it has no elements.
+inline void* data_of(const Tensor& tensor) {
+  return tensor.numel() ? tensor.mutable_data_ptr() : nullptr;
+}
+
+// Adds a kernel to this library's list, which library.cpp hands to torch's dispatcher.
+using BoxedKernel = void (*)(StableIValue*, uint64_t, uint64_t);
+bool add_kernel(const char* name, BoxedKernel kernel);
+
+}  // namespace mbaops::bindings
+
+// Implements torch.ops.mbaops.<function>, whose schema stands in mbaops/ops.
+#define MBAOPS_KERNEL(function)                         \
+  [[maybe_unused]] static const bool function##_added = \
+      ::mbaops::bindings::add_kernel(#function, TORCH_BOX(&function))

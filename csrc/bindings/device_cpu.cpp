@@ -1,0 +1,7 @@
+#include "bindings/binding.h"
+
+namespace mbaops::bindings {
+
+DeviceScope enter_device(const Tensor&) { return {}; }
+
+}  // namespace mbaops::bindings

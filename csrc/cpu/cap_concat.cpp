@@ -1,0 +1,112 @@
+// out = cat(scale[i] * branch[i]); grad_branch[i] = scale[i] * grad_out's slice, and
+// grad_weights = softmax's backward of dot[i] = <grad_out's slice, branch[i]>.
+//
+// A task owns a run of output elements, in memory order. Both passes are bound by memory bandwidth.
+#include "core/cap_concat.h"
+
+#include <numeric>
+
+#include "cpu/parallel.h"
+#include "cpu/simd.h"
+
+namespace mbaops {
+namespace cpu {
+namespace {
+
+constexpr int64_t kTaskElements = 1 << 15;
+
+template <class A>
+std::vector<A> scales_of(const A* weights, size_t n) {
+  const A largest = *std::max_element(weights, weights + n);
+  std::vector<A> scales(n);
+  A total = 0;
+  for (size_t i = 0; i < n; ++i) total += scales[i] = std::exp(weights[i] - largest);
+  for (A& scale : scales) scale *= n / total;
+  return scales;
+}
+
+struct Runs {
+  explicit Runs(const CapConcat& p)
+      : widths(p.widths),
+        width(std::accumulate(widths.begin(), widths.end(), int64_t{0})),
+        elements(p.rows * width),
+        tasks(ceil_div(elements, kTaskElements)) {}
+
+  // Calls f(branch, offset in the branch, offset in the output, length) on each piece of a task.
+  template <class F>
+  void for_each(int64_t task, const F& f) const {
+    const int64_t begin = task * kTaskElements, end = std::min(begin + kTaskElements, elements);
+    for (int64_t row = begin / width, start = row * width; start < end; ++row) {
+      for (size_t i = 0; i < widths.size(); start += widths[i++]) {
+        const int64_t from = std::max(start, begin), to = std::min(start + widths[i], end);
+        if (from < to) f(i, row * widths[i] + from - start, from, to - from);
+      }
+    }
+  }
+
+  const std::vector<int64_t>& widths;
+  int64_t width, elements, tasks;
+};
+
+template <class T>
+void forward(const CapConcat& p, const CapConcatForward& data, Device& device) {
+  const auto scales = scales_of(static_cast<const Acc<T>*>(data.weights), p.widths.size());
+  const Runs runs(p);
+  parallel(device, runs.tasks, runs.elements, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      runs.for_each(task, [&](size_t i, int64_t from, int64_t to, int64_t n) {
+        const T* branch = static_cast<const T*>(data.branches[i]) + from;
+        T* out = static_cast<T*>(data.out) + to;
+        const Acc<T> scale = scales[i];
+        for (int64_t k = 0; k < n; k += kLanes<T>) {
+          store(out + k, load(branch + k, n - k) * scale, n - k);
+        }
+      });
+    }
+  });
+}
+
+template <class T>
+void backward(const CapConcat& p, const CapConcatBackward& data, Device& device) {
+  using A = Acc<T>;
+  const size_t count = p.widths.size();
+  const auto scales = scales_of(static_cast<const A*>(data.weights), count);
+  const Runs runs(p);
+  std::vector<double> partial(runs.tasks * count);
+  parallel(device, runs.tasks, runs.elements, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      runs.for_each(task, [&](size_t i, int64_t from, int64_t to, int64_t n) {
+        const T* branch = static_cast<const T*>(data.branches[i]) + from;
+        const T* grad = static_cast<const T*>(data.grad_out) + to;
+        T* grad_branch = static_cast<T*>(data.grad_branches[i]) + from;
+        const A scale = scales[i];
+        Vec<A> dot{};
+        for (int64_t k = 0; k < n; k += kLanes<T>) {
+          const Vec<A> g = load(grad + k, n - k);
+          dot += g * load(branch + k, n - k);
+          store(grad_branch + k, g * scale, n - k);
+        }
+        partial[task * count + i] += sum(dot);
+      });
+    }
+  });
+  std::vector<double> dots(count);
+  for (size_t k = 0; k < partial.size(); ++k) dots[k % count] += partial[k];
+  const double mean = std::inner_product(dots.begin(), dots.end(), scales.begin(), 0.0) / count;
+  for (size_t i = 0; i < count; ++i) {
+    static_cast<A*>(data.grad_weights)[i] = scales[i] * (dots[i] - mean);
+  }
+}
+
+}  // namespace
+}  // namespace cpu
+
+void cap_concat_forward(const CapConcat& problem, const CapConcatForward& data, Device& device) {
+  cpu::with_type(problem.dtype, [&]<class T>(T) { cpu::forward<T>(problem, data, device); });
+}
+
+void cap_concat_backward(const CapConcat& problem, const CapConcatBackward& data, Device& device) {
+  cpu::with_type(problem.dtype, [&]<class T>(T) { cpu::backward<T>(problem, data, device); });
+}
+
+}  // namespace mbaops

@@ -1,0 +1,74 @@
+// Spreads tasks over the framework's threads, each with a private workspace.
+#pragma once
+
+#include <algorithm>
+
+#include "core/types.h"
+
+namespace mbaops::cpu {
+
+// Below this many multiply-adds (or elements moved), waking another thread costs more than it saves.
+constexpr int64_t kWorkPerThread = 1 << 16;
+
+// Hands out consecutive 64-byte aligned arrays. Without a base it only measures them.
+class Arena {
+ public:
+  explicit Arena(void* base = nullptr) : base_(static_cast<char*>(base)) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    T* array = base_ ? reinterpret_cast<T*>(base_ + used_) : nullptr;
+    used_ += round_up(count * static_cast<int64_t>(sizeof(T)), 64);
+    return array;
+  }
+  int64_t used() const { return used_; }
+
+ private:
+  char* base_;
+  int64_t used_ = 0;
+};
+
+// Calls body(begin, end, workspace) once a thread, on ranges that cover [0, tasks). `work` is the
+// whole job's size, and `workspace` is `bytes` of uninitialised, 64-byte aligned memory. The body
+// must not throw. For results to repeat, they must not depend on where the ranges end.
+template <class Body>
+void parallel(Device& device, int64_t tasks, int64_t work, int64_t bytes, const Body& body) {
+  if (tasks <= 0) return;
+  const int64_t useful = std::min(tasks, work / kWorkPerThread);
+  const int64_t workers = useful < 2 ? 1 : std::min<int64_t>(useful, device.threads());
+  bytes = round_up(bytes, 128);
+  char* workspaces = bytes ? device.scratch_array<char>(workers * bytes) : nullptr;
+  auto share = [&](int64_t worker) {
+    body(tasks * worker / workers, tasks * (worker + 1) / workers,
+         static_cast<void*>(workspaces + worker * bytes));
+  };
+  if (workers == 1) return share(0);
+  device.run(
+      workers,
+      [](int64_t begin, int64_t end, void* state) {
+        for (int64_t w = begin; w < end; ++w) (*static_cast<decltype(share)*>(state))(w);
+      },
+      &share);
+}
+
+// The same without a workspace: body(begin, end).
+template <class Body>
+void parallel(Device& device, int64_t tasks, int64_t work, const Body& body) {
+  parallel(device, tasks, work, 0, [&](int64_t begin, int64_t end, void*) { body(begin, end); });
+}
+
+// Runs worker.run(task) for each task, on one Worker(plan, arena) a thread. The constructor takes
+// its arrays from the arena without touching them, and worker.prepare() fills them.
+template <class Worker, class Plan>
+void run_workers(Device& device, const Plan& plan, int64_t tasks, int64_t work) {
+  Arena measure;
+  [[maybe_unused]] const Worker measured(plan, measure);
+  parallel(device, tasks, work, measure.used(), [&](int64_t begin, int64_t end, void* workspace) {
+    Arena arena(workspace);
+    Worker worker(plan, arena);
+    worker.prepare();
+    for (int64_t task = begin; task < end; ++task) worker.run(task);
+  });
+}
+
+}  // namespace mbaops::cpu

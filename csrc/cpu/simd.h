@@ -1,0 +1,384 @@
+// One vector type over the GCC/Clang vector extensions. Each CPU library compiles the same kernels
+// with its own instruction set; only the conversions and partial accesses here name one.
+//
+// `a * b + c` contracts to an FMA, a scalar operand is broadcast, and `a < b ? c : d` selects by lane.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#include "core/types.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define MBAOPS_INLINE inline __attribute__((always_inline))
+#define MBAOPS_UNROLL _Pragma("GCC unroll 32")
+
+namespace mbaops::cpu {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kVectorBytes = 16, kRegisters = 32;
+#else
+constexpr int kVectorBytes = 16, kRegisters = 16;
+#endif
+
+// Storage types. They convert to and from float only through load and store.
+enum class Half : uint16_t {};
+enum class BFloat16 : uint16_t {};
+
+// The type in which T accumulates.
+template <class T>
+using Acc = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <class A, int Bytes>
+struct VectorOf {
+  typedef A type __attribute__((vector_size(Bytes)));
+};
+template <class A>
+using Vec = typename VectorOf<A, kVectorBytes>::type;
+template <class V>
+using Element = std::remove_cvref_t<decltype(std::declval<V>()[0])>;
+// The integer vector that comparing two Vec<A> gives.
+template <class A>
+using Mask = Vec<std::conditional_t<sizeof(A) == 8, int64_t, int32_t>>;
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(Acc<T>);
+
+// Calls f(T{}) with the element type of `type`.
+template <class F>
+MBAOPS_INLINE void with_type(DType type, F&& f) {
+  switch (type) {
+    case DType::f32:
+      return f(float{});
+    case DType::f64:
+      return f(double{});
+    case DType::f16:
+      return f(Half{});
+    case DType::bf16:
+      return f(BFloat16{});
+  }
+}
+
+// Calls f(A{}) with the accumulator type of `type`.
+template <class F>
+MBAOPS_INLINE void with_accumulator(DType type, F&& f) {
+  type == DType::f64 ? f(double{}) : f(float{});
+}
+
+// Calls f(T{}) with the element type of `type`, whose accumulator is known to be A.
+template <class A, class F>
+MBAOPS_INLINE void with_storage(DType type, F&& f) {
+  if constexpr (std::is_same_v<A, double>) {
+    f(double{});
+  } else {
+    type == DType::f32 ? f(float{}) : type == DType::f16 ? f(Half{}) : f(BFloat16{});
+  }
+}
+
+// Calls f(std::integral_constant<int, n>) for an n in [1, Max].
+template <int Max, class F>
+MBAOPS_INLINE void with_count(int64_t n, F&& f) {
+  if constexpr (Max > 1) {
+    if (n < Max) return with_count<Max - 1>(n, f);
+  }
+  f(std::integral_constant<int, Max>{});
+}
+
+template <class A>
+MBAOPS_INLINE Vec<A> splat(A value) {
+  return value - Vec<A>{};
+}
+
+// {0, 1, 2, ...}
+template <class A>
+MBAOPS_INLINE Mask<A> lane_numbers() {
+  return []<int... I>(std::integer_sequence<int, I...>) {
+    return Mask<A>{I...};
+  }(std::make_integer_sequence<int, kLanes<A>>{});
+}
+
+namespace detail {
+
+using Bits16 = VectorOf<uint16_t, kVectorBytes / 2>::type;
+using Bits32 = Vec<uint32_t>;
+
+MBAOPS_INLINE Bits32 widen(Bits16 v) {
+#if defined(__AVX512F__)
+  return (Bits32)_mm512_cvtepu16_epi32((__m256i)v);
+#elif defined(__AVX2__)
+  return (Bits32)_mm256_cvtepu16_epi32((__m128i)v);
+#else
+  return __builtin_convertvector(v, Bits32);
+#endif
+}
+
+MBAOPS_INLINE Bits16 narrow(Bits32 v) {
+#if defined(__AVX512F__)
+  return (Bits16)_mm512_cvtepi32_epi16((__m512i)v);
+#elif defined(__AVX2__)
+  return (Bits16)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)v),
+                                  _mm256_extracti128_si256((__m256i)v, 1));
+#else
+  return __builtin_convertvector(v, Bits16);
+#endif
+}
+
+MBAOPS_INLINE Vec<float> decode(Bits16 v, BFloat16) { return (Vec<float>)(widen(v) << 16); }
+
+MBAOPS_INLINE Bits16 encode(Vec<float> v, BFloat16) {
+  const Bits32 bits = (Bits32)v;
+  const Bits32 nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  return narrow(v == v ? nearest_even : Bits32{} + 0x7fc0);
+}
+
+MBAOPS_INLINE Vec<float> decode(Bits16 v, Half) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps((__m256i)v);
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)v);
+#elif defined(__aarch64__)
+  return (Vec<float>)vcvt_f32_f16((float16x4_t)v);
+#else
+  // Scaling by 2^112 rebiases the exponent, of subnormals too.
+  const Bits32 bits = widen(v);
+  const Vec<float> size = (Vec<float>)((bits & 0x7fff) << 13) * 0x1p112f;
+  const Bits32 special = (Bits32)(size >= 65536.f) & 0x7f800000;
+  return (Vec<float>)((Bits32)size | special | (bits & 0x8000) << 16);
+#endif
+}
+
+MBAOPS_INLINE Bits16 encode(Vec<float> v, Half) {
+#if defined(__AVX512F__)
+  return (Bits16)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  return (Bits16)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+  return (Bits16)vcvt_f16_f32((float32x4_t)v);
+#else
+  // Adding 0.5 rounds a value below 2^-14 to a multiple of 2^-24, the subnormals' step.
+  const Bits32 bits = (Bits32)v & 0x7fffffff;
+  const Vec<float> size = (Vec<float>)bits;
+  const Bits32 normal = (bits - (112 << 23) + 0xfff + ((bits >> 13) & 1)) >> 13;
+  Bits32 half = size < 0x1p-14f ? (Bits32)(size + 0.5f) - 0x3f000000 : normal;
+  half = size >= 65536.f ? Bits32{} + 0x7c00 : half;
+  return narrow((v == v ? half : Bits32{} + 0x7e00) | (((Bits32)v >> 16) & 0x8000));
+#endif
+}
+
+// The register that holds kLanes<T> values as they are stored.
+template <class T>
+using Stored = std::conditional_t<sizeof(T) == 2, Bits16, Vec<Acc<T>>>;
+
+template <class T>
+MBAOPS_INLINE Vec<Acc<T>> from_stored(Stored<T> v) {
+  if constexpr (sizeof(T) == 2) {
+    return decode(v, T{});
+  } else {
+    return v;
+  }
+}
+
+template <class T>
+MBAOPS_INLINE Stored<T> to_stored(Vec<Acc<T>> v) {
+  if constexpr (sizeof(T) == 2) {
+    return encode(v, T{});
+  } else {
+    return v;
+  }
+}
+
+}  // namespace detail
+
+// Loads kLanes<T> values from any address, widened to Acc<T>.
+template <class T>
+MBAOPS_INLINE Vec<Acc<T>> load(const T* p) {
+  detail::Stored<T> v;
+  std::memcpy(&v, p, sizeof v);
+  return detail::from_stored<T>(v);
+}
+
+template <class T>
+MBAOPS_INLINE void store(T* p, Vec<Acc<T>> value) {
+  const detail::Stored<T> v = detail::to_stored<T>(value);
+  std::memcpy(p, &v, sizeof v);
+}
+
+// Loads min(n, kLanes<T>) values, n >= 0, and touches no others. The other lanes are zero.
+template <class T>
+MBAOPS_INLINE Vec<Acc<T>> load(const T* p, int64_t n) {
+  if (n >= kLanes<T>) return load(p);
+#if defined(__AVX512F__)
+  const unsigned mask = (1u << n) - 1;
+  if constexpr (sizeof(T) == 8) return _mm512_maskz_loadu_pd(mask, p);
+  if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps(mask, p);
+  if constexpr (sizeof(T) == 2)
+    return detail::from_stored<T>((detail::Bits16)_mm256_maskz_loadu_epi16(mask, p));
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 4)
+    return _mm256_maskload_ps(p, (__m256i)(lane_numbers<T>() < static_cast<int>(n)));
+#endif
+  detail::Stored<T> v{};
+  MBAOPS_UNROLL
+  for (int i = 0; i < kLanes<T> - 1; ++i) {
+    if (i < n) v[i] = static_cast<Element<detail::Stored<T>>>(p[i]);
+  }
+  return detail::from_stored<T>(v);
+}
+
+// Stores min(n, kLanes<T>) values, n >= 0, and touches no others.
+template <class T>
+MBAOPS_INLINE void store(T* p, Vec<Acc<T>> value, int64_t n) {
+  if (n >= kLanes<T>) return store(p, value);
+  const detail::Stored<T> v = detail::to_stored<T>(value);
+#if defined(__AVX512F__)
+  const unsigned mask = (1u << n) - 1;
+  if constexpr (sizeof(T) == 8) _mm512_mask_storeu_pd(p, mask, v);
+  if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(p, mask, v);
+  if constexpr (sizeof(T) == 2) _mm256_mask_storeu_epi16(p, mask, (__m256i)v);
+#else
+  // AVX2's masked store is slower than this on AMD processors.
+  MBAOPS_UNROLL
+  for (int i = 0; i < kLanes<T> - 1; ++i) {
+    if (i < n) p[i] = static_cast<T>(v[i]);
+  }
+#endif
+}
+
+template <class T>
+MBAOPS_INLINE Acc<T> load_scalar(const T* p) {
+  if constexpr (sizeof(T) == 2) {
+    return load(p, 1)[0];
+  } else {
+    return *p;
+  }
+}
+
+template <class T>
+MBAOPS_INLINE void store_scalar(T* p, Acc<T> value) {
+  if constexpr (sizeof(T) == 2) {
+    store(p, splat(value), 1);
+  } else {
+    *p = value;
+  }
+}
+
+// Copies n values, converting between a storage type and its accumulator.
+template <class From, class To>
+MBAOPS_INLINE void convert(const From* from, To* to, int64_t n) {
+  int64_t i = 0;
+  for (; i + kLanes<From> <= n; i += kLanes<From>) store(to + i, load(from + i));
+  if (i < n) store(to + i, load(from + i, n - i), n - i);
+}
+
+// Zeroes all but the first n lanes, 0 <= n <= kLanes.
+template <class V>
+MBAOPS_INLINE V keep_first(V v, int n) {
+  return lane_numbers<Element<V>>() < n ? v : V{};
+}
+
+// Lane i of the result is lane pick(i) of a followed by b. `pick` is a captureless lambda.
+template <class V, class Pick>
+MBAOPS_INLINE V shuffle(V a, V b, Pick) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, Pick{}(I)...);
+#else
+    constexpr Mask<Element<V>> lanes{Pick{}(I)...};
+    return __builtin_shuffle(a, b, lanes);
+#endif
+  }(std::make_integer_sequence<int, sizeof(V) / sizeof(Element<V>)>{});
+}
+
+// Half 0 or 1 of {a0, b0, a1, b1, ...}.
+template <int Part, class V>
+MBAOPS_INLINE V zip(V a, V b) {
+  constexpr int L = kLanes<Element<V>>;
+  return shuffle(a, b, [](int i) { return Part * L / 2 + i / 2 + i % 2 * L; });
+}
+
+// The even (0) or odd (1) lanes of a followed by b.
+template <int Phase, class V>
+MBAOPS_INLINE V unzip(V a, V b) {
+  return shuffle(a, b, [](int i) { return 2 * i + Phase; });
+}
+
+// Transposes a square of kLanes vectors in place, by swapping ever smaller blocks.
+template <class V, int Block = kLanes<Element<V>> / 2>
+MBAOPS_INLINE void transpose(V* rows) {
+  constexpr int L = kLanes<Element<V>>;
+  MBAOPS_UNROLL
+  for (int r = 0; r < L; ++r) {
+    if (r & Block) continue;
+    const V a = rows[r], b = rows[r + Block];
+    rows[r] = shuffle(a, b, [](int i) { return i & Block ? L + i - Block : i; });
+    rows[r + Block] = shuffle(a, b, [](int i) { return i & Block ? L + i : i + Block; });
+  }
+  if constexpr (Block > 1) transpose<V, Block / 2>(rows);
+}
+
+// The sum of the lanes, in a fixed order.
+template <class V, int Step = kLanes<Element<V>> / 2>
+MBAOPS_INLINE Element<V> sum(V v) {
+  v += shuffle(v, v, [](int i) { return i ^ Step; });
+  if constexpr (Step > 1) {
+    return sum<V, Step / 2>(v);
+  } else {
+    return v[0];
+  }
+}
+
+// Both give b where either is NaN: put the data second to keep its NaNs.
+template <class V>
+MBAOPS_INLINE V max(V a, V b) {
+  return a > b ? a : b;
+}
+template <class V>
+MBAOPS_INLINE V min(V a, V b) {
+  return a < b ? a : b;
+}
+
+// Within 2 ulp. Zero below -87, saturates at exp(88), and keeps NaN.
+MBAOPS_INLINE Vec<float> exp(Vec<float> x) {
+  const Vec<float> clamped = min(splat(88.f), max(splat(-87.f), x));
+  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+  const Vec<float> shifted = clamped * 1.44269504f + 0x1.8p23f;
+  const Vec<float> n = shifted - 0x1.8p23f;
+  const Vec<float> r = clamped - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;
+  Vec<float> series = r * (1 / 720.f) + 1 / 119.42f;
+  series = (((series * r + 1 / 24.f) * r + 1 / 6.00009f) * r + 0.5f) * r + 1.f;
+  const Vec<float> power = (Vec<float>)(((detail::Bits32)shifted + 127) << 23);
+  return x < -87.f ? Vec<float>{} : (series * r + 1.f) * power;
+}
+
+// For positive, normal, finite x; keeps NaN.
+MBAOPS_INLINE Vec<float> log(Vec<float> x) {
+  // x = m * 2^e with m in [sqrt(1/2), sqrt(2)), and log m = 2 atanh((m - 1) / (m + 1)).
+  const Mask<float> e = ((Mask<float>)x - 0x3f3504f3) >> 23;
+  const Vec<float> m = (Vec<float>)((detail::Bits32)x - ((detail::Bits32)e << 23));
+  const Vec<float> t = (m - 1.f) / (m + 1.f), u = t * t;
+  const Vec<float> series = (((u * (2 / 9.f) + 2 / 7.f) * u + 2 / 5.f) * u + 2 / 3.f) * u + 2.f;
+  return x == x ? series * t + __builtin_convertvector(e, Vec<float>) * 0.693147181f : x;
+}
+
+inline Vec<double> exp(Vec<double> x) {
+  for (int i = 0; i < kLanes<double>; ++i) x[i] = std::exp(x[i]);
+  return x;
+}
+
+inline Vec<double> log(Vec<double> x) {
+  for (int i = 0; i < kLanes<double>; ++i) x[i] = std::log(x[i]);
+  return x;
+}
+
+}  // namespace mbaops::cpu

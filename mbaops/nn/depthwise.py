@@ -1,0 +1,40 @@
+"""A depthwise ``nn.Conv2d`` on the depthwise kernel."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from mbaops.ops.depthwise import depthwise_conv2d
+
+
+class DepthwiseConv2d(nn.Conv2d):
+    """``nn.Conv2d(channels, channels, ..., groups=channels)``, with the same state dict."""
+
+    def __init__(
+        self,
+        channels: int,
+        kernel_size: int | tuple[int, int] = 3,
+        stride: int | tuple[int, int] = 1,
+        padding: int | tuple[int, int] | str = 0,
+        dilation: int | tuple[int, int] = 1,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(
+            channels,
+            channels,
+            kernel_size,
+            stride,
+            padding,
+            dilation,
+            groups=channels,
+            bias=bias,
+            device=device,
+            dtype=dtype,
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        return depthwise_conv2d(
+            input, self.weight, self.bias, self.stride, self.padding, self.dilation
+        )

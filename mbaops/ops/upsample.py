@@ -1,0 +1,121 @@
+"""The loss and the prediction from small logits, without the full-size logits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mbaops.ops import dispatch
+from mbaops.ops.checks import FLOATS, check_int, check_map, check_operand, check_pair
+from mbaops import reference
+
+_LABELS = (torch.int64, torch.int32, torch.int16, torch.uint8)
+
+
+def _fake_cross_entropy(
+    logits: Tensor, target: Tensor, weight: Any, ignore: int, channels_last: bool, wanted: bool
+) -> tuple[Tensor, Tensor]:
+    totals = logits.new_empty(3, dtype=dispatch.accumulator(logits.dtype))
+    return totals, dispatch.new_map(totals, logits.shape, channels_last, wanted)
+
+
+_cross_entropy = dispatch.define(
+    "upsample_cross_entropy(Tensor logits, Tensor target, Tensor? weight, int ignore_index,"
+    " bool channels_last, bool want_gradient) -> (Tensor, Tensor)",
+    _fake_cross_entropy,
+)
+_argmax = dispatch.define(
+    "upsample_argmax(Tensor logits, SymInt height, SymInt width, bool channels_last) -> Tensor",
+    lambda logits, h, w, _: logits.new_empty((logits.shape[0], h, w), dtype=torch.int64),
+)
+
+
+def _run_cross_entropy(
+    logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, want_gradient: bool
+) -> tuple[Tensor, Tensor]:
+    totals, grad_sum = _cross_entropy(
+        logits, target, weight, ignore_index, dispatch.is_channels_last(logits), want_gradient
+    )
+    # Reading the count would stall a GPU or break a graph; there the loss is NaN instead.
+    if type(totals) is Tensor and totals.is_cpu and not torch.compiler.is_compiling() and totals[2]:
+        classes = logits.shape[1]
+        stray = target[(target != ignore_index) & ((target < 0) | (target >= classes))]
+        raise ValueError(
+            f"upsample_cross_entropy: target must hold classes from 0 to {classes - 1} or the "
+            f"ignore_index {ignore_index}, got {int(stray[0])}"
+        )
+    return totals, grad_sum
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int
+    ) -> Tensor:
+        totals, grad_sum = _run_cross_entropy(logits, target, weight, ignore_index, True)
+        ctx.save_for_backward(logits, target, weight, totals, grad_sum)
+        ctx.ignore_index = ignore_index
+        return totals[0].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        logits, target, weight, totals, grad_sum = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            (grad_logits,) = dispatch.reference_gradients(
+                lambda z: reference.upsample_cross_entropy(z, target, weight, ctx.ignore_index),
+                [logits],
+                grad,
+            )
+        else:
+            grad_logits = (grad_sum * (grad * totals[1])).to(logits.dtype)
+        return grad_logits, None, None, None
+
+
+def _check_logits(op: str, logits: Tensor) -> None:
+    check_map(op, "logits", logits)
+    if 0 in logits.shape[1:]:
+        raise ValueError(f"{op}: logits must have classes and pixels, got {tuple(logits.shape)}")
+
+
+def upsample_cross_entropy(
+    logits: Tensor, target: Tensor, weight: Tensor | None = None, ignore_index: int = 255
+) -> Tensor:
+    """``F.cross_entropy(F.interpolate(logits, (H, W), mode="bilinear"), target, ...)``.
+
+    The loss is float32, or float64 for float64 logits. It is zero where every label is ignored.
+    A label that is neither a class nor ``ignore_index`` raises an error; on a GPU and under
+    ``torch.compile`` it makes the loss NaN.
+
+    Args:
+        logits: (N, C, h, w).
+        target: (N, H, W) integer labels.
+        weight: (C,) class weights, which get no gradient.
+    """
+    op = "upsample_cross_entropy"
+    _check_logits(op, logits)
+    check_operand(op, "target", target, (logits.shape[0], "H", "W"), logits, _LABELS)
+    if 0 in target.shape[1:]:
+        raise ValueError(f"{op}: target must have pixels, got shape {tuple(target.shape)}")
+    if weight is not None:
+        check_operand(op, "weight", weight, (logits.shape[1],), logits, FLOATS)
+        if dispatch.needs_grad(weight):
+            raise ValueError(f"{op}: weight gets no gradient, but it requires one")
+        weight = weight.to(dispatch.accumulator(logits.dtype))
+    ignore_index = check_int(op, "ignore_index", ignore_index, -(2**63), 2**63 - 1)
+
+    if not dispatch.runs_native(op, logits):
+        return reference.upsample_cross_entropy(logits, target, weight, ignore_index)
+    if dispatch.needs_grad(logits):
+        return _CrossEntropy.apply(logits, target.long(), weight, ignore_index)
+    return _run_cross_entropy(logits, target.long(), weight, ignore_index, False)[0][0]
+
+
+def upsample_argmax(logits: Tensor, size: int | Sequence[int]) -> Tensor:
+    """``F.interpolate(logits, size, mode="bilinear").argmax(1)``: (N, C, h, w) to (N, H, W)."""
+    op = "upsample_argmax"
+    _check_logits(op, logits)
+    height, width = check_pair(op, "size", size, 1)
+    if not dispatch.runs_native(op, logits):
+        return reference.upsample_argmax(logits, (height, width))
+    return _argmax(logits.detach(), height, width, dispatch.is_channels_last(logits))

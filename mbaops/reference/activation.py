@@ -1,0 +1,18 @@
+"""The activations that kernels fuse, by the numbers of csrc/core/activation.h."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+NONE, RELU, RELU6, PRELU, HARDSWISH, SILU = range(6)
+
+_WITHOUT_PARAMETERS = {RELU: F.relu, RELU6: F.relu6, HARDSWISH: F.hardswish, SILU: F.silu}
+
+
+def activate(x: Tensor, activation: int, slope: Tensor | None = None) -> Tensor:
+    """Applies an activation. ``slope`` is PReLU's weight."""
+    if activation == NONE:
+        return x
+    if slope is not None and activation == PRELU:
+        return F.prelu(x, slope.to(x.dtype))
+    function = _WITHOUT_PARAMETERS[activation]
+    return function(x)  # type: ignore[operator]

@@ -1,0 +1,30 @@
+"""CARAFE in stock PyTorch, as a sum of shifted maps: several times faster than ``unfold``."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def carafe(
+    x: Tensor, masks: Tensor, kernel_size: int, groups: int = 1, scale_factor: int = 2
+) -> Tensor:
+    """Each output pixel is its mask's weighted sum of the window around its source pixel."""
+    n, c, h, w = x.shape
+    k, s = kernel_size, scale_factor
+    wide = torch.promote_types(x.dtype, torch.float32)
+    padded = F.pad(x.to(wide), (k // 2,) * 4).unflatten(1, (groups, c // groups))
+    taps = masks.to(wide).reshape(n, groups, k * k, 1, h, s, w, s).unbind(2)
+    out = taps[0] * padded[..., :h, None, :w, None]
+    for tap in range(1, k * k):
+        i, j = divmod(tap, k)
+        out = out + taps[tap] * padded[..., i : i + h, None, j : j + w, None]
+    return out.reshape(n, c, h * s, w * s).to(x.dtype)
+
+
+def carafe_from_logits(
+    x: Tensor, logits: Tensor, kernel_size: int, groups: int = 1, scale_factor: int = 2
+) -> Tensor:
+    """``carafe`` with masks made by a pixel shuffle and a softmax over each window."""
+    shuffled = F.pixel_shuffle(logits, scale_factor).unflatten(1, (groups, kernel_size**2))
+    masks = shuffled.softmax(2, dtype=torch.promote_types(logits.dtype, torch.float32))
+    return carafe(x, masks.flatten(1, 2), kernel_size, groups, scale_factor)
