@@ -1,0 +1,42 @@
+// The dense, dilated 3x3 convolution of stride 1, in fp32 on the CPU:
+//   out[n,y,x,o] = sum_ijc weight[o,c,i,j] * x[n, rows.source(y,i), cols.source(x,j), c]
+// with zeros outside the input. The input's gradient is the same convolution with the filter
+// transposed and flipped.
+#pragma once
+
+#include "core/depthwise.h"
+#include "core/gemm.h"
+
+namespace mbaops {
+
+// Maps are dense NHWC. Padding may be negative. No extent is zero.
+struct Winograd {
+  int64_t batch, in_channels, out_channels;
+  ConvAxis rows, cols;
+};
+
+// The strides of a filter (out, in, 3, 3), in elements and of either sign.
+struct FilterStrides {
+  int64_t out, in, row, col;
+};
+
+struct WinogradForward {
+  const float* x;
+  const float* weight;
+  FilterStrides strides;
+  Epilogue epilogue;
+  float* out;
+};
+
+struct WinogradWeightGradient {
+  const float* grad_out;
+  const float* x;
+  float* grad_weight;
+  FilterStrides strides;
+};
+
+void winograd_forward(const Winograd& problem, const WinogradForward& data, Device& device);
+void winograd_weight_gradient(const Winograd& problem, const WinogradWeightGradient& data,
+                              Device& device);
+
+}  // namespace mbaops

@@ -1,0 +1,253 @@
+// out (rows, cols) = relu?(a (rows, depth) b (depth, cols) + bias + residual), with any strides.
+//
+// A task owns a block of the output. It packs a slice of b to stay in the L2 cache, and sweeps it
+// with strips of six rows of a, which are read in place. The FMA units limit the speed, so packing
+// weights on every call costs only a few percent from some hundred rows on.
+#include "cpu/gemm.h"
+
+#include "cpu/parallel.h"
+
+namespace mbaops::cpu {
+namespace {
+
+constexpr int kLine = 16;  // floats in a cache line
+
+template <int Rows, int Vectors>
+void multiply_tile(Matrix a, const float* panel, int64_t depth, float* out, int64_t out_stride,
+                   bool accumulate) {
+  Floats sums[Rows][Vectors];
+  MBAOPS_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    MBAOPS_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      sums[r][v] = Floats{};
+      if (v * kFloats % kLine == 0) __builtin_prefetch(out + r * out_stride + v * kFloats, 1);
+    }
+  }
+  const float* column = a.data;
+  for (int64_t left = depth; left > 0; left -= kLine) {
+    const float* next_strip = column + Rows * a.row_stride;
+    MBAOPS_UNROLL
+    for (int r = 0; r < Rows; ++r) __builtin_prefetch(next_strip + r * a.row_stride, 0, 2);
+    const float* end = panel + std::min<int64_t>(left, kLine) * kPanel;
+    do {
+      Floats b[Vectors];
+      MBAOPS_UNROLL
+      for (int v = 0; v < Vectors; ++v) b[v] = load(panel + v * kFloats);
+      MBAOPS_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Floats value = splat(column[r * a.row_stride]);
+        MBAOPS_UNROLL
+        for (int v = 0; v < Vectors; ++v) sums[r][v] += value * b[v];
+      }
+      column += a.col_stride;
+      panel += kPanel;
+    } while (panel != end);
+  }
+  MBAOPS_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    MBAOPS_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      float* target = out + r * out_stride + v * kFloats;
+      store(target, accumulate ? sums[r][v] + load(target) : sums[r][v]);
+    }
+  }
+}
+
+MBAOPS_INLINE void multiply_tile(int64_t rows, int64_t cols, Matrix a, const float* panel,
+                                 int64_t depth, float* out, int64_t out_stride, bool accumulate) {
+  with_count<kTileRows>(rows, [&](auto r) {
+    with_count<kTileVectors>(ceil_div(cols, kFloats), [&](auto v) {
+      multiply_tile<r(), v()>(a, panel, depth, out, out_stride, accumulate);
+    });
+  });
+}
+
+// Applies the epilogue to the tile at (row, col) while it is in the L1 cache.
+MBAOPS_INLINE void finish_tile(const Product& p, int64_t row, int64_t col, int64_t rows,
+                               int64_t cols) {
+  const Epilogue e = p.epilogue;
+  float* const out = p.out;
+  const int64_t stride = p.out_stride;
+  for (int64_t c = 0; c < cols; c += kFloats) {
+    const int64_t n = cols - c;
+    const Floats bias = e.bias ? load(e.bias + col + c, n) : Floats{};
+    for (int64_t r = 0, at = row * stride + col + c; r < rows; ++r, at += stride) {
+      Floats value = load(out + at, n) + bias;
+      if (e.residual) value += load(e.residual + at, n);
+      store(out + at, e.relu ? max(Floats{}, value) : value, n);
+    }
+  }
+}
+
+// Packs up to kFloats columns, each of which is contiguous.
+void pack_transposing(Matrix b, int64_t depth, int64_t cols, float* packed) {
+  for (int64_t k = 0; k < depth; k += kFloats) {
+    const int64_t n = depth - k;
+    Floats square[kFloats];
+    if (n >= kFloats && cols == kFloats) {
+      MBAOPS_UNROLL
+      for (int c = 0; c < kFloats; ++c) square[c] = load(b.data + c * b.col_stride + k);
+      transpose(square);
+      MBAOPS_UNROLL
+      for (int r = 0; r < kFloats; ++r) store(packed + (k + r) * kPanel, square[r]);
+    } else {
+      Floats edge[kFloats] = {};
+      for (int c = 0; c < cols; ++c) edge[c] = load(b.data + c * b.col_stride + k, n);
+      transpose(edge);
+      for (int r = 0; r < kFloats && r < n; ++r) store(packed + (k + r) * kPanel, edge[r]);
+    }
+  }
+}
+
+// Read in place, a transposed `a` would use six floats of each cache line, and a few of the cache's
+// sets. This many of its rows are copied to strips (depth, kTileRows) at a time.
+constexpr int64_t kCopiedRows = 16 * kTileRows;
+
+void copy_strips(Matrix a, int64_t rows, int64_t depth, float* strips) {
+  for (int64_t k = 0; k < depth; ++k) {
+    const float* from = a.at(0, k);
+    for (int64_t r = 0; r < rows; r += kLine) __builtin_prefetch(from + 8 * a.col_stride + r);
+    float* to = strips + k * kTileRows;
+    int64_t r = 0;
+    for (; r + kTileRows <= rows; r += kTileRows) {
+      std::memcpy(to + r * depth, from + r, kTileRows * sizeof(float));
+    }
+    for (int64_t i = 0; r + i < rows; ++i) to[r * depth + i] = from[r + i];
+  }
+}
+
+struct Plan : Gemm {
+  Plan(const Gemm& problem, int64_t threads) : Gemm(problem) {
+    copies_a = a.row_stride == 1 && a.col_stride > kPanel;
+    const int64_t most_cols = kVectorBytes == 64 ? 256 : 192;
+    col_block = block_size(cols, most_cols, kPanel);
+    // Threads that take different columns pack different weights, which beats sharing out rows as
+    // long as each strip of `a` still meets several panels.
+    const int64_t shared = round_up(ceil_div(cols, most_cols), threads);
+    const bool by_cols = cols % (shared * kPanel) == 0 && cols / shared * 2 >= most_cols &&
+                         rows < 4 * depth && !(copies_a && cols / shared < most_cols);
+    if (by_cols) col_block = cols / shared;
+    int64_t row_blocks = ceil_div(rows, 4096);
+    if (!by_cols) row_blocks = round_up(row_blocks, threads);
+    row_block = round_up(ceil_div(rows, row_blocks), kTileRows);
+    depth_block = block_size(depth, copies_a ? 256 : kPackedFloats / most_cols, kLine);
+    col_blocks = ceil_div(cols, col_block);
+    tasks = ceil_div(rows, row_block) * col_blocks;
+  }
+
+  bool copies_a;
+  int64_t row_block, col_block, depth_block, col_blocks, tasks;
+};
+
+class Worker {
+ public:
+  Worker(const Plan& plan, Arena& arena)
+      : p_(plan),
+        packed_(arena.take<float>(packed_size(plan.depth_block, plan.col_block))),
+        strips_(arena.take<float>(plan.copies_a ? kCopiedRows * plan.depth_block : 0)) {}
+
+  void prepare() {}
+
+  void run(int64_t task) {
+    const int64_t top = task / p_.col_blocks * p_.row_block;
+    const int64_t bottom = std::min(top + p_.row_block, p_.rows);
+    const int64_t col = task % p_.col_blocks * p_.col_block;
+    const int64_t cols = std::min(p_.col_block, p_.cols - col);
+    for (int64_t k = 0; k < p_.depth; k += p_.depth_block) {
+      const int64_t depth = std::min(p_.depth_block, p_.depth - k);
+      pack(p_.b.from(k, col), depth, cols, packed_);
+      auto multiply_rows = [&](Matrix a, int64_t row, int64_t rows) {
+        const int64_t at = row * p_.cols + col;
+        const Epilogue& e = p_.epilogue;
+        const Epilogue last{e.bias ? e.bias + col : nullptr, e.residual ? e.residual + at : nullptr,
+                            e.relu};
+        multiply({rows, cols, depth, a, packed_, p_.out + at, p_.cols, k > 0,
+                  k + depth == p_.depth ? last : Epilogue{}});
+      };
+      if (!p_.copies_a) {
+        multiply_rows(p_.a.from(top, k), top, bottom - top);
+        continue;
+      }
+      for (int64_t row = top; row < bottom; row += kCopiedRows) {
+        const int64_t rows = std::min(kCopiedRows, bottom - row);
+        copy_strips(p_.a.from(row, k), rows, depth, strips_);
+        for (int64_t r = 0; r < rows; r += kTileRows) {
+          multiply_rows({strips_ + r * depth, 1, kTileRows}, row + r,
+                        std::min<int64_t>(kTileRows, rows - r));
+        }
+      }
+    }
+  }
+
+ private:
+  const Plan& p_;
+  float *packed_, *strips_;
+};
+
+}  // namespace
+
+void pack(Matrix b, int64_t depth, int64_t cols, float* packed) {
+  auto target = [&](int64_t col) { return packed + col / kPanel * kPanel * depth + col % kPanel; };
+  if (b.col_stride == 1) {
+    for (int64_t k = 0; k < depth; ++k) {
+      for (int64_t c = 0; c < cols; c += kFloats) {
+        __builtin_prefetch(b.at(k + 8, c));
+        store(target(c) + k * kPanel, load(b.at(k, c), cols - c));
+      }
+    }
+    return;
+  }
+  for (int64_t c = 0; c < cols; c += kFloats) {
+    const int64_t n = std::min<int64_t>(kFloats, cols - c);
+    if (b.row_stride == 1) {
+      pack_transposing(b.from(0, c), depth, n, target(c));
+      continue;
+    }
+    for (int64_t k = 0; k < depth; ++k) {
+      float* to = target(c) + k * kPanel;
+      store(to, Floats{});
+      for (int64_t i = 0; i < n; ++i) to[i] = *b.at(k, c + i);
+    }
+  }
+}
+
+void multiply(const Product& p) {
+  const Epilogue& e = p.epilogue;
+  for (int64_t row = 0; row < p.rows; row += kTileRows) {
+    const int64_t rows = std::min<int64_t>(kTileRows, p.rows - row);
+    for (int64_t col = 0; col < p.cols; col += kPanel) {
+      const int64_t cols = std::min<int64_t>(kPanel, p.cols - col);
+      const int64_t at = row * p.out_stride + col;
+      const float* panel = p.packed + col * p.depth;
+      for (int64_t r = 0; e.residual && r < rows; ++r) {
+        for (int c = 0; c < kPanel; c += kLine) {
+          __builtin_prefetch(e.residual + at + r * p.out_stride + c);
+        }
+      }
+      if (cols % kFloats == 0) {
+        multiply_tile(rows, cols, p.a.from(row, 0), panel, p.depth, p.out + at, p.out_stride,
+                      p.accumulate);
+      } else {
+        alignas(64) float tile[kTileRows * kPanel];
+        multiply_tile(rows, cols, p.a.from(row, 0), panel, p.depth, tile, kPanel, false);
+        for (int64_t r = 0; r < rows; ++r) {
+          for (int64_t c = 0; c < cols; c += kFloats) {
+            float* target = p.out + at + r * p.out_stride + c;
+            const Floats before = p.accumulate ? load(target, cols - c) : Floats{};
+            store(target, before + load(tile + r * kPanel + c), cols - c);
+          }
+        }
+      }
+      if (e.bias || e.residual || e.relu) finish_tile(p, row, col, rows, cols);
+    }
+  }
+}
+
+}  // namespace mbaops::cpu
+
+void mbaops::gemm(const Gemm& problem, Device& device) {
+  const cpu::Plan plan(problem, device.threads());
+  cpu::run_workers<cpu::Worker>(device, plan, plan.tasks,
+                                problem.rows * problem.cols * problem.depth / cpu::kFloats);
+}

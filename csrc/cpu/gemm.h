@@ -1,0 +1,46 @@
+// The two halves of a matrix product, for one thread: pack the right operand, then multiply by it.
+// The GEMM, Winograd, MRB and attention kernels differ only in what they feed these.
+#pragma once
+
+#include "core/gemm.h"
+#include "cpu/simd.h"
+
+namespace mbaops::cpu {
+
+using Floats = Vec<float>;
+constexpr int kFloats = kLanes<float>;
+
+// A tile's sums fill three quarters of the registers; a row of the panel and one broadcast value
+// take most of the rest.
+constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
+constexpr int kPanel = kTileVectors * kFloats;
+
+// A packed block of this many floats stays in the L2 cache beside the operands that stream past.
+constexpr int64_t kPackedFloats = kVectorBytes == 64 ? 128 << 10 : 48 << 10;
+
+// Splits `total` into the fewest equal blocks of at most `most`; returns the size of one, which is
+// a multiple of `step`, as `most` is.
+constexpr int64_t block_size(int64_t total, int64_t most, int64_t step = 1) {
+  return round_up(ceil_div(total, ceil_div(total, most)), step);
+}
+
+constexpr int64_t packed_size(int64_t depth, int64_t cols) {
+  return depth * round_up(cols, kPanel);
+}
+
+// Copies b (depth, cols) into consecutive panels (depth, kPanel), padding with zeros to a vector.
+void pack(Matrix b, int64_t depth, int64_t cols, float* packed);
+
+struct Product {
+  int64_t rows, cols, depth;
+  Matrix a;
+  const float* packed;
+  float* out;
+  int64_t out_stride;
+  bool accumulate = false;  // adds to what `out` holds
+  Epilogue epilogue = {};
+};
+
+void multiply(const Product& product);
+
+}  // namespace mbaops::cpu

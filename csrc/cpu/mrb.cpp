@@ -1,0 +1,113 @@
+// The whole MRB in fp32 on NHWC maps (see core/mrb.h), with the hidden tensor only ever in cache.
+//
+// A task owns a band of rows. For each slice of the hidden channels it packs both weights and rolls
+// down the band: expand a few rows, filter those before them, and add their projection to the
+// output. Only the row on each side of a band is expanded twice. The two products limit the speed.
+#include "core/mrb.h"
+
+#include <stdexcept>
+
+#include "cpu/gemm.h"
+#include "cpu/mrb_hidden.h"
+
+namespace mbaops::cpu {
+namespace {
+
+struct Plan : Mrb {
+  Plan(const Mrb& problem, const MrbForward& tensors, int64_t threads)
+      : Mrb(problem), data(tensors), rows(batch * height) {
+    const int64_t fitting = kPackedFloats / (in_channels + out_channels) / kPanel * kPanel;
+    slice = block_size(hidden_channels, std::clamp<int64_t>(fitting, 64, 128), kPanel);
+    pitch = slice | 16;
+    step = std::min(rows, ceil_div(60, width));
+    // A band's input and output are swept once for each slice, so they should stay in the L3 cache.
+    const int64_t most_rows = std::max<int64_t>(64, (1 << 20) / (width * (in_channels + out_channels)));
+    bands = std::min(ceil_div(rows, 2), round_up(ceil_div(rows, most_rows), threads));
+  }
+
+  const MrbForward& data;
+  int64_t rows, slice, pitch, step, bands;
+};
+
+const float* floats(const void* data, int64_t offset = 0) {
+  return data ? static_cast<const float*>(data) + offset : nullptr;
+}
+
+class Worker {
+ public:
+  Worker(const Plan& plan, Arena& arena)
+      : p_(plan),
+        d_(plan.data),
+        expand_(arena.take<float>(packed_size(p_.in_channels, p_.slice))),
+        project_(arena.take<float>(packed_size(p_.slice, p_.out_channels))),
+        filter_(arena.take<float>(10 * p_.pitch)),
+        staged_(arena.take<float>((p_.step + 2) * p_.width * p_.pitch)),
+        activated_(arena, p_.step + 2, p_.height, p_.width, p_.pitch) {}
+
+  void prepare() { activated_.clear(); }
+
+  void run(int64_t band) {
+    top_ = p_.rows * band / p_.bands;
+    bottom_ = p_.rows * (band + 1) / p_.bands;
+    const int64_t begin = top_ - (top_ % p_.height != 0), end = bottom_ + (bottom_ % p_.height != 0);
+    for (int64_t first = 0; first < p_.hidden_channels; first += p_.slice) {
+      const int64_t count = std::min(p_.slice, p_.hidden_channels - first);
+      pack({floats(d_.w_expand, first * p_.in_channels), 1, p_.in_channels}, p_.in_channels, count,
+           expand_);
+      pack({floats(d_.w_project, first), 1, p_.hidden_channels}, count, p_.out_channels, project_);
+      gather_filter(floats(d_.w_depthwise), floats(d_.b_depthwise), first, count, p_.pitch, filter_);
+      for (int64_t y = top_, expanded = begin; y < bottom_; y += p_.step) {
+        const int64_t next = std::min(y + p_.step, bottom_), needed = std::min(next + 1, end);
+        expand(expanded, needed, first, count);
+        expanded = needed;
+        project(y, next, first, count);
+      }
+    }
+  }
+
+ private:
+  void expand(int64_t begin, int64_t end, int64_t first, int64_t count) {
+    const int64_t width = p_.width, pitch = p_.pitch;
+    const Matrix x{floats(d_.x, begin * width * p_.in_channels), p_.in_channels, 1};
+    multiply({(end - begin) * width, count, p_.in_channels, x, expand_, staged_, pitch, false,
+              Epilogue{floats(d_.b_expand, first)}});
+    for (int64_t y = begin; y < end; ++y) {
+      const float* row = staged_ + (y - begin) * width * pitch;
+      activate_row(row, pitch, width, pitch, count, activated_.row(y));
+      if (!d_.hidden || y < top_ || y >= bottom_) continue;
+      float* saved = static_cast<float*>(d_.hidden) + y * width * p_.hidden_channels + first;
+      for (int64_t i = 0; i < width; ++i) {
+        convert(row + i * pitch, saved + i * p_.hidden_channels, count);
+      }
+    }
+  }
+
+  void project(int64_t begin, int64_t end, int64_t first, int64_t count) {
+    const int64_t width = p_.width, pitch = p_.pitch, at = begin * width * p_.out_channels;
+    for (int64_t y = begin; y < end; ++y) {
+      filter_row(activated_.around(y).data(), filter_, width, pitch, count,
+                 staged_ + (y - begin) * width * pitch, pitch);
+    }
+    const Epilogue last{floats(d_.b_project), floats(d_.residual, at)};
+    multiply({(end - begin) * width, p_.out_channels, count, Matrix{staged_, pitch, 1}, project_,
+              static_cast<float*>(d_.out) + at, p_.out_channels, first > 0,
+              first + count == p_.hidden_channels ? last : Epilogue{}});
+  }
+
+  const Plan& p_;
+  const MrbForward& d_;
+  float *expand_, *project_, *filter_, *staged_;
+  RowRing<float> activated_;
+  int64_t top_ = 0, bottom_ = 0;
+};
+
+}  // namespace
+}  // namespace mbaops::cpu
+
+void mbaops::mrb_forward(const Mrb& problem, const MrbForward& data, Device& device) {
+  if (problem.dtype != DType::f32) throw std::invalid_argument("mrb: this kernel takes float32");
+  const cpu::Plan plan(problem, data, device.threads());
+  const int64_t work = plan.rows * plan.width * plan.hidden_channels *
+                       ceil_div(plan.in_channels + plan.out_channels, cpu::kFloats);
+  cpu::run_workers<cpu::Worker>(device, plan, plan.bands, work);
+}

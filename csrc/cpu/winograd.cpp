@@ -1,0 +1,282 @@
+// The dense dilated 3x3 convolution and its weight gradient by Winograd's F(4x4, 3x3): 36 matrix
+// products (tiles, in) x (in, out), which take a quarter of the direct multiplies where tiles fill.
+//
+// Forward, a task owns a block of tiles and of output channels; for the weight gradient, a block of
+// the filter. Operands are transformed a cache-sized slice at a time, filters too: that reads a
+// quarter of the bytes that stored transforms would take. The products limit the speed.
+#include "cpu/winograd.h"
+
+#include "cpu/parallel.h"
+
+namespace mbaops::cpu {
+namespace {
+
+// The products' inner dimension advances by kSlice; a task spans at most kMostRows by kMostCols.
+constexpr int64_t kSlice = 64, kMostRows = 108, kMostCols = 256;
+alignas(64) constexpr float kZeros[kMostCols] = {};
+
+// One matrix (rows, cols) for each of the 36 points. The gap between them spreads a transform's 36
+// stores over the cache's sets.
+struct Planes {
+  Planes(Arena& arena, int64_t size)
+      : stride(round_up(size, 32) + 16), data(arena.take<float>(kPoints * stride)) {}
+
+  float* at(int64_t point, int64_t offset = 0) const { return data + point * stride + offset; }
+
+  int64_t stride;
+  float* data;
+};
+
+// Transforms `count` channels of the Size x Size pixels at `sources`. The vector of channels from c
+// on goes to the offset place(c) in each plane.
+template <size_t Size, Line<6> (*Transform)(const Line<Size>&), class Place>
+MBAOPS_INLINE void transform_pixels(const float* const* sources, int64_t count, Planes planes,
+                                    Place place) {
+  auto step = [&](int64_t c, auto read) __attribute__((always_inline)) {
+    float* to = planes.at(0, place(c));
+    transform<Size, 6, Transform>([&](int i, int j) { return read(sources[i * Size + j] + c); },
+                                  [&](int, int, Floats value) {
+                                    store(to, value);
+                                    to += planes.stride;
+                                  });
+  };
+  int64_t c = 0;
+  for (; c + kFloats <= count; c += kFloats) step(c, [](const float* p) { return load(p); });
+  if (c < count) step(c, [&](const float* p) { return load(p, count - c); });
+}
+
+// Writes channels [first, first + count) of a tile as row `row` of matrices that are packed with
+// `depth` rows, or, where `depth` is 0, are kSlice wide.
+void transform_input(const Tiling& p, const float* x, int64_t index, int64_t first, int64_t count,
+                     Planes planes, int64_t row, int64_t depth) {
+  const Tile tile = p.tile(index);
+  const float* sources[36];
+  for (int i = 0; i < 6; ++i) {
+    for (int j = 0; j < 6; ++j) {
+      const int64_t offset = p.in_offset(tile, i, j);
+      sources[i * 6 + j] = offset < 0 ? kZeros : x + offset + first;
+    }
+  }
+  transform_pixels<6, from_input>(sources, count, planes, [&](int64_t c) {
+    return depth ? (c / kPanel * depth + row) * kPanel + c % kPanel : row * kSlice + c;
+  });
+}
+
+// Shares rows x cols of each product among the threads.
+struct Blocks {
+  Blocks(int64_t rows, int64_t cols, int64_t threads) {
+    int64_t row_blocks = ceil_div(rows, kMostRows);
+    col_block = block_size(cols, kMostCols, kPanel);
+    // Fewer rows mean more transforms of the other operand for each multiply, and so do fewer
+    // columns; halve whichever side leaves the task more square.
+    while (row_blocks * ceil_div(cols, col_block) % threads != 0 &&
+           row_blocks * ceil_div(cols, col_block) < 16 * threads) {
+      if (col_block % (2 * kPanel) == 0 && cols % col_block == 0 && row_blocks < 3 &&
+          col_block > rows / row_blocks) {
+        col_block /= 2;
+      } else if (rows / row_blocks > kTileRows) {
+        ++row_blocks;
+      } else {
+        break;
+      }
+    }
+    row_block = ceil_div(rows, row_blocks);
+    col_blocks = ceil_div(cols, col_block);
+    tasks = ceil_div(rows, row_block) * col_blocks;
+  }
+
+  int64_t row_block, col_block, col_blocks, tasks;
+};
+
+template <class Data>
+struct Plan {
+  const Tiling& tiling;
+  const Data& data;
+  Blocks blocks;
+};
+
+class Forward {
+ public:
+  Forward(const Plan<WinogradForward>& plan, Arena& arena)
+      : p_(plan.tiling),
+        d_(plan.data),
+        blocks_(plan.blocks),
+        taps_(arena.take<float>(9 * kSlice * kPanel)),
+        inputs_(arena, blocks_.row_block * kSlice),
+        filters_(arena, kSlice * kPanel),
+        sums_(arena, blocks_.row_block * blocks_.col_block) {}
+
+  void prepare() {}
+
+  void run(int64_t task) {
+    const int64_t first_tile = task / blocks_.col_blocks * blocks_.row_block;
+    const int64_t tiles = std::min(blocks_.row_block, p_.tiles - first_tile);
+    const int64_t first_out = task % blocks_.col_blocks * blocks_.col_block;
+    const int64_t outs = std::min(blocks_.col_block, p_.out_channels - first_out);
+    const int64_t slice = block_size(p_.in_channels, kSlice, kFloats);
+    for (int64_t in = 0; in < p_.in_channels; in += slice) {
+      const int64_t depth = std::min(slice, p_.in_channels - in);
+      for (int64_t t = 0; t < tiles; ++t) {
+        transform_input(p_, d_.x, first_tile + t, in, depth, inputs_, t, 0);
+      }
+      for (int64_t o = 0; o < outs; o += kPanel) {
+        const int64_t cols = std::min<int64_t>(kPanel, outs - o);
+        transform_filters(in, depth, first_out + o, cols);
+        for (int point = 0; point < kPoints; ++point) {
+          multiply({tiles, round_up(cols, kFloats), depth, Matrix{inputs_.at(point), kSlice, 1},
+                    filters_.at(point), sums_.at(point, o * tiles), kPanel, in > 0});
+        }
+      }
+    }
+    for (int64_t o = 0; o < outs; o += kPanel) {
+      for (int64_t t = 0; t < tiles; ++t) {
+        write_tile(first_tile + t, first_out + o, std::min<int64_t>(kPanel, outs - o),
+                   o * tiles + t * kPanel);
+      }
+    }
+  }
+
+ private:
+  void transform_filters(int64_t in, int64_t depth, int64_t out, int64_t cols) {
+    const FilterStrides s = d_.strides;
+    const float* sources[9];
+    for (int tap = 0; tap < 9; ++tap) {
+      const Matrix weights{d_.weight + tap / 3 * s.row + tap % 3 * s.col, s.in, s.out};
+      pack(weights.from(in, out), depth, cols, taps_ + tap * kSlice * kPanel);
+    }
+    for (int64_t k = 0; k < depth; ++k) {
+      for (int tap = 0; tap < 9; ++tap) sources[tap] = taps_ + (tap * kSlice + k) * kPanel;
+      transform_pixels<3, from_filter>(sources, round_up(cols, kFloats), filters_,
+                                       [&](int64_t c) { return k * kPanel + c; });
+    }
+  }
+
+  void write_tile(int64_t index, int64_t first, int64_t count, int64_t place) {
+    const Tile tile = p_.tile(index);
+    const Epilogue e = d_.epilogue;
+    Floats values[16][kTileVectors];
+    for (int64_t v = 0; v * kFloats < count; ++v) {
+      const Floats bias = e.bias ? load(e.bias + first + v * kFloats, count - v * kFloats) : Floats{};
+      transform<6, 4, to_output>(
+          [&](int i, int j) { return load(sums_.at(i * 6 + j, place + v * kFloats)); },
+          [&](int i, int j, Floats value) { values[i * 4 + j][v] = value + bias; });
+    }
+    for (int pixel = 0; pixel < 16; ++pixel) {
+      const int64_t offset = p_.out_offset(tile, pixel / 4, pixel % 4);
+      for (int64_t c = 0; offset >= 0 && c < count; c += kFloats) {
+        Floats value = values[pixel][c / kFloats];
+        if (e.residual) value += load(e.residual + offset + first + c, count - c);
+        store(d_.out + offset + first + c, e.relu ? max(Floats{}, value) : value, count - c);
+      }
+    }
+  }
+
+  const Tiling& p_;
+  const WinogradForward& d_;
+  const Blocks blocks_;
+  float* taps_;
+  Planes inputs_, filters_, sums_;
+};
+
+// Here the products are (out, tiles) x (tiles, in).
+class WeightGradient {
+ public:
+  WeightGradient(const Plan<WinogradWeightGradient>& plan, Arena& arena)
+      : p_(plan.tiling),
+        d_(plan.data),
+        blocks_(plan.blocks),
+        grad_width_(round_up(blocks_.row_block, kFloats)),
+        grads_(arena, kSlice * grad_width_),
+        inputs_(arena, kSlice * kPanel),
+        sums_(arena, blocks_.row_block * blocks_.col_block) {}
+
+  void prepare() {}
+
+  void run(int64_t task) {
+    const int64_t first_out = task / blocks_.col_blocks * blocks_.row_block;
+    const int64_t outs = std::min(blocks_.row_block, p_.out_channels - first_out);
+    const int64_t first_in = task % blocks_.col_blocks * blocks_.col_block;
+    const int64_t ins = std::min(blocks_.col_block, p_.in_channels - first_in);
+    const int64_t slice = block_size(p_.tiles, kSlice);
+    for (int64_t first_tile = 0; first_tile < p_.tiles; first_tile += slice) {
+      const int64_t depth = std::min(slice, p_.tiles - first_tile);
+      for (int64_t t = 0; t < depth; ++t) transform_gradient(first_tile + t, first_out, outs, t);
+      for (int64_t i = 0; i < ins; i += kPanel) {
+        const int64_t cols = std::min<int64_t>(kPanel, ins - i);
+        for (int64_t t = 0; t < depth; ++t) {
+          transform_input(p_, d_.x, first_tile + t, first_in + i, cols, inputs_, t, depth);
+        }
+        for (int point = 0; point < kPoints; ++point) {
+          multiply({outs, round_up(cols, kFloats), depth, Matrix{grads_.at(point), 1, grad_width_},
+                    inputs_.at(point), sums_.at(point, i * outs), kPanel, first_tile > 0});
+        }
+      }
+    }
+    for (int64_t i = 0; i < ins; i += kPanel) {
+      for (int64_t o = 0; o < outs; ++o) {
+        for (int64_t c = 0; c < kPanel && i + c < ins; c += kFloats) {
+          write_filters(first_out + o, first_in + i + c, std::min<int64_t>(kFloats, ins - i - c),
+                        i * outs + o * kPanel + c);
+        }
+      }
+    }
+  }
+
+ private:
+  void transform_gradient(int64_t index, int64_t first, int64_t count, int64_t row) {
+    const Tile tile = p_.tile(index);
+    const float* sources[16];
+    for (int pixel = 0; pixel < 16; ++pixel) {
+      const int64_t offset = p_.out_offset(tile, pixel / 4, pixel % 4);
+      sources[pixel] = offset < 0 ? kZeros : d_.grad_out + offset + first;
+    }
+    transform_pixels<4, from_output>(sources, count, grads_,
+                                     [&](int64_t c) { return row * grad_width_ + c; });
+  }
+
+  void write_filters(int64_t out, int64_t in, int64_t count, int64_t place) {
+    const FilterStrides s = d_.strides;
+    Floats taps[9];
+    transform<6, 3, to_filter>([&](int i, int j) { return load(sums_.at(i * 6 + j, place)); },
+                               [&](int i, int j, Floats value) { taps[i * 3 + j] = value; });
+    for (int tap = 0; tap < 9; ++tap) {
+      float* to = d_.grad_weight + out * s.out + in * s.in + tap / 3 * s.row + tap % 3 * s.col;
+      if (s.in == 1) {
+        store(to, taps[tap], count);
+      } else {
+        for (int64_t c = 0; c < count; ++c) to[c * s.in] = taps[tap][c];
+      }
+    }
+  }
+
+  const Tiling& p_;
+  const WinogradWeightGradient& d_;
+  const Blocks blocks_;
+  const int64_t grad_width_;
+  Planes grads_, inputs_, sums_;
+};
+
+template <class Worker, class Data>
+void run(const Tiling& p, const Data& data, int64_t rows, int64_t cols, Device& device) {
+  const Plan<Data> plan{p, data, Blocks(rows, cols, device.threads())};
+  const int64_t work = kPoints * p.tiles * p.in_channels * p.out_channels / kFloats;
+  run_workers<Worker>(device, plan, plan.blocks.tasks, work);
+}
+
+}  // namespace
+}  // namespace mbaops::cpu
+
+namespace mbaops {
+
+void winograd_forward(const Winograd& problem, const WinogradForward& data, Device& device) {
+  const cpu::Tiling tiling(problem);
+  cpu::run<cpu::Forward>(tiling, data, tiling.tiles, problem.out_channels, device);
+}
+
+void winograd_weight_gradient(const Winograd& problem, const WinogradWeightGradient& data,
+                              Device& device) {
+  cpu::run<cpu::WeightGradient>(cpu::Tiling(problem), data, problem.out_channels,
+                                problem.in_channels, device);
+}
+
+}  // namespace mbaops

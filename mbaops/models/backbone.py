@@ -1,0 +1,78 @@
+"""Feature extractors from timm, at a chosen output stride."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from mbaops import extras
+from mbaops.errors import InputError
+from mbaops.nn.dense_conv import DenseConv2d, is_dense
+
+_SUITABLE = "Families that work include resnet, resnext, regnet, efficientnet and mobilenetv3."
+
+
+def create_backbone(
+    name: str, strides: Sequence[int], pretrained: bool | str | Path = False
+) -> tuple[nn.Module, list[int]]:
+    """Builds a timm trunk whose forward gives one feature map for each of `strides`.
+
+    The last stride is the output stride: deeper stages are dilated instead of strided.
+    `pretrained` is True to download the weights, or the path of a local weights file.
+    Returns the trunk and the widths of its maps.
+    """
+    extras.require("train", "timm")
+    import timm
+
+    name = name.removeprefix("timm/")
+    if not timm.is_model(name):
+        raise InputError(
+            f"unknown backbone {name!r}: it must be a timm model name, such as resnet50. {_SUITABLE}"
+        )
+    options: dict[str, Any] = {"features_only": True, "output_stride": strides[-1]}
+    try:
+        with torch.device("meta"):
+            reductions = timm.create_model(name, **options).feature_info.reduction()
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"backbone {name!r} cannot be built at output stride {strides[-1]} "
+            f"({str(error) or 'it has no dilated form'}). {_SUITABLE}"
+        ) from error
+    deepest = {reduction: index for index, reduction in enumerate(reductions)}
+    if reductions[-1] != strides[-1] or not set(strides) <= set(deepest):
+        raise InputError(
+            f"backbone {name!r} gives features at strides {reductions}, but they must include "
+            f"{list(strides)} and end at {strides[-1]}. {_SUITABLE}"
+        )
+    options["out_indices"] = tuple(deepest[stride] for stride in strides)
+
+    trunk = _create_pretrained(name, pretrained, options) if pretrained else timm.create_model(name, **options)
+    for layer in trunk.modules():
+        if is_dense(layer):
+            layer.__class__ = DenseConv2d
+    return trunk, trunk.feature_info.channels()
+
+
+def _create_pretrained(name: str, source: bool | str | Path, options: dict[str, Any]) -> nn.Module:
+    import timm
+
+    if source is True:
+        failure = (
+            f"could not download pretrained weights for backbone {name!r}. Check the network, or "
+            "set pretrained_backbone to a local weights file, or to false to start from scratch"
+        )
+    else:
+        if not Path(str(source)).is_file():
+            raise InputError(f"pretrained_backbone: no such file: {source}")
+        options = {**options, "pretrained_cfg_overlay": {"file": str(source), "custom_load": False}}
+        failure = (
+            f"{source} does not hold weights for backbone {name!r}. "
+            "Give a timm checkpoint of that model, or name the backbone that the file is for"
+        )
+    try:
+        return timm.create_model(name, pretrained=True, **options)
+    except Exception as error:  # timm passes on whatever the hub, the network or a file reader raised
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"{failure}. Cause: {type(error).__name__}: {cause}") from error

@@ -1,0 +1,109 @@
+"""DeepLabV3+ with the plain, the wide or the multi-branch (MBA) pyramid."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mbaops.errors import InputError
+from mbaops.models.backbone import create_backbone
+from mbaops.nn.aggregators import AggregatorName
+from mbaops.nn.aspp import ASPP, EXTRA_BRANCHES, MBAASPP, BranchName, Pyramid
+from mbaops.nn.conv_block import ConvBlock, init_kaiming
+from mbaops.nn.dense_conv import DenseConv2d
+from mbaops.ops.channels_last import in_layout_of, to_channels_last
+
+_SKIP_STRIDE = 4
+_SKIP_CHANNELS = 48
+_DECODER_CHANNELS = 256
+
+
+class DeepLabV3Plus(nn.Module):
+    """A trunk, a pyramid on its deepest map, and a decoder that adds its map at stride 4."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        backbone: str,
+        pretrained_backbone: bool | str,
+        output_stride: int,
+        create_pyramid: Callable[[int], Pyramid],
+    ) -> None:
+        super().__init__()
+        if output_stride not in (8, 16):
+            raise InputError(f"output_stride must be 8 or 16, got {output_stride!r}")
+        self.backbone, (shallow, deep) = create_backbone(
+            backbone, (_SKIP_STRIDE, output_stride), pretrained_backbone
+        )
+        self.pyramid = create_pyramid(deep)
+        self.skip = ConvBlock(shallow, _SKIP_CHANNELS)
+        self.decoder = ConvBlock(_SKIP_CHANNELS + self.pyramid.out_channels, _DECODER_CHANNELS, 3)
+        self.classifier = DenseConv2d(_DECODER_CHANNELS, num_classes, 1)
+        for part in (self.skip, self.decoder, self.classifier):
+            init_kaiming(part)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Logits at the size of `x`."""
+        return F.interpolate(self.logits(x), x.shape[2:], mode="bilinear")
+
+    def logits(self, x: Tensor) -> Tensor:
+        """Logits at a quarter of the size of `x`."""
+        shallow, deep = self.backbone(to_channels_last(x))
+        context = F.interpolate(self.pyramid(deep), shallow.shape[2:], mode="bilinear")
+        features = self.decoder(torch.cat([self.skip(shallow), context], 1))
+        return in_layout_of(x, self.classifier(features))
+
+
+def deeplabv3plus(
+    num_classes: int,
+    pretrained_backbone: bool | str = False,
+    backbone: str = "resnet50",
+    output_stride: Literal[8, 16] = 16,
+    rates: Sequence[int] | None = None,
+    caps: bool = False,
+    aggregator: AggregatorName = "conv",
+) -> nn.Module:
+    """DeepLabV3+. The rates default to 6, 12, 18, and to twice that at output stride 8."""
+    rates = _rates(rates, (6, 12, 18), output_stride)
+    pyramid = partial(ASPP, rates=rates, caps=caps, aggregator=aggregator)
+    return DeepLabV3Plus(num_classes, backbone, pretrained_backbone, output_stride, pyramid)
+
+
+def deeplabv3plus_wide(
+    num_classes: int,
+    pretrained_backbone: bool | str = False,
+    backbone: str = "resnet50",
+    output_stride: Literal[8, 16] = 16,
+    rates: Sequence[int] | None = None,
+    caps: bool = False,
+    aggregator: AggregatorName = "conv",
+) -> nn.Module:
+    """DeepLabV3+ with branches of 512 channels, which matches the size of the MBA model."""
+    rates = _rates(rates, (6, 12, 18), output_stride)
+    pyramid = partial(ASPP, rates=rates, branch_channels=512, caps=caps, aggregator=aggregator)
+    return DeepLabV3Plus(num_classes, backbone, pretrained_backbone, output_stride, pyramid)
+
+
+def deeplabv3plus_mba(
+    num_classes: int,
+    pretrained_backbone: bool | str = False,
+    backbone: str = "resnet50",
+    output_stride: Literal[8, 16] = 16,
+    rates: Sequence[int] | None = None,
+    caps: bool = True,
+    aggregator: AggregatorName = "omrb",
+    branches: Sequence[BranchName] = EXTRA_BRANCHES,
+) -> nn.Module:
+    """DeepLabV3+ with MBA-ASPP. The rates default to 2, 4, 8, and twice that at output stride 8."""
+    rates = _rates(rates, (2, 4, 8), output_stride)
+    pyramid = partial(MBAASPP, rates=rates, caps=caps, aggregator=aggregator, branches=branches)
+    return DeepLabV3Plus(num_classes, backbone, pretrained_backbone, output_stride, pyramid)
+
+
+def _rates(given: Sequence[int] | None, usual: Sequence[int], output_stride: int) -> Sequence[int]:
+    if given is not None:
+        return given
+    return [2 * rate for rate in usual] if output_stride == 8 else usual

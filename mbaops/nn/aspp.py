@@ -1,0 +1,175 @@
+"""Atrous spatial pyramid pooling: DeepLab's ASPP, and the multi-branch MASPP and MBA-ASPP."""
+
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from mbaops.errors import InputError
+from mbaops.nn.aggregators import AggregatorName, create_aggregator
+from mbaops.nn.cap import CAPConcat
+from mbaops.nn.conv_block import ConvBlock, init_kaiming
+from mbaops.nn.global_pooling import CARAFEPooling, GlobalPooling
+from mbaops.nn.pooling_transformer import PoolingTransformer
+from mbaops.ops.channels_last import in_layout_of, runs_fused, to_channels_last
+from mbaops.ops.linear import linear
+
+BranchName = Literal["carafe_avg", "carafe_max", "carafe_conv", "ppt_avg", "ppt_max", "ppt_conv"]
+EXTRA_BRANCHES: tuple[BranchName, ...] = get_args(BranchName)
+
+
+class Pyramid(nn.Module):
+    """Parallel branches of equal width, concatenated (with CAPs or without) and aggregated."""
+
+    def __init__(
+        self,
+        branches: Sequence[nn.Module],
+        branch_channels: int,
+        out_channels: int,
+        caps: bool,
+        aggregator: str,
+    ) -> None:
+        super().__init__()
+        self.out_channels = out_channels
+        self.branches = nn.ModuleList(branches)
+        self.caps = CAPConcat(len(branches)) if caps else None
+        self.aggregator = create_aggregator(
+            aggregator, len(branches) * branch_channels, out_channels
+        )
+        init_kaiming(self.aggregator)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dim() != 4:
+            raise InputError(
+                f"{type(self).__name__}: x must be (N, C, H, W), got shape {tuple(x.shape)}"
+            )
+        if not runs_fused(x):
+            outputs = [branch(x) for branch in self.branches]
+            return self.aggregator(torch.cat(outputs, 1) if self.caps is None else self.caps(outputs))
+        return in_layout_of(x, self.aggregator.refine(self._merge(to_channels_last(x))))
+
+    def frozen(self) -> nn.Module:
+        self.aggregator.entry.weight.copy_(self._branch_weights().flatten(1)[..., None, None])
+        self.caps = None
+        return self
+
+    def _branch_weights(self) -> Tensor:
+        """The aggregator's first weight with the CAP scales folded in: (out, branch, channel)."""
+        weights = self.aggregator.entry.weight.flatten(1).unflatten(1, (len(self.branches), -1))
+        return weights if self.caps is None else weights * self.caps.scales()[:, None]
+
+    def _merge(self, x: Tensor) -> Tensor:
+        """The aggregator's 1x1 convolution of the concatenation, as a sum over the branches."""
+        pairs = list(zip(self.branches, self._branch_weights().unbind(1), strict=True))
+        masks, vectors = [], []
+        for branch, weight in pairs:
+            if isinstance(branch, GlobalPooling):
+                vector, mask = branch.factors(x)
+                masks.append(mask.flatten(1))
+                vectors.append(linear(vector, weight))
+        total = None
+        if masks:
+            total = torch.stack(masks, 2) @ torch.stack(vectors, 1)
+            total = total.unflatten(1, x.shape[2:])
+        bias = self.aggregator.entry.bias
+        for branch, weight in pairs:
+            if not isinstance(branch, GlobalPooling):
+                total = linear(branch(x).permute(0, 2, 3, 1), weight, bias, total)
+                bias = None
+        assert total is not None
+        return total.permute(0, 3, 1, 2)
+
+
+class ASPP(Pyramid):
+    """DeepLabV3's pyramid: a 1x1 convolution, a dilated 3x3 for each rate, and image pooling.
+
+    Gives `out_channels` at the input's size. `caps` and `aggregator` add the parts of MBA-ASPP.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int = 256,
+        rates: Sequence[int] = (6, 12, 18),
+        branch_channels: int = 256,
+        caps: bool = False,
+        aggregator: AggregatorName = "conv",
+    ) -> None:
+        branches = _conv_branches(in_channels, branch_channels, rates)
+        branches.append(GlobalPooling(in_channels, branch_channels))
+        super().__init__(branches, branch_channels, out_channels, caps, aggregator)
+
+
+class MASPP(Pyramid):
+    """Ten branches: 1x1, three atrous, three CARAFE poolings, three pooling transformers.
+
+    Gives `out_channels` at the input's size. `branches` picks among the last six, which keep their
+    order. `pool_size` is the kernel size of `carafe_conv`, and `transformer_channels` the width of
+    the transformers' 8 heads together.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int = 256,
+        rates: Sequence[int] = (2, 4, 8),
+        branch_channels: int = 256,
+        caps: bool = False,
+        aggregator: AggregatorName = "conv",
+        branches: Sequence[BranchName] = EXTRA_BRANCHES,
+        pool_size: int = 33,
+        transformer_channels: int = 512,
+    ) -> None:
+        if isinstance(branches, str) or not set(branches) <= set(EXTRA_BRANCHES):
+            raise InputError(
+                f"branches must be a list drawn from {', '.join(EXTRA_BRANCHES)}; got {branches!r}"
+            )
+        modules = _conv_branches(in_channels, branch_channels, rates)
+        for pooling in ("avg", "max", "conv"):
+            if f"carafe_{pooling}" in branches:
+                modules.append(CARAFEPooling(in_channels, branch_channels, pooling, pool_size))
+        for pooling in ("avg", "max", "conv"):
+            if f"ppt_{pooling}" in branches:
+                modules.append(
+                    PoolingTransformer(in_channels, branch_channels, pooling, transformer_channels)
+                )
+        super().__init__(modules, branch_channels, out_channels, caps, aggregator)
+
+
+class MBAASPP(MASPP):
+    """`MASPP` with CAPs on its branches and an OMRB to merge them."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int = 256,
+        rates: Sequence[int] = (2, 4, 8),
+        branch_channels: int = 256,
+        caps: bool = True,
+        aggregator: AggregatorName = "omrb",
+        branches: Sequence[BranchName] = EXTRA_BRANCHES,
+        pool_size: int = 33,
+        transformer_channels: int = 512,
+    ) -> None:
+        super().__init__(
+            in_channels,
+            out_channels,
+            rates,
+            branch_channels,
+            caps,
+            aggregator,
+            branches,
+            pool_size,
+            transformer_channels,
+        )
+
+
+def _conv_branches(in_channels: int, out_channels: int, rates: Sequence[int]) -> list[nn.Module]:
+    if any(rate < 1 for rate in rates):
+        raise InputError(f"rates must be at least 1, got {list(rates)}")
+    branches: list[nn.Module] = [ConvBlock(in_channels, out_channels)]
+    branches += [ConvBlock(in_channels, out_channels, 3, rate) for rate in rates]
+    for branch in branches:
+        init_kaiming(branch)
+    return branches

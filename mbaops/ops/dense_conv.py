@@ -1,0 +1,167 @@
+"""Dense convolution by the fastest of a matrix product, Winograd's algorithm and stock PyTorch."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mbaops.ops import dispatch
+from mbaops.ops.channels_last import as_map, in_layout_of, pixel_rows
+from mbaops.ops.checks import check_map, check_operand, check_pair
+from mbaops.ops.linear import gemm_wins, linear, matmul
+from mbaops.reference.dense_conv import dense_conv2d as reference_conv2d
+
+_OP = "dense_conv2d"
+
+#: Padding and dilation, each for height and then width.
+Geometry = Sequence[int]
+
+
+def _fake_forward(
+    x: Tensor, weight: Tensor, bias: Any, residual: Any, geometry: Geometry, *_: bool
+) -> Tensor:
+    size = (x.shape[2 + i] + 2 * (geometry[i] - geometry[2 + i]) for i in range(2))
+    return dispatch.new_map(x, (x.shape[0], weight.shape[0], *size), True)
+
+
+# Operations are counted as a direct convolution's, so that counts compare with other models'.
+_forward = dispatch.define(
+    "winograd_forward(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, int[] geometry,"
+    " bool flip, bool relu) -> Tensor",
+    _fake_forward,
+    lambda x, *_, out_shape: 18 * x[1] * math.prod(out_shape),
+)
+_weight_gradient = dispatch.define(
+    "winograd_weight_gradient(Tensor grad, Tensor x, int[] geometry, bool channels_last) -> Tensor",
+    lambda grad, x, _, last: dispatch.new_map(x, (grad.shape[1], x.shape[1], 3, 3), last),
+    lambda grad, x, *_, out_shape: 18 * x[1] * math.prod(grad),
+)
+
+
+class _Winograd(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, bias)
+        ctx.geometry = geometry
+        return _forward(x, weight, bias, None, geometry, False, False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, _ = saved = ctx.saved_tensors
+        ph, pw, dh, dw = geometry = ctx.geometry
+        if torch.is_grad_enabled():
+            grads = dispatch.reference_gradients(
+                lambda x, weight, bias: reference_conv2d(x, weight, bias, 1, (ph, pw), (dh, dw)),
+                saved,
+                grad,
+            )
+            return *grads, None
+        want_x, want_weight, want_bias, _ = ctx.needs_input_grad
+        grad = grad.contiguous(memory_format=torch.channels_last)
+        grad_x = grad_weight = None
+        if want_x:
+            reverse = (2 * dh - ph, 2 * dw - pw, dh, dw)
+            grad_x = _forward(grad, weight.transpose(0, 1), None, None, reverse, True, False)
+        if want_weight:
+            grad_weight = _weight_gradient(grad, x, geometry, dispatch.is_channels_last(weight))
+        return grad_x, grad_weight, pixel_rows(grad).sum(0) if want_bias else None, None
+
+
+def may_beat_stock(weight_shape: Sequence[int], stride: Sequence[int]) -> bool:
+    """Whether a convolution with this weight and stride takes our kernels for any input."""
+    outs, ins, *kernel = weight_shape
+    if kernel == [1, 1]:
+        return outs >= 8
+    return kernel == [3, 3] and tuple(stride) == (1, 1) and ins >= 16 and outs >= 16
+
+
+def _winograd_wins(x: Tensor, outs: int, size: Sequence[int], geometry: Geometry) -> bool:
+    """Compares the two algorithms' costs for each pair of an input and an output channel."""
+    if x.dtype != torch.float32 or not dispatch.runs_native("winograd_forward", x):
+        return False
+    tiles = taps = x.shape[0]
+    for out, padding, dilation in zip(size, geometry[:2], geometry[2:], strict=True):
+        phases = min(dilation, out)
+        short, longer = divmod(out, phases)
+        apart = longer * (short // 4 + 1) + (phases - longer) * ((short + 3) // 4)
+        tiles *= min(apart, (out + phases + 2) // 4) if padding == dilation else apart
+        taps *= 3 * out - 2 * min(padding, out)  # stock skips the taps that fall in the padding
+    transforms = 24 / outs + 24 / x.shape[1]
+    return 36 * (tiles * (1.1 + transforms) + 16) < taps
+
+
+def dense_conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    residual: Tensor | None = None,
+    relu: bool = False,
+) -> Tensor:
+    """``relu(F.conv2d(x, weight, bias, stride, padding, dilation) + residual)``.
+
+    In fp32 on the CPU, a 1x1 kernel on a channels-last map runs as a matrix product, and a 3x3
+    kernel of stride 1 by Winograd's F(4x4, 3x3) where that takes less work. There a NaN or an
+    infinity makes all of the 4x4 outputs in each tile that reads it non-finite. All else is stock.
+
+    Args:
+        x: (N, in, H, W) or (in, H, W). The output keeps its memory format.
+        weight: (out, in, kH, kW); fastest in the channels-last format.
+        bias: (out,).
+        stride: one integer, or one each for height and width.
+        padding: likewise.
+        dilation: likewise.
+        residual: a map of the output's shape, added to it.
+        relu: whether a ReLU follows.
+    """
+    if isinstance(x, Tensor) and x.dim() == 3:
+        residual = None if residual is None else residual[None]
+        return dense_conv2d(x[None], weight, bias, stride, padding, dilation, residual, relu)[0]
+    x, weight, bias, residual = dispatch.autocast(x, weight, bias, residual)
+    check_map(_OP, "x", x)
+    check_operand(_OP, "weight", weight, ("out", x.shape[1], "kH", "kW"), x)
+    outs, ins, kernel_size, _ = weight.shape
+    if bias is not None:
+        check_operand(_OP, "bias", bias, (outs,), x)
+    stride = check_pair(_OP, "stride", stride, 1)
+    padding = check_pair(_OP, "padding", padding, 0)
+    dilation = check_pair(_OP, "dilation", dilation, 1)
+
+    if dispatch.runs_native("gemm", x) and may_beat_stock(weight.shape, stride):
+        size = [
+            (x.shape[2 + i] + 2 * padding[i] - dilation[i] * (kernel_size - 1) - 1) // stride[i] + 1
+            for i in range(2)
+        ]
+        fuses = not dispatch.needs_grad(x, weight, bias, residual) and (
+            residual is None
+            or (residual.shape == (x.shape[0], outs, *size) and residual.dtype == x.dtype)
+        )
+        geometry = (*padding, *dilation)
+        if kernel_size == 3 and min(size) > 0 and _winograd_wins(x, outs, size, geometry):
+            if fuses:
+                return in_layout_of(x, _forward(x, weight, bias, residual, geometry, False, relu))
+            out = _Winograd.apply(x.contiguous(memory_format=torch.channels_last), weight, bias, geometry)
+            return _finish(in_layout_of(x, out), residual, relu)
+        if (
+            kernel_size == 1
+            and padding == (0, 0)
+            and dispatch.is_channels_last(x)
+            and gemm_wins(x, x.shape[0] * size[0] * size[1], outs, ins)
+        ):
+            x = x if stride == (1, 1) else x[:, :, :: stride[0], :: stride[1]]
+            if fuses:
+                added = None if residual is None else pixel_rows(residual)
+                return as_map(matmul(pixel_rows(x), weight.flatten(1).T, bias, added, relu), x)
+            return _finish(as_map(linear(pixel_rows(x), weight.flatten(1), bias), x), residual, relu)
+    return reference_conv2d(x, weight, bias, stride, padding, dilation, residual, relu)
+
+
+def _finish(out: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+    out = out if residual is None else out + residual
+    return out.relu() if relu else out

@@ -1,0 +1,157 @@
+"""The overlap MobileNetV2 residual block (OMRB), which merges the branches of MBA-ASPP."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mbaops.ops import dispatch, norm_act
+from mbaops.ops.channels_last import in_layout_of, to_channels_last
+from mbaops.ops.checks import check_map, check_operand
+from mbaops.ops.dense_conv import dense_conv2d
+from mbaops.ops.mrb import mrb
+from mbaops.reference.norm_act import NormAct
+from mbaops.reference.omrb import channel_layer_norm
+from mbaops.reference.omrb import omrb_paths as reference_paths
+
+_OP = "omrb"
+
+_forward = dispatch.define(
+    "omrb_forward(Tensor z, Tensor? dropout, Tensor affine, float eps) -> (Tensor, Tensor)",
+    lambda z, *_: (dispatch.new_map(z, z.shape, True), dispatch.new_map(z, z.shape, True)),
+)
+_backward = dispatch.define(
+    "omrb_backward(Tensor grad_normed, Tensor grad_vertical, Tensor z, Tensor? dropout,"
+    " Tensor affine, float eps) -> (Tensor, Tensor)",
+    lambda _, __, z, dropout, affine, eps: (
+        dispatch.new_map(z, z.shape, True),
+        affine.new_empty(affine.shape),
+    ),
+)
+
+
+class _Moments(torch.autograd.Function):
+    """Each channel's mean and biased variance, in the accumulator's dtype."""
+
+    @staticmethod
+    def forward(ctx: Any, z: Tensor) -> tuple[Tensor, Tensor]:
+        if dispatch.runs_native("norm_act_forward", z):
+            _, mean, variance = norm_act.raw_forward([z], None, *norm_act.NO_TAIL, True, True)
+        else:
+            wide = z.to(dispatch.accumulator(z.dtype))
+            variance, mean = torch.var_mean(wide, (0, 2, 3), correction=0)
+        ctx.save_for_backward(z, mean)
+        return mean, variance
+
+    @staticmethod
+    def backward(ctx: Any, grad_mean: Tensor, grad_variance: Tensor) -> Tensor:
+        z, mean = ctx.saved_tensors
+        count = z.numel() // z.shape[1]
+        slope = grad_variance * (2 / count)
+        offset = grad_mean / count - slope * mean
+        rows = torch.addcmul(offset, z.permute(0, 2, 3, 1), slope)
+        return rows.permute(0, 3, 1, 2).to(z.dtype)
+
+
+class _Paths(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, z: Tensor, dropout: Tensor | None, affine: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(z, dropout, affine)
+        ctx.eps = eps
+        return _forward(z, dropout, affine, eps)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            grad_z, grad_affine = _backward(*grads, *saved, ctx.eps)
+            return grad_z, None, grad_affine, None
+
+        def both_paths(z: Tensor, dropout: Tensor | None, affine: Tensor) -> Tensor:
+            normed = channel_layer_norm(z.to(affine.dtype), affine[0], affine[1], ctx.eps)
+            vertical = (z * affine[2, :, None, None] + affine[3, :, None, None]).relu()
+            return torch.stack([normed, vertical if dropout is None else vertical * dropout])
+
+        return *dispatch.reference_gradients(both_paths, saved, torch.stack(grads)), None
+
+
+def omrb_paths(
+    z: Tensor, norm: NormAct, ln_weight: Tensor, ln_bias: Tensor, ln_eps: float, dropout: float
+) -> tuple[Tensor, Tensor]:
+    """``layer_norm(z)`` over channels and ``dropout(relu(batch_norm(z)))``, in one pass over z."""
+    check_map(_OP, "z", z)
+    norm_act.check_tail(_OP, norm, z.shape, z)
+    wide = dispatch.accumulator(z.dtype)
+    check_operand(_OP, "ln_weight", ln_weight, z.shape[1:2], z, (z.dtype, wide))
+    check_operand(_OP, "ln_bias", ln_bias, z.shape[1:2], z, (z.dtype, wide))
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"{_OP}: dropout must be from 0 to 1, got {dropout}")
+    if not dispatch.runs_native("omrb_forward", z):
+        return reference_paths(z, norm, ln_weight, ln_bias, ln_eps, dropout)
+
+    mean, variance = norm.running_mean, norm.running_var
+    if norm.batch_statistics:
+        mean, variance = _Moments.apply(z)
+        norm_act.update_running(norm, z, mean.detach(), variance.detach())
+    elif mean is not None:
+        mean = mean.clone()  # a later training step may move it before this one's backward pass
+    scale = z.new_ones(z.shape[1], dtype=wide) if norm.weight is None else norm.weight.to(wide)
+    shift = torch.zeros_like(scale) if norm.bias is None else norm.bias.to(wide)
+    if mean is not None and variance is not None:
+        scale = scale * torch.rsqrt(variance.to(wide) + norm.eps)
+        shift = shift - mean * scale
+    affine = torch.stack([ln_weight.to(wide), ln_bias.to(wide), scale, shift])
+    noise = torch.dropout(torch.ones_like(z), dropout, True) if dropout else None
+    if dispatch.needs_grad(z, affine):
+        return _Paths.apply(z, noise, affine, ln_eps)
+    return _forward(z, noise, affine, ln_eps)
+
+
+def omrb(
+    x: Tensor,
+    w_overlap: Tensor,
+    bn_weight: Tensor,
+    bn_bias: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    ln_weight: Tensor,
+    ln_bias: Tensor,
+    w_expand: Tensor,
+    b_expand: Tensor | None,
+    w_depthwise: Tensor,
+    b_depthwise: Tensor | None,
+    w_project: Tensor,
+    b_project: Tensor | None,
+    training: bool = False,
+    momentum: float = 0.1,
+    bn_eps: float = 1e-5,
+    ln_eps: float = 1e-6,
+    dropout: float = 0.0,
+) -> Tensor:
+    """With ``z = conv1x1(x)``: ``dropout(relu(batch_norm(z))) + mrb(layer_norm(z))``.
+
+    Args:
+        x: (N, in, H, W). The output, (N, C, H, W), keeps its memory format.
+        w_overlap: (C, in, 1, 1).
+        bn_weight, bn_bias, running_mean, running_var: (C,), as ``F.batch_norm`` takes them.
+        ln_weight, ln_bias: (C,). LayerNorm acts on the channels of each pixel.
+        w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project: as ``mrb`` takes them.
+        training: whether to use batch statistics, update the running ones, and apply dropout.
+        momentum: the step of that update.
+        bn_eps, ln_eps: added to each norm's variance.
+        dropout: the probability of dropping a value of the BatchNorm path.
+    """
+    x, w_overlap = dispatch.autocast(x, w_overlap)
+    check_map(_OP, "x", x)
+    check_operand(_OP, "w_overlap", w_overlap, ("C", x.shape[1], 1, 1), x)
+    if not training and running_mean is None:
+        raise ValueError(f"{_OP}: evaluation needs running_mean and running_var, got None")
+    norm = NormAct(running_mean, running_var, bn_weight, bn_bias, eps=bn_eps)._replace(
+        batch_statistics=training, momentum=momentum
+    )
+    z = to_channels_last(dense_conv2d(x, w_overlap))
+    normed, vertical = omrb_paths(z, norm, ln_weight, ln_bias, ln_eps, dropout if training else 0)
+    weights = (w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project)
+    return in_layout_of(x, mrb(normed, *weights, vertical))

@@ -1,0 +1,54 @@
+"""The overlap MobileNetV2 residual block of MBA-ASPP, in stock PyTorch."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from mbaops.reference.mrb import mrb
+from mbaops.reference.norm_act import NormAct, norm_act
+
+
+def channel_layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """LayerNorm over the channels of each pixel of an (N, C, H, W) tensor."""
+    return F.layer_norm(x.permute(0, 2, 3, 1), weight.shape, weight, bias, eps).permute(0, 3, 1, 2)
+
+
+def omrb_paths(
+    z: Tensor, norm: NormAct, ln_weight: Tensor, ln_bias: Tensor, ln_eps: float, dropout: float
+) -> tuple[Tensor, Tensor]:
+    """`layer_norm(z)` over channels, and `dropout(relu(batch_norm(z)))`."""
+    vertical = F.relu(norm_act(z, norm))
+    vertical = F.dropout(vertical, dropout) if dropout else vertical
+    return channel_layer_norm(z, ln_weight, ln_bias, ln_eps), vertical
+
+
+def omrb(
+    x: Tensor,
+    w_overlap: Tensor,
+    bn_weight: Tensor,
+    bn_bias: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    ln_weight: Tensor,
+    ln_bias: Tensor,
+    w_expand: Tensor,
+    b_expand: Tensor | None,
+    w_depthwise: Tensor,
+    b_depthwise: Tensor | None,
+    w_project: Tensor,
+    b_project: Tensor | None,
+    training: bool = False,
+    momentum: float = 0.1,
+    bn_eps: float = 1e-5,
+    ln_eps: float = 1e-6,
+    dropout: float = 0.0,
+) -> Tensor:
+    """With z = conv1x1(x): `dropout(relu(batch_norm(z))) + mrb(layer_norm(z))`."""
+    z = F.conv2d(x, w_overlap)
+    vertical = F.batch_norm(
+        z, running_mean, running_var, bn_weight, bn_bias, training, momentum, bn_eps
+    )
+    vertical = F.dropout(F.relu(vertical), dropout, training)
+    normed = channel_layer_norm(z, ln_weight, ln_bias, ln_eps)
+    return vertical + mrb(
+        normed, w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project
+    )
