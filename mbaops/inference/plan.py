@@ -1,0 +1,96 @@
+"""Which files `predict` reads, and the name under which each one's results are written."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mbaops.data.images import is_image, is_visible_folder
+from mbaops.errors import InputError
+
+VIDEO_SUFFIXES = frozenset(
+    {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv"}
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """An input file. `name` is the relative path of its results, without their suffix."""
+
+    path: Path
+    name: str
+
+    @property
+    def is_video(self) -> bool:
+        return self.path.suffix.lower() in VIDEO_SUFFIXES
+
+
+def find_sources(inputs: Sequence[str | os.PathLike[str]], out: Path) -> list[Source]:
+    """Every file among `inputs`, and every image and video below the folders among them, once.
+
+    Results are named after the file's stem, below its subfolders. Files that would share a name
+    keep their suffix, and as many parent folders as tell them apart.
+    """
+    results = {(out / "masks").resolve(), (out / "overlays").resolve()}
+    found: dict[Path, Source] = {}
+    for given in map(Path, inputs):
+        root, paths = given.parent, [given]
+        if given.is_dir():
+            root, paths = given, _media_below(given, results)
+            if not paths:
+                raise InputError(f"{given} holds no images or videos")
+        for path in paths:
+            name = path.relative_to(root).with_name(path.stem).as_posix()
+            found.setdefault(_absolute(path), Source(path, name))
+    if not found:
+        raise InputError("give at least one image, video or folder")
+    for path in found:
+        if not results.isdisjoint(path.resolve().parents):
+            raise InputError(f"the input {path} lies among the results; choose another --out")
+    return _with_distinct_names(list(found.values()))
+
+
+def _media_below(folder: Path, skipped: set[Path]) -> list[Path]:
+    # Skipping the folders on the way here ends any loop of symbolic links.
+    skipped = skipped | {folder.resolve()}
+    paths = []
+    for entry in sorted(folder.iterdir()):
+        if is_visible_folder(entry):
+            if entry.resolve() not in skipped:
+                paths += _media_below(entry, skipped)
+        elif is_image(entry) or (entry.suffix.lower() in VIDEO_SUFFIXES and entry.name[0] != "."):
+            paths.append(entry)
+    return paths
+
+
+def _with_distinct_names(sources: list[Source]) -> list[Source]:
+    renamed = {}
+    for rivals in _name_clashes(sources):
+        paths = [_absolute(source.path) for source in rivals]
+        common = os.path.commonpath([path.parent for path in paths])
+        same_folder = all(path.parent == paths[0].parent for path in paths)
+        for source, path in zip(rivals, paths, strict=True):
+            name = source.name + path.suffix if same_folder else path.relative_to(common).as_posix()
+            renamed[source] = Source(source.path, name)
+    # A video's frames go into a folder of its name, which a folder of images may also have.
+    folders = {str(folder).casefold() for source in sources for folder in Path(source.name).parents}
+    for source in sources:
+        if source.is_video and str(Path(source.name)).casefold() in folders:
+            renamed.setdefault(source, Source(source.path, source.name + source.path.suffix))
+    sources = [renamed.get(source, source) for source in sources]
+    for first, second, *_ in _name_clashes(sources):
+        raise InputError(f"{first.path} and {second.path} would share their results; rename one")
+    return sources
+
+
+def _name_clashes(sources: list[Source]) -> list[list[Source]]:
+    """Case is ignored, as many file systems ignore it."""
+    by_name = defaultdict(list)
+    for source in sources:
+        by_name[source.name.casefold()].append(source)
+    return [rivals for rivals in by_name.values() if len(rivals) > 1]
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.normpath(path.absolute()))
