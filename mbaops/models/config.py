@@ -77,6 +77,14 @@ class ModelConfig:
     def num_classes(self) -> int:
         return len(self.class_names)
 
+    @property
+    def void_id(self) -> int | None:
+        """What masks hold for a void output, or None if they hold the output's own index."""
+        has_void = self.num_outputs > self.num_classes
+        if has_void and self.num_classes <= (self.ignore_index or 0) <= MAX_OUTPUTS:
+            return self.ignore_index
+        return None
+
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 

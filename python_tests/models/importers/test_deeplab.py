@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import nn
+from torchvision.models.segmentation.deeplabv3 import ASPP
+
+import mbaops
+from mbaops.errors import InputError
+from mbaops.models.importers import import_deeplabv3plus
+
+
+class Foreign(nn.Module):
+    """DeepLabV3+ from torchvision's parts, under the names of VainF's checkpoints."""
+
+    def __init__(self, output_stride):
+        super().__init__()
+        dilated = [False, output_stride == 8, True]
+        self.backbone = torchvision.models.resnet50(replace_stride_with_dilation=dilated)
+        del self.backbone.fc
+        self.classifier = nn.ModuleDict(
+            {
+                "project": nn.Sequential(nn.Conv2d(256, 48, 1, bias=False), nn.BatchNorm2d(48), nn.ReLU()),
+                "aspp": ASPP(2048, [rate * 16 // output_stride for rate in (6, 12, 18)]),
+                "classifier": nn.Sequential(
+                    nn.Conv2d(304, 256, 3, padding=1, bias=False),
+                    nn.BatchNorm2d(256),
+                    nn.ReLU(),
+                    nn.Conv2d(256, 21, 1),
+                ),
+            }
+        )
+        for norm in self.modules():
+            if isinstance(norm, nn.BatchNorm2d):
+                norm.running_mean.normal_(std=0.1)
+                norm.running_var.uniform_(1, 2)
+
+    def forward(self, x):
+        trunk, head = self.backbone, self.classifier
+        shallow = trunk.layer1(trunk.maxpool(trunk.relu(trunk.bn1(trunk.conv1(x)))))
+        context = head.aspp(trunk.layer4(trunk.layer3(trunk.layer2(shallow))))
+        context = F.interpolate(context, shallow.shape[2:], mode="bilinear")
+        logits = head.classifier(torch.cat([head.project(shallow), context], 1))
+        return F.interpolate(logits, x.shape[2:], mode="bilinear")
+
+
+def test_an_imported_checkpoint_gives_the_same_logits(tmp_path):
+    foreign, file = Foreign(output_stride=8).eval(), tmp_path / "best_voc_os8.pth"
+    checkpoint = {
+        "model_state": foreign.state_dict(),
+        "optimizer_state": torch.optim.SGD(foreign.parameters(), 0.01).state_dict(),
+        "cur_itrs": 30_000,
+        "best_score": np.float64(0.77),
+    }
+    torch.save(checkpoint, file)
+    config = import_deeplabv3plus(file, tmp_path / "model", preset="voc")
+    assert (config.class_names[15], config.options["output_stride"]) == ("person", 8)
+
+    x = torch.randn(1, 3, 113, 40)
+    with torch.no_grad():
+        expected, actual = foreign(x), mbaops.load(tmp_path / "model")(x)
+    assert (actual - expected).norm() < 1e-4 * expected.norm()
+    with pytest.raises(InputError, match="19 class names for a checkpoint of 21"):
+        import_deeplabv3plus(file, tmp_path / "other", preset="cityscapes")
+
+
+def test_another_architecture_is_refused(tmp_path):
+    torch.save({"model_state": {"classifier.4.weight": torch.ones(21, 256, 1, 1)}}, tmp_path / "v3.pth")
+    with pytest.raises(InputError, match=r"classifier\.classifier\.3\.weight is missing"):
+        import_deeplabv3plus(tmp_path / "v3.pth", tmp_path / "model")

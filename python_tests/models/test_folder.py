@@ -1,0 +1,201 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import safetensors.torch
+import torch
+
+from mbaops.errors import InputError
+from mbaops.models import Preprocessing, create_model, load, save
+
+FORMAT_1 = """{
+  "format_version": 1,
+  "architecture": "espnet",
+  "num_outputs": 3,
+  "options": {"p": 1, "q": 1, "decoder": "camvid"},
+  "task": "segmentation",
+  "class_names": ["Straße", "=1+1"],
+  "palette": [[1, 2, 3], [4, 5, 6]],
+  "preprocessing": {"mean": [0.1, 0.2, 0.3], "std": [7, 8, 9], "channel_order": "bgr", "size": null},
+  "ignore_index": 2,
+  "metadata": {"note": [1, 2]}
+}"""
+
+
+def format_1_shapes():
+    """The tensors of the model in FORMAT_1. Saved folders depend on these names."""
+    shapes = {}
+
+    def norm(name, channels):
+        for tensor in ("weight", "bias", "running_mean", "running_var"):
+            shapes[f"{name}.{tensor}"] = (channels,)
+        shapes[f"{name}.num_batches_tracked"] = ()
+
+    def norm_prelu(name, channels):
+        norm(f"{name}.norm", channels)
+        shapes[f"{name}.act.weight"] = (channels,)
+
+    def esp(name, inputs, outputs, kernel):
+        width = outputs // 5
+        shapes[f"{name}.reduce.weight"] = (width, inputs, kernel, kernel)
+        for arm in range(5):
+            shapes[f"{name}.arms.{arm}.weight"] = (width if arm else outputs - 4 * width, width, 3, 3)
+        norm_prelu(name, outputs)
+
+    esp("down4", 19, 64, 3)
+    esp("blocks4.0", 64, 64, 1)
+    esp("down8", 131, 128, 3)
+    esp("blocks8.0", 128, 128, 1)
+    esp("refine4", 10, 5, 1)
+    widths = {"stem": 16, "fuse2": 19, "fuse4": 131, "fuse8": 256, "merge4": 10, "up4": 5, "refine2": 5}
+    for name, channels in widths.items():
+        norm_prelu(name, channels)
+    norm("norm8", 5)
+    return shapes | {
+        "stem.conv.weight": (16, 3, 3, 3),
+        "score8.weight": (5, 256, 1, 1),
+        "up8.weight": (5, 5, 2, 2),
+        "score4.weight": (5, 131, 1, 1),
+        "up4.conv.weight": (5, 5, 2, 2),
+        "refine2.conv.weight": (5, 24, 3, 3),
+        "classifier.weight": (5, 3, 2, 2),
+    }
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    (folder / "config.json").write_text(FORMAT_1, encoding="utf-8")
+    weights = {
+        key: torch.rand(shape) if shape else torch.tensor(5)
+        for key, shape in format_1_shapes().items()
+    }
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_format_1_folder_opens(folder):
+    random_state = torch.get_rng_state()
+    model = load(folder)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert not model.training
+    assert model.config.class_names == ("Straße", "=1+1")
+    assert model.config.preprocessing == Preprocessing((0.1, 0.2, 0.3), (7, 8, 9), "bgr")
+    stored = safetensors.torch.load_file(folder / "model.safetensors")
+    torch.testing.assert_close(dict(model.state_dict()), stored, rtol=0, atol=0)
+
+
+def test_saving_a_loaded_model_keeps_everything(folder, tmp_path):
+    model = load(folder).to(memory_format=torch.channels_last)
+    save(torch.nn.DataParallel(model), tmp_path / "copy")
+    assert json.loads((tmp_path / "copy/config.json").read_bytes()) == json.loads(FORMAT_1)
+    torch.testing.assert_close(load(tmp_path / "copy").state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("espnet_dbaspp", {"q": 1, "rates": (1, 2)}),
+        ("deeplabv3plus", {"backbone": "test_resnet"}),
+    ],
+)
+def test_a_new_model_round_trips_offline(name, options, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    model = create_model(name, 4, **options).eval()
+    save(model, tmp_path / "new" / "model")
+    loaded = load(str(tmp_path / "new" / "model"))
+    x = torch.randn(1, 3, 33, 40)
+    assert loaded.config == model.config
+    torch.testing.assert_close(loaded(x), model(x))
+
+
+def test_a_config_saved_on_windows_opens(folder):
+    (folder / "config.json").write_text(FORMAT_1, encoding="utf-8-sig", newline="\r\n")
+    assert load(folder).config.class_names[0] == "Straße"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format_version": 1', '"format_version": 2', "format 2.*upgrade mbaops"),
+        ('"format_version": 1,', "", "no valid format_version"),
+        ('"task"', '"tusk"', "missing keys: task"),
+        ('"segmentation"', '"detection"', "task must be one of"),
+        ('"espnet"', '"unet"', "no model 'unet'"),
+        ('"q": 1', '"q": 2', r"blocks8\.1\.reduce\.weight is missing"),
+        ('"q": 1', '"pretrained_backbone": true', "pretrained_backbone cannot be"),
+        ('"num_outputs": 3', '"num_outputs": 4', r"classifier\.weight has shape"),
+        ("[7, 8, 9]", "[7, 8, 0]", "std positive"),
+        (", [4, 5, 6]", "", "1 palette colours for 2 classes"),
+        ("}\n}", "", "cannot read .*config.json"),
+    ],
+)
+def test_a_faulty_config_is_refused(folder, old, new, message):
+    (folder / "config.json").write_text(FORMAT_1.replace(old, new), encoding="utf-8")
+    with pytest.raises(InputError, match=message):
+        load(folder)
+
+
+def test_truncated_weights_are_refused(folder):
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(InputError, match=r"model\.safetensors is missing or damaged"):
+        load(folder)
+
+
+def test_a_run_folder_points_to_its_model(folder):
+    with pytest.raises(InputError, match=r"did you mean .*model"):
+        load(folder.parent)
+
+
+def test_a_full_disk_keeps_the_old_model(folder, monkeypatch):
+    model, before = load(folder), contents(folder)
+    model.config = replace(model.config, ignore_index=255)
+
+    def fill_up(path, data):
+        path.touch()
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fill_up)
+    with pytest.raises(OSError, match="No space"):
+        save(model, folder)
+    assert contents(folder) == before
+
+
+def test_what_could_not_be_loaded_is_not_saved(folder):
+    model, before = load(folder), contents(folder)
+    model.classifier = torch.nn.ConvTranspose2d(5, 9, 2, bias=False)
+    with pytest.raises(InputError, match=r"classifier\.weight has shape"):
+        save(model, folder)
+    with pytest.raises(InputError, match="no mbaops config"):
+        save(torch.nn.Conv2d(3, 3, 1), folder)
+    assert contents(folder) == before
+
+
+def test_another_librarys_folder_is_not_overwritten(folder, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    with pytest.raises(InputError, match="not overwriting"):
+        save(load(folder), tmp_path)
+
+
+def test_only_a_hub_id_reaches_the_hub(folder, monkeypatch):
+    requests = []
+
+    def download(repo, revision, allow_patterns):
+        requests.append((repo, revision))
+        return str(folder)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.chdir(folder.parent)
+    assert load("someone/roads@v2").config.architecture == "espnet"
+    for mistyped in ("model/best", "./someone/roads", Path("someone/roads"), "roads"):
+        with pytest.raises(InputError, match="there is no model folder"):
+            load(mistyped)
+    assert requests == [("someone/roads", "v2")]
