@@ -16,7 +16,7 @@ from mbaops.inference.preprocessing import preprocess
 from mbaops.inference.tiling import blended_tiles
 from mbaops.models import config_of, load
 from mbaops.nn.freeze import freeze
-from mbaops.ops.upsample_argmax import upsample_argmax
+from mbaops.ops.upsample import upsample_argmax
 
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
 
@@ -48,12 +48,9 @@ class Predictor:
         self.config = config_of(model)
         self.model = freeze(model).to(self.device, torch.float32)
 
-        ids = np.arange(self.config.num_outputs)
-        void = self.config.ignore_index
-        if void is not None and self.config.num_classes <= void < 2**16:
-            ids[self.config.num_classes :] = void
-        self._id_of_output = ids.astype(np.min_scalar_type(ids.max()))
-        self._renames_void = not np.array_equal(ids, np.arange(len(ids)))
+        self._id_type = np.min_scalar_type(
+            max(self.config.num_outputs - 1, self.config.void_id or 0)
+        )
 
     def __call__(self, image: ImageLike) -> np.ndarray:
         """Predicts from a path, a PIL image, or an RGB or grey array with channels last.
@@ -82,7 +79,7 @@ class Predictor:
         if self.config.task == "multilabel":
             mask = np.empty((self.config.num_classes, height, width), bool)
         else:
-            mask = np.empty((height, width), self._id_of_output.dtype)
+            mask = np.empty((height, width), self._id_type)
         for rows, columns, scores in blended_tiles(score, height, width, tile):
             mask[..., rows, columns] = self._decide(scores, (scores.shape[1], scores.shape[2]))
         return mask
@@ -113,10 +110,10 @@ class Predictor:
                 for plane in scores[: self.config.num_classes]
             ]
             return torch.stack(present).cpu().numpy()
-        outputs = upsample_argmax(scores[None], size)[0].cpu().numpy()
-        if self._renames_void:
-            return self._id_of_output.take(outputs)
-        return outputs.astype(self._id_of_output.dtype)
+        mask = upsample_argmax(scores[None], size)[0].cpu().numpy().astype(self._id_type)
+        if self.config.void_id is not None:
+            mask[mask >= self.config.num_classes] = self.config.void_id
+        return mask
 
 
 def choose_device(device: str | torch.device) -> torch.device:

@@ -46,7 +46,7 @@ class VideoReader:
 
     def check_complete(self) -> None:
         """Raises if reading ended well before the length that the file declares."""
-        if self.frames_read < max(1, self.length * (1 - _LENGTH_TOLERANCE) - 1):
+        if self.frames_read < self.length * (1 - _LENGTH_TOLERANCE) - 1:
             raise InputError(
                 f"{self.path}: only {self.frames_read} of its {self.length} frames could be read"
             )

@@ -41,7 +41,12 @@ def format_1_shapes():
         width = outputs // 5
         shapes[f"{name}.reduce.weight"] = (width, inputs, kernel, kernel)
         for arm in range(5):
-            shapes[f"{name}.arms.{arm}.weight"] = (width if arm else outputs - 4 * width, width, 3, 3)
+            shapes[f"{name}.arms.{arm}.weight"] = (
+                width if arm else outputs - 4 * width,
+                width,
+                3,
+                3,
+            )
         norm_prelu(name, outputs)
 
     esp("down4", 19, 64, 3)
@@ -49,7 +54,15 @@ def format_1_shapes():
     esp("down8", 131, 128, 3)
     esp("blocks8.0", 128, 128, 1)
     esp("refine4", 10, 5, 1)
-    widths = {"stem": 16, "fuse2": 19, "fuse4": 131, "fuse8": 256, "merge4": 10, "up4": 5, "refine2": 5}
+    widths = {
+        "stem": 16,
+        "fuse2": 19,
+        "fuse4": 131,
+        "fuse8": 256,
+        "merge4": 10,
+        "up4": 5,
+        "refine2": 5,
+    }
     for name, channels in widths.items():
         norm_prelu(name, channels)
     norm("norm8", 5)

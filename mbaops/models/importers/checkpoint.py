@@ -52,7 +52,9 @@ def size_of(weights: Mapping[str, Tensor], key: str, dim: int) -> int:
     if key not in weights:
         raise InputError(f"the checkpoint does not fit: {key} is missing")
     if weights[key].ndim != 4:
-        raise InputError(f"the checkpoint does not fit: {key} has shape {tuple(weights[key].shape)}")
+        raise InputError(
+            f"the checkpoint does not fit: {key} has shape {tuple(weights[key].shape)}"
+        )
     return weights[key].shape[dim]
 
 

@@ -115,14 +115,18 @@ def import_espnet(
         outputs,
         p=_depth(weights, "encoder.level2"),
         q=_depth(weights, "encoder.level3"),
-        decoder="camvid" if size_of(weights, "conv.conv.weight", 1) == outputs + 19 else "cityscapes",
+        decoder="camvid"
+        if size_of(weights, "conv.conv.weight", 1) == outputs + 19
+        else "cityscapes",
     )
     fill(model, weights, _RENAMES)
 
     config = replace(config_of(model), preprocessing=preprocessing)
     if known is not None:
         names, palette = tuple(known.classes), tuple(known.classes.values())
-        config = replace(config, class_names=names, palette=palette, ignore_index=known.ignore_index)
+        config = replace(
+            config, class_names=names, palette=palette, ignore_index=known.ignore_index
+        )
     if class_names:
         config = replace(config, class_names=tuple(class_names), palette=())
     model.config = config  # type: ignore[assignment]

@@ -21,7 +21,9 @@ class Foreign(nn.Module):
         del self.backbone.fc
         self.classifier = nn.ModuleDict(
             {
-                "project": nn.Sequential(nn.Conv2d(256, 48, 1, bias=False), nn.BatchNorm2d(48), nn.ReLU()),
+                "project": nn.Sequential(
+                    nn.Conv2d(256, 48, 1, bias=False), nn.BatchNorm2d(48), nn.ReLU()
+                ),
                 "aspp": ASPP(2048, [rate * 16 // output_stride for rate in (6, 12, 18)]),
                 "classifier": nn.Sequential(
                     nn.Conv2d(304, 256, 3, padding=1, bias=False),
@@ -66,6 +68,8 @@ def test_an_imported_checkpoint_gives_the_same_logits(tmp_path):
 
 
 def test_another_architecture_is_refused(tmp_path):
-    torch.save({"model_state": {"classifier.4.weight": torch.ones(21, 256, 1, 1)}}, tmp_path / "v3.pth")
+    torch.save(
+        {"model_state": {"classifier.4.weight": torch.ones(21, 256, 1, 1)}}, tmp_path / "v3.pth"
+    )
     with pytest.raises(InputError, match=r"classifier\.classifier\.3\.weight is missing"):
         import_deeplabv3plus(tmp_path / "v3.pth", tmp_path / "model")

@@ -23,7 +23,9 @@ def test_the_camvid_weights_score_as_published(camvid_file, shared_data, tmp_pat
     with path():
         for image in list_images(shared_data / "camvid/val"):
             truth = read_mask(shared_data / f"camvid/valannot/{image.stem}.png")
-            matrix += np.bincount((truth * 12 + predictor(image)).ravel(), minlength=144).reshape(12, 12)
+            matrix += np.bincount((truth * 12 + predictor(image)).ravel(), minlength=144).reshape(
+                12, 12
+            )
     matrix = matrix[:11]
     hits = matrix.diagonal()
     iou = hits / (matrix.sum(1) + matrix.sum(0)[:11] - hits)

@@ -1,0 +1,207 @@
+"""Prediction over files, folders and video, with decoding and encoding beside the model."""
+
+import itertools
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from torch import nn
+
+from mbaops.data.images import read_image
+from mbaops.errors import InputError
+from mbaops.inference.overlay import overlay
+from mbaops.inference.plan import Source, find_sources
+from mbaops.inference.predictor import Predictor
+from mbaops.inference.results import ResultFolder
+from mbaops.inference.video import VideoReader, VideoWriter, write_video
+
+
+@dataclass
+class PredictReport:
+    """What `predict` did. `failures` has a message for each file that could not be read."""
+
+    out: Path
+    images: int = 0
+    frames: int = 0
+    failures: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+    model_seconds: float = 0.0
+
+    def __str__(self) -> str:
+        counts = {"images": self.images, "video frames": self.frames}
+        done = " and ".join(f"{count} {kind}" for kind, count in counts.items() if count)
+        failed = f"; {len(self.failures)} of the files could not be read" if self.failures else ""
+        return f"Predicted {done or 'nothing'} in {self.seconds:.1f} s into {self.out}{failed}"
+
+
+def predict(
+    model: nn.Module | str | os.PathLike[str],
+    inputs: Sequence[str | os.PathLike[str]] | str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    device: str = "auto",
+    tile: int | None = None,
+    overlays: bool = True,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> PredictReport:
+    """Predicts every image and video in `inputs`, and writes masks and overlays below `out`.
+
+    A file that cannot be read is listed in the report, and the others go on. Results of an earlier
+    run are replaced only with `overwrite`. `model`, `device` and `tile` are as for `Predictor`.
+    """
+    out = Path(out)
+    sources = find_sources([inputs] if isinstance(inputs, str | os.PathLike) else inputs, out)
+    predictor = Predictor(model, device, tile)
+    results = ResultFolder(out, predictor.config, overlays)
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    started = time.perf_counter()
+    try:
+        results.claim(sources, overwrite)
+        with Progress(*columns, console=console, refresh_per_second=2, disable=not progress) as bar:
+            run = _Run(predictor, results, bar)
+            run.predict_all(sources)
+    except OSError as error:
+        raise InputError(f"cannot write the results into {out}: {error}") from error
+    run.report.seconds = time.perf_counter() - started
+    return run.report
+
+
+class _Background:
+    """Runs jobs on `threads` threads, with a bound on the unfinished ones and so on memory."""
+
+    def __init__(self, threads: int) -> None:
+        self._pool = ThreadPoolExecutor(threads)
+        self._limit = threads
+        self._pending: deque[Future[Any]] = deque()
+
+    def __enter__(self) -> "_Background":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._pool.shutdown()
+        while failure is None and self._pending:
+            self._pending.popleft().result()
+
+    def submit(self, job: Callable[[], None]) -> None:
+        """Starts `job`. Errors of earlier jobs are raised here, or on leaving the block."""
+        self._pending.append(self._pool.submit(job))
+        if len(self._pending) > self._limit:
+            self._pending.popleft().result()
+
+    def ahead(self, jobs: Iterable[Callable[[], Any]]) -> Iterator[Future[Any]]:
+        """The jobs' futures in order, each started before it is asked for."""
+        started: deque[Future[Any]] = deque()
+        for job in jobs:
+            started.append(self._pool.submit(job))
+            if len(started) > self._limit:
+                yield started.popleft()
+        while started:
+            yield started.popleft()
+
+
+class _Run:
+    def __init__(self, predictor: Predictor, results: ResultFolder, bar: Progress) -> None:
+        self.predictor, self.results, self.bar = predictor, results, bar
+        self.report = PredictReport(results.root)
+        self._classifies = predictor.config.task == "classification"
+        self._rows: list[tuple[Path, int | None, int, float]] = []
+
+    def predict_all(self, sources: Sequence[Source]) -> None:
+        images = [source for source in sources if not source.is_video]
+        if images:
+            self._predict_images(images)
+        for video in (source for source in sources if source.is_video):
+            try:
+                self._predict_video(video)
+            except InputError as error:
+                self.report.failures.append(str(error))
+        if self._classifies:
+            self.results.write_table(self._rows)
+
+    def _predict_images(self, sources: Sequence[Source]) -> None:
+        # One thread keeps up with a model on the CPU; a GPU outruns several.
+        threads = 1 if self.predictor.device.type == "cpu" else 4
+        with _Background(threads) as readers, _Background(threads) as writers:
+            decoded = readers.ahead(partial(read_image, source.path) for source in sources)
+            task = self.bar.add_task("Images", total=len(sources))
+            for source, future in zip(sources, decoded, strict=True):
+                try:
+                    pixels = future.result()
+                except InputError as error:
+                    self.report.failures.append(str(error))
+                else:
+                    prediction = self._predict(pixels)
+                    if self._classifies:
+                        self._add_row(source, None, prediction)
+                    else:
+                        writers.submit(partial(self._write_image, source, pixels, prediction))
+                    self.report.images += 1
+                self.bar.advance(task)
+
+    def _predict_video(self, source: Source) -> None:
+        with ExitStack() as stack:
+            video = stack.enter_context(VideoReader(source.path))
+            encoder = None
+            if self.results.overlays:
+                path = self.results.overlay_path(source)
+                encoder = stack.enter_context(write_video(path, video.rate))
+            # Frames are decoded and encoded in order, so each side has one thread.
+            reader = stack.enter_context(_Background(1))
+            writer = stack.enter_context(_Background(1))
+            task = self.bar.add_task("Video frames", total=video.length or None)
+            for index, future in enumerate(reader.ahead(itertools.repeat(video.read))):
+                pixels = future.result()
+                if pixels is None:
+                    break
+                prediction = self._predict(pixels)
+                if self._classifies:
+                    self._add_row(source, index, prediction)
+                else:
+                    job = partial(self._write_frame, source, index, pixels, prediction, encoder)
+                    writer.submit(job)
+                self.report.frames += 1
+                self.bar.advance(task)
+            if video.frames_read == 0:
+                raise InputError(f"{source.path}: holds no frame that can be read")
+        video.check_complete()
+
+    def _predict(self, pixels: np.ndarray) -> np.ndarray:
+        started = time.perf_counter()
+        prediction = self.predictor.predict_pixels(pixels)
+        self.report.model_seconds += time.perf_counter() - started
+        return prediction
+
+    def _add_row(self, source: Source, frame: int | None, probabilities: np.ndarray) -> None:
+        best = int(probabilities.argmax())
+        self._rows.append((source.path, frame, best, float(probabilities[best])))
+
+    def _write_image(self, source: Source, pixels: np.ndarray, mask: np.ndarray) -> None:
+        self.results.write_mask(source.name, mask)
+        if self.results.overlays:
+            self.results.write_overlay(source, overlay(pixels, mask, self.predictor.config.palette))
+
+    def _write_frame(
+        self,
+        source: Source,
+        index: int,
+        pixels: np.ndarray,
+        mask: np.ndarray,
+        encoder: VideoWriter | None,
+    ) -> None:
+        if index == 0:
+            self.results.remove_frames(source)
+        self.results.write_mask(f"{source.name}/{index:06d}", mask)
+        if encoder is not None:
+            encoder.write(overlay(pixels, mask, self.predictor.config.palette))

@@ -1,0 +1,118 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from mbaops.errors import InputError
+from mbaops.inference import Predictor
+from mbaops.inference.overlay import overlay
+from mbaops.inference.preprocessing import preprocess
+from mbaops.inference.tiling import blended_tiles
+from mbaops.models import Preprocessing, create_model, save
+
+
+def test_preprocessing_orders_scales_and_resizes():
+    images = torch.tensor([255, 51, 0], dtype=torch.uint8).view(1, 3, 1, 1).expand(1, 3, 8, 6)
+    x = preprocess(images, Preprocessing((0.1, 0.2, 0.3), (1, 2, 4), "bgr", (3, 5)))
+    expected = torch.tensor([-0.1, 0, 0.175]).view(1, 3, 1, 1).expand(1, 3, 3, 5)
+    torch.testing.assert_close(x, expected)
+
+
+def test_every_form_of_an_image_gives_the_same_mask(toy, scene, tmp_path):
+    image, mask = scene()
+    Image.fromarray(image).save(tmp_path / "a.png")
+    forms = [
+        tmp_path / "a.png",
+        str(tmp_path / "a.png"),
+        Image.fromarray(image).convert("RGBA"),
+        np.asarray(Image.fromarray(image)),
+        np.ascontiguousarray(image[..., ::-1])[..., ::-1],
+        np.dstack([image, mask]),
+        image.astype(np.uint16) * 257,
+        image / 255,
+    ]
+    predictor = Predictor(toy(), "cpu")
+    for form in forms:
+        np.testing.assert_array_equal(predictor(form), mask, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("image", "message"),
+    [
+        (np.zeros((3, 8, 8), np.uint8), r"got \(3, 8, 8\)"),
+        (np.full((8, 8, 3), 200.0), "from 0 to 1; got float64 from 200"),
+        (np.zeros((0, 8), np.uint8), r"got \(0, 8\)"),
+        (torch.zeros(3, 8, 8), "got Tensor"),
+        ("absent.png", "absent.png"),
+    ],
+)
+def test_an_ambiguous_image_is_refused(toy, image, message):
+    with pytest.raises(InputError, match=message):
+        Predictor(toy(), "cpu")(image)
+
+
+def test_bad_options_are_named(toy):
+    with pytest.raises(InputError, match="device 'gpu'"):
+        Predictor(toy(), "gpu")
+    with pytest.raises(InputError, match="tile must be at least"):
+        Predictor(toy(), tile=0)
+
+
+def test_a_saved_model_predicts_any_size(scene, tmp_path):
+    model = create_model("espnet_dbaspp", 5, p=1, q=1).eval()
+    save(model, tmp_path)
+    predictor = Predictor(tmp_path, "cpu")
+    for size in [(1, 1), (20, 63), (60, 60)]:
+        image, _ = scene(*size)
+        x = preprocess(torch.from_numpy(image).permute(2, 0, 1)[None], model.config.preprocessing)
+        assert (predictor(image) == model(x)[0].argmax(0).numpy()).mean() > 0.999
+
+
+@pytest.mark.parametrize("tile", [None, 32])
+def test_tasks_and_void(toy, scene, tile):
+    image, mask = scene(70, 100)
+    labels = Predictor(toy(task="multilabel"), "cpu", tile)(image)
+    np.testing.assert_array_equal(labels, image.transpose(2, 0, 1) > 0, strict=True)
+    with_void = Predictor(toy(class_names=("a", "b"), ignore_index=255), "cpu", tile)(image)
+    np.testing.assert_array_equal(with_void, np.where(mask == 2, 255, mask))
+    probabilities = Predictor(toy(task="classification"), "cpu", tile)(image * [0, 1, 0] / 255)
+    assert probabilities.argmax() == 1 and probabilities.sum() == pytest.approx(1)
+
+
+def test_a_model_with_its_own_size_answers_at_the_images(toy):
+    image = np.zeros((40, 64, 3), np.uint8)
+    image[:, :32, 1] = image[:, 32:, 2] = 255
+    np.testing.assert_array_equal(Predictor(toy(size=(8, 8)), "cpu")(image), image.argmax(2))
+
+
+@pytest.mark.parametrize(("height", "width"), [(64, 65), (30, 400), (121, 177), (289, 1)])
+def test_tiles_cover_the_image_once_and_blend_to_the_whole(height, width):
+    whole = torch.randn(2, height, width)
+    total = torch.zeros_like(whole)
+
+    def score(rows, columns):
+        assert max(rows.stop - rows.start, columns.stop - columns.start) <= 64
+        return whole[:, rows, columns].clone()
+
+    for rows, columns, scores in blended_tiles(score, height, width, 64):
+        total[:, rows, columns] += scores
+    torch.testing.assert_close(total, whole)
+
+
+def test_neighbouring_tiles_fade_into_each_other():
+    def score(rows, columns):
+        value = float(rows.start > 0) + float(columns.start > 0)
+        return torch.full((1, rows.stop - rows.start, columns.stop - columns.start), value)
+
+    blended = torch.empty(1, 120, 120)
+    for rows, columns, scores in blended_tiles(score, 120, 120, 64):
+        blended[:, rows, columns] = scores
+    ramp = ((torch.arange(120) - 55.5) / 8).clamp(0, 1)
+    torch.testing.assert_close(blended[0], ramp[:, None] + ramp)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.int64])
+def test_an_overlay_is_half_colour_and_leaves_void_alone(dtype):
+    image = np.full((1, 3, 3), 100, np.uint8)
+    picture = overlay(image, np.array([[0, 1, 255]], dtype), [(0, 0, 0), (200, 100, 0)])
+    assert picture.tolist() == [[[50, 50, 50], [150, 100, 50], [100, 100, 100]]]
