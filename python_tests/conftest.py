@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from python_tests.backends import BACKENDS, use_backend
+
 
 @pytest.fixture(scope="session")
 def shared_data():
@@ -18,3 +20,10 @@ def shared_data():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    """Runs a test on each back end. Its value is the device for the test's tensors."""
+    with use_backend(request.param) as device:
+        yield device

@@ -129,7 +129,10 @@ def depthwise_activated(
         check_operand(_OP, "bias", bias, (channels,), x)
     if weight.numel() == 0:
         raise ValueError(f"{_OP}: weight must not be empty, got shape {tuple(weight.shape)}")
-    stride, dilation = check_pair(_OP, "stride", stride, 1), check_pair(_OP, "dilation", dilation, 1)
+    stride, dilation = (
+        check_pair(_OP, "stride", stride, 1),
+        check_pair(_OP, "dilation", dilation, 1),
+    )
     if isinstance(padding, str):
         x, padding = _pad_by_name(x, weight, padding, stride, dilation)
     geometry = (*stride, *check_pair(_OP, "padding", padding, 0), *dilation)

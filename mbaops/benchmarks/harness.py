@@ -1,0 +1,97 @@
+"""Measures one workload: checks the result, then times ours and the peers in turns."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from mbaops.benchmarks import timing
+from mbaops.benchmarks.case import Workload
+from mbaops.benchmarks.contenders import Setting, Step, make_step, our_steps, peer_steps
+
+
+@dataclass
+class Result:
+    """Milliseconds by contender, and peak megabytes of our faster layout and of eager's."""
+
+    name: str
+    mode: str
+    ours: dict[str, float]
+    peers: dict[str, float]
+    floor: float
+    our_memory: float
+    eager_memory: float
+    target: float | None = None
+
+    @property
+    def fastest_peer(self) -> str:
+        return min(self.peers, key=self.peers.__getitem__)
+
+    @property
+    def ratio(self) -> float:
+        """The fastest peer's time over ours, each in its better memory format."""
+        return self.peers[self.fastest_peer] / min(self.ours.values())
+
+
+def _seeded(step: Step) -> list[Tensor]:
+    with torch.random.fork_rng(range(torch.cuda.device_count())):
+        torch.manual_seed(0)
+        return [tensor.detach() for tensor in step()]
+
+
+def _check(name: str, workload: Workload, setting: Setting, ours: dict[str, Step]) -> None:
+    """Refuses to time a wrong result. The tests hold the tight tolerances."""
+    if isinstance(workload.stock, nn.Module) and setting.train:
+        # Dropout draws differ between the paths, so modules are compared in evaluation.
+        setting = Setting(False, setting.device, setting.dtype)
+        ours = {"mbaops": make_step(workload.ours, workload.inputs, setting)}
+    expected = _seeded(make_step(workload.stock, workload.inputs, setting, stock=True))
+    limit = 1e-3 if setting.dtype.itemsize > 2 and setting.device == "cpu" else 0.1
+    for contender, step in ours.items():
+        for actual, wanted in zip(_seeded(step), expected, strict=True):
+            error = float((actual.float() - wanted.float()).norm() / wanted.float().norm())
+            if not wanted.is_floating_point():
+                error = float((actual != wanted).float().mean())
+            if not error <= limit:
+                raise AssertionError(f"{name}: {contender} is off by {error:.1e}")
+
+
+def _floor(workload: Workload, setting: Setting, results: list[Tensor]) -> float:
+    """The longer of moving the operands and results once, and doing the multiplications."""
+    flops = workload.flops
+    if flops is None:
+        forward = Setting(False, setting.device, setting.dtype)
+        with FlopCounterMode(display=False) as counter:
+            make_step(workload.stock, workload.inputs, forward, stock=True)()
+        flops = counter.get_total_flops()
+    weights = workload.stock.parameters() if isinstance(workload.stock, nn.Module) else ()
+    traffic = sum(tensor.nbytes for tensor in (*weights, *results))
+    for tensor in workload.inputs:
+        traffic += (
+            tensor.numel()
+            * (setting.dtype if tensor.is_floating_point() else tensor.dtype).itemsize
+        )
+    if setting.train:
+        traffic, flops = traffic + results[0].nbytes, 3 * flops
+    # A copy of about the same size meets the same level of the cache.
+    bandwidth = timing.copy_bandwidth(setting.device, min(1 << traffic.bit_length() - 1, 1 << 30))
+    return max(traffic / bandwidth, flops / timing.multiply_rate(setting.device, setting.dtype))
+
+
+def measure(name: str, workload: Workload, setting: Setting, quick: bool = False) -> Result:
+    """Times a workload. ``quick`` takes fewer turns, and only eager PyTorch as the peer."""
+    ours, peers = our_steps(workload, setting), peer_steps(workload, setting, quick)
+    _check(name, workload, setting, ours)
+    times = timing.time_in_turns(ours | peers, setting.device, 0.3 if quick else 2.0)
+    best = min(ours, key=times.__getitem__)
+    eager = min((peer for peer in peers if peer.startswith("eager")), key=times.__getitem__)
+    return Result(
+        name,
+        "train" if setting.train else "forward",
+        ours={contender: 1e3 * times[contender] for contender in ours},
+        peers={peer: 1e3 * times[peer] for peer in peers},
+        floor=1e3 * _floor(workload, setting, ours[best]()),
+        our_memory=timing.peak_bytes(ours[best], setting.device) / 1e6,
+        eager_memory=timing.peak_bytes(peers[eager], setting.device) / 1e6,
+    )

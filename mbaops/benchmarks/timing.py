@@ -1,0 +1,95 @@
+"""Time, peak memory, and the two rates that set a floor."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.profiler import ProfilerActivity, profile
+
+Step = Callable[[], Any]
+_LEAST_TURNS, _MOST_TURNS = 5, 40
+_TURN_SECONDS = 0.01
+
+
+@cache
+def _cache_filler(device: str) -> torch.Tensor:
+    return torch.empty(256 << 20, dtype=torch.uint8, device=device)
+
+
+def _seconds(step: Step, device: str) -> float:
+    if device == "cpu":
+        start = time.perf_counter()
+        step()
+        return time.perf_counter() - start
+    begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    _cache_filler(device).zero_()  # evicts the inputs from L2
+    begin.record()
+    step()
+    end.record()
+    end.synchronize()
+    return float(begin.elapsed_time(end)) / 1e3
+
+
+def time_in_turns(
+    steps: Mapping[str, Step], device: str = "cpu", seconds: float = 2.0
+) -> dict[str, float]:
+    """Each step's median time in seconds. They take turns, so that a noisy spell slows them all.
+
+    A turn repeats a short step for 10 ms, which lets the previous step's threads go idle.
+    """
+    for step in steps.values():
+        step()
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    deadline = time.perf_counter() + seconds
+    for turn in range(_MOST_TURNS):
+        if turn >= _LEAST_TURNS and time.perf_counter() > deadline:
+            break
+        for name, step in steps.items():
+            until, times = time.perf_counter() + _TURN_SECONDS, [_seconds(step, device)]
+            while time.perf_counter() < until:
+                times.append(_seconds(step, device))
+            samples[name].append(statistics.median(times))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def peak_bytes(step: Step, device: str = "cpu") -> int:
+    """The most memory that a step holds from torch's allocator at once, its results included."""
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        step()
+        return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        step()
+    events = trace.profiler.kineto_results.events()  # type: ignore[union-attr]
+    held = peak = 0
+    for _, change in sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]"):
+        held += change
+        peak = max(peak, held)
+    return peak
+
+
+@cache
+def copy_bandwidth(device: str, traffic: int) -> float:
+    """Bytes read and written a second, in a copy that moves ``traffic`` bytes in all."""
+    source = torch.ones(max(traffic // 8, 1), device=device)
+    target = source.clone()
+    return 8 * source.numel() / time_in_turns({"": lambda: target.copy_(source)}, device, 0.1)[""]
+
+
+@cache
+def multiply_rate(device: str, dtype: torch.dtype) -> float:
+    """FLOP/s of the faster of a large matrix product and a wide convolution."""
+    side = 1024 if device == "cpu" else 8192
+    a = torch.randn(side, side, device=device, dtype=dtype)
+    x = a.view(1, 32, -1, side // 4).permute(0, 3, 1, 2)
+    weight = a.new_ones(256, side // 4, 3, 3).contiguous(memory_format=torch.channels_last)
+    times = time_in_turns({"mm": lambda: a @ a, "conv": lambda: F.conv2d(x, weight)}, device, 0.2)
+    conv_flops = 2 * weight.numel() * (x.shape[2] - 2) * (x.shape[3] - 2)
+    return max(2 * side**3 / times["mm"], conv_flops / times["conv"])

@@ -1,0 +1,31 @@
+"""Every implementation of the kernels that this machine can run. Pick some with `pytest -k`."""
+
+from contextlib import contextmanager
+
+import torch
+
+from mbaops import native
+
+BACKENDS = [
+    *native.instruction_sets(),
+    "emulator_forward",
+    "emulator_reverse",
+    *(["gpu"] if torch.cuda.is_available() else []),
+]
+
+
+@contextmanager
+def use_backend(name):
+    """Routes the ops to a back end, and yields the device that it takes tensors on."""
+    if name == "gpu":
+        assert not native.cuda_off_reason, native.cuda_off_reason
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            yield "cuda"
+    elif name.startswith("emulator_"):
+        from python_tests.emulator.library import emulated
+
+        with emulated(reverse=name == "emulator_reverse"):
+            yield "cpu"
+    else:
+        with native.attached(native.library_path(f"cpu_{name}")):
+            yield "cpu"

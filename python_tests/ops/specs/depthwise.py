@@ -1,0 +1,69 @@
+import mbaops
+from python_tests.ops.contract import Spec, randn
+
+
+def arguments(shape, kernel=3, stride=1, padding=0, dilation=1, bias=True):
+    kernel = (kernel, kernel) if isinstance(kernel, int) else kernel
+    return {
+        "x": randn(*shape),
+        "weight": randn(shape[1], 1, *kernel),
+        "bias": randn(shape[1]) if bias else None,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+    }
+
+
+def draw(rng):
+    def pair(*choices):
+        first = rng.choice(choices)
+        return first, first if rng.random() < 0.6 else rng.choice(choices)
+
+    kernel, dilation = pair(1, 2, 3, 3, 3, 4, 5, 7), pair(1, 1, 2, 3, 9)
+    stride = pair(1, 1, 2, 3)
+    spans = [d * (k - 1) for k, d in zip(kernel, dilation, strict=True)]
+    padding = [rng.choice([0, span // 2, span // 2, span + 1]) for span in spans]
+    size = [max(rng.randint(1, 36), s + 1 - 2 * p) for s, p in zip(spans, padding, strict=True)]
+    shape = (rng.randint(1, 2), rng.choice([1, 2, 3, 8, 17]), *size)
+    return arguments(shape, kernel, stride, padding, dilation, bias=rng.random() < 0.5)
+
+
+SPECS = [
+    Spec(
+        "depthwise_conv2d",
+        "depthwise_forward",
+        mbaops.ops.depthwise_conv2d,
+        mbaops.reference.depthwise_conv2d,
+        examples=[
+            lambda: arguments((2, 3, 5, 6), padding=2, dilation=2),
+            lambda: arguments((1, 3, 37, 64), padding=1),
+            lambda: arguments((1, 33, 9, 31), padding=1, bias=False),
+            lambda: arguments((1, 8, 33, 33), padding=12, dilation=12),
+            lambda: arguments((2, 16, 7, 7), padding=24, dilation=24),
+            lambda: arguments((3, 5, 1, 1), padding=1),
+            lambda: arguments((1, 8, 17, 40), stride=2, padding=1),
+            lambda: arguments((1, 17, 11, 14), 5, stride=2, padding=2),
+            lambda: arguments((1, 8, 12, 18), 5, padding=4, dilation=2),
+            lambda: arguments((1, 4, 14, 14), 7, padding=3),
+            lambda: arguments((2, 3, 16, 24), 8, stride=8),
+            lambda: arguments((2, 4, 9, 9), 9),
+            lambda: arguments((1, 2, 8, 21), (2, 4), (3, 1), (0, 5), (2, 3)),
+            lambda: arguments((2, 20, 13, 19), padding=2, dilation=2),
+        ],
+        draw=draw,
+        errors=[
+            (lambda a: {"weight": a["weight"][1:]}, r"weight must have shape \(3, 1, kH, kW\)"),
+            (lambda a: {"weight": a["weight"].double()}, "weight must have dtype torch.float32"),
+            (lambda a: {"weight": a["weight"].to("meta")}, "weight must be on device cpu"),
+            (lambda a: {"weight": a["weight"][:, :, :0]}, "weight must not be empty"),
+            (lambda a: {"bias": a["bias"][1:]}, r"bias must have shape \(3\), got \(2,\)"),
+            (lambda a: {"stride": 0}, "stride must be from 1"),
+            (lambda a: {"stride": 1.5}, "stride must be an integer"),
+            (lambda a: {"padding": -1}, "padding must be from 0"),
+            (lambda a: {"padding": "full"}, "padding must be 'same'"),
+            (lambda a: {"dilation": (1, 2, 3)}, "dilation must be an integer or a pair"),
+            (lambda a: {"dilation": 2**40}, "dilation must be from 1"),
+            (lambda a: {"dilation": 50}, "must be at least as large as the kernel"),
+        ],
+    )
+]
