@@ -13,6 +13,7 @@ from mbaops.nn.conv_block import ConvBlock, init_kaiming
 from mbaops.nn.global_pooling import CARAFEPooling, GlobalPooling
 from mbaops.nn.pooling_transformer import PoolingTransformer
 from mbaops.ops.channels_last import in_layout_of, runs_fused, to_channels_last
+from mbaops.ops.checks import check_operand
 from mbaops.ops.linear import linear
 
 BranchName = Literal["carafe_avg", "carafe_max", "carafe_conv", "ppt_avg", "ppt_max", "ppt_conv"]
@@ -25,13 +26,14 @@ class Pyramid(nn.Module):
     def __init__(
         self,
         branches: Sequence[nn.Module],
+        in_channels: int,
         branch_channels: int,
         out_channels: int,
         caps: bool,
         aggregator: str,
     ) -> None:
         super().__init__()
-        self.out_channels = out_channels
+        self.in_channels, self.out_channels = in_channels, out_channels
         self.branches = nn.ModuleList(branches)
         self.caps = CAPConcat(len(branches)) if caps else None
         self.aggregator = create_aggregator(
@@ -40,10 +42,7 @@ class Pyramid(nn.Module):
         init_kaiming(self.aggregator)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.dim() != 4:
-            raise InputError(
-                f"{type(self).__name__}: x must be (N, C, H, W), got shape {tuple(x.shape)}"
-            )
+        check_operand(type(self).__name__, "x", x, ("N", self.in_channels, "H", "W"), x)
         if not runs_fused(x):
             outputs = [branch(x) for branch in self.branches]
             return self.aggregator(torch.cat(outputs, 1) if self.caps is None else self.caps(outputs))
@@ -98,7 +97,7 @@ class ASPP(Pyramid):
     ) -> None:
         branches = _conv_branches(in_channels, branch_channels, rates)
         branches.append(GlobalPooling(in_channels, branch_channels))
-        super().__init__(branches, branch_channels, out_channels, caps, aggregator)
+        super().__init__(branches, in_channels, branch_channels, out_channels, caps, aggregator)
 
 
 class MASPP(Pyramid):
@@ -134,7 +133,7 @@ class MASPP(Pyramid):
                 modules.append(
                     PoolingTransformer(in_channels, branch_channels, pooling, transformer_channels)
                 )
-        super().__init__(modules, branch_channels, out_channels, caps, aggregator)
+        super().__init__(modules, in_channels, branch_channels, out_channels, caps, aggregator)
 
 
 class MBAASPP(MASPP):

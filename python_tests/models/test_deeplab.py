@@ -1,0 +1,95 @@
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+
+import mbaops
+from mbaops.errors import InputError
+from mbaops.models import create_model
+from mbaops.models.backbone import create_backbone
+from mbaops.nn.freeze import freeze
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "parameters"),
+    [
+        ("deeplabv3plus", {}, 39_761_845),
+        ("deeplabv3plus", {"aggregator": "mrb"}, 41_018_037),
+        ("deeplabv3plus", {"aggregator": "overlap_cnn"}, 40_484_277),
+        ("deeplabv3plus", {"aggregator": "omrb"}, 40_298_165),
+        ("deeplabv3plus_wide", {}, 55_296_437),
+        ("deeplabv3plus_mba", {}, 55_330_475),
+        ("deeplabv3plus_mba", {"aggregator": "conv"}, 54_794_155),
+        ("deeplabv3plus_mba", {"aggregator": "mrb"}, 57_033_387),
+        ("deeplabv3plus_mba", {"aggregator": "overlap_cnn"}, 55_516_587),
+        ("deeplabv3plus_mba", {"caps": False}, 55_330_465),
+    ],
+)
+def test_parameter_count(name, options, parameters):
+    with torch.device("meta"):
+        model = create_model(name, 21, **options)
+    assert sum(p.numel() for p in model.parameters()) == parameters
+
+
+@pytest.fixture(scope="module")
+def model():
+    torch.manual_seed(0)
+    return create_model("deeplabv3plus_mba", 5, backbone="resnet10t")
+
+
+@pytest.mark.parametrize("size", [(1, 1), (37, 70)])
+def test_a_single_image_of_any_size_trains(model, size):
+    model.zero_grad()
+    out = model.train()(torch.randn(1, 3, *size))
+    assert out.shape == (1, 5, *size)
+    out.square().mean().backward()
+    assert all(p.grad.isfinite().all() for p in model.parameters())
+
+
+def test_fused_frozen_and_reference_agree(model):
+    x = torch.randn(1, 3, 65, 50)
+    frozen = freeze(model.eval())
+    with torch.no_grad():
+        with mbaops.use_reference():
+            expected = model(x)
+        for found in (model(x), frozen(x)):
+            assert (found - expected).norm() < 1e-4 * expected.norm()
+    assert frozen.logits(x).shape == (1, 5, 17, 13)
+
+
+@pytest.mark.parametrize("stride", [8, 16])
+@pytest.mark.parametrize("name", ["resnet18", "mobilenetv2_050"])
+def test_backbone_gives_the_strides_and_widths_it_reports(name, stride):
+    trunk, widths = create_backbone(name, (4, stride))
+    shapes = [tuple(feature.shape[1:3]) for feature in trunk(torch.randn(2, 3, 32, 32))]
+    assert shapes == [(widths[0], 8), (widths[1], 32 // stride)]
+
+
+def test_local_weights_load_and_wrong_ones_are_named(tmp_path):
+    source, path = timm.create_model("resnet10t"), tmp_path / "weights.safetensors"
+    save_file(source.state_dict(), path)
+    trunk, _ = create_backbone("resnet10t", (4, 16), str(path))
+    assert torch.equal(trunk.layer4[0].conv2.weight, source.layer4[0].conv2.weight)
+    for other in ("resnet18", "mobilenetv2_050"):
+        with pytest.raises(InputError, match=f"does not hold weights for backbone '{other}'"):
+            create_backbone(other, (4, 16), str(path))
+    with pytest.raises(InputError, match="no such file"):
+        create_backbone("resnet10t", (4, 16), str(tmp_path / "absent.pth"))
+
+
+def test_a_failed_download_names_the_way_out(monkeypatch):
+    def offline(*_, **__):
+        raise ConnectionError("no route to host")
+
+    monkeypatch.setattr("timm.models._builder.load_pretrained", offline)
+    with pytest.raises(InputError, match=r"could not download.*local weights file.*no route"):
+        create_backbone("resnet10t", (4, 16), True)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("resnet5", "unknown backbone"), ("vit_tiny_patch16_224", "stride"), ("vgg11", "stride")],
+)
+def test_an_unsuitable_backbone_is_named(name, message):
+    with pytest.raises(InputError, match=f"{message}.*Families that work"):
+        create_backbone(name, (4, 16))
