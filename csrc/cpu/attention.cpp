@@ -15,6 +15,19 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x for x < 128, within 2e-7 and zero below -126.5; keeps NaN. It takes two thirds of the
+// instructions of exp, which would otherwise be a fifth of the forward pass.
+MBAOPS_INLINE Floats exp2(Floats x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves the biased exponent in the low bits
+  x = max(splat(-127.f), x);
+  const Floats shifted = x + kRounder, r = x - (shifted - kRounder);
+  const Floats high = (r * 0.00132647273f + 0.00967151305f) * r + 0.0555073375f;
+  const Floats series = ((high * r + 0.240222421f) * r + 0.693146978f) * r + 1.f;
+  return series * (Floats)((Vec<uint32_t>)shifted << 23);
+}
+
 template <class Data>
 struct Plan : Attention {
   Plan(const Attention& problem, const Data& tensors, int64_t most_keys, int64_t parts_of_head)
@@ -90,7 +103,7 @@ class Forward {
   // Turns a row of scores into weights relative to the query's highest score so far. Returns the
   // factor by which earlier weights shrink.
   float exponentiate(float* scores, int64_t keys, int64_t query) {
-    const float scale = p_.scale, before = peaks_[query];
+    const float scale = p_.scale * kLog2E, before = peaks_[query];
     const int64_t padded = round_up(keys, 2 * kFloats);
     std::fill(scores + keys, scores + padded, -kInfinity);
     Floats even = splat(before), odd = even;
@@ -100,12 +113,14 @@ class Forward {
     }
     const Floats peak = highest(max(even, odd));
     Floats total{};
-    for (int64_t k = 0; k < keys; k += kFloats) {
-      const Floats weights = exp((load(scores + k) - peak) * scale);
-      store(scores + k, weights);
-      total += weights;
+    for (int64_t k = 0; k < padded; k += 2 * kFloats) {
+      const Floats first = exp2((load(scores + k) - peak) * scale);
+      const Floats second = exp2((load(scores + k + kFloats) - peak) * scale);
+      store(scores + k, first);
+      store(scores + k + kFloats, second);
+      total += first + second;
     }
-    const float decay = exp((before - peak) * scale)[0];
+    const float decay = exp2((before - peak) * scale)[0];
     peaks_[query] = peak[0];
     totals_[query] = totals_[query] * decay + sum(total);
     return decay;
@@ -191,7 +206,7 @@ class Backward {
     float *weights = weights_ + row * p_.score_stride, *grads = grads_ + row * p_.score_stride;
     const float scale = p_.scale;
     for (int64_t k = 0; k < keys; k += kFloats) {
-      const Floats weight = exp(load(weights + k) * scale - log_sum);
+      const Floats weight = exp2(min(splat(0.f), load(weights + k) * scale - log_sum) * kLog2E);
       store(weights + k, weight);
       store(grads + k, weight * (load(grads + k) - mean) * scale);
     }

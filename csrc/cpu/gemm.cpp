@@ -12,23 +12,28 @@ namespace {
 
 constexpr int kLine = 16;  // floats in a cache line
 
+// `ahead` is the first of `ahead_rows` rows of a later strip, which are prefetched on the way.
+struct Operands {
+  Matrix a;
+  const float* panel;
+  int64_t depth;
+  const float* ahead;
+  int64_t ahead_rows;
+};
+
 template <int Rows, int Vectors>
-void multiply_tile(Matrix a, const float* panel, int64_t depth, float* out, int64_t out_stride,
-                   bool accumulate) {
+void multiply_tile(const Operands& tile, float* out, int64_t out_stride, bool accumulate) {
+  const Matrix a = tile.a;
+  const float *panel = tile.panel, *ahead = tile.ahead;
   Floats sums[Rows][Vectors];
   MBAOPS_UNROLL
   for (int r = 0; r < Rows; ++r) {
     MBAOPS_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      sums[r][v] = Floats{};
-      if (v * kFloats % kLine == 0) __builtin_prefetch(out + r * out_stride + v * kFloats, 1);
-    }
+    for (int v = 0; v < Vectors; ++v) sums[r][v] = Floats{};
   }
   const float* column = a.data;
-  for (int64_t left = depth; left > 0; left -= kLine) {
-    const float* next_strip = column + Rows * a.row_stride;
-    MBAOPS_UNROLL
-    for (int r = 0; r < Rows; ++r) __builtin_prefetch(next_strip + r * a.row_stride, 0, 2);
+  for (int64_t left = tile.depth; left > 0; left -= kLine, ahead += kLine * a.col_stride) {
+    for (int64_t r = 0; r < tile.ahead_rows; ++r) __builtin_prefetch(ahead + r * a.row_stride, 0, 2);
     const float* end = panel + std::min<int64_t>(left, kLine) * kPanel;
     do {
       Floats b[Vectors];
@@ -48,19 +53,25 @@ void multiply_tile(Matrix a, const float* panel, int64_t depth, float* out, int6
   for (int r = 0; r < Rows; ++r) {
     MBAOPS_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      float* target = out + r * out_stride + v * kFloats;
-      store(target, accumulate ? sums[r][v] + load(target) : sums[r][v]);
+      store(out + v * kFloats, accumulate ? sums[r][v] + load(out + v * kFloats) : sums[r][v]);
     }
+    out += out_stride;
   }
 }
 
-MBAOPS_INLINE void multiply_tile(int64_t rows, int64_t cols, Matrix a, const float* panel,
-                                 int64_t depth, float* out, int64_t out_stride, bool accumulate) {
+MBAOPS_INLINE void multiply_tile(int64_t rows, int64_t cols, const Operands& tile, float* out, int64_t out_stride, bool accumulate) {
   with_count<kTileRows>(rows, [&](auto r) {
     with_count<kTileVectors>(ceil_div(cols, kFloats), [&](auto v) {
-      multiply_tile<r(), v()>(a, panel, depth, out, out_stride, accumulate);
+      multiply_tile<r(), v()>(tile, out, out_stride, accumulate);
     });
   });
+}
+
+// Locality 3 fetches to the L1 cache, and 2 to the L2 cache.
+template <int Locality>
+MBAOPS_INLINE void prefetch_panel_row(const float* row) {
+  MBAOPS_UNROLL
+  for (int c = 0; c < kPanel; c += kLine) __builtin_prefetch(row + c, 0, Locality);
 }
 
 // Applies the epilogue to the tile at (row, col) while it is in the L1 cache.
@@ -214,23 +225,32 @@ void pack(Matrix b, int64_t depth, int64_t cols, float* packed) {
 
 void multiply(const Product& p) {
   const Epilogue& e = p.epilogue;
+  // While a strip meets each panel, a share of the next strip's rows is prefetched.
+  const int panels = static_cast<int>(std::min<int64_t>(ceil_div(p.cols, kPanel), kTileRows));
+  const int share = p.a.col_stride == 1 ? (kTileRows + panels - 1) / panels : 0;
   for (int64_t row = 0; row < p.rows; row += kTileRows) {
     const int64_t rows = std::min<int64_t>(kTileRows, p.rows - row);
     for (int64_t col = 0; col < p.cols; col += kPanel) {
       const int64_t cols = std::min<int64_t>(kPanel, p.cols - col);
       const int64_t at = row * p.out_stride + col;
-      const float* panel = p.packed + col * p.depth;
-      for (int64_t r = 0; e.residual && r < rows; ++r) {
-        for (int c = 0; c < kPanel; c += kLine) {
-          __builtin_prefetch(e.residual + at + r * p.out_stride + c);
+      const int64_t fetched = col / kPanel * share;
+      const Operands operands{p.a.from(row, 0), p.packed + col * p.depth, p.depth,
+                          p.a.at(row + kTileRows + fetched, 0), fetched < kTileRows ? share : 0};
+      for (int64_t r = 0; r < rows; ++r) {
+        prefetch_panel_row<3>(p.out + at + r * p.out_stride);
+        if (e.residual) prefetch_panel_row<3>(e.residual + at + r * p.out_stride);
+      }
+      if (Lookahead* ahead = p.lookahead) {
+        for (int64_t i = 0; i < ahead->per_tile && ahead->next != ahead->end; ++i) {
+          prefetch_panel_row<2>(*ahead->next++);
         }
       }
       if (cols % kFloats == 0) {
-        multiply_tile(rows, cols, p.a.from(row, 0), panel, p.depth, p.out + at, p.out_stride,
+        multiply_tile(rows, cols, operands, p.out + at, p.out_stride,
                       p.accumulate);
       } else {
         alignas(64) float tile[kTileRows * kPanel];
-        multiply_tile(rows, cols, p.a.from(row, 0), panel, p.depth, tile, kPanel, false);
+        multiply_tile(rows, cols, operands, tile, kPanel, false);
         for (int64_t r = 0; r < rows; ++r) {
           for (int64_t c = 0; c < cols; c += kFloats) {
             float* target = p.out + at + r * p.out_stride + c;

@@ -31,6 +31,14 @@ constexpr int64_t packed_size(int64_t depth, int64_t cols) {
 // Copies b (depth, cols) into consecutive panels (depth, kPanel), padding with zeros to a vector.
 void pack(Matrix b, int64_t depth, int64_t cols, float* packed);
 
+// Addresses of runs of kPanel floats that the caller will read next. `multiply` prefetches a few of
+// them with each tile, so that the wait for memory hides behind arithmetic.
+struct Lookahead {
+  const float* const* next;
+  const float* const* end;
+  int64_t per_tile;
+};
+
 struct Product {
   int64_t rows, cols, depth;
   Matrix a;
@@ -39,6 +47,7 @@ struct Product {
   int64_t out_stride;
   bool accumulate = false;  // adds to what `out` holds
   Epilogue epilogue = {};
+  Lookahead* lookahead = nullptr;
 };
 
 void multiply(const Product& product);

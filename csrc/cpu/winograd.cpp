@@ -12,14 +12,16 @@ namespace mbaops::cpu {
 namespace {
 
 // The products' inner dimension advances by kSlice; a task spans at most kMostRows by kMostCols.
-constexpr int64_t kSlice = 64, kMostRows = 108, kMostCols = 256;
+constexpr int64_t kSlice = 64, kMostRows = 132, kMostCols = 256;
 alignas(64) constexpr float kZeros[kMostCols] = {};
 
 // One matrix (rows, cols) for each of the 36 points. The gap between them spreads a transform's 36
 // stores over the cache's sets.
 struct Planes {
+  static constexpr int64_t stride_for(int64_t size) { return round_up(size, 32) + 16; }
+
   Planes(Arena& arena, int64_t size)
-      : stride(round_up(size, 32) + 16), data(arena.take<float>(kPoints * stride)) {}
+      : stride(stride_for(size)), data(arena.take<float>(kPoints * stride)) {}
 
   float* at(int64_t point, int64_t offset = 0) const { return data + point * stride + offset; }
 
@@ -27,13 +29,12 @@ struct Planes {
   float* data;
 };
 
-// Transforms `count` channels of the Size x Size pixels at `sources`. The vector of channels from c
-// on goes to the offset place(c) in each plane.
-template <size_t Size, Line<6> (*Transform)(const Line<Size>&), class Place>
+// Transforms `count` channels of the Size x Size pixels at `sources`. They go to `offset` in each plane.
+template <size_t Size, Line<6> (*Transform)(const Line<Size>&)>
 MBAOPS_INLINE void transform_pixels(const float* const* sources, int64_t count, Planes planes,
-                                    Place place) {
+                                    int64_t offset) {
   auto step = [&](int64_t c, auto read) __attribute__((always_inline)) {
-    float* to = planes.at(0, place(c));
+    float* to = planes.at(0, offset + c);
     transform<Size, 6, Transform>([&](int i, int j) { return read(sources[i * Size + j] + c); },
                                   [&](int, int, Floats value) {
                                     store(to, value);
@@ -45,10 +46,9 @@ MBAOPS_INLINE void transform_pixels(const float* const* sources, int64_t count, 
   if (c < count) step(c, [&](const float* p) { return load(p, count - c); });
 }
 
-// Writes channels [first, first + count) of a tile as row `row` of matrices that are packed with
-// `depth` rows, or, where `depth` is 0, are kSlice wide.
+// Writes channels [first, first + count) of a tile as row `row` of matrices `width` wide.
 void transform_input(const Tiling& p, const float* x, int64_t index, int64_t first, int64_t count,
-                     Planes planes, int64_t row, int64_t depth) {
+                     Planes planes, int64_t row, int64_t width) {
   const Tile tile = p.tile(index);
   const float* sources[36];
   for (int i = 0; i < 6; ++i) {
@@ -57,10 +57,38 @@ void transform_input(const Tiling& p, const float* x, int64_t index, int64_t fir
       sources[i * 6 + j] = offset < 0 ? kZeros : x + offset + first;
     }
   }
-  transform_pixels<6, from_input>(sources, count, planes, [&](int64_t c) {
-    return depth ? (c / kPanel * depth + row) * kPanel + c % kPanel : row * kSlice + c;
-  });
+  transform_pixels<6, from_input>(sources, count, planes, row * width);
 }
+
+// Collects what the next slice's transforms will read, for the products to prefetch.
+class Upcoming {
+ public:
+  explicit Upcoming(Arena& arena) : runs_(arena.take<const float*>(kMost)), end_(runs_) {}
+
+  void add(const float* data, int64_t count) {
+    for (int64_t c = 0; c < count && end_ != runs_ + kMost; c += kPanel) *end_++ = data + c;
+  }
+
+  // A tile's inner pixels: its neighbours add the rest.
+  void add_input(const Tiling& p, const float* x, int64_t index, int64_t count) {
+    const Tile tile = p.tile(index);
+    for (int i = 1; i < 5; ++i) {
+      for (int j = 1; j < 5; ++j) {
+        if (const int64_t offset = p.in_offset(tile, i, j); offset >= 0) add(x + offset, count);
+      }
+    }
+  }
+
+  // Spreads the collected runs over 36 products with `rows` rows, and starts a new collection.
+  Lookahead take(int64_t rows) {
+    const int64_t count = std::exchange(end_, runs_) - runs_;
+    return {runs_, runs_ + count, ceil_div(count, kPoints * ceil_div(rows, kTileRows))};
+  }
+
+ private:
+  static constexpr int64_t kMost = 4096;
+  const float **runs_, **end_;
+};
 
 // Shares rows x cols of each product among the threads.
 struct Blocks {
@@ -104,7 +132,8 @@ class Forward {
         taps_(arena.take<float>(9 * kSlice * kPanel)),
         inputs_(arena, blocks_.row_block * kSlice),
         filters_(arena, kSlice * kPanel),
-        sums_(arena, blocks_.row_block * blocks_.col_block) {}
+        sums_(arena, blocks_.row_block * blocks_.col_block),
+        upcoming_(arena) {}
 
   void prepare() {}
 
@@ -117,14 +146,25 @@ class Forward {
     for (int64_t in = 0; in < p_.in_channels; in += slice) {
       const int64_t depth = std::min(slice, p_.in_channels - in);
       for (int64_t t = 0; t < tiles; ++t) {
-        transform_input(p_, d_.x, first_tile + t, in, depth, inputs_, t, 0);
+        transform_input(p_, d_.x, first_tile + t, in, depth, inputs_, t, kSlice);
       }
       for (int64_t o = 0; o < outs; o += kPanel) {
         const int64_t cols = std::min<int64_t>(kPanel, outs - o);
         transform_filters(in, depth, first_out + o, cols);
+        const bool same_slice = o + kPanel < outs, last = in + slice >= p_.in_channels;
+        if (same_slice || !last) {
+          expect_filters(same_slice ? in : in + slice, first_out + (same_slice ? o + kPanel : 0));
+        }
+        // After the last slice comes the first of, most likely, the next block of tiles.
+        const int64_t next_tile = last ? first_tile + tiles : first_tile;
+        for (int64_t t = tiles * o / outs; t < tiles * (o + cols) / outs; ++t) {
+          if (next_tile + t >= p_.tiles) break;
+          upcoming_.add_input(p_, d_.x + (last ? 0 : in + slice), next_tile + t, slice);
+        }
+        Lookahead ahead = upcoming_.take(tiles);
         for (int point = 0; point < kPoints; ++point) {
           multiply({tiles, round_up(cols, kFloats), depth, Matrix{inputs_.at(point), kSlice, 1},
-                    filters_.at(point), sums_.at(point, o * tiles), kPanel, in > 0});
+                    filters_.at(point), sums_.at(point, o * tiles), kPanel, in > 0, {}, &ahead});
         }
       }
     }
@@ -137,17 +177,36 @@ class Forward {
   }
 
  private:
+  // Knows the contiguous and the channels-last filter, and their transposes.
+  void expect_filters(int64_t in, int64_t out) {
+    const FilterStrides s = d_.strides;
+    const float* first = d_.weight + in * s.in + out * s.out;
+    const bool by_out = s.out > s.in;
+    const int64_t lines = by_out ? kPanel : kSlice, length = by_out ? kSlice : kPanel;
+    const int64_t inner = std::min(s.in, s.out), outer = std::max(s.in, s.out);
+    for (int64_t line = 0; line < lines; ++line, first += outer) {
+      if (inner == 9) upcoming_.add(first + (s.col < 0 ? -8 : 0), 9 * length);
+      for (int tap = 0; inner == 1 && tap < 9; ++tap) {
+        upcoming_.add(first + tap / 3 * s.row + tap % 3 * s.col, length);
+      }
+    }
+  }
+
   void transform_filters(int64_t in, int64_t depth, int64_t out, int64_t cols) {
     const FilterStrides s = d_.strides;
-    const float* sources[9];
+    constexpr int64_t kStride = Planes::stride_for(kSlice * kPanel);
     for (int tap = 0; tap < 9; ++tap) {
       const Matrix weights{d_.weight + tap / 3 * s.row + tap % 3 * s.col, s.in, s.out};
       pack(weights.from(in, out), depth, cols, taps_ + tap * kSlice * kPanel);
     }
+    const float* taps = taps_;
+    float* filters = filters_.data;
     for (int64_t k = 0; k < depth; ++k) {
-      for (int tap = 0; tap < 9; ++tap) sources[tap] = taps_ + (tap * kSlice + k) * kPanel;
-      transform_pixels<3, from_filter>(sources, round_up(cols, kFloats), filters_,
-                                       [&](int64_t c) { return k * kPanel + c; });
+      for (int64_t at = k * kPanel; at < k * kPanel + cols; at += kFloats) {
+        transform<3, 6, from_filter>(
+            [&](int i, int j) { return load(taps + (i * 3 + j) * kSlice * kPanel + at); },
+            [&](int i, int j, Floats value) { store(filters + (i * 6 + j) * kStride + at, value); });
+      }
     }
   }
 
@@ -176,6 +235,7 @@ class Forward {
   const Blocks blocks_;
   float* taps_;
   Planes inputs_, filters_, sums_;
+  Upcoming upcoming_;
 };
 
 // Here the products are (out, tiles) x (tiles, in).
@@ -188,7 +248,8 @@ class WeightGradient {
         grad_width_(round_up(blocks_.row_block, kFloats)),
         grads_(arena, kSlice * grad_width_),
         inputs_(arena, kSlice * kPanel),
-        sums_(arena, blocks_.row_block * blocks_.col_block) {}
+        sums_(arena, blocks_.row_block * blocks_.col_block),
+        upcoming_(arena) {}
 
   void prepare() {}
 
@@ -204,11 +265,16 @@ class WeightGradient {
       for (int64_t i = 0; i < ins; i += kPanel) {
         const int64_t cols = std::min<int64_t>(kPanel, ins - i);
         for (int64_t t = 0; t < depth; ++t) {
-          transform_input(p_, d_.x, first_tile + t, first_in + i, cols, inputs_, t, depth);
+          transform_input(p_, d_.x, first_tile + t, first_in + i, cols, inputs_, t, kPanel);
+          const bool last = i + kPanel >= ins;
+          if (const int64_t next = first_tile + t + (last ? slice : 0); next < p_.tiles) {
+            upcoming_.add_input(p_, d_.x + first_in + (last ? 0 : i + kPanel), next, kPanel);
+          }
         }
+        Lookahead ahead = upcoming_.take(outs);
         for (int point = 0; point < kPoints; ++point) {
           multiply({outs, round_up(cols, kFloats), depth, Matrix{grads_.at(point), 1, grad_width_},
-                    inputs_.at(point), sums_.at(point, i * outs), kPanel, first_tile > 0});
+                    inputs_.at(point), sums_.at(point, i * outs), kPanel, first_tile > 0, {}, &ahead});
         }
       }
     }
@@ -231,7 +297,7 @@ class WeightGradient {
       sources[pixel] = offset < 0 ? kZeros : d_.grad_out + offset + first;
     }
     transform_pixels<4, from_output>(sources, count, grads_,
-                                     [&](int64_t c) { return row * grad_width_ + c; });
+                                     row * grad_width_);
   }
 
   void write_filters(int64_t out, int64_t in, int64_t count, int64_t place) {
@@ -254,6 +320,7 @@ class WeightGradient {
   const Blocks blocks_;
   const int64_t grad_width_;
   Planes grads_, inputs_, sums_;
+  Upcoming upcoming_;
 };
 
 template <class Worker, class Data>

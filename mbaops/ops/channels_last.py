@@ -8,7 +8,7 @@ from mbaops.ops import dispatch
 
 def runs_fused(x: Tensor) -> bool:
     """Whether a module should take its fast path on ``x``, and not its plain definition."""
-    return dispatch.runs_native("depthwise_forward", x)
+    return dispatch.runs_native("mrb_hidden_forward", x)
 
 
 def to_channels_last(x: Tensor) -> Tensor:
