@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <stdexcept>
 #include <string>
 
@@ -51,6 +52,15 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t byt
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
+
+// glibc returns freed memory to the system, to be faulted in again by the next op, unless it has
+// seen a block of that size freed before. Freeing one untouched block of the largest size that it
+// adapts to starts it in the state that it would reach anyway. MALLOC_* settings still prevail.
+[[maybe_unused]] const bool heap_primed = [] {
+  void* volatile block = std::malloc((32 << 20) - (64 << 10));
+  std::free(block);
+  return true;
+}();
 
 }  // namespace
 

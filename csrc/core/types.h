@@ -27,9 +27,7 @@ constexpr int64_t bytes_of(DType type) {
 // All three take b > 0; only floor_div takes a negative a.
 MBAOPS_HOST_DEVICE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 MBAOPS_HOST_DEVICE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-MBAOPS_HOST_DEVICE constexpr int64_t floor_div(int64_t a, int64_t b) {
-  return a / b - (a % b < 0);
-}
+MBAOPS_HOST_DEVICE constexpr int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
 
 // The framework's services for the length of one op. Only the calling thread may use them.
 class Device {

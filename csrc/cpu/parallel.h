@@ -2,12 +2,14 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 
 #include "core/types.h"
 
 namespace mbaops::cpu {
 
-// Below this many multiply-adds (or elements moved), waking another thread costs more than it saves.
+// Below this many multiply-adds (or elements moved), waking another thread costs more than it
+// saves.
 constexpr int64_t kWorkPerThread = 1 << 16;
 
 // Hands out consecutive 64-byte aligned arrays. Without a base it only measures them.
@@ -57,18 +59,29 @@ void parallel(Device& device, int64_t tasks, int64_t work, const Body& body) {
   parallel(device, tasks, work, 0, [&](int64_t begin, int64_t end, void*) { body(begin, end); });
 }
 
+// The same with a workspace of arrays: body(begin, end, carve(arena)). `carve` takes its arrays
+// from the arena without touching them, because it is first called to measure them.
+template <std::invocable<Arena&> Carve, class Body>
+void parallel(Device& device, int64_t tasks, int64_t work, const Carve& carve, const Body& body) {
+  Arena measure;
+  carve(measure);
+  parallel(device, tasks, work, measure.used(), [&](int64_t begin, int64_t end, void* memory) {
+    Arena arena(memory);
+    auto workspace = carve(arena);
+    body(begin, end, workspace);
+  });
+}
+
 // Runs worker.run(task) for each task, on one Worker(plan, arena) a thread. The constructor takes
 // its arrays from the arena without touching them, and worker.prepare() fills them.
 template <class Worker, class Plan>
 void run_workers(Device& device, const Plan& plan, int64_t tasks, int64_t work) {
-  Arena measure;
-  [[maybe_unused]] const Worker measured(plan, measure);
-  parallel(device, tasks, work, measure.used(), [&](int64_t begin, int64_t end, void* workspace) {
-    Arena arena(workspace);
-    Worker worker(plan, arena);
-    worker.prepare();
-    for (int64_t task = begin; task < end; ++task) worker.run(task);
-  });
+  parallel(
+      device, tasks, work, [&](Arena& arena) { return Worker(plan, arena); },
+      [](int64_t begin, int64_t end, Worker& worker) {
+        worker.prepare();
+        for (int64_t task = begin; task < end; ++task) worker.run(task);
+      });
 }
 
 }  // namespace mbaops::cpu

@@ -1,7 +1,8 @@
 // One vector type over the GCC/Clang vector extensions. Each CPU library compiles the same kernels
 // with its own instruction set; only the conversions and partial accesses here name one.
 //
-// `a * b + c` contracts to an FMA, a scalar operand is broadcast, and `a < b ? c : d` selects by lane.
+// `a * b + c` contracts to an FMA, a scalar operand is broadcast, and `a < b ? c : d` selects by
+// lane.
 #pragma once
 
 #include <cmath>
@@ -98,6 +99,15 @@ MBAOPS_INLINE void with_count(int64_t n, F&& f) {
 template <class A>
 MBAOPS_INLINE Vec<A> splat(A value) {
   return value - Vec<A>{};
+}
+
+// Stops the compiler from loading a value again for each instruction that uses it.
+template <class V>
+MBAOPS_INLINE V in_register(V v) {
+#if defined(__x86_64__)
+  asm("" : "+v"(v));
+#endif
+  return v;
 }
 
 // {0, 1, 2, ...}

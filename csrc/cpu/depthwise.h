@@ -1,0 +1,132 @@
+// What the planar and the interleaved depthwise kernels share: which sources each output reads.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <vector>
+
+#include "core/depthwise.h"
+#include "cpu/simd.h"
+
+namespace mbaops::cpu {
+
+// One axis of a correlation whose input has `spread - 1` zeros between its samples. The forward
+// pass has spread 1. The input's gradient is a correlation too: of the output's gradient, spread
+// by the stride, with the flipped weights.
+struct Stencil : ConvAxis {
+  int64_t spread = 1;
+
+  static Stencil transposed(const ConvAxis& a) {
+    const int64_t padding = a.dilation * (a.kernel - 1) - a.padding;
+    return {{a.out, a.in, a.kernel, 1, padding, a.dilation}, a.stride};
+  }
+
+  // The sample that a tap reads, or -1 for a zero.
+  int64_t sample(int64_t position, int64_t tap) const {
+    int64_t v = source(position, tap);
+    if (spread > 1) v = v % spread ? -1 : v / spread;
+    return v >= 0 && v < in ? v : -1;
+  }
+
+  // Outputs one dilation apart share all but one of their samples. Returns the kernel size where
+  // such chains have a specialised kernel, and otherwise 0.
+  int chain(DType dtype) const {
+    const bool common = kernel == 3 || kernel == 5 || kernel == 7;
+    return common && stride == 1 && spread == 1 && dtype != DType::f64 ? kernel : 0;
+  }
+};
+
+// Calls f(std::integral_constant<int, chain>).
+template <class A, class F>
+MBAOPS_INLINE void with_chain(int chain, F&& f) {
+  if constexpr (std::is_same_v<A, float>) {
+    if (chain == 3) return f(std::integral_constant<int, 3>{});
+    if (chain == 5) return f(std::integral_constant<int, 5>{});
+    if (chain == 7) return f(std::integral_constant<int, 7>{});
+  }
+  f(std::integral_constant<int, 0>{});
+}
+
+// The outputs first, first + step, ... that a kernel holds in registers together.
+struct Run {
+  int64_t first;
+  int64_t count;
+  int64_t table;    // where its entries start in Runs::table
+  int64_t entries;  // off a chain: the number of taps that read a sample
+};
+
+// Cuts an axis into runs of at most `length` outputs, and tabulates where their samples lie.
+// A chain's table has length + kernel - 1 places. Otherwise it has, for each tap that reads
+// anything, the tap's number and `length` places.
+struct Runs {
+  Runs(const Stencil& axis, int chain, int64_t length)
+      : axis(axis), chain(chain), length(length), step(chain ? axis.dilation : axis.spread) {}
+
+  // Adds the outputs [begin, end). place(sample) gives a table entry; the sample may be -1.
+  template <class Place>
+  void add(int64_t begin, int64_t end, const Place& place) {
+    for (int64_t start = begin; start < end; start += step * length) {
+      for (int64_t first = start; first < std::min(start + step, end); ++first) {
+        Run run{first, std::min(length, ceil_div(end - first, step)), std::ssize(table), 0};
+        for (int64_t k = 0; chain && k < length + chain - 1; ++k) {
+          table.push_back(place(k < run.count + chain - 1 ? axis.sample(first, k) : -1));
+        }
+        for (int64_t tap = 0; !chain && tap < axis.kernel; ++tap) {
+          bool live = false;
+          table.push_back(tap);
+          for (int64_t k = 0; k < length; ++k) {
+            const int64_t sample = k < run.count ? axis.sample(first + k * step, tap) : -1;
+            table.push_back(place(sample));
+            live |= sample >= 0;
+          }
+          run.entries += live;
+          if (!live) table.resize(table.size() - length - 1);
+        }
+        list.push_back(run);
+      }
+    }
+  }
+
+  Stencil axis;
+  int chain;
+  int64_t length, step;
+  std::vector<Run> list;
+  std::vector<int64_t> table;
+};
+
+// Asks for the lines of a stretch of memory ahead of their use, a few at a time.
+struct Prefetcher {
+  const char *next = nullptr, *end = nullptr;
+
+  MBAOPS_INLINE void advance(int lines) {
+    if (next >= end) return;
+    MBAOPS_UNROLL
+    for (int i = 0; i < lines; ++i) __builtin_prefetch(next + 64 * i, 0, 2);
+    next += 64 * lines;
+  }
+};
+
+// Sums partial(slice, channel, tap) over the slices. The bias follows the weights' taps.
+template <class A, class Partial>
+void store_parameter_gradients(const Depthwise& p, const DepthwiseBackward& data, int64_t slices,
+                               const Partial& partial) {
+  const int64_t taps = p.rows.kernel * p.cols.kernel;
+  with_storage<A>(p.dtype, [&]<class T>(T) {
+    for (int64_t c = 0; c < p.channels; ++c) {
+      for (int64_t tap = 0; tap <= taps; ++tap) {
+        A total = partial(0, c, tap);
+        for (int64_t slice = 1; slice < slices; ++slice) total += partial(slice, c, tap);
+        store_scalar(tap < taps ? static_cast<T*>(data.grad_weight) + c * taps + tap
+                                : static_cast<T*>(data.grad_bias) + c,
+                     total);
+      }
+    }
+  });
+}
+
+void depthwise_planar_forward(const Depthwise&, const DepthwiseForward&, Device&);
+void depthwise_planar_backward(const Depthwise&, const DepthwiseBackward&, Device&);
+void depthwise_interleaved_forward(const Depthwise&, const DepthwiseForward&, Device&);
+void depthwise_interleaved_backward(const Depthwise&, const DepthwiseBackward&, Device&);
+
+}  // namespace mbaops::cpu
