@@ -8,7 +8,11 @@ from torch import Tensor, nn
 from mbaops.errors import InputError
 from mbaops.nn.dbaspp import DBASPP
 from mbaops.nn.esp import ESP
-from mbaops.nn.prelu_layers import NORM_EPS, ConvPReLU, NormPReLU
+from mbaops.nn.norm_act import norm_act
+from mbaops.nn.prelu_layers import NORM_EPS, ConvPReLU, NormPReLU, convolve, to_planar
+from mbaops.ops.channels_last import runs_fused
+from mbaops.ops.checks import check_map
+from mbaops.ops.depthwise import depthwise_conv2d
 
 Decoder = Literal["cityscapes", "camvid"]
 Context = Literal["dbaspp", "denseaspp", "densenet", "aspp", "none"]
@@ -66,23 +70,29 @@ class ESPNet(nn.Module):
         self.classifier = _doubling(width, num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        image2 = F.avg_pool2d(x, 3, stride=2, padding=1)
-        image4 = F.avg_pool2d(image2, 3, stride=2, padding=1)
+        """Logits at the size of `x`, in NCHW whatever its memory format."""
+        check_map("ESPNet", "x", x)
+        if x.shape[1] != 3:
+            raise ValueError(f"ESPNet: x must have 3 channels, got shape {tuple(x.shape)}")
+        x = to_planar(x)
+        image2 = _halve(x)
+        image4 = _halve(image2)
         stem = self.stem(x)
         features2 = self.fuse2(stem, image2)
         down4 = self.down4(features2)
         features4 = self.fuse4(self.blocks4(down4), down4, image4)
         down8 = self.down8(features4)
         features8 = self.fuse8(down8, self.blocks8(down8))
-        if self.context is not None:
-            features8 = self.context(features8)
 
-        up = self.up8(self.norm8(self.score8(features8)))
-        up = up[:, :, : image4.shape[2], : image4.shape[3]]
-        y = self.refine4(self.merge4(self.score4(features4), up))
-        y = self.up4(y, size=(stem.shape[2], stem.shape[3]))
+        if self.context is None:
+            y = convolve(self.score8, [features8], self.norm8)
+        else:
+            y = norm_act(self.context.project(features8, self.score8), self.norm8)
+        y = convolve(self.up8, [y], size=features4.shape[2:])
+        y = self.refine4(self.merge4(convolve(self.score4, [features4]), y))
+        y = self.up4(y, size=stem.shape[2:])
         y = self.refine2(y, stem if self.decoder == "cityscapes" else features2)
-        return self.classifier(y)[:, :, : x.shape[2], : x.shape[3]]
+        return convolve(self.classifier, [y], size=x.shape[2:])
 
     def logits(self, x: Tensor) -> Tensor:
         """The same as `forward`: this decoder ends at the input's size."""
@@ -144,6 +154,13 @@ def espnet_dbaspp(
             raise InputError(f"espnet_dbaspp: rates must be positive integers, got {rates}")
         options["rates"] = rates
     return ESPNet(num_classes, p, q, decoder, separable=True, context=DBASPP(256, **options))
+
+
+def _halve(image: Tensor) -> Tensor:
+    """A 3x3 average at stride 2 that counts the padding. The stock CPU kernel has no SIMD in NCHW."""
+    if image.is_cpu and image.element_size() >= 4 and runs_fused(image):
+        return depthwise_conv2d(image, image.new_full((3, 1, 3, 3), 1 / 9), stride=2, padding=1)
+    return F.avg_pool2d(image, 3, stride=2, padding=1)
 
 
 def _doubling(in_channels: int, out_channels: int) -> nn.ConvTranspose2d:

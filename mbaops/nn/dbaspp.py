@@ -4,12 +4,16 @@ import warnings
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mbaops.nn.depthwise import DepthwiseConv2d
 from mbaops.nn.gridding import GriddingWarning, gridding_report
-from mbaops.nn.prelu_layers import ConvPReLU
-from mbaops.reference.pyramid_max_pool import pyramid_max_pool
+from mbaops.nn.norm_act import is_plain
+from mbaops.nn.prelu_layers import ConvPReLU, is_plain_conv, to_planar
+from mbaops.ops.channels_last import in_layout_of, runs_fused
+from mbaops.ops.narrow_conv import narrow_conv2d
+from mbaops.ops.pyramid_max_pool import pyramid_max_pool
+from mbaops.ops.resize_grids import sum_of_resized
 
 
 class AtrousLayer(nn.Module):
@@ -18,9 +22,7 @@ class AtrousLayer(nn.Module):
     def __init__(self, in_channels: int, width: int, rate: int, norm: bool) -> None:
         super().__init__()
         self.reduce = _pointwise(in_channels, width, norm)
-        self.depthwise = nn.Conv2d(
-            width, width, 3, padding=rate, dilation=rate, groups=width, bias=False
-        )
+        self.depthwise = DepthwiseConv2d(width, 3, padding=rate, dilation=rate, bias=False)
         self.project = _pointwise(width, width, norm)
 
     def forward(self, *parts: Tensor) -> Tensor:
@@ -71,8 +73,9 @@ class DBASPP(nn.Module):
         )
         self.pools = nn.ModuleList(_pointwise(in_channels, width, norm) for _ in bins)
 
-    def branches(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    def _branches(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The output before its concat: the full-size maps, and the grids before resizing."""
+        x = to_planar(x)
         maps = [x]
         for layer in self.layers:
             maps.append(layer(*maps) if self.dense else layer(x))
@@ -80,9 +83,22 @@ class DBASPP(nn.Module):
         return maps, [pool(grid) for pool, grid in zip(self.pools, pooled, strict=True)]
 
     def forward(self, x: Tensor) -> Tensor:
-        maps, grids = self.branches(x)
-        resized = [F.interpolate(grid, x.shape[2:], mode="bilinear") for grid in grids]
-        return torch.cat(maps + resized, 1)
+        maps, grids = self._branches(x)
+        resized = [sum_of_resized([grid], x.shape[2:]) for grid in grids]
+        return in_layout_of(x, torch.cat(maps + resized, 1))
+
+    def project(self, x: Tensor, conv: nn.Conv2d) -> Tensor:
+        """`conv(self(x))`. A bias-free 1x1 `conv` needs no concat, and reads the grids unresized."""
+        pointwise = is_plain_conv(conv) and conv.weight.shape[1:] == (self.out_channels, 1, 1)
+        pointwise = pointwise and (conv.stride, conv.padding) == ((1, 1), (0, 0))
+        if not (pointwise and conv.bias is None and is_plain(self, DBASPP) and runs_fused(x)):
+            return conv(self(x))
+        maps, grids = self._branches(x)
+        widths = [sum([part.shape[1] for part in maps]), *(grid.shape[1] for grid in grids)]
+        of_maps, *of_grids = conv.weight.split(widths, 1)
+        out = narrow_conv2d(maps, of_maps)
+        scores = [narrow_conv2d(*pair) for pair in zip(grids, of_grids, strict=True)]
+        return in_layout_of(x, out + sum_of_resized(scores, x.shape[2:]) if scores else out)
 
 
 def _pointwise(in_channels: int, out_channels: int, norm: bool) -> ConvPReLU:

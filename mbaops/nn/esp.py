@@ -1,14 +1,14 @@
 """The efficient spatial pyramid block of ESPNet (Mehta et al., 2018)."""
 
 from collections import OrderedDict
-from itertools import accumulate
 
-import torch
 from torch import Tensor, nn
 
-from mbaops.nn.prelu_layers import NORM_EPS
-
-RATES = (1, 2, 4, 8, 16)
+from mbaops.nn.norm_act import fuses, is_plain, norm_act, tail_of
+from mbaops.nn.prelu_layers import NORM_EPS, convolve, is_plain_conv, to_planar
+from mbaops.ops.channels_last import in_layout_of
+from mbaops.ops.esp_pyramid import esp_pyramid
+from mbaops.reference.esp_pyramid import RATES, merge_arms
 
 
 class ESP(nn.Module):
@@ -47,6 +47,7 @@ class ESP(nn.Module):
             )
         self.residual = keeps_shape if residual is None else residual
         self.separable = separable
+        self.out_channels = out_channels
 
         width = out_channels // len(RATES)
         kernel_size = 1 if stride == 1 else 3
@@ -61,10 +62,39 @@ class ESP(nn.Module):
         self.act = nn.PReLU(out_channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        reduced = self.reduce(x)
-        first, *others = (arm(reduced) for arm in self.arms)
-        pyramid = torch.cat([first, *accumulate(others)], 1)
-        return self.act(self.norm(pyramid + x if self.residual else pyramid))
+        planar = to_planar(x)
+        reduced = convolve(self.reduce, [planar])
+        residual = planar if self.residual else None
+        norm, act, weights = self.norm, self.act, self._arm_weights()
+        if weights is None:
+            out = norm_act(merge_arms([arm(reduced) for arm in self.arms], residual), norm, act)
+        elif fuses(norm, act):
+            n, _, h, w = reduced.shape
+            tail = tail_of(norm, act, (n, self.out_channels, h, w))
+            out = esp_pyramid(reduced, *weights, residual, tail)
+        else:
+            out = norm_act(esp_pyramid(reduced, *weights, residual), norm, act)
+        return in_layout_of(x, out)
+
+    def _arm_weights(self) -> tuple[list[Tensor], list[Tensor]] | None:
+        """The dense or 1x1 weights and the depthwise ones; None if an arm is not as it was built."""
+        weights, depthwise = [], []
+        for arm, rate in zip(self.arms, RATES, strict=True):
+            if self.separable:
+                if not is_plain(arm, nn.Sequential) or len(arm) != 2:
+                    return None
+                spatial, arm = arm
+                if not _is_arm(spatial, rate):
+                    return None
+                depthwise.append(spatial.weight)
+            if not _is_arm(arm, 1 if self.separable else rate):
+                return None
+            weights.append(arm.weight)
+        return weights, depthwise
+
+
+def _is_arm(conv: nn.Module, rate: int) -> bool:
+    return is_plain_conv(conv) and conv.dilation == (rate, rate) and conv.bias is None
 
 
 def _arm(in_channels: int, out_channels: int, rate: int, separable: bool) -> nn.Module:

@@ -1,9 +1,60 @@
 """The small layers that ESPNet and DB-ASPP are made of."""
 
-import torch
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 
+from mbaops.nn.dense_conv import stock_type
+from mbaops.nn.norm_act import fuses, is_plain, norm_act, tail_of
+from mbaops.ops.channels_last import runs_fused
+from mbaops.ops.narrow_conv import narrow_conv2d, output_size
+from mbaops.reference.norm_act import NormAct, concatenate
+
 NORM_EPS = 1e-3
+
+_CONVS = (nn.Conv2d, nn.ConvTranspose2d)
+
+
+def to_planar(x: Tensor) -> Tensor:
+    """`x` in NCHW, where narrow layers waste no SIMD lanes. The reference path keeps its layout."""
+    return x.contiguous() if runs_fused(x) else x
+
+
+def is_plain_conv(conv: nn.Module) -> bool:
+    """Whether `conv` is a stock, zero-padded convolution without hooks, which a kernel may replace."""
+    return stock_type(conv) in _CONVS and is_plain(conv, type(conv)) and conv.padding_mode == "zeros"
+
+
+def _is_narrow(conv: nn.Conv2d | nn.ConvTranspose2d) -> bool:
+    kernel, stride, padding = conv.kernel_size, conv.stride, conv.padding
+    square = kernel[0] == kernel[1] and stride[0] == stride[1] and padding[0] == padding[1]
+    return square and conv.groups == 1 and conv.dilation == (1, 1) and not any(conv.output_padding)
+
+
+def convolve(
+    conv: nn.Conv2d | nn.ConvTranspose2d,
+    parts: Sequence[Tensor],
+    norm: nn.Module | None = None,
+    act: nn.Module | None = None,
+    size: Sequence[int] | None = None,
+) -> Tensor:
+    """`act(norm(conv(cat(parts, dim=1))))`, fused as far as the modules allow.
+
+    `size` crops the convolution's result at the bottom and right.
+    """
+    plain = is_plain_conv(conv) and _is_narrow(conv) and parts[0].dim() == 4
+    if not plain or (norm is not None and conv.bias is not None):
+        x = conv(concatenate(parts))
+        return norm_act(x if size is None else x[:, :, : size[0], : size[1]], norm, act)
+    stride, padding, bias = conv.stride[0], int(conv.padding[0]), conv.bias
+    fused, tail = fuses(norm, act), None
+    if fused and (norm is not None or act is not None):
+        pixels = size or output_size(parts[0], conv.kernel_size[0], stride, padding, conv.transposed)
+        tail = tail_of(norm, act, (parts[0].shape[0], conv.out_channels, *pixels))
+    if bias is not None:
+        tail = (tail or NormAct())._replace(bias=bias)
+    x = narrow_conv2d(parts, conv.weight, stride, padding, conv.transposed, size, tail)
+    return x if fused else norm_act(x, norm, act)
 
 
 class NormPReLU(nn.Module):
@@ -15,7 +66,7 @@ class NormPReLU(nn.Module):
         self.act = nn.PReLU(channels)
 
     def forward(self, *parts: Tensor) -> Tensor:
-        return self.act(self.norm(torch.cat(parts, 1)))
+        return norm_act(parts, self.norm, self.act)
 
 
 class ConvPReLU(nn.Module):
@@ -27,9 +78,6 @@ class ConvPReLU(nn.Module):
         self.norm = nn.BatchNorm2d(conv.out_channels, eps=NORM_EPS) if norm else None
         self.act = nn.PReLU(conv.out_channels)
 
-    def forward(self, *parts: Tensor, size: tuple[int, int] | None = None) -> Tensor:
+    def forward(self, *parts: Tensor, size: Sequence[int] | None = None) -> Tensor:
         """`size` crops the convolution's result at the bottom and right."""
-        x = self.conv(torch.cat(parts, 1))
-        if size is not None:
-            x = x[:, :, : size[0], : size[1]]
-        return self.act(x if self.norm is None else self.norm(x))
+        return convolve(self.conv, parts, self.norm, self.act, size)

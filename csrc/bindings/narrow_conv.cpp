@@ -1,0 +1,79 @@
+#include "core/narrow_conv.h"
+
+#include <numeric>
+
+#include "bindings/parameter.h"
+
+namespace mbaops::bindings {
+namespace {
+
+int64_t total(const Shape& channels) {
+  return std::accumulate(channels.begin(), channels.end(), int64_t{0});
+}
+
+Maps inputs(Call& call, const std::vector<Tensor>& parts, int64_t batch) {
+  const auto [n, c, h, w] = call.nchw(first_part(parts));
+  Maps maps{h, w, {}, {}};
+  for (const Tensor& part : parts) {
+    call.check(part.numel() > 0, "a map is empty");
+    maps.channels.push_back(std::get<1>(call.nchw(part)));
+    maps.data.push_back(
+        const_cast<void*>(call.input("a map", part, {batch, maps.channels.back(), h, w})));
+  }
+  return maps;
+}
+
+// `geometry` is the kernel size, stride and padding.
+NarrowConv problem_of(Call& call, const Tensor& first, const Shape& geometry) {
+  call.check(geometry.size() == 3 && geometry[0] <= 3 && (geometry[1] == 1 || geometry[1] == 2) &&
+                 geometry[2] >= 0 && geometry[2] < geometry[0],
+             "the kernel size, stride or padding is out of range");
+  return {call.dtype(), std::get<0>(call.nchw(first)), geometry[0], geometry[1], geometry[2], {}, {}};
+}
+
+Shape weight_shape(const NarrowConv& p) {
+  return {total(p.coarse.channels), total(p.fine.channels), p.kernel, p.kernel};
+}
+
+// Returns a map of `size` for each of `channels`.
+std::vector<Tensor> narrow_conv_forward(const std::vector<Tensor>& parts, const Tensor& filter,
+                                        const Shape& geometry, bool transposed, const Shape& size,
+                                        const Shape& channels, const OptionalTensor& mean,
+                                        const OptionalTensor& variance,
+                                        const OptionalTensor& weight, const OptionalTensor& bias,
+                                        const OptionalTensor& slope, double eps,
+                                        int64_t activation) {
+  Call call("narrow_conv2d", first_part(parts));
+  NarrowConv p = problem_of(call, parts[0], geometry);
+  (transposed ? p.coarse : p.fine) = inputs(call, parts, p.batch);
+  call.check(size.size() == 2 && size[0] > 0 && size[1] > 0 && !channels.empty(),
+             "the output is empty");
+  Maps& target = (transposed ? p.fine : p.coarse) = {size[0], size[1], channels, {}};
+  std::vector<Tensor> outs;
+  for (int64_t count : channels) {
+    call.check(count > 0, "an output is empty");
+    target.data.push_back(data_of(outs.emplace_back(call.output({p.batch, count, size[0], size[1]}))));
+  }
+  mbaops::narrow_conv_forward(
+      p, transposed, parameter(call, "the filter", filter, weight_shape(p)),
+      channel_transform(call, total(channels), mean, variance, weight, bias, slope, eps, activation),
+      call);
+  return outs;
+}
+
+Tensor narrow_conv_weight_gradient(const std::vector<Tensor>& fine,
+                                   const std::vector<Tensor>& coarse, const Shape& geometry) {
+  Call call("narrow_conv2d", first_part(fine));
+  NarrowConv p = problem_of(call, fine[0], geometry);
+  p.fine = inputs(call, fine, p.batch);
+  p.coarse = inputs(call, coarse, p.batch);
+  Tensor grad = call.output(weight_shape(p), Layout::planar, accumulator(p.dtype));
+  mbaops::narrow_conv_weight_gradient(p, data_of(grad), call);
+  return grad;
+}
+
+MBAOPS_KERNEL(narrow_conv_forward);
+MBAOPS_KERNEL(narrow_conv_weight_gradient);
+
+}  // namespace
+}  // namespace mbaops::bindings

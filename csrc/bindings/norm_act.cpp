@@ -1,0 +1,110 @@
+#include "core/norm_act.h"
+
+#include "bindings/parameter.h"
+
+namespace mbaops::bindings {
+namespace {
+
+// The maps that both passes concatenate, checked. The kernel runs once for each.
+struct Parts {
+  Parts(Call& call, const std::vector<Tensor>& parts, const OptionalTensor& residual_map,
+        bool channels_last, bool batch_statistics) {
+    const auto [n, c, h, w] = call.nchw(parts[0]);
+    const Layout layout = layout_of(channels_last);
+    out = {n, 0, h, w};
+    for (const Tensor& part : parts) {
+      call.check(part.numel() > 0, "a map is empty");
+      const int64_t channels = std::get<1>(call.nchw(part));
+      data.push_back(call.input("a map", part, {n, channels, h, w}, layout));
+      starts.push_back(out[1]);
+      out[1] += channels;
+    }
+    starts.push_back(out[1]);
+    call.check(!residual_map || parts.size() == 1, "a residual needs a single map");
+    residual = call.input("residual", residual_map, out, layout);
+    whole = {call.dtype(), layout, n, out[1], h * w, out[1], batch_statistics};
+  }
+
+  NormAct problem(size_t i) const {
+    NormAct part = whole;
+    part.channels = starts[i + 1] - starts[i];
+    return part;
+  }
+  // Where part i starts in the concatenated map, in bytes.
+  int64_t map_offset(size_t i) const {
+    return starts[i] * (whole.layout == Layout::planar ? whole.pixels : 1) * bytes_of(whole.dtype);
+  }
+  // Part i's entries of a per-channel output; null where that is not wanted.
+  void* entries(const Tensor& vector, size_t i) const {
+    char* first = static_cast<char*>(data_of(vector));
+    return first ? first + starts[i] * bytes_of(accumulator(whole.dtype)) : nullptr;
+  }
+
+  NormAct whole;
+  Shape out, starts;
+  std::vector<const void*> data;
+  const void* residual;
+};
+
+std::tuple<Tensor, Tensor, Tensor> norm_act_forward(
+    const std::vector<Tensor>& maps, const OptionalTensor& residual, const OptionalTensor& mean,
+    const OptionalTensor& variance, const OptionalTensor& weight, const OptionalTensor& bias,
+    const OptionalTensor& slope, double eps, int64_t activation, bool batch_statistics,
+    bool channels_last) {
+  Call call("norm_act", first_part(maps));
+  const Parts parts(call, maps, residual, channels_last, batch_statistics);
+  const int64_t channels = parts.out[1];
+  const ChannelTransform transform =
+      channel_transform(call, channels, mean, variance, weight, bias, slope, eps, activation);
+  Tensor out = call.output(parts.out, parts.whole.layout);
+  const DType wide = accumulator(call.dtype());
+  Tensor batch_mean = call.output_if(batch_statistics, {channels}, Layout::planar, wide);
+  Tensor batch_variance = call.output_if(batch_statistics, {channels}, Layout::planar, wide);
+  for (size_t i = 0; i < maps.size(); ++i) {
+    mbaops::norm_act_forward(parts.problem(i),
+                             {parts.data[i], parts.residual, transform.from(parts.starts[i]),
+                              static_cast<char*>(data_of(out)) + parts.map_offset(i),
+                              parts.entries(batch_mean, i), parts.entries(batch_variance, i)},
+                             call);
+  }
+  return {out, batch_mean, batch_variance};
+}
+
+// Returns the gradients of the weight, bias, slope and residual, then those of the maps.
+std::vector<Tensor> norm_act_backward(const Tensor& grad_out, const std::vector<Tensor>& maps,
+                                      const OptionalTensor& residual, const OptionalTensor& mean,
+                                      const OptionalTensor& variance, const OptionalTensor& weight,
+                                      const OptionalTensor& bias, const OptionalTensor& slope,
+                                      double eps, int64_t activation, bool batch_statistics,
+                                      bool channels_last, bool want_parameters) {
+  Call call("norm_act", first_part(maps));
+  const Parts parts(call, maps, residual, channels_last, batch_statistics);
+  const int64_t channels = parts.out[1];
+  const Layout layout = parts.whole.layout;
+  call.check(mean || !batch_statistics, "the batch's statistics are missing");
+  const ChannelTransform transform =
+      channel_transform(call, channels, mean, variance, weight, bias, slope, eps, activation);
+  const auto* grad =
+      static_cast<const char*>(call.input("the gradient", grad_out, parts.out, layout));
+  std::vector<Tensor> grads;
+  for (int i = 0; i < 3; ++i) {
+    grads.push_back(call.output_if(want_parameters, {channels}, layout, accumulator(call.dtype())));
+  }
+  grads.push_back(call.output_if(residual.has_value(), parts.out, layout));
+  for (size_t i = 0; i < maps.size(); ++i) {
+    grads.push_back(call.output(shape_of(maps[i]), layout));
+    mbaops::norm_act_backward(
+        parts.problem(i),
+        {grad + parts.map_offset(i), parts.data[i], parts.residual, transform.from(parts.starts[i]),
+         data_of(grads.back()), data_of(grads[3]), parts.entries(grads[0], i),
+         parts.entries(grads[1], i), parts.entries(grads[2], i)},
+        call);
+  }
+  return grads;
+}
+
+MBAOPS_KERNEL(norm_act_forward);
+MBAOPS_KERNEL(norm_act_backward);
+
+}  // namespace
+}  // namespace mbaops::bindings

@@ -1,0 +1,55 @@
+// The pyramid of an ESP block. Arm a = 0..4 reads the reduced map with a 3x3 window of dilation 2^a,
+// zeros outside:
+//   dense:      arm[a] = conv3x3(reduced, weights[a])
+//   separable:  arm[a] = conv1x1(depthwise3x3(reduced, depthwise[a]), weights[a])
+//   out = transform(cat(arm0, arm1, arm1 + arm2, arm1 + arm2 + arm3, arm1 + ... + arm4) + residual)
+#pragma once
+
+#include "core/parameter.h"
+
+namespace mbaops {
+
+constexpr int kEspArms = 5;
+
+// Maps are dense NCHW, have `dtype`, and are aligned only to their element size. The reduced map and
+// arms 1 to 4 have `channels`; arm 0 has `first_channels`. No extent is zero.
+struct EspPyramid {
+  DType dtype;
+  int64_t batch, channels, first_channels, height, width;
+  bool separable;
+  // Dense (arm_channels(a), channels, 3, 3), or (arm_channels(a), channels) where separable.
+  Parameter weights[kEspArms];
+  // Dense (channels, 3, 3) where separable, else absent.
+  Parameter depthwise[kEspArms];
+
+  MBAOPS_HOST_DEVICE int64_t arm_channels(int arm) const { return arm ? channels : first_channels; }
+  // The output channel at which an arm's slice starts.
+  MBAOPS_HOST_DEVICE int64_t arm_start(int arm) const {
+    return arm ? first_channels + (arm - 1) * channels : 0;
+  }
+  MBAOPS_HOST_DEVICE int64_t out_channels() const { return arm_start(kEspArms); }
+};
+
+// The activation is none or prelu. In training the transform is empty, and norm_act follows.
+struct EspPyramidForward {
+  const void* reduced;
+  const void* residual;  // shaped like out; may be null
+  ChannelTransform transform;
+  void* out;
+};
+
+// grad_out is the gradient before the transform, and so that of the residual too. Every gradient is
+// written; those of the weights have accumulator(dtype). grad_depthwise is null unless separable.
+struct EspPyramidBackward {
+  const void* grad_out;
+  const void* reduced;
+  void* grad_reduced;
+  void* grad_weights[kEspArms];
+  void* grad_depthwise[kEspArms];
+};
+
+void esp_pyramid_forward(const EspPyramid& problem, const EspPyramidForward& data, Device& device);
+void esp_pyramid_backward(const EspPyramid& problem, const EspPyramidBackward& data,
+                          Device& device);
+
+}  // namespace mbaops

@@ -1,0 +1,36 @@
+// A dense convolution for few channels, between a fine map and a coarse one:
+//   coarse[n,o,y,x] = sum_cij weight[o,c,i,j] * fine[n,c, y*stride + i - padding, x*stride + j - padding]
+// with zeros outside the fine map; its transpose; and its weight gradient. The transpose is both the
+// input gradient and ConvTranspose2d. Only the CPU has this op: on a GPU cuDNN does the work.
+#pragma once
+
+#include <vector>
+
+#include "core/parameter.h"
+
+namespace mbaops {
+
+// The concatenation over channels of dense NCHW maps, which is never built.
+struct Maps {
+  int64_t height, width;
+  std::vector<int64_t> channels;
+  std::vector<void*> data;
+};
+
+// Maps have `dtype`, and are aligned only to their element size. The kernel is at most 3, the stride
+// 1 or 2, and the padding below the kernel. No extent is zero; the two maps may have any sizes.
+struct NarrowConv {
+  DType dtype;
+  int64_t batch, kernel, stride, padding;
+  Maps fine, coarse;
+};
+
+// The weight is dense (coarse channels, fine channels, kernel, kernel). The transform, whose
+// activation is none or prelu, applies to the map that is written: `fine` if transposed.
+void narrow_conv_forward(const NarrowConv& problem, bool transposed, Parameter weight,
+                         const ChannelTransform& transform, Device& device);
+
+// Reads both maps, one of them a gradient. grad_weight has accumulator(dtype).
+void narrow_conv_weight_gradient(const NarrowConv& problem, void* grad_weight, Device& device);
+
+}  // namespace mbaops

@@ -1,0 +1,49 @@
+// BatchNorm, an optional residual and an activation:
+//   out = act((x - mean[c]) / sqrt(variance[c] + eps) * weight[c] + bias[c] + residual)
+#pragma once
+
+#include "core/parameter.h"
+
+namespace mbaops {
+
+// x, the residual and their gradients are dense (batch, channels, pixels) maps in `layout`. `out` and
+// its gradient point at `channels` consecutive channels of such a map with `out_channels`, which
+// fuses a concat. Maps have `dtype`, and are aligned only to their element size. No extent is zero.
+struct NormAct {
+  DType dtype;
+  Layout layout;
+  int64_t batch, channels, pixels, out_channels;
+  // Whether mean and variance are those of x, and so depend on it.
+  bool batch_statistics;
+};
+
+// With batch_statistics the kernel writes the mean and the biased variance, in accumulator(dtype),
+// and uses them in place of the transform's. Otherwise both pointers are null.
+struct NormActForward {
+  const void* x;
+  const void* residual;  // may be null
+  ChannelTransform transform;
+  void* out;
+  void* batch_mean;
+  void* batch_variance;
+};
+
+// The transform holds the statistics that the forward pass used. The gradients of the weight, bias
+// and slope have accumulator(dtype), and are null all together or written all three, even where the
+// transform lacks the array (grad_slope is then zero).
+struct NormActBackward {
+  const void* grad_out;
+  const void* x;
+  const void* residual;  // may be null
+  ChannelTransform transform;
+  void* grad_x;
+  void* grad_residual;  // may be null
+  void* grad_weight;
+  void* grad_bias;
+  void* grad_slope;
+};
+
+void norm_act_forward(const NormAct& problem, const NormActForward& data, Device& device);
+void norm_act_backward(const NormAct& problem, const NormActBackward& data, Device& device);
+
+}  // namespace mbaops

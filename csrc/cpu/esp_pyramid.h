@@ -1,0 +1,201 @@
+// What the ESP pyramid's two passes share: zero-padded copies of maps, their tiles, and the arms' taps.
+#pragma once
+
+#include "core/esp_pyramid.h"
+#include "cpu/pixel_tile.h"
+
+namespace mbaops::cpu::narrow {
+
+constexpr int64_t rate_of(int arm) { return int64_t{1} << arm; }
+
+// A tile, and the map's row under each of its vectors.
+struct RowTile : Tile {
+  int64_t image;
+  int64_t rows[kCapacity];
+
+  // The tap rows [first, end) of which some vector of the group at v finds inside the map.
+  std::pair<int, int> tap_rows(int v, int64_t rate, int64_t height) const {
+    return {rows[std::min(v + kGroup, count) - 1] < rate, 2 + (rows[v] + rate < height)};
+  }
+};
+
+// The layout of padded channels. Zeros as wide as the largest dilation follow each row and so
+// precede the next. Tap rows outside the map are skipped, so the only zero rows needed between
+// channels are those that the other vectors of a group reach into.
+template <class A>
+struct Padding {
+  static constexpr int64_t L = kLanes<A>, kHalo = rate_of(kEspArms - 1);
+
+  Padding(const EspPyramid& p, int64_t tile_pixels)
+      : batch(p.batch),
+        height(p.height),
+        width(p.width),
+        row_vectors(ceil_div(width, L)),
+        pitch(row_vectors * L + kHalo),
+        lead((kGroup - 1) * pitch + kHalo),
+        plane(spread<A>(lead + height * pitch)) {
+    const int64_t most = std::min<int64_t>(tile_pixels / L, Tile::kCapacity);
+    image_tiles = ceil_div(height * row_vectors, most);
+    tile_vectors = round_up(ceil_div(height * row_vectors, image_tiles), kGroup);
+    image_tiles = ceil_div(height * row_vectors, tile_vectors);
+    stride = spread<A>(tile_vectors * L);
+  }
+
+  int64_t tiles() const { return batch * image_tiles; }
+  int64_t area() const { return height * width; }
+
+  // Returns the first pixel of `planes` padded channels. `put` or `pad` must fill each.
+  A* allocate(Device& device, int64_t planes) const {
+    A* data = device.scratch_array<A>(planes * plane + lead);
+    std::fill_n(data, lead, A{});
+    return data + lead;
+  }
+
+  // Writes a tile of a padded channel, and the zeros that follow its rows. The tile's lanes beyond
+  // the map must be zero.
+  void put(const RowTile& tile, const A* row, A* channel) const {
+    const int64_t last_column = (row_vectors - 1) * L, step = pitch;
+    const int count = tile.count;
+    for (int v = 0; v < count; ++v) {
+      const int64_t position = tile.positions[v];
+      store(channel + position, load(row + v * L));
+      if (position == tile.rows[v] * step + last_column) clear(channel + position + L, kHalo);
+    }
+    const int64_t end = height * step;
+    if (tile.positions[count - 1] + L + kHalo == end) clear(channel + end, plane - end);
+  }
+
+  static MBAOPS_INLINE void clear(A* values, int64_t count) {
+    for (int64_t i = 0; i < count; i += L) store(values + i, Vec<A>{});
+  }
+
+  // channel = a dense plane + the padded channel `base`, which may be null.
+  template <class T>
+  void pad(const T* dense, const A* base, A* channel) const {
+    const int64_t columns = width, step = pitch;
+    for (int64_t row = 0, end = height * step; row < end; row += step, dense += columns) {
+      for (int64_t x = 0; x < columns; x += L) {
+        const Vec<A> value = load(dense + x, columns - x);
+        store(channel + row + x, base ? value + load(base + row + x) : value);
+      }
+      clear(channel + row + step - kHalo, kHalo);
+    }
+    clear(channel + height * step, plane - height * step);
+  }
+
+  // A padded copy of the reduced map.
+  const A* pad_reduced(const EspPyramid& p, const void* reduced, Device& device) const {
+    const int64_t planes = batch * p.channels;
+    A* padded = allocate(device, planes);
+    with_storage<A>(p.dtype, [&]<class T>(T) {
+      parallel(device, planes, planes * area(), [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; ++i) {
+          pad(static_cast<const T*>(reduced) + i * area(), nullptr, padded + i * plane);
+        }
+      });
+    });
+    return padded;
+  }
+
+  // A tile is a run of an image's vectors, in row order.
+  void list(int64_t task, RowTile& tile) const {
+    const int64_t first = task % image_tiles * tile_vectors;
+    tile.image = task / image_tiles;
+    tile.count = 0;
+    for (int64_t y = first / row_vectors, x = first % row_vectors * L;
+         y < height && tile.count < tile_vectors;) {
+      tile.rows[tile.count] = y;
+      tile.add(y * pitch + x, y * width + x, std::min(L, width - x));
+      if ((x += L) >= width) x = 0, ++y;
+    }
+    tile.close();
+  }
+
+  // Where a dense arm reads `channels` padded channels: by tap row, then channel, then tap column.
+  std::vector<int64_t> tap_offsets(int64_t channels, int64_t rate) const {
+    std::vector<int64_t> offsets;
+    offsets.reserve(9 * channels);
+    for (int64_t i = -1; i <= 1; ++i) {
+      for (int64_t c = 0; c < channels; ++c) {
+        for (int64_t j = -1; j <= 1; ++j) offsets.push_back(c * plane + (i * pitch + j) * rate);
+      }
+    }
+    return offsets;
+  }
+
+  int64_t batch, height, width, row_vectors, pitch, lead, plane;
+  int64_t tile_vectors, image_tiles;
+  int64_t stride;  // between the channels of a tile in cache
+};
+
+// 0, step, 2 * step, ...
+inline std::vector<int64_t> multiples(int64_t count, int64_t step) {
+  std::vector<int64_t> values(count);
+  for (int64_t i = 0; i < count; ++i) values[i] = i * step;
+  return values;
+}
+
+// The positions of a tile's 3x3 windows in a padded channel. A row outside the map is a row of zeros.
+template <class A>
+class Windows {
+ public:
+  Windows(const Padding<A>& padding, const RowTile& tile, int64_t rate) : rate_(rate) {
+    for (int v = 0; v < tile.count; ++v) {
+      for (int i = 0; i < 3; ++i) {
+        const int64_t down = (i - 1) * rate, y = tile.rows[v] + down;
+        const bool inside = y >= 0 && y < padding.height;
+        rows_[v][i] = inside ? tile.positions[v] + down * padding.pitch : -padding.pitch;
+      }
+    }
+  }
+
+  // Calls f(v, the nine vectors of its window) for the first `count` vectors.
+  template <class F>
+  MBAOPS_INLINE void for_each(const A* channel, int count, const F& f) const {
+    const A* columns[3] = {channel - rate_, channel, channel + rate_};
+    for (int v = 0; v < count; ++v) {
+      const int64_t rows[3] = {rows_[v][0], rows_[v][1], rows_[v][2]};
+      f(v, [&](int tap) MBAOPS_LAMBDA { return load(columns[tap % 3] + rows[tap / 3]); });
+    }
+  }
+
+ private:
+  int64_t rate_, rows_[Tile::kCapacity][3];
+};
+
+// out[c] = the depthwise 3x3 of padded channel c on a tile, for c < channels.
+template <class A>
+void depthwise_tile(const Padding<A>& padding, const RowTile& tile, int64_t rate, const A* padded,
+                    const A* weights, int64_t channels, A* out) {
+  const Windows<A> windows(padding, tile, rate);
+  const int64_t plane = padding.plane, stride = padding.stride;
+  for (int64_t c = 0; c < channels; ++c, weights += 9, padded += plane, out += stride) {
+    Vec<A> w[9];
+    MBAOPS_UNROLL
+    for (int tap = 0; tap < 9; ++tap) w[tap] = splat(weights[tap]);
+    windows.for_each(padded, tile.count, [&](int v, const auto& x) MBAOPS_LAMBDA {
+      const Vec<A> even = w[0] * x(0) + w[2] * x(2) + w[4] * x(4) + w[6] * x(6) + w[8] * x(8);
+      const Vec<A> odd = w[1] * x(1) + w[3] * x(3) + w[5] * x(5) + w[7] * x(7);
+      store(out + v * kLanes<A>, even + odd);
+    });
+    for (int v = tile.count; v % kGroup; ++v) store(out + v * kLanes<A>, Vec<A>{});
+  }
+}
+
+// A dense arm's (rows, channels, 3, 3) weights as the matrix that goes with tap_offsets. Transposed,
+// its rows are the input channels and its taps are mirrored. It covers tap rows [first, end).
+inline WeightView dense_view(int64_t rows, int64_t channels, bool transposed, int first = 0,
+                             int end = 3) {
+  WeightView view{transposed ? channels : rows, transposed ? 9 : 9 * channels, {}};
+  view.columns.reserve(9 * std::max(rows, channels));
+  for (int64_t i = first; i < end; ++i) {
+    for (int64_t k = 0; k < (transposed ? rows : channels); ++k) {
+      for (int64_t tap = 3 * i; tap < 3 * i + 3; ++tap) {
+        view.columns.push_back(transposed ? 9 * channels * k + 8 - tap : 9 * k + tap);
+      }
+    }
+  }
+  return view;
+}
+
+}  // namespace mbaops::cpu::narrow

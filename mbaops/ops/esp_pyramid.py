@@ -1,0 +1,157 @@
+"""The ESP pyramid: five dilated arms, running sums, concat, residual, norm and activation."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mbaops.ops import dispatch, norm_act
+from mbaops.ops.channels_last import in_layout_of
+from mbaops.ops.checks import check_map, check_operand
+from mbaops.ops.narrow_conv import fuses_tail
+from mbaops.reference.esp_pyramid import RATES
+from mbaops.reference.esp_pyramid import esp_pyramid as _reference
+from mbaops.reference.norm_act import NormAct
+
+_OP = "esp_pyramid"
+_ARMS = len(RATES)
+
+
+def _output_shape(x: Tensor, weights: Sequence[Tensor]) -> tuple[int, int, int, int]:
+    n, channels, h, w = x.shape
+    return n, weights[0].shape[0] + (_ARMS - 1) * channels, h, w
+
+
+def _fake_backward(grad: Tensor, x: Tensor, weights: list[Tensor]) -> list[Tensor]:
+    dtype = dispatch.accumulator(x.dtype)
+    return [x.new_empty(x.shape), *(x.new_empty(weight.shape, dtype=dtype) for weight in weights)]
+
+
+def _flops(x: Sequence[int], weights: Sequence[Sequence[int]]) -> int:
+    return 2 * x[0] * x[2] * x[3] * sum(math.prod(weight) for weight in weights)
+
+
+# `weights` holds the five dense or pointwise weights, then the depthwise ones if there are any.
+_forward = dispatch.define(
+    f"esp_pyramid_forward(Tensor x, Tensor[] weights, Tensor? residual, {norm_act.TAIL_SCHEMA})"
+    " -> Tensor",
+    lambda x, weights, *_: x.new_empty(_output_shape(x, weights)),
+    lambda x, weights, *_, out_shape: _flops(x, weights),
+)
+_backward = dispatch.define(
+    "esp_pyramid_backward(Tensor grad, Tensor x, Tensor[] weights) -> Tensor[]",
+    _fake_backward,
+    lambda grad, x, weights, out_shape: 2 * _flops(x, weights),
+)
+
+
+class _Pyramid(torch.autograd.Function):
+    """Separable arms are cheap, so their sum is computed again in backward instead of kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        settings: tuple[float, int, bool],
+        mean: Tensor | None,
+        variance: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        slope: Tensor | None,
+        residual: Tensor | None,
+        x: Tensor,
+        *weights: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        merged = _forward(x, list(weights), residual, *norm_act.NO_TAIL)
+        out, batch_mean, batch_variance = norm_act.raw_forward(
+            [merged], None, mean, variance, weight, bias, slope, *settings, False
+        )
+        if settings[2]:
+            mean, variance = batch_mean, batch_variance
+        kept = merged if len(weights) == _ARMS else None
+        ctx.save_for_backward(mean, variance, weight, bias, slope, residual, x, *weights, kept)
+        ctx.settings = settings
+        ctx.mark_non_differentiable(batch_mean, batch_variance)
+        return out, batch_mean, batch_variance
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        *saved, merged = ctx.saved_tensors
+        wanted = ctx.needs_input_grad[3:]
+        if torch.is_grad_enabled():
+
+            def pyramid(*inputs: Any) -> Tensor:
+                residual, x, *weights = inputs[5:]
+                tail = norm_act.saved_tail(inputs, ctx.settings)
+                return _reference(x, weights[:_ARMS], weights[_ARMS:], residual, tail)
+
+            return None, *dispatch.reference_gradients(pyramid, saved, grad)
+        residual, x, *weights = saved[5:]
+        if merged is None:
+            merged = _forward(x, weights, residual, *norm_act.NO_TAIL)
+        *tail_grads, _, grad_merged = norm_act.raw_backward(
+            grad, [merged], None, *saved[:5], *ctx.settings, False, any(wanted[:3])
+        )
+        del merged
+        grads = [*tail_grads, grad_merged, *_backward(grad_merged, x, weights)]
+        return None, None, None, *(g if w else None for g, w in zip(grads, wanted, strict=True))
+
+
+def _check_weights(x: Tensor, weights: Sequence[Tensor], depthwise: Sequence[Tensor]) -> None:
+    for name, given, counts in ("weights", weights, (_ARMS,)), ("depthwise", depthwise, (0, _ARMS)):
+        if not isinstance(given, (list, tuple)):
+            raise TypeError(f"{_OP}: {name} must be a list of tensors, got {type(given).__name__}")
+        if len(given) not in counts:
+            raise ValueError(f"{_OP}: {name} must hold {_ARMS} tensors, got {len(given)}")
+    channels, side = x.shape[1], 1 if depthwise else 3
+    dtypes = (x.dtype, dispatch.accumulator(x.dtype))
+    for i, weight in enumerate(weights):
+        shape = (channels if i else "first", channels, side, side)
+        check_operand(_OP, f"weights[{i}]", weight, shape, x, dtypes)
+    for i, weight in enumerate(depthwise):
+        check_operand(_OP, f"depthwise[{i}]", weight, (channels, 1, 3, 3), x, dtypes)
+    if weights[0].numel() == 0:
+        raise ValueError(f"{_OP}: weights[0] must not be empty, got {tuple(weights[0].shape)}")
+
+
+def esp_pyramid(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    depthwise: Sequence[Tensor] = (),
+    residual: Tensor | None = None,
+    tail: NormAct | None = None,
+) -> Tensor:
+    """``tail(cat([a1, a2, a2+a4, a2+a4+a8, a2+a4+a8+a16]) + residual)``.
+
+    Arm ``ad`` is a 3x3 convolution of x with dilation d and zero padding. The kernels work in NCHW.
+
+    Args:
+        x: (N, C, H, W). The output keeps its memory format.
+        weights: five of (C, C, 3, 3), or of (C, C, 1, 1) after ``depthwise``; in x's dtype or in
+            float32. The first may have any number of outputs.
+        depthwise: five of (C, 1, 3, 3), which make the arms separable.
+        residual: shaped like the output.
+        tail: a norm and an activation, as in ``norm_act``.
+    """
+    x, residual = dispatch.autocast(x, residual)
+    check_map(_OP, "x", x)
+    _check_weights(x, weights, depthwise)
+    shape = _output_shape(x, weights)
+    if residual is not None:
+        check_operand(_OP, "residual", residual, shape, x)
+    if tail is not None:
+        norm_act.check_tail(_OP, tail, shape, x)
+
+    if not dispatch.runs_native("esp_pyramid_forward", x):
+        out = _reference(x, weights, depthwise, residual)
+        return out if tail is None else norm_act.norm_act(out, tail)
+    tail, weights = tail or NormAct(), [*weights, *depthwise]
+    if dispatch.needs_grad(x, residual, *weights, *tail[2:5]):
+        out, *statistics = _Pyramid.apply(*norm_act.function_arguments(tail), residual, x, *weights)
+        norm_act.update_running(tail, out, *statistics)
+    elif fuses_tail(tail):
+        out = _forward(x, weights, residual, *tail[:7])
+    else:
+        out = norm_act.norm_act(_forward(x, weights, residual, *norm_act.NO_TAIL), tail)
+    return in_layout_of(x, out)

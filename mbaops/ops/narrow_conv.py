@@ -1,0 +1,172 @@
+"""Dense convolution for few channels, in NCHW, over several maps without their concat."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mbaops.ops import dispatch
+from mbaops.ops.channels_last import in_layout_of
+from mbaops.ops.checks import check_int, check_operand, check_pair
+from mbaops.ops.norm_act import NO_TAIL, TAIL_SCHEMA, check_parts, check_tail, norm_act
+from mbaops.reference.activation import NONE, PRELU
+from mbaops.reference.narrow_conv import narrow_conv2d as _reference
+from mbaops.reference.norm_act import NormAct
+
+_OP = "narrow_conv2d"
+
+
+def _fake_forward(
+    parts: list[Tensor],
+    weight: Tensor,
+    geometry: Sequence[int],
+    transposed: bool,
+    size: Sequence[int],
+    channels: Sequence[int],
+    *tail: Any,
+) -> list[Tensor]:
+    return [parts[0].new_empty((parts[0].shape[0], count, *size)) for count in channels]
+
+
+def _fake_weight_gradient(fine: list[Tensor], coarse: list[Tensor], geometry: Any) -> Tensor:
+    channels = (sum(part.shape[1] for part in parts) for parts in (coarse, fine))
+    dtype = dispatch.accumulator(fine[0].dtype)
+    return fine[0].new_empty((*channels, geometry[0], geometry[0]), dtype=dtype)
+
+
+def _flops(coarse: Sequence[int], weight: Sequence[int]) -> int:
+    return 2 * math.prod((coarse[0], *coarse[2:], *weight))
+
+
+# The geometry is the kernel size, stride and padding. The output is split into `channels`.
+_forward = dispatch.define(
+    "narrow_conv_forward(Tensor[] parts, Tensor filter, int[] geometry, bool transposed,"
+    f" SymInt[] size, SymInt[] channels, {TAIL_SCHEMA}) -> Tensor[]",
+    _fake_forward,
+    lambda parts, weight, _, transposed, *rest, out_shape: _flops(
+        (parts if transposed else out_shape)[0], weight
+    ),
+)
+_weight_gradient = dispatch.define(
+    "narrow_conv_weight_gradient(Tensor[] fine, Tensor[] coarse, int[] geometry) -> Tensor",
+    _fake_weight_gradient,
+    lambda fine, coarse, _, out_shape: _flops(coarse[0], out_shape),
+)
+
+
+class _NarrowConv(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        geometry: Sequence[int],
+        transposed: bool,
+        size: Sequence[int],
+        weight: Tensor,
+        *parts: Tensor,
+    ) -> Tensor:
+        ctx.save_for_backward(weight, *parts)
+        ctx.geometry, ctx.transposed = geometry, transposed
+        channels = [weight.shape[1 if transposed else 0]]
+        return _forward(list(parts), weight, geometry, transposed, size, channels, *NO_TAIL)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, *parts = saved = ctx.saved_tensors
+        geometry, transposed = ctx.geometry, ctx.transposed
+        if torch.is_grad_enabled():
+            grads = dispatch.reference_gradients(
+                lambda w, *x: _reference(x, w, geometry[1], geometry[2], transposed, grad.shape[2:]),
+                saved,
+                grad,
+            )
+            return None, None, None, *grads
+        want_weight, *want_parts = ctx.needs_input_grad[3:]
+        outs = [grad.contiguous()]
+        grad_weight, grad_parts = None, [None] * len(parts)
+        if want_weight:
+            fine, coarse = (outs, parts) if transposed else (parts, outs)
+            grad_weight = _weight_gradient(fine, coarse, geometry)
+        if any(want_parts):
+            size, channels = parts[0].shape[2:], [part.shape[1] for part in parts]
+            grad_parts = _forward(outs, weight, geometry, not transposed, size, channels, *NO_TAIL)
+        return None, None, None, grad_weight, *grad_parts
+
+
+def fuses_tail(tail: NormAct) -> bool:
+    """Whether a kernel can apply ``tail`` to each value as it writes it."""
+    return not tail.batch_statistics and tail.activation in (NONE, PRELU)
+
+
+def output_size(
+    x: Tensor, kernel: int, stride: int, padding: int, transposed: bool
+) -> tuple[int, int]:
+    """The height and width of a convolution's whole result."""
+    _, _, h, w = x.shape
+    reach = kernel - 2 * padding
+    if transposed:
+        return (h - 1) * stride + reach, (w - 1) * stride + reach
+    return (h - reach) // stride + 1, (w - reach) // stride + 1
+
+
+def narrow_conv2d(
+    x: Tensor | Sequence[Tensor],
+    weight: Tensor,
+    stride: int = 1,
+    padding: int = 0,
+    transposed: bool = False,
+    size: Sequence[int] | None = None,
+    tail: NormAct | None = None,
+) -> Tensor:
+    """``tail(F.conv2d(cat(x, dim=1), weight, None, stride, padding))``, or ``F.conv_transpose2d``.
+
+    The CPU kernel takes kernel sizes up to 3 and strides up to 2, and works in NCHW. Elsewhere the
+    convolution is stock, and only the tail is ours.
+
+    Args:
+        x: (N, C, H, W), or several such maps. The output keeps the memory format of the first.
+        weight: (out, C, k, k), or (C, out, k, k) if transposed; in x's dtype or in float32.
+        stride: one integer for both axes.
+        padding: likewise.
+        transposed: whether to run the transposed convolution.
+        size: crops the convolution's result at the bottom and right to this height and width.
+        tail: a norm, a bias and an activation, as in ``norm_act``.
+    """
+    maps = x if isinstance(x, (list, tuple)) else (x,)
+    parts = check_parts(_OP, dispatch.autocast(*maps) if maps else maps)
+    first, channels = parts[0], sum([part.shape[1] for part in parts])
+    shape = (channels, "out", "k", "k") if transposed else ("out", channels, "k", "k")
+    check_operand(_OP, "weight", weight, shape, first, (first.dtype, dispatch.accumulator(first.dtype)))
+    outs, kernel = weight.shape[1 if transposed else 0], weight.shape[2]
+    if weight.shape[3] != kernel or weight.numel() == 0:
+        raise ValueError(f"{_OP}: weight must be square and not empty, got {tuple(weight.shape)}")
+    stride, padding = check_int(_OP, "stride", stride, 1), check_int(_OP, "padding", padding, 0)
+
+    if not (
+        dispatch.runs_native("narrow_conv_forward", first)
+        and padding < kernel <= 3
+        and stride <= 2
+        and all([part.shape[1] for part in parts])
+    ):
+        out = _reference(parts, weight, stride, padding, transposed, size)
+        return out if tail is None else norm_act(out, tail)
+
+    whole = output_size(first, kernel, stride, padding, transposed)
+    if min(whole) < 1:
+        raise ValueError(
+            f"{_OP}: x, {tuple(first.shape[2:])} with padding {padding}, is too small for a kernel "
+            f"of size {kernel}"
+        )
+    if size is not None:
+        height, width = check_pair(_OP, "size", size, 1)
+        whole = min(height, whole[0]), min(width, whole[1])
+    geometry = (kernel, stride, padding)
+    if dispatch.needs_grad(weight, *parts):
+        out = _NarrowConv.apply(geometry, transposed, whole, weight, *parts)
+    elif tail is not None and fuses_tail(tail) and not dispatch.needs_grad(*tail[2:5]):
+        check_tail(_OP, tail, (first.shape[0], outs, *whole), first)
+        out, tail = _forward(parts, weight, geometry, transposed, whole, [outs], *tail[:7])[0], None
+    else:
+        out = _forward(parts, weight, geometry, transposed, whole, [outs], *NO_TAIL)[0]
+    return in_layout_of(first, out if tail is None else norm_act(out, tail))

@@ -1,0 +1,30 @@
+"""Adaptive max pooling to several grids in one pass over memory."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mbaops.ops import dispatch
+from mbaops.ops.checks import check_int, check_map
+from mbaops.reference.pyramid_max_pool import pyramid_max_pool as _reference
+
+_OP = "pyramid_max_pool"
+_LARGEST_GRID = 2**15 - 1
+
+_argmax = dispatch.define(
+    "pyramid_argmax(Tensor x, int[] bins) -> Tensor",
+    lambda x, bins: x.new_empty((*x.shape[:2], sum(b * b for b in bins)), dtype=torch.int64),
+)
+
+
+def pyramid_max_pool(x: Tensor, bins: Sequence[int]) -> list[Tensor]:
+    """``[F.adaptive_max_pool2d(x, b) for b in bins]``, for x of shape (N, C, H, W)."""
+    check_map(_OP, "x", x)
+    bins = [check_int(_OP, "bins", count, 1, _LARGEST_GRID) for count in bins]
+    # The stock kernel vectorises over channels where they are adjacent.
+    if not bins or not dispatch.runs_native("pyramid_argmax", x) or dispatch.is_channels_last(x):
+        return _reference(x, bins)
+    values = x.flatten(2).gather(2, _argmax(x.detach(), bins))
+    grids = values.split([count * count for count in bins], 2)
+    return [grid.unflatten(2, (b, b)).contiguous() for grid, b in zip(grids, bins, strict=True)]

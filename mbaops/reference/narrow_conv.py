@@ -1,0 +1,26 @@
+"""A dense convolution or its transpose over concatenated maps, then a norm and an activation."""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from mbaops.reference.norm_act import NormAct, concatenate, norm_act
+
+
+def narrow_conv2d(
+    x: Tensor | Sequence[Tensor],
+    weight: Tensor,
+    stride: int = 1,
+    padding: int = 0,
+    transposed: bool = False,
+    size: Sequence[int] | None = None,
+    tail: NormAct | None = None,
+) -> Tensor:
+    """``tail(conv(cat(x)))``. ``size`` crops the convolution's result at the bottom and right."""
+    x = concatenate(x)
+    convolve = F.conv_transpose2d if transposed else F.conv2d
+    out = convolve(x, weight.to(x.dtype), None, stride, padding)
+    if size is not None:
+        out = out[:, :, : size[0], : size[1]]
+    return out if tail is None else norm_act(out, tail)
