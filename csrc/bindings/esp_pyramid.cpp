@@ -39,12 +39,12 @@ Tensor esp_pyramid_forward(const Tensor& reduced, const std::vector<Tensor>& wei
   Call call("esp_pyramid", reduced);
   const Pyramid pyramid(call, reduced, weights);
   Tensor out = call.output(pyramid.out);
-  mbaops::esp_pyramid_forward(
-      pyramid.problem,
-      {pyramid.data, call.input("residual", residual, pyramid.out),
-       channel_transform(call, pyramid.out[1], mean, variance, weight, bias, slope, eps, activation),
-       data_of(out)},
-      call);
+  mbaops::esp_pyramid_forward(pyramid.problem,
+                              {pyramid.data, call.input("residual", residual, pyramid.out),
+                               channel_transform(call, pyramid.out[1], mean, variance, weight, bias,
+                                                 slope, eps, activation),
+                               data_of(out)},
+                              call);
   return out;
 }
 

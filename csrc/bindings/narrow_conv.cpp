@@ -28,7 +28,8 @@ NarrowConv problem_of(Call& call, const Tensor& first, const Shape& geometry) {
   call.check(geometry.size() == 3 && geometry[0] <= 3 && (geometry[1] == 1 || geometry[1] == 2) &&
                  geometry[2] >= 0 && geometry[2] < geometry[0],
              "the kernel size, stride or padding is out of range");
-  return {call.dtype(), std::get<0>(call.nchw(first)), geometry[0], geometry[1], geometry[2], {}, {}};
+  return {
+      call.dtype(), std::get<0>(call.nchw(first)), geometry[0], geometry[1], geometry[2], {}, {}};
 }
 
 Shape weight_shape(const NarrowConv& p) {
@@ -52,12 +53,13 @@ std::vector<Tensor> narrow_conv_forward(const std::vector<Tensor>& parts, const 
   std::vector<Tensor> outs;
   for (int64_t count : channels) {
     call.check(count > 0, "an output is empty");
-    target.data.push_back(data_of(outs.emplace_back(call.output({p.batch, count, size[0], size[1]}))));
+    target.data.push_back(
+        data_of(outs.emplace_back(call.output({p.batch, count, size[0], size[1]}))));
   }
-  mbaops::narrow_conv_forward(
-      p, transposed, parameter(call, "the filter", filter, weight_shape(p)),
-      channel_transform(call, total(channels), mean, variance, weight, bias, slope, eps, activation),
-      call);
+  mbaops::narrow_conv_forward(p, transposed, parameter(call, "the filter", filter, weight_shape(p)),
+                              channel_transform(call, total(channels), mean, variance, weight, bias,
+                                                slope, eps, activation),
+                              call);
   return outs;
 }
 

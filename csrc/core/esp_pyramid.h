@@ -1,5 +1,5 @@
-// The pyramid of an ESP block. Arm a = 0..4 reads the reduced map with a 3x3 window of dilation 2^a,
-// zeros outside:
+// The pyramid of an ESP block. Arm a = 0..4 reads the reduced map with a 3x3 window of dilation
+// 2^a, zeros outside:
 //   dense:      arm[a] = conv3x3(reduced, weights[a])
 //   separable:  arm[a] = conv1x1(depthwise3x3(reduced, depthwise[a]), weights[a])
 //   out = transform(cat(arm0, arm1, arm1 + arm2, arm1 + arm2 + arm3, arm1 + ... + arm4) + residual)
@@ -11,8 +11,8 @@ namespace mbaops {
 
 constexpr int kEspArms = 5;
 
-// Maps are dense NCHW, have `dtype`, and are aligned only to their element size. The reduced map and
-// arms 1 to 4 have `channels`; arm 0 has `first_channels`. No extent is zero.
+// Maps are dense NCHW, have `dtype`, and are aligned only to their element size. The reduced map
+// and arms 1 to 4 have `channels`; arm 0 has `first_channels`. No extent is zero.
 struct EspPyramid {
   DType dtype;
   int64_t batch, channels, first_channels, height, width;

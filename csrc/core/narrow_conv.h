@@ -1,7 +1,8 @@
 // A dense convolution for few channels, between a fine map and a coarse one:
-//   coarse[n,o,y,x] = sum_cij weight[o,c,i,j] * fine[n,c, y*stride + i - padding, x*stride + j - padding]
-// with zeros outside the fine map; its transpose; and its weight gradient. The transpose is both the
-// input gradient and ConvTranspose2d. Only the CPU has this op: on a GPU cuDNN does the work.
+//   coarse[n,o,y,x] = sum_cij weight[o,c,i,j] * fine[n,c, y*stride + i - padding, x*stride + j -
+//   padding]
+// with zeros outside the fine map; its transpose; and its weight gradient. The transpose is both
+// the input gradient and ConvTranspose2d. Only the CPU has this op: on a GPU cuDNN does the work.
 #pragma once
 
 #include <vector>
@@ -17,8 +18,9 @@ struct Maps {
   std::vector<void*> data;
 };
 
-// Maps have `dtype`, and are aligned only to their element size. The kernel is at most 3, the stride
-// 1 or 2, and the padding below the kernel. No extent is zero; the two maps may have any sizes.
+// Maps have `dtype`, and are aligned only to their element size. The kernel is at most 3, the
+// stride 1 or 2, and the padding below the kernel. No extent is zero; the two maps may have any
+// sizes.
 struct NarrowConv {
   DType dtype;
   int64_t batch, kernel, stride, padding;

@@ -6,9 +6,10 @@
 
 namespace mbaops {
 
-// x, the residual and their gradients are dense (batch, channels, pixels) maps in `layout`. `out` and
-// its gradient point at `channels` consecutive channels of such a map with `out_channels`, which
-// fuses a concat. Maps have `dtype`, and are aligned only to their element size. No extent is zero.
+// x, the residual and their gradients are dense (batch, channels, pixels) maps in `layout`. `out`
+// and its gradient point at `channels` consecutive channels of such a map with `out_channels`,
+// which fuses a concat. Maps have `dtype`, and are aligned only to their element size. No extent is
+// zero.
 struct NormAct {
   DType dtype;
   Layout layout;

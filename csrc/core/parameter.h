@@ -24,8 +24,8 @@ struct ChannelTransform {
   Activation activation;
 
   ChannelTransform from(int64_t c) const {
-    return {mean.from(c),  variance.from(c), weight.from(c), bias.from(c),
-            slope.from(c), eps,              activation};
+    return {mean.from(c), variance.from(c), weight.from(c), bias.from(c), slope.from(c),
+            eps,          activation};
   }
 };
 

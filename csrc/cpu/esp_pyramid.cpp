@@ -1,4 +1,5 @@
-// The forward pass of the ESP pyramid: five dilated arms, running sums, concat, residual, norm, PReLU.
+// The forward pass of the ESP pyramid: five dilated arms, running sums, concat, residual, norm,
+// PReLU.
 //
 // The reduced map, a fifth of the output, is copied once with zero padding. A task then owns a tile
 // of pixels in every output channel. Each arm adds its product to the last one's in cache, which
@@ -16,7 +17,8 @@ constexpr int64_t kTilePixels = 256;
 template <class A>
 struct Arm {
   Arm(const EspPyramid& p, const Padding<A>& padding, int arm)
-      : filter(widened<A>(p.weights[arm], p.arm_channels(arm) * p.channels * (p.separable ? 1 : 9)).data(),
+      : filter(widened<A>(p.weights[arm], p.arm_channels(arm) * p.channels * (p.separable ? 1 : 9))
+                   .data(),
                p.separable ? WeightView{p.arm_channels(arm), p.channels, multiples(p.channels, 1)}
                            : dense_view(p.arm_channels(arm), p.channels, false)),
         offsets(p.separable ? multiples(p.channels, padding.stride)
@@ -64,7 +66,8 @@ void forward(const EspPyramid& p, const EspPyramidForward& data, Device& device)
           const int64_t* offsets = arm.offsets.data();
           multiply(arm.filter,
                    p.separable ? Operand<A>{filtered, &in_order[v], offsets, 0, n}
-                               : Operand<A>{image, tile.positions + v, offsets, 3 * n * first, 3 * n * last},
+                               : Operand<A>{image, tile.positions + v, offsets, 3 * n * first,
+                                            3 * n * last},
                    sums + v * kLanes<A>, stride, a > 1);
         }
         with_storage<A>(p.dtype, [&](auto type) { write(type, tile, a, sums); });
@@ -77,7 +80,8 @@ void forward(const EspPyramid& p, const EspPyramidForward& data, Device& device)
 }  // namespace cpu::narrow
 
 void esp_pyramid_forward(const EspPyramid& problem, const EspPyramidForward& data, Device& device) {
-  cpu::with_accumulator(problem.dtype, [&]<class A>(A) { cpu::narrow::forward<A>(problem, data, device); });
+  cpu::with_accumulator(problem.dtype,
+                        [&]<class A>(A) { cpu::narrow::forward<A>(problem, data, device); });
 }
 
 }  // namespace mbaops

@@ -1,4 +1,5 @@
-// What the ESP pyramid's two passes share: zero-padded copies of maps, their tiles, and the arms' taps.
+// What the ESP pyramid's two passes share: zero-padded copies of maps, their tiles, and the arms'
+// taps.
 #pragma once
 
 #include "core/esp_pyramid.h"
@@ -135,7 +136,8 @@ inline std::vector<int64_t> multiples(int64_t count, int64_t step) {
   return values;
 }
 
-// The positions of a tile's 3x3 windows in a padded channel. A row outside the map is a row of zeros.
+// The positions of a tile's 3x3 windows in a padded channel. A row outside the map is a row of
+// zeros.
 template <class A>
 class Windows {
  public:
@@ -182,8 +184,9 @@ void depthwise_tile(const Padding<A>& padding, const RowTile& tile, int64_t rate
   }
 }
 
-// A dense arm's (rows, channels, 3, 3) weights as the matrix that goes with tap_offsets. Transposed,
-// its rows are the input channels and its taps are mirrored. It covers tap rows [first, end).
+// A dense arm's (rows, channels, 3, 3) weights as the matrix that goes with tap_offsets.
+// Transposed, its rows are the input channels and its taps are mirrored. It covers tap rows [first,
+// end).
 inline WeightView dense_view(int64_t rows, int64_t channels, bool transposed, int first = 0,
                              int end = 3) {
   WeightView view{transposed ? channels : rows, transposed ? 9 : 9 * channels, {}};

@@ -6,7 +6,8 @@
 //   grad_weight[a][o,c,tap] = sum_pixel reduced[c] * G[a][o, pixel - tap]
 // read the same windows of G, at the FMA rate.
 // Separable: one sweep recomputes the depthwise maps for the 1x1's gradient, and writes
-// T[a] = weight[a]' G[a] with zero padding; a second does the above, depthwise, on the windows of T.
+// T[a] = weight[a]' G[a] with zero padding; a second does the above, depthwise, on the windows of
+// T.
 #include "cpu/esp_pyramid.h"
 
 namespace mbaops {
@@ -35,34 +36,40 @@ class Backward {
     std::vector<int64_t> starts{0};  // of the sums of each arm's three tap rows
     for (int a = 0; a < kEspArms; ++a) {
       const int64_t rows = p_.arm_channels(a);
-      filters.emplace_back(widened<A>(p_.weights[a], rows * n_ * 9).data(), dense_view(rows, n_, true));
+      filters.emplace_back(widened<A>(p_.weights[a], rows * n_ * 9).data(),
+                           dense_view(rows, n_, true));
       offsets.push_back(padding_.tap_offsets(rows, rate_of(a)));
-      for (int i = 0; i < 3; ++i) starts.push_back(starts.back() + correlation_size<A>(n_, 3 * rows));
+      for (int i = 0; i < 3; ++i)
+        starts.push_back(starts.back() + correlation_size<A>(n_, 3 * rows));
     }
-    const A* total = sweep_reduced(starts.back(), [&](const RowTile& tile, const A* reduced, A* grad, A* sums) {
-      for (int a = 0; a < kEspArms; ++a) {
-        const A* source = padded + (tile.image * p_.out_channels() + p_.arm_start(a)) * padding_.plane;
-        const int64_t depth = 3 * p_.arm_channels(a), *taps = offsets[a].data();
-        for (int v = 0; v < tile.count; v += kGroup) {
-          const auto [first, last] = tile.tap_rows(v, rate_of(a), p_.height);
-          multiply(filters[a], {source, tile.positions + v, taps, first * depth, last * depth},
-                   grad + v * L, stride_, a > 0);
-        }
-        for (int i = 0; i < 3; ++i) {
-          // The vectors for which this tap row is inside the map.
-          const int64_t down = (i - 1) * rate_of(a), *end = tile.rows + tile.count;
-          const int64_t first = std::lower_bound(tile.rows + 0, end, -down) - tile.rows;
-          const int64_t last = std::lower_bound(tile.rows + 0, end, p_.height - down) - tile.rows;
-          if (first == last) continue;
-          correlate<A>(reduced + first * L, n_, stride_, last - first,
-                       {source, tile.positions + first, taps, i * depth, (i + 1) * depth},
-                       sums + starts[3 * a + i]);
-        }
-      }
-    });
+    const A* total =
+        sweep_reduced(starts.back(), [&](const RowTile& tile, const A* reduced, A* grad, A* sums) {
+          for (int a = 0; a < kEspArms; ++a) {
+            const A* source =
+                padded + (tile.image * p_.out_channels() + p_.arm_start(a)) * padding_.plane;
+            const int64_t depth = 3 * p_.arm_channels(a), *taps = offsets[a].data();
+            for (int v = 0; v < tile.count; v += kGroup) {
+              const auto [first, last] = tile.tap_rows(v, rate_of(a), p_.height);
+              multiply(filters[a], {source, tile.positions + v, taps, first * depth, last * depth},
+                       grad + v * L, stride_, a > 0);
+            }
+            for (int i = 0; i < 3; ++i) {
+              // The vectors for which this tap row is inside the map.
+              const int64_t down = (i - 1) * rate_of(a), *end = tile.rows + tile.count;
+              const int64_t first = std::lower_bound(tile.rows + 0, end, -down) - tile.rows;
+              const int64_t last =
+                  std::lower_bound(tile.rows + 0, end, p_.height - down) - tile.rows;
+              if (first == last) continue;
+              correlate<A>(reduced + first * L, n_, stride_, last - first,
+                           {source, tile.positions + first, taps, i * depth, (i + 1) * depth},
+                           sums + starts[3 * a + i]);
+            }
+          }
+        });
     for (int a = 0; a < kEspArms; ++a) {
       for (int i = 0; i < 3; ++i) {
-        unpack_correlation(total + starts[3 * a + i], dense_view(p_.arm_channels(a), n_, true, i, i + 1),
+        unpack_correlation(total + starts[3 * a + i],
+                           dense_view(p_.arm_channels(a), n_, true, i, i + 1),
                            static_cast<A*>(data_.grad_weights[a]));
       }
     }
@@ -75,17 +82,18 @@ class Backward {
     through_pointwise(depthwise, padded);
 
     // The nine sums of a channel stay whole vectors until the end.
-    const A* total = sweep_reduced(kEspArms * n_ * 9 * L, [&](const RowTile& tile, const A* reduced, A* grad, A* sums) {
-      std::fill_n(grad, n_ * stride_, A{});
-      const A* channel = padded + tile.image * kEspArms * n_ * padding_.plane;
-      for (int a = 0; a < kEspArms; ++a) {
-        const Windows<A> windows(padding_, tile, rate_of(a));
-        for (int64_t c = 0; c < n_; ++c, channel += padding_.plane, sums += 9 * L) {
-          through_depthwise(windows, tile.count, channel, &depthwise[a][9 * c], reduced + c * stride_,
-                            grad + c * stride_, sums);
-        }
-      }
-    });
+    const A* total = sweep_reduced(
+        kEspArms * n_ * 9 * L, [&](const RowTile& tile, const A* reduced, A* grad, A* sums) {
+          std::fill_n(grad, n_ * stride_, A{});
+          const A* channel = padded + tile.image * kEspArms * n_ * padding_.plane;
+          for (int a = 0; a < kEspArms; ++a) {
+            const Windows<A> windows(padding_, tile, rate_of(a));
+            for (int64_t c = 0; c < n_; ++c, channel += padding_.plane, sums += 9 * L) {
+              through_depthwise(windows, tile.count, channel, &depthwise[a][9 * c],
+                                reduced + c * stride_, grad + c * stride_, sums);
+            }
+          }
+        });
     for (int a = 0; a < kEspArms; ++a) {
       A* grad = static_cast<A*>(data_.grad_depthwise[a]);
       for (int64_t i = 0; i < 9 * n_; ++i, total += L) grad[i] = sum(load(total));
@@ -97,7 +105,8 @@ class Backward {
 
   template <class T>
   const T* grad_plane(int64_t image, int64_t c) const {
-    return static_cast<const T*>(data_.grad_out) + (image * p_.out_channels() + c) * padding_.area();
+    return static_cast<const T*>(data_.grad_out) +
+           (image * p_.out_channels() + c) * padding_.area();
   }
 
   // G, padded. A task owns a channel of arm 0, or the same channel of the four others.
@@ -112,7 +121,8 @@ class Backward {
           const int64_t last = first < p_.first_channels ? first : first + 3 * n_;
           for (int64_t c = last; c >= first; c -= n_) {
             A* channel = padded + (image * channels + c) * plane;
-            padding_.pad(grad_plane<T>(image, c), c < last ? channel + n_ * plane : nullptr, channel);
+            padding_.pad(grad_plane<T>(image, c), c < last ? channel + n_ * plane : nullptr,
+                         channel);
           }
         }
       });
@@ -120,8 +130,8 @@ class Backward {
     return padded;
   }
 
-  // Calls body(tile, its reduced channels, their gradient to fill, `size` sums) on every tile, writes
-  // grad_reduced, and returns the total of the sums.
+  // Calls body(tile, its reduced channels, their gradient to fill, `size` sums) on every tile,
+  // writes grad_reduced, and returns the total of the sums.
   template <class Body>
   const A* sweep_reduced(int64_t size, const Body& body) {
     SlicedSums<A> slices(device_, padding_.tiles(), pixels_, size);
@@ -134,7 +144,8 @@ class Backward {
       const int64_t image = tile.image * n_ * area;
       with_storage<A>(p_.dtype, [&]<class T>(T) {
         const T* planes = static_cast<const T*>(data_.reduced) + image;
-        for (int64_t c = 0; c < n_; ++c) read_channel<false>(tile, planes + c * area, reduced + c * stride_);
+        for (int64_t c = 0; c < n_; ++c)
+          read_channel<false>(tile, planes + c * area, reduced + c * stride_);
       });
       body(tile, reduced, grad, sums);
       with_storage<A>(p_.dtype, [&]<class T>(T) {
@@ -155,7 +166,8 @@ class Backward {
     std::vector<int64_t> starts{0};
     for (int a = 0; a < kEspArms; ++a) {
       const int64_t rows = p_.arm_channels(a);
-      filters.emplace_back(widened<A>(p_.weights[a], rows * n_).data(), WeightView{n_, 1, multiples(rows, n_)});
+      filters.emplace_back(widened<A>(p_.weights[a], rows * n_).data(),
+                           WeightView{n_, 1, multiples(rows, n_)});
       starts.push_back(starts.back() + correlation_size<A>(rows, n_));
     }
     SlicedSums<A> slices(device_, padding_.tiles(), pixels_, starts.back());
@@ -169,13 +181,15 @@ class Backward {
         read_arm_gradient(tile, a, grad);
         depthwise_tile(padding_, tile, rate_of(a), reduced + tile.image * n_ * plane,
                        depthwise[a].data(), n_, narrow);
-        correlate<A>(grad, rows, stride_, tile.count, {narrow, in_order.data(), offsets.data(), 0, n_},
-                     sums + starts[a]);
+        correlate<A>(grad, rows, stride_, tile.count,
+                     {narrow, in_order.data(), offsets.data(), 0, n_}, sums + starts[a]);
         for (int v = 0; v < tile.count; v += kGroup) {
-          multiply(filters[a], {grad, &in_order[v], offsets.data(), 0, rows}, narrow + v * L, stride_, false);
+          multiply(filters[a], {grad, &in_order[v], offsets.data(), 0, rows}, narrow + v * L,
+                   stride_, false);
         }
         for (int64_t c = 0; c < n_; ++c) {
-          padding_.put(tile, narrow + c * stride_, padded + ((tile.image * kEspArms + a) * n_ + c) * plane);
+          padding_.put(tile, narrow + c * stride_,
+                       padded + ((tile.image * kEspArms + a) * n_ + c) * plane);
         }
       }
     });
@@ -189,7 +203,8 @@ class Backward {
   void read_arm_gradient(const RowTile& tile, int arm, A* grad) const {
     const bool fresh = arm == 0 || arm == kEspArms - 1;
     with_storage<A>(p_.dtype, [&]<class T>(T) {
-      for (int64_t c = p_.arm_start(arm), end = p_.arm_start(arm + 1); c < end; ++c, grad += stride_) {
+      for (int64_t c = p_.arm_start(arm), end = p_.arm_start(arm + 1); c < end;
+           ++c, grad += stride_) {
         const T* plane = grad_plane<T>(tile.image, c);
         fresh ? read_channel<false>(tile, plane, grad) : read_channel<true>(tile, plane, grad);
         for (int v = tile.count; v % kGroup; ++v) store(grad + v * L, Vec<A>{});

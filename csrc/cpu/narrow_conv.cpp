@@ -113,7 +113,8 @@ class Sweep {
     const int64_t row = tile / column_tiles_ % row_tiles_ * tile_rows_;
     const int64_t vector = tile % column_tiles_ * tile_vectors_;
     return {tile / (column_tiles_ * row_tiles_), row, vector * L,
-            std::min(tile_rows_, grid_rows_ - row), std::min(tile_vectors_, grid_vectors_ - vector)};
+            std::min(tile_rows_, grid_rows_ - row),
+            std::min(tile_vectors_, grid_vectors_ - vector)};
   }
 
   // Lists the vectors whose output row exists. With two phases, each stands for two of the target.
@@ -255,25 +256,27 @@ void forward(const NarrowConv& p, bool transposed, Parameter weight,
     }
   };
   const int64_t bytes = (sweep.staged_size() + phases * channels * stride) * sizeof(A);
-  parallel(device, sweep.tiles(), sweep.work(), bytes, [&](int64_t begin, int64_t end, void* space) {
-    A *staged = static_cast<A*>(space), *results = staged + sweep.staged_size();
-    Tile tile;
-    for (int64_t task = begin; task < end; ++task) {
-      const Corner at = sweep.corner(task);
-      sweep.stage(at, staged);
-      for (int64_t row_phase = 0; row_phase < phases; ++row_phase) {
-        sweep.list(at, row_phase, tile);
-        for (int v = 0; v < tile.count; v += kGroup) {
-          for (int64_t phase = 0; phase < phases; ++phase) {
-            const int64_t i = row_phase * phases + phase;
-            multiply(filters[i], {staged, tile.positions + v, offsets[i].data(), 0, filters[i].depth},
-                     results + phase * channels * stride + v * kLanes<A>, stride, false);
-          }
-        }
-        with_storage<A>(p.dtype, [&](auto type) { write(type, tile, at.image, results); });
-      }
-    }
-  });
+  parallel(device, sweep.tiles(), sweep.work(), bytes,
+           [&](int64_t begin, int64_t end, void* space) {
+             A *staged = static_cast<A*>(space), *results = staged + sweep.staged_size();
+             Tile tile;
+             for (int64_t task = begin; task < end; ++task) {
+               const Corner at = sweep.corner(task);
+               sweep.stage(at, staged);
+               for (int64_t row_phase = 0; row_phase < phases; ++row_phase) {
+                 sweep.list(at, row_phase, tile);
+                 for (int v = 0; v < tile.count; v += kGroup) {
+                   for (int64_t phase = 0; phase < phases; ++phase) {
+                     const int64_t i = row_phase * phases + phase;
+                     multiply(filters[i],
+                              {staged, tile.positions + v, offsets[i].data(), 0, filters[i].depth},
+                              results + phase * channels * stride + v * kLanes<A>, stride, false);
+                   }
+                 }
+                 with_storage<A>(p.dtype, [&](auto type) { write(type, tile, at.image, results); });
+               }
+             }
+           });
 }
 
 template <class A>

@@ -3,8 +3,8 @@
 //   grad_x = scale * (g - mean(g) - d * mean(g * d) / (variance + eps)).
 //
 // Each direction sums over a channel and then maps it. In NCHW a task owns a channel, so the second
-// pass finds it in the cache. In channels_last a task owns a run of pixels, and the sums of all runs
-// meet between the passes. Memory bandwidth limits both.
+// pass finds it in the cache. In channels_last a task owns a run of pixels, and the sums of all
+// runs meet between the passes. Memory bandwidth limits both.
 #include "core/norm_act.h"
 
 #include <array>
@@ -93,7 +93,8 @@ struct Forward {
       const int64_t count = std::min<int64_t>(p.pixels, 32), first = (p.pixels - count) / 2;
       for (int64_t c = 0; c < p.channels; ++c) {
         V total{};
-        for (int64_t i = 0; i < count; i += L) total += load(x + c * p.pixels + first + i, count - i);
+        for (int64_t i = 0; i < count; i += L)
+          total += load(x + c * p.pixels + first + i, count - i);
         means[c] = sum(total) / count;
       }
       return;
@@ -198,7 +199,8 @@ struct Backward {
     if (data.grad_weight) {
       static_cast<A*>(data.grad_bias)[c] = static_cast<A>(totals[0]);
       static_cast<A*>(data.grad_weight)[c] = static_cast<A>(totals[1] * inverse);
-      static_cast<A*>(data.grad_slope)[c] = data.transform.slope.data ? static_cast<A>(totals[2]) : 0;
+      static_cast<A*>(data.grad_slope)[c] =
+          data.transform.slope.data ? static_cast<A>(totals[2]) : 0;
     }
     const double count = static_cast<double>(p.batch * p.pixels);
     mean_grad[c] = static_cast<A>(totals[0] / count);
@@ -229,30 +231,32 @@ void run_planar(const NormAct& p, Pass& pass, Device& device) {
   const int64_t stride = p.channels * p.pixels, out_stride = p.out_channels * p.pixels;
   auto strip = [&](int64_t c, int64_t image, int64_t images, int64_t pixel, int64_t length) {
     const int64_t start = c * p.pixels + pixel;
-    return Strip{image * stride + start, image * out_stride + start, images, stride, out_stride, length};
+    return Strip{
+        image * stride + start, image * out_stride + start, images, stride, out_stride, length};
   };
   // With nothing to sum, a task is one plane, and the tasks follow memory order.
   const int64_t images = pass.reduces ? p.batch : 1, group = std::max<int64_t>(kRun / p.pixels, 1);
-  parallel(device, p.batch / images * p.channels, p.batch * stride, [&](int64_t begin, int64_t end) {
-    int64_t c = begin % p.channels, first_image = begin / p.channels;
-    for (int64_t task = begin; task < end; ++task) {
-      if (pass.reduces) {
-        Totals totals{};
-        for (int64_t image = 0; image < p.batch; image += group) {
-          for (int64_t pixel = 0; pixel < p.pixels; pixel += kRun) {
-            const auto sums = pass.template reduce<Planar>(
-                strip(c, image, std::min(group, p.batch - image), pixel,
-                      std::min(kRun, p.pixels - pixel)),
-                c);
-            for (int i = 0; i < kSums; ++i) totals[i] += sum(sums[i]);
+  parallel(
+      device, p.batch / images * p.channels, p.batch * stride, [&](int64_t begin, int64_t end) {
+        int64_t c = begin % p.channels, first_image = begin / p.channels;
+        for (int64_t task = begin; task < end; ++task) {
+          if (pass.reduces) {
+            Totals totals{};
+            for (int64_t image = 0; image < p.batch; image += group) {
+              for (int64_t pixel = 0; pixel < p.pixels; pixel += kRun) {
+                const auto sums =
+                    pass.template reduce<Planar>(strip(c, image, std::min(group, p.batch - image),
+                                                       pixel, std::min(kRun, p.pixels - pixel)),
+                                                 c);
+                for (int i = 0; i < kSums; ++i) totals[i] += sum(sums[i]);
+              }
+            }
+            pass.finish(c, totals);
           }
+          pass.template map<Planar>(strip(c, first_image, images, 0, p.pixels), c);
+          if (++c == p.channels) c = 0, ++first_image;
         }
-        pass.finish(c, totals);
-      }
-      pass.template map<Planar>(strip(c, first_image, images, 0, p.pixels), c);
-      if (++c == p.channels) c = 0, ++first_image;
-    }
-  });
+      });
 }
 
 template <class Pass>

@@ -27,11 +27,13 @@ MBAOPS_INLINE void multiply_block(const A* weights, const Operand<A>& input, A* 
   for (int v = 0; v < kGroup; ++v) {
     vectors[v] = input.source + input.positions[v];
     MBAOPS_UNROLL
-    for (int r = 0; r < Rows; ++r) sums[r][v] = accumulate ? load(out + r * stride + v * L) : Vec<A>{};
+    for (int r = 0; r < Rows; ++r)
+      sums[r][v] = accumulate ? load(out + r * stride + v * L) : Vec<A>{};
   }
   weights += input.begin * Rows;
   const int64_t* const end = input.offsets + input.end;
-  for (const int64_t* offset = input.offsets + input.begin; offset < end; ++offset, weights += Rows) {
+  for (const int64_t* offset = input.offsets + input.begin; offset < end;
+       ++offset, weights += Rows) {
     Vec<A> x[kGroup];
     MBAOPS_UNROLL
     for (int v = 0; v < kGroup; ++v) x[v] = load(vectors[v] + *offset);
@@ -49,7 +51,8 @@ MBAOPS_INLINE void multiply_block(const A* weights, const Operand<A>& input, A* 
   }
 }
 
-// Lane i of the result is the sum of the lanes of vectors[First + i], for Span of the Count vectors.
+// Lane i of the result is the sum of the lanes of vectors[First + i], for Span of the Count
+// vectors.
 template <int First, int Span, int Count, class V>
 MBAOPS_INLINE V lane_sums(const V* vectors) {
   if constexpr (First >= Count) {
@@ -81,7 +84,8 @@ MBAOPS_INLINE void correlate_block(const A* dense, int64_t stride, int64_t count
     MBAOPS_UNROLL
     for (int i = 0; i < kCount; ++i) sums[i] = Vec<A>{};
     const A* row = dense;
-    for (const int64_t* position = input.positions; position < input.positions + count; ++position) {
+    for (const int64_t* position = input.positions; position < input.positions + count;
+         ++position) {
       Vec<A> x[kGroup];
       MBAOPS_UNROLL
       for (int j = 0; j < kGroup; ++j) x[j] = load(columns[j] + *position);
@@ -158,11 +162,11 @@ void unpack_correlation(const A* sums, const WeightView& view, A* weights) {
   });
 }
 
-#define MBAOPS_INSTANTIATE(A)                                                            \
-  template struct Filter<A>;                                                             \
-  template void multiply(const Filter<A>&, const Operand<A>&, A*, int64_t, bool);        \
-  template int64_t correlation_size<A>(int64_t, int64_t);                                \
-  template void correlate(const A*, int64_t, int64_t, int64_t, const Operand<A>&, A*);   \
+#define MBAOPS_INSTANTIATE(A)                                                          \
+  template struct Filter<A>;                                                           \
+  template void multiply(const Filter<A>&, const Operand<A>&, A*, int64_t, bool);      \
+  template int64_t correlation_size<A>(int64_t, int64_t);                              \
+  template void correlate(const A*, int64_t, int64_t, int64_t, const Operand<A>&, A*); \
   template void unpack_correlation(const A*, const WeightView&, A*);
 MBAOPS_INSTANTIATE(float)
 MBAOPS_INSTANTIATE(double)

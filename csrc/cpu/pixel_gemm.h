@@ -52,7 +52,8 @@ void multiply(const Filter<A>& filter, const Operand<A>& input, A* out, int64_t 
 template <class A>
 int64_t correlation_size(int64_t rows, int64_t depth);
 
-// sums(row, k - begin) += sum over `count` vectors v of dense[row * stride + v * lanes ...] * input(k, v).
+// sums(row, k - begin) += sum over `count` vectors v of dense[row * stride + v * lanes ...] *
+// input(k, v).
 template <class A>
 void correlate(const A* dense, int64_t rows, int64_t stride, int64_t count, const Operand<A>& input,
                A* sums);
@@ -82,12 +83,14 @@ class SlicedSums {
         A* sums = data_ + slice * size_;
         std::fill_n(sums, size_, A{});
         const int64_t last = tiles_ * (slice + 1) / slices_;
-        for (int64_t tile = tiles_ * slice / slices_; tile < last; ++tile) body(tile, sums, workspace);
+        for (int64_t tile = tiles_ * slice / slices_; tile < last; ++tile)
+          body(tile, sums, workspace);
       }
     });
     parallel(device, size_ / kLanes<A>, slices_ * size_, [&](int64_t begin, int64_t end) {
       for (int64_t slice = 1; slice < slices_; ++slice) {
-        for (A* total = data_ + begin * kLanes<A>; total < data_ + end * kLanes<A>; total += kLanes<A>) {
+        for (A* total = data_ + begin * kLanes<A>; total < data_ + end * kLanes<A>;
+             total += kLanes<A>) {
           store(total, load(total) + load(total + slice * size_));
         }
       }

@@ -1,4 +1,5 @@
-// A tile of pixels of an NCHW map, and the moves between one channel of it and a dense row in cache.
+// A tile of pixels of an NCHW map, and the moves between one channel of it and a dense row in
+// cache.
 #pragma once
 
 #include "cpu/parameter.h"
@@ -6,7 +7,8 @@
 
 namespace mbaops::cpu::narrow {
 
-// A row of a cached matrix holds an odd number of cache lines, so that its rows share no cache sets.
+// A row of a cached matrix holds an odd number of cache lines, so that its rows share no cache
+// sets.
 template <class A>
 constexpr int64_t spread(int64_t values) {
   constexpr int64_t kLine = 64 / sizeof(A);

@@ -52,7 +52,14 @@ def batch_norm_tail(norm: nn.BatchNorm2d | nn.SyncBatchNorm, values: int) -> Nor
         if momentum is None:
             momentum = 1 / float(norm.num_batches_tracked)
     return NormAct(
-        mean, variance, norm.weight, norm.bias, None, norm.eps, codes.NONE, batch_statistics,
+        mean,
+        variance,
+        norm.weight,
+        norm.bias,
+        None,
+        norm.eps,
+        codes.NONE,
+        batch_statistics,
         momentum or 0.0,
     )
 

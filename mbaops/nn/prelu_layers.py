@@ -22,7 +22,9 @@ def to_planar(x: Tensor) -> Tensor:
 
 def is_plain_conv(conv: nn.Module) -> bool:
     """Whether `conv` is a stock, zero-padded convolution without hooks, which a kernel may replace."""
-    return stock_type(conv) in _CONVS and is_plain(conv, type(conv)) and conv.padding_mode == "zeros"
+    return (
+        stock_type(conv) in _CONVS and is_plain(conv, type(conv)) and conv.padding_mode == "zeros"
+    )
 
 
 def _is_narrow(conv: nn.Conv2d | nn.ConvTranspose2d) -> bool:
@@ -49,7 +51,9 @@ def convolve(
     stride, padding, bias = conv.stride[0], int(conv.padding[0]), conv.bias
     fused, tail = fuses(norm, act), None
     if fused and (norm is not None or act is not None):
-        pixels = size or output_size(parts[0], conv.kernel_size[0], stride, padding, conv.transposed)
+        pixels = size or output_size(
+            parts[0], conv.kernel_size[0], stride, padding, conv.transposed
+        )
         tail = tail_of(norm, act, (parts[0].shape[0], conv.out_channels, *pixels))
     if bias is not None:
         tail = (tail or NormAct())._replace(bias=bias)

@@ -77,7 +77,9 @@ class _NarrowConv(torch.autograd.Function):
         geometry, transposed = ctx.geometry, ctx.transposed
         if torch.is_grad_enabled():
             grads = dispatch.reference_gradients(
-                lambda w, *x: _reference(x, w, geometry[1], geometry[2], transposed, grad.shape[2:]),
+                lambda w, *x: _reference(
+                    x, w, geometry[1], geometry[2], transposed, grad.shape[2:]
+                ),
                 saved,
                 grad,
             )
@@ -137,7 +139,9 @@ def narrow_conv2d(
     parts = check_parts(_OP, dispatch.autocast(*maps) if maps else maps)
     first, channels = parts[0], sum([part.shape[1] for part in parts])
     shape = (channels, "out", "k", "k") if transposed else ("out", channels, "k", "k")
-    check_operand(_OP, "weight", weight, shape, first, (first.dtype, dispatch.accumulator(first.dtype)))
+    check_operand(
+        _OP, "weight", weight, shape, first, (first.dtype, dispatch.accumulator(first.dtype))
+    )
     outs, kernel = weight.shape[1 if transposed else 0], weight.shape[2]
     if weight.shape[3] != kernel or weight.numel() == 0:
         raise ValueError(f"{_OP}: weight must be square and not empty, got {tuple(weight.shape)}")

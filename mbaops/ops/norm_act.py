@@ -157,7 +157,10 @@ def update_running(tail: NormAct, out: Tensor, mean: Tensor, variance: Tensor) -
         return
     count = out.numel() // out.shape[1]
     # As in F.batch_norm, the update does not invalidate a graph that holds the old statistics.
-    for running, batch in (tail.running_mean, mean), (tail.running_var, variance * count / (count - 1)):
+    for running, batch in (
+        (tail.running_mean, mean),
+        (tail.running_var, variance * count / (count - 1)),
+    ):
         target = running if torch.compiler.is_compiling() else running.data
         target.lerp_(batch.to(running.dtype), tail.momentum)
 

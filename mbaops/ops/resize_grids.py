@@ -30,4 +30,6 @@ def sum_of_resized(grids: Sequence[Tensor], size: Sequence[int]) -> Tensor:
     across = _weights(widths, size[1], first).split(widths)
     rows = torch.cat([grid @ weights for grid, weights in zip(grids, across, strict=True)], 2)
     down = _weights(heights, size[0], first).T
-    return torch.bmm(down.expand(rows.shape[0] * rows.shape[1], -1, -1), rows.flatten(0, 1)).unflatten(0, rows.shape[:2])
+    return torch.bmm(
+        down.expand(rows.shape[0] * rows.shape[1], -1, -1), rows.flatten(0, 1)
+    ).unflatten(0, rows.shape[:2])
