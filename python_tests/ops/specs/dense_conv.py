@@ -1,0 +1,48 @@
+import torch
+
+from mbaops.ops.dense_conv import dense_conv2d
+from mbaops.reference.dense_conv import dense_conv2d as reference_conv2d
+from python_tests.ops.contract import Spec, randn
+
+
+def arguments(shape, outs, kernel=3, stride=1, dilation=1, residual=False):
+    size = [(side - 1) // stride + 1 for side in shape[2:]]
+    return {
+        "x": randn(*shape),
+        "weight": randn(outs, shape[1], kernel, kernel) / (kernel * shape[1] ** 0.5),
+        "bias": randn(outs),
+        "stride": stride,
+        "padding": dilation * (kernel // 2),
+        "dilation": dilation,
+        "residual": randn(shape[0], outs, *size) if residual else None,
+    }
+
+
+def draw(rng):
+    shape = (rng.randint(1, 2), rng.choice([3, 48, 65]), rng.randint(9, 24), rng.randint(9, 24))
+    kernel, stride, dilation = rng.choice([1, 3]), rng.choice([1, 1, 2]), rng.randint(1, 3)
+    return arguments(shape, rng.choice([21, 48, 70]), kernel, stride, dilation, rng.random() < 0.5)
+
+
+SPECS = [
+    Spec(
+        "dense_conv2d",
+        "winograd_forward",
+        dense_conv2d,
+        reference_conv2d,
+        examples=[
+            lambda: arguments((1, 48, 16, 20), 48),
+            lambda: arguments((2, 70, 9, 11), 50, kernel=1, residual=True),
+            lambda: arguments((2, 64, 19, 19), 64, kernel=1, stride=2),
+            lambda: arguments((1, 67, 23, 16), 70, dilation=2, residual=True),
+        ],
+        draw=draw,
+        errors=[
+            (lambda a: {"weight": a["weight"][:, 1:]}, r"weight must have shape \(out, 48, kH, kW"),
+            (lambda a: {"bias": a["bias"][1:]}, r"bias must have shape \(48\)"),
+            (lambda a: {"dilation": 0}, "dilation must be from 1"),
+        ],
+        dtypes=(torch.float32,),
+        local=False,
+    )
+]

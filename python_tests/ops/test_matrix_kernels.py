@@ -1,0 +1,135 @@
+"""The fp32 CPU kernels at the edges of their blocks, whatever shapes the heuristics give them."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from mbaops import native
+from mbaops.ops import dense_conv, linear
+from mbaops.ops.attention import attention
+from mbaops.reference.attention import attention as reference_attention
+from python_tests.ops.contract import error
+
+randn = torch.randn
+
+
+@pytest.fixture(autouse=True)
+def _cpu_back_ends(backend):
+    if backend != "cpu" or "gemm" not in native.kernels["cpu"]:
+        pytest.skip("this back end leaves matrix products to stock PyTorch")
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+def assert_matches(function, reference, *inputs):
+    ours = [tensor.detach().requires_grad_() for tensor in inputs]
+    exact = [tensor.double().requires_grad_() for tensor in inputs]
+    found, expected = function(*ours), reference(*exact)
+    grad = torch.randn_like(found)
+    found = found, *torch.autograd.grad(found, ours, grad)
+    expected = expected, *torch.autograd.grad(expected, exact, grad.double())
+    for actual, wanted in zip(found, expected, strict=True):
+        assert actual.shape == wanted.shape and error(actual, wanted) < 2e-5
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (31, 33, 32), (100, 300, 530), (530, 70, 97), (20, 768, 64), (4100, 9, 5)]
+)
+def test_gemm_with_any_strides(shape):
+    rows, cols, depth = shape
+    bias, residual = randn(cols), randn(rows, cols)
+
+    def views(height, width):
+        return randn(height, width), randn(width, height).T, randn(height, 2 * width)[:, ::2]
+
+    for a in (*views(rows, depth), randn(1, 1).expand(rows, depth)):
+        for b in views(depth, cols):
+            expected = (a.double() @ b.double() + bias + residual).relu()
+            assert error(linear._gemm(a, b, bias, residual, True), expected) < 1e-5
+
+
+def test_linear_has_first_and_second_derivatives():
+    def penalty(function):
+        def run(x, *rest):
+            loss = function(x, *rest).square().sum()
+            return torch.autograd.grad(loss, x, create_graph=True)[0]
+
+        return run
+
+    def plain(x, weight, bias, residual):
+        return F.linear(x, weight, bias) + residual
+
+    inputs = randn(3, 50, 70), randn(65, 70), randn(65), randn(3, 50, 65)
+    assert_matches(linear.linear, plain, *inputs)
+    assert_matches(penalty(linear.linear), penalty(plain), *inputs)
+
+
+def check_winograd(shape, outs, padding, dilation, layout):
+    assert_matches(
+        lambda x, w, b: dense_conv._Winograd.apply(x, w, b, (*padding, *dilation)),
+        lambda x, w, b: F.conv2d(x, w, b, 1, padding, dilation),
+        randn(shape),
+        randn(outs, shape[1], 3, 3).contiguous(memory_format=layout),
+        randn(outs),
+    )
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_winograd_across_blocks(layout):
+    check_winograd((1, 140, 9, 9), 270, (2, 2), (2, 2), layout)
+    check_winograd((1, 270, 5, 9), 20, (1, 1), (1, 1), layout)
+    check_winograd((2, 17, 33, 33), 16, (8, 8), (8, 8), layout)
+
+
+def test_winograd_with_any_padding_and_dilation():
+    rng = random.Random(0)
+    for _ in range(60):
+        dilation = rng.choices([1, 2, 3, 7, 18], k=2)
+        padding = [rng.choice([0, 1, d, d, 2 * d + 1]) for d in dilation]
+        pairs = zip(dilation, padding, strict=True)
+        size = [max(rng.randint(1, 20), 2 * (d - p) + 1) for d, p in pairs]
+        check_winograd((2, 3, *size), 2, padding, dilation, torch.contiguous_format)
+
+
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_fused_relu_keeps_nan(kernel):
+    x = randn(1, 64, 24, 24).contiguous(memory_format=torch.channels_last)
+    operands = randn(64, 64, kernel, kernel), randn(64), 1, kernel // 2
+    residual = randn(1, 64, 24, 24)
+    expected = (F.conv2d(x, *operands) + residual).relu()
+    assert error(dense_conv.dense_conv2d(x, *operands, 1, residual, True), expected) < 1e-5
+    x[0, 5, 7, 8] = torch.nan
+    spoilt = dense_conv.dense_conv2d(x, *operands, 1, residual, True).isnan()
+    assert spoilt[F.conv2d(x, *operands).isnan()].all() and spoilt.sum() <= 64 * 8 * 8
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "heads", "width"),
+    [(1, 1, 2, 2, 2), (2, 100, 530, 2, 64), (1, 131, 33, 1, 7), (1, 13, 260, 3, 80)],
+)
+def test_attention(batch, queries, keys, heads, width):
+    assert_matches(
+        lambda q, kv: attention(q, kv, heads),
+        lambda q, kv: reference_attention(q, kv, heads),
+        2 * randn(batch, queries, heads * width),
+        randn(batch, keys, 2 * heads * width),
+    )
+
+
+def test_attention_survives_huge_scores_and_keeps_nan():
+    query, pairs = 1e6 * randn(1, 9, 16), randn(1, 600, 32)
+    assert error(attention(query, pairs, 2), reference_attention(query, pairs, 2)) < 1e-5
+    query[0, 3, 0] = torch.nan
+    spoilt = attention(query, pairs, 2).isnan()
+    assert spoilt[0, 3, :8].all() and spoilt.sum() == 8
