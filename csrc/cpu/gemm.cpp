@@ -115,21 +115,33 @@ void pack_transposing(Matrix b, int64_t depth, int64_t cols, float* packed) {
 // sets. This many of its rows are copied to strips (depth, kTileRows) at a time.
 constexpr int64_t kCopiedRows = 16 * kTileRows;
 
+// A strip is followed by two spare floats, so that each step can copy eight.
+constexpr int64_t strip_size(int64_t depth) { return depth * kTileRows + 2; }
+
 void copy_strips(Matrix a, int64_t rows, int64_t depth, float* strips) {
   for (int64_t k = 0; k < depth; ++k) {
     const float* from = a.at(0, k);
     for (int64_t r = 0; r < rows; r += kLine) __builtin_prefetch(from + 8 * a.col_stride + r);
     float* to = strips + k * kTileRows;
     int64_t r = 0;
-    for (; r + kTileRows <= rows; r += kTileRows) {
-      std::memcpy(to + r * depth, from + r, kTileRows * sizeof(float));
+    for (; r + 8 <= rows; r += kTileRows, to += strip_size(depth)) {
+      std::memcpy(to, from + r, 8 * sizeof(float));
     }
-    for (int64_t i = 0; r + i < rows; ++i) to[r * depth + i] = from[r + i];
+    if (r + kTileRows <= rows) {
+      std::memcpy(to, from + r, kTileRows * sizeof(float));
+      r += kTileRows, to += strip_size(depth);
+    }
+    for (int64_t i = 0; r + i < rows; ++i) to[i] = from[r + i];
   }
 }
 
 struct Plan : Gemm {
   Plan(const Gemm& problem, int64_t threads) : Gemm(problem) {
+    // A weight's gradient is small, and sums over many pixels. Threads that shared out its rows would
+    // each pack all of b, so they share out the depth, and their parts are added afterwards.
+    const bool plain = !epilogue.bias && !epilogue.residual && !epilogue.relu;
+    parts = plain && rows * cols <= 1 << 20 ? std::clamp(depth / (2 * rows + 256), int64_t{1}, threads) : 1;
+    threads /= parts;
     copies_a = a.row_stride == 1 && a.col_stride > kPanel;
     const int64_t most_cols = kVectorBytes == 64 ? 256 : 192;
     col_block = block_size(cols, most_cols, kPanel);
@@ -142,13 +154,14 @@ struct Plan : Gemm {
     int64_t row_blocks = ceil_div(rows, 4096);
     if (!by_cols) row_blocks = round_up(row_blocks, threads);
     row_block = round_up(ceil_div(rows, row_blocks), kTileRows);
-    depth_block = block_size(depth, copies_a ? 256 : kPackedFloats / most_cols, kLine);
+    depth_block = block_size(ceil_div(depth, parts), copies_a ? 256 : kPackedFloats / most_cols, kLine);
     col_blocks = ceil_div(cols, col_block);
-    tasks = ceil_div(rows, row_block) * col_blocks;
+    blocks = ceil_div(rows, row_block) * col_blocks;
   }
 
   bool copies_a;
-  int64_t row_block, col_block, depth_block, col_blocks, tasks;
+  int64_t row_block, col_block, depth_block, col_blocks, blocks, parts;
+  float* later_parts = nullptr;  // (parts - 1, rows, cols)
 };
 
 class Worker {
@@ -156,25 +169,27 @@ class Worker {
   Worker(const Plan& plan, Arena& arena)
       : p_(plan),
         packed_(arena.take<float>(packed_size(plan.depth_block, plan.col_block))),
-        strips_(arena.take<float>(plan.copies_a ? kCopiedRows * plan.depth_block : 0)) {}
+        strips_(arena.take<float>(plan.copies_a ? kCopiedRows / kTileRows * strip_size(plan.depth_block) : 0)) {}
 
   void prepare() {}
 
   void run(int64_t task) {
-    const int64_t top = task / p_.col_blocks * p_.row_block;
+    const int64_t part = task / p_.blocks, top = task % p_.blocks / p_.col_blocks * p_.row_block;
+    const int64_t begin = p_.depth * part / p_.parts, end = p_.depth * (part + 1) / p_.parts;
+    float* out = part ? p_.later_parts + (part - 1) * p_.rows * p_.cols : p_.out;
     const int64_t bottom = std::min(top + p_.row_block, p_.rows);
     const int64_t col = task % p_.col_blocks * p_.col_block;
     const int64_t cols = std::min(p_.col_block, p_.cols - col);
-    for (int64_t k = 0; k < p_.depth; k += p_.depth_block) {
-      const int64_t depth = std::min(p_.depth_block, p_.depth - k);
+    for (int64_t k = begin; k < end; k += p_.depth_block) {
+      const int64_t depth = std::min(p_.depth_block, end - k);
       pack(p_.b.from(k, col), depth, cols, packed_);
       auto multiply_rows = [&](Matrix a, int64_t row, int64_t rows) {
         const int64_t at = row * p_.cols + col;
         const Epilogue& e = p_.epilogue;
         const Epilogue last{e.bias ? e.bias + col : nullptr, e.residual ? e.residual + at : nullptr,
                             e.relu};
-        multiply({rows, cols, depth, a, packed_, p_.out + at, p_.cols, k > 0,
-                  k + depth == p_.depth ? last : Epilogue{}});
+        multiply({rows, cols, depth, a, packed_, out + at, p_.cols, k > begin,
+                  k + depth == end ? last : Epilogue{}});
       };
       if (!p_.copies_a) {
         multiply_rows(p_.a.from(top, k), top, bottom - top);
@@ -184,7 +199,7 @@ class Worker {
         const int64_t rows = std::min(kCopiedRows, bottom - row);
         copy_strips(p_.a.from(row, k), rows, depth, strips_);
         for (int64_t r = 0; r < rows; r += kTileRows) {
-          multiply_rows({strips_ + r * depth, 1, kTileRows}, row + r,
+          multiply_rows({strips_ + r / kTileRows * strip_size(depth), 1, kTileRows}, row + r,
                         std::min<int64_t>(kTileRows, rows - r));
         }
       }
@@ -267,7 +282,19 @@ void multiply(const Product& p) {
 }  // namespace mbaops::cpu
 
 void mbaops::gemm(const Gemm& problem, Device& device) {
-  const cpu::Plan plan(problem, device.threads());
-  cpu::run_workers<cpu::Worker>(device, plan, plan.tasks,
-                                problem.rows * problem.cols * problem.depth / cpu::kFloats);
+  using namespace cpu;
+  Plan plan(problem, device.threads());
+  const int64_t size = plan.rows * plan.cols;
+  if (plan.parts > 1) plan.later_parts = device.scratch_array<float>((plan.parts - 1) * size);
+  run_workers<Worker>(device, plan, plan.parts * plan.blocks, size * plan.depth / kFloats);
+  if (plan.parts == 1) return;
+  parallel(device, ceil_div(size, kFloats), plan.parts * size, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin * kFloats; i < end * kFloats; i += kFloats) {
+      Floats total = load(plan.out + i, size - i);
+      for (int64_t part = 0; part < plan.parts - 1; ++part) {
+        total += load(plan.later_parts + part * size + i, size - i);
+      }
+      store(plan.out + i, total, size - i);
+    }
+  });
 }

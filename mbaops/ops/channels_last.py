@@ -1,9 +1,42 @@
 """Moves maps to the layout that the matrix-product kernels read, and results back."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from mbaops.ops import dispatch
+
+_FORMATS = {False: torch.contiguous_format, True: torch.channels_last}
+
+_change = dispatch.define(
+    "change_layout(Tensor x, bool channels_last) -> Tensor",
+    lambda x, channels_last: dispatch.new_map(x, x.shape, channels_last),
+)
+
+
+class _Change(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, channels_last: bool) -> Tensor:
+        ctx.channels_last = channels_last
+        return _change(x, channels_last)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _in_layout(grad, not ctx.channels_last), None
+
+
+def _in_layout(x: Tensor, channels_last: bool) -> Tensor:
+    if x.is_contiguous(memory_format=_FORMATS[channels_last]):
+        return x
+    if (
+        x.dtype != torch.float32
+        or not dispatch.runs_native("change_layout", x)
+        or not x.is_contiguous(memory_format=_FORMATS[not channels_last])
+        or x.numel() < 1 << 15
+    ):
+        return x.contiguous(memory_format=_FORMATS[channels_last])
+    return _Change.apply(x, channels_last) if dispatch.needs_grad(x) else _change(x, channels_last)
 
 
 def runs_fused(x: Tensor) -> bool:
@@ -13,17 +46,14 @@ def runs_fused(x: Tensor) -> bool:
 
 def to_channels_last(x: Tensor) -> Tensor:
     """``x`` as a dense channels-last map. The reference path keeps the caller's layout."""
-    if x.dim() != 4 or not runs_fused(x):
-        return x
-    return x.contiguous(memory_format=torch.channels_last)
+    return _in_layout(x, True) if x.dim() == 4 and runs_fused(x) else x
 
 
 def in_layout_of(x: Tensor, result: Tensor) -> Tensor:
     """The map ``result`` in the memory format of the map ``x``."""
-    if not runs_fused(x):
+    if x.dim() != 4 or not runs_fused(x):
         return result
-    layout = torch.channels_last if dispatch.is_channels_last(x) else torch.contiguous_format
-    return result.contiguous(memory_format=layout)
+    return _in_layout(result, dispatch.is_channels_last(x))
 
 
 def pixel_rows(x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mbaops.ops import dispatch
-from mbaops.ops.channels_last import as_map, in_layout_of, pixel_rows
+from mbaops.ops.channels_last import as_map, in_layout_of, pixel_rows, to_channels_last
 from mbaops.ops.checks import check_map, check_operand, check_pair
 from mbaops.ops.linear import gemm_wins, linear, matmul
 from mbaops.reference.dense_conv import dense_conv2d as reference_conv2d
@@ -61,7 +61,7 @@ class _Winograd(torch.autograd.Function):
             )
             return *grads, None
         want_x, want_weight, want_bias, _ = ctx.needs_input_grad
-        grad = grad.contiguous(memory_format=torch.channels_last)
+        grad = to_channels_last(grad)
         grad_x = grad_weight = None
         if want_x:
             reverse = (2 * dh - ph, 2 * dw - pw, dh, dw)
@@ -75,11 +75,11 @@ def may_beat_stock(weight_shape: Sequence[int], stride: Sequence[int]) -> bool:
     """Whether a convolution with this weight and stride takes our kernels for any input."""
     outs, ins, *kernel = weight_shape
     if kernel == [1, 1]:
-        return outs >= 8
+        return ins >= 32 and outs >= 16
     return kernel == [3, 3] and tuple(stride) == (1, 1) and ins >= 16 and outs >= 16
 
 
-def _winograd_wins(x: Tensor, outs: int, size: Sequence[int], geometry: Geometry) -> bool:
+def _winograd_wins(x: Tensor, outs: int, size: Sequence[int], geometry: Geometry, training: bool) -> bool:
     """Compares the two algorithms' costs for each pair of an input and an output channel."""
     if x.dtype != torch.float32 or not dispatch.runs_native("winograd_forward", x):
         return False
@@ -89,9 +89,14 @@ def _winograd_wins(x: Tensor, outs: int, size: Sequence[int], geometry: Geometry
         short, longer = divmod(out, phases)
         apart = longer * (short // 4 + 1) + (phases - longer) * ((short + 3) // 4)
         tiles *= min(apart, (out + phases + 2) // 4) if padding == dilation else apart
-        taps *= 3 * out - 2 * min(padding, out)  # stock skips the taps that fall in the padding
+        # Stock's forward pass skips the taps that fall in the padding. Its backward pass does not,
+        # and is slower again where it is dilated.
+        if training:
+            taps *= 4 * out if dilation > 1 else 3 * out
+        else:
+            taps *= 3 * out - 2 * min(padding, out)
     transforms = 24 / outs + 24 / x.shape[1]
-    return 36 * (tiles * (1.1 + transforms) + 16) < taps
+    return 36 * (tiles * (1.1 + transforms) + 8) < taps
 
 
 def dense_conv2d(
@@ -138,15 +143,18 @@ def dense_conv2d(
             (x.shape[2 + i] + 2 * padding[i] - dilation[i] * (kernel_size - 1) - 1) // stride[i] + 1
             for i in range(2)
         ]
-        fuses = not dispatch.needs_grad(x, weight, bias, residual) and (
+        training = dispatch.needs_grad(x, weight, bias, residual)
+        fuses = not training and (
             residual is None
             or (residual.shape == (x.shape[0], outs, *size) and residual.dtype == x.dtype)
         )
         geometry = (*padding, *dilation)
-        if kernel_size == 3 and min(size) > 0 and _winograd_wins(x, outs, size, geometry):
+        if kernel_size == 3 and min(size) > 0 and _winograd_wins(x, outs, size, geometry, training):
             if fuses:
-                return in_layout_of(x, _forward(x, weight, bias, residual, geometry, False, relu))
-            out = _Winograd.apply(x.contiguous(memory_format=torch.channels_last), weight, bias, geometry)
+                added = None if residual is None else to_channels_last(residual)
+                out = _forward(to_channels_last(x), weight, bias, added, geometry, False, relu)
+                return in_layout_of(x, out)
+            out = _Winograd.apply(to_channels_last(x), weight, bias, geometry)
             return _finish(in_layout_of(x, out), residual, relu)
         if (
             kernel_size == 1

@@ -23,7 +23,7 @@ def gemm_wins(x: Tensor, rows: int, cols: int, depth: int) -> bool:
         and dispatch.runs_native("gemm", x)
         and rows >= 12
         and cols >= 8
-        and rows * cols * depth >= 1 << 19
+        and rows * cols * depth >= 1 << 20
     )
 
 

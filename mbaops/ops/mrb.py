@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mbaops.ops import dispatch
-from mbaops.ops.channels_last import as_map, in_layout_of, pixel_rows
+from mbaops.ops.channels_last import as_map, in_layout_of, pixel_rows, to_channels_last
 from mbaops.ops.checks import check_map, check_operand
 from mbaops.ops.linear import matmul
 from mbaops.reference.mrb import mrb as reference_mrb
@@ -97,7 +97,7 @@ class _Block(torch.autograd.Function):
                 return *[None] * 7, grad_residual
             return *dispatch.reference_gradients(reference_mrb, operands, grad), grad_residual
         x, w_expand, _, w_depthwise, b_depthwise, w_project, _ = operands
-        rows = pixel_rows(grad).contiguous()
+        rows = pixel_rows(to_channels_last(grad))
         filtered, grad_hidden, grad_b_expand, grad_w_depthwise, grad_b_depthwise = _hidden_backward(
             as_map(matmul(rows, w_project.flatten(1)), x), hidden, w_depthwise, b_depthwise, wanted[5]
         )
@@ -144,7 +144,7 @@ def mrb_hidden(hidden: Tensor, w_depthwise: Tensor, b_depthwise: Tensor | None) 
     _check_layer(hidden, "depthwise", w_depthwise, b_depthwise, (hidden.shape[1], 1, 3, 3))
     if not dispatch.runs_native("mrb_hidden_forward", hidden):
         return reference_hidden(hidden, w_depthwise, b_depthwise)
-    return in_layout_of(hidden, _Hidden.apply(hidden, w_depthwise, b_depthwise))
+    return in_layout_of(hidden, _Hidden.apply(to_channels_last(hidden), w_depthwise, b_depthwise))
 
 
 def mrb(
@@ -184,7 +184,7 @@ def mrb(
 
     if not dispatch.runs_native("mrb_hidden_forward", x):
         return reference_mrb(x, *operands)
-    interleaved = x.contiguous(memory_format=torch.channels_last)
+    interleaved = to_channels_last(x)
     if dispatch.needs_grad(x, *operands):
         return in_layout_of(x, _Block.apply(interleaved, *operands))
     return in_layout_of(x, _forward(interleaved, *operands, training=False)[0])

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from mbaops import native
 from mbaops.ops import dense_conv, linear
 from mbaops.ops.attention import attention
+from mbaops.ops.channels_last import in_layout_of, to_channels_last
 from mbaops.reference.attention import attention as reference_attention
 from python_tests.ops.contract import error
 
@@ -37,12 +38,12 @@ def assert_matches(function, reference, *inputs):
     found = found, *torch.autograd.grad(found, ours, grad)
     expected = expected, *torch.autograd.grad(expected, exact, grad.double())
     for actual, wanted in zip(found, expected, strict=True):
-        assert actual.shape == wanted.shape and error(actual, wanted) < 2e-5
+        assert actual.shape == wanted.shape and error(actual.detach(), wanted.detach()) < 2e-5
 
 
 @pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 1), (31, 33, 32), (100, 300, 530), (530, 70, 97), (20, 768, 64), (4100, 9, 5)]
+    "shape", [(1, 1, 1), (31, 33, 32), (100, 300, 530), (530, 70, 97), (20, 768, 64), (4100, 9, 5), (40, 70, 2100)]
 )
 def test_gemm_with_any_strides(shape):
     rows, cols, depth = shape
@@ -55,6 +56,17 @@ def test_gemm_with_any_strides(shape):
         for b in views(depth, cols):
             expected = (a.double() @ b.double() + bias + residual).relu()
             assert error(linear._gemm(a, b, bias, residual, True), expected) < 1e-5
+            assert error(linear._gemm(a, b, None, None, False), a.double() @ b.double()) < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(2, 67, 17, 19), (1, 3, 100, 131), (3, 2048, 2, 3)])
+def test_layout_changes_keep_values_and_gradients(shape):
+    x, grad = randn(shape, requires_grad=True), randn(shape)
+    interleaved = to_channels_last(x)
+    assert interleaved.is_contiguous(memory_format=torch.channels_last)
+    back = in_layout_of(x, interleaved)
+    assert back.is_contiguous() and torch.equal(interleaved, x) and torch.equal(back, x)
+    assert torch.equal(torch.autograd.grad(back, x, grad)[0], grad)
 
 
 def test_linear_has_first_and_second_derivatives():
@@ -68,7 +80,7 @@ def test_linear_has_first_and_second_derivatives():
     def plain(x, weight, bias, residual):
         return F.linear(x, weight, bias) + residual
 
-    inputs = randn(3, 50, 70), randn(65, 70), randn(65), randn(3, 50, 65)
+    inputs = randn(5, 50, 70), randn(65, 70), randn(65), randn(5, 50, 65)
     assert_matches(linear.linear, plain, *inputs)
     assert_matches(penalty(linear.linear), penalty(plain), *inputs)
 

@@ -32,8 +32,8 @@ SPECS = [
         reference_conv2d,
         examples=[
             lambda: arguments((1, 48, 16, 20), 48),
-            lambda: arguments((2, 70, 9, 11), 50, kernel=1, residual=True),
-            lambda: arguments((2, 64, 19, 19), 64, kernel=1, stride=2),
+            lambda: arguments((2, 70, 15, 11), 50, kernel=1, residual=True),
+            lambda: arguments((2, 64, 25, 25), 64, kernel=1, stride=2),
             lambda: arguments((1, 67, 23, 16), 70, dilation=2, residual=True),
         ],
         draw=draw,
