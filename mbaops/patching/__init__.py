@@ -1,0 +1,6 @@
+"""Running a model from another library on the kernels, in place."""
+
+from mbaops.patching.report import PatchReport
+from mbaops.patching.swap import patch, unpatch
+
+__all__ = ["PatchReport", "patch", "unpatch"]

@@ -1,0 +1,70 @@
+"""How a layer is patched: its class becomes a generated subclass, and nothing else changes.
+
+The object stays the same, so its parameters, attributes, hooks and every reference to it do too.
+"""
+
+import functools
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from mbaops.ops.channels_last import runs_fused
+
+
+class Unsuitable(Exception):
+    """A layer is of a kind that can be patched, but this one cannot; the message says why."""
+
+
+class Patch(nn.Module):
+    """A mixin that is put in front of a layer's own class, `unpatched_class`.
+
+    A patch reads the layer's attributes at every call, so later edits to the model take effect.
+    """
+
+    unpatched_class: ClassVar[type[nn.Module]]
+
+    @classmethod
+    def match(cls, module: nn.Module) -> str | None:
+        """What the report calls `module`, or None if it is of another kind. May raise Unsuitable."""
+        raise NotImplementedError
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # Pickle cannot find a generated class by name, so it is told how to generate it again.
+        _, _, *state = super().__reduce_ex__(2)
+        return _new_patched, type(self).__bases__, *state
+
+    def _get_name(self) -> str:
+        return f"Patched{type(self).__name__}"
+
+
+@functools.cache
+def patched_class(patch: type[Patch], original: type[nn.Module]) -> type[nn.Module]:
+    # Initialisers, sharding policies and torch.fx recognise layers by these two names.
+    members = {"__module__": original.__module__, "__qualname__": f"Patched{original.__name__}"}
+    return type(original.__name__, (patch, original), {**members, "unpatched_class": original})
+
+
+def _new_patched(patch: type[Patch], original: type[nn.Module]) -> nn.Module:
+    return object.__new__(patched_class(patch, original))
+
+
+def runs_on_kernels(x: Any) -> bool:
+    """Whether `x` is a map for the kernels. Anything else goes through the layer's own code."""
+    return isinstance(x, Tensor) and x.dim() == 4 and x.is_floating_point() and runs_fused(x)
+
+
+def library_base(module: nn.Module, package: str, *names: str) -> type | None:
+    """The class of `module`, or its ancestor, that `package` defines under one of `names`."""
+    for cls in type(module).__mro__:
+        if cls.__name__ in names and cls.__module__.partition(".")[0] == package:
+            return cls
+    return None
+
+
+def require_methods_of(base: type, module: nn.Module, *methods: str) -> None:
+    """Raises Unsuitable if a subclass or the instance has replaced one of `base`'s methods."""
+    for method in methods:
+        if method in vars(module):
+            raise Unsuitable(f"its {method} was replaced")
+        if getattr(type(module), method, None) is not getattr(base, method, None):
+            raise Unsuitable(f"{type(module).__name__} has its own {method}")

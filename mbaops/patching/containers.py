@@ -1,0 +1,127 @@
+"""Modules that call their children in a known order: sequences, and timm's norms and blocks."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from mbaops.nn.freeze import fold_norm
+from mbaops.nn.norm_act import activation_code
+from mbaops.patching.base import (
+    Patch,
+    Unsuitable,
+    library_base,
+    require_methods_of,
+    runs_on_kernels,
+)
+from mbaops.patching.chain import (
+    NormWithActivation,
+    has_statistics,
+    is_inverted_residual,
+    is_known_norm,
+    is_plain_sequence,
+    run_chain,
+    run_norm,
+    split_into_stages,
+)
+
+# The children that each of timm's blocks calls, in order, before it adds its input.
+_TIMM_BLOCKS = {
+    "InvertedResidual": (
+        "conv_s2d", "bn_s2d", "conv_pw", "bn1", "conv_dw", "bn2", "aa", "se", "conv_pwl", "bn3"
+    ),
+    "DepthwiseSeparableConv": (
+        "conv_s2d", "bn_s2d", "conv_dw", "bn1", "aa", "se", "conv_pw", "bn2"
+    ),
+}  # fmt: skip
+
+
+class PatchedSequential(Patch, nn.Sequential):
+    """Also covers torchvision's inverted residual blocks, whose body is a sequence."""
+
+    @classmethod
+    def match(cls, module: nn.Module) -> str | None:
+        if not is_plain_sequence(module) or "forward" in vars(module):
+            return None
+        children = list(module._modules.values())
+        if any(child is None for child in children):
+            return None
+        stages = split_into_stages(module)  # type: ignore[arg-type]
+        if is_inverted_residual(stages):
+            return "inverted residual block"
+        fused = [stage.layers[-1] for stage in stages if len(stage.layers) > 1]
+        if any(layer is child for layer in fused for child in children):
+            return "sequence, with its norms and activations fused"
+        return None
+
+    def forward(self, input: Any) -> Any:
+        return run_chain(self, input) if runs_on_kernels(input) else super().forward(input)
+
+    def frozen(self) -> nn.Module:
+        return _with_norms_folded(self, self._modules)
+
+
+class PatchedNormAct(Patch, NormWithActivation):
+    @classmethod
+    def match(cls, module: nn.Module) -> str | None:
+        base = library_base(module, "timm", "BatchNormAct2d")
+        if base is None:
+            return None
+        require_methods_of(base, module, "forward")
+        _require_known_forward(base, ("weight", "bias", "eps", "drop", "act"))
+        if type(module.drop) is not nn.Identity:
+            raise Unsuitable("dropout between the norm and the activation")
+        if activation_code(module.get_submodule("act")) is None:
+            raise Unsuitable(f"no fused form of {type(module.act).__name__}")
+        return "BatchNorm with its activation"
+
+    def forward(self, x: Tensor) -> Tensor:
+        if runs_on_kernels(x) and is_known_norm(self) and has_statistics(self, x):
+            return run_norm(self, self.act, x)
+        return super().forward(x)
+
+
+class PatchedTimmBlock(Patch):
+    has_skip: bool
+    drop_path: nn.Module
+
+    @classmethod
+    def match(cls, module: nn.Module) -> str | None:
+        base = library_base(module, "timm", *_TIMM_BLOCKS)
+        if base is None or base.__module__ != "timm.models._efficientnet_blocks":
+            return None
+        require_methods_of(base, module, "forward")
+        _require_known_forward(base, (*_TIMM_BLOCKS[base.__name__], "has_skip", "drop_path"))
+        return "inverted residual block"
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not runs_on_kernels(x):
+            return super().forward(x)
+        out = run_chain([getattr(self, name) for name in self._layer_names()], x)
+        return self.drop_path(out) + x if self.has_skip else out
+
+    def frozen(self) -> nn.Module:
+        return _with_norms_folded(self, self._layer_names())
+
+    def _layer_names(self) -> tuple[str, ...]:
+        names = _TIMM_BLOCKS["InvertedResidual" if hasattr(self, "conv_pwl") else "DepthwiseSeparableConv"]
+        return names[2:] if self.conv_s2d is None else names
+
+
+def _require_known_forward(base: Any, names: tuple[str, ...]) -> None:
+    """Compares the attributes that `forward` uses, in order, with those that the patch expects."""
+    if base.forward.__code__.co_names[-len(names) :] != names:
+        raise Unsuitable(f"{base.__name__} is written differently in this version of timm")
+
+
+def _with_norms_folded(parent: nn.Module, names: Iterable[str]) -> nn.Module:
+    children: dict[str, Any] = parent._modules
+    for first, second in itertools.pairwise(names):
+        pair = [children[first], children[second]]
+        stages = split_into_stages(pair)
+        if len(stages) != 1 or stages[0].conv is not pair[0] or stages[0].norm is not pair[1]:
+            continue
+        if pair[1].running_var is not None:
+            children[first], children[second] = fold_norm(*pair), stages[0].act or nn.Identity()
+    return parent

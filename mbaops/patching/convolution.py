@@ -1,0 +1,84 @@
+"""Depthwise and dense convolutions."""
+
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from mbaops.nn.dense_conv import DenseConv2d
+from mbaops.nn.depthwise import DepthwiseConv2d
+from mbaops.ops import dispatch
+from mbaops.ops.dense_conv import dense_conv2d, may_beat_stock
+from mbaops.ops.depthwise import depthwise_activated
+from mbaops.patching.base import Patch, Unsuitable, require_methods_of, runs_on_kernels
+from mbaops.reference.activation import NONE, PRELU, RELU
+
+
+class PatchedConv2d(Patch, nn.Conv2d):
+    @classmethod
+    def match(cls, module: nn.Module) -> str | None:
+        if not isinstance(module, nn.Conv2d) or isinstance(module, DepthwiseConv2d | DenseConv2d):
+            return None
+        if isinstance(module, nn.LazyConv2d):
+            raise Unsuitable("lazy; patch after the first forward pass")
+        require_methods_of(nn.Conv2d, module, "forward", "_conv_forward")
+        if parametrize.is_parametrized(module) or type(module.weight) is not nn.Parameter:
+            raise Unsuitable("parametrised or wrapped weight")
+        if module.padding_mode != "zeros":
+            raise Unsuitable(f"padding mode {module.padding_mode!r}")
+        if not module.weight.is_floating_point():
+            raise Unsuitable(f"{module.weight.dtype} weight")
+        if is_depthwise(module):
+            return "depthwise convolution"
+        if module.groups > 1:
+            raise Unsuitable("grouped, but not one filter for each channel")
+        if _dense_padding(module) is None or not may_beat_stock(module.weight.shape, module.stride):
+            raise Unsuitable("stock PyTorch is as fast at this kernel size, stride and width")
+        return "dense {}x{} convolution, on the CPU".format(*module.kernel_size)
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if runs_on_kernels(input) and has_kernel(self, input):
+            return convolve(self, input, weight, bias)
+        return super()._conv_forward(input, weight, bias)
+
+
+def is_depthwise(conv: nn.Conv2d) -> bool:
+    return 1 < conv.groups == conv.in_channels == conv.out_channels
+
+
+def has_kernel(conv: nn.Conv2d, x: Tensor) -> bool:
+    """Whether `convolve` takes this layer and input, and may be faster than stock PyTorch."""
+    if conv.padding_mode != "zeros":
+        return False
+    if conv.groups > 1 or not x.is_cpu:
+        return is_depthwise(conv)
+    if conv.kernel_size == (1, 1) and not dispatch.is_channels_last(x):
+        return False
+    return _dense_padding(conv) is not None
+
+
+def fuses_activation(conv: nn.Conv2d, activation: int | None) -> bool:
+    """Whether `convolve` can apply this activation."""
+    return activation in (NONE, RELU) or (conv.groups > 1 and activation not in (None, PRELU))
+
+
+def convolve(
+    conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None, activation: int = NONE
+) -> Tensor:
+    """`conv` with the given weight and bias, and then an activation."""
+    # PyTorch's convolutions answer in channels-last if either operand has that format.
+    if weight.stride(1) == 1 and weight.stride(3) > 1:
+        x = x.contiguous(memory_format=torch.channels_last)
+    if conv.groups > 1:
+        return depthwise_activated(x, weight, bias, conv.stride, conv.padding, conv.dilation, activation)
+    padding = cast(tuple[int, int], _dense_padding(conv))
+    return dense_conv2d(x, weight, bias, conv.stride, padding, conv.dilation, relu=activation == RELU)
+
+
+def _dense_padding(conv: nn.Conv2d) -> tuple[int, ...] | None:
+    """The padding in numbers; None where "same" pads one side more than the other."""
+    if not isinstance(conv.padding, str):
+        return conv.padding
+    left, right, top, bottom = conv._reversed_padding_repeated_twice
+    return (top, left) if (top, left) == (bottom, right) else None
