@@ -87,7 +87,9 @@ def compare_patched(
     if not inputs or not all(isinstance(tensor, Tensor) for tensor in inputs):
         raise InputError("compare_patched: give the model's inputs as tensors, after the model")
     if not set(modes) <= {"forward", "train"}:
-        raise InputError(f"compare_patched: modes is a list of 'forward' and 'train', got {modes!r}")
+        raise InputError(
+            f"compare_patched: modes is a list of 'forward' and 'train', got {modes!r}"
+        )
     first = inputs[0]
     last = first.dim() == 4 and is_channels_last(first)
     layout = torch.channels_last if last else torch.contiguous_format

@@ -39,7 +39,7 @@ class ResultFolder:
         self._png_palette = bytes(level for color in colors for level in color)
 
     def claim(self, sources: Sequence[Source], overwrite: bool) -> None:
-        """Creates the folder, unless results would replace earlier ones or mix with other classes'."""
+        """Creates the folder, unless results would replace earlier ones or other classes'."""
         if self.root.is_file():
             raise InputError(f"{self.root} is a file; --out names a folder")
         classes = zip(self.config.class_names, self.config.palette, strict=True)

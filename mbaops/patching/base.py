@@ -25,7 +25,7 @@ class Patch(nn.Module):
 
     @classmethod
     def match(cls, module: nn.Module) -> str | None:
-        """What the report calls `module`, or None if it is of another kind. May raise Unsuitable."""
+        """What the report calls `module`; None if it is of another kind. May raise Unsuitable."""
         raise NotImplementedError
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -197,7 +197,9 @@ def _is_pointwise(conv: nn.Conv2d) -> bool:
 
 def _is_layout_neutral(stage: Stage) -> bool:
     layer = stage.layers[0]
-    return (type(layer).__module__, type(layer).__name__) in _LAYOUT_NEUTRAL and not _is_observed(layer)
+    return (type(layer).__module__, type(layer).__name__) in _LAYOUT_NEUTRAL and not _is_observed(
+        layer
+    )
 
 
 def _is_observed(layer: nn.Module) -> bool:

@@ -105,7 +105,9 @@ class PatchedTimmBlock(Patch):
         return _with_norms_folded(self, self._layer_names())
 
     def _layer_names(self) -> tuple[str, ...]:
-        names = _TIMM_BLOCKS["InvertedResidual" if hasattr(self, "conv_pwl") else "DepthwiseSeparableConv"]
+        names = _TIMM_BLOCKS[
+            "InvertedResidual" if hasattr(self, "conv_pwl") else "DepthwiseSeparableConv"
+        ]
         return names[2:] if self.conv_s2d is None else names
 
 

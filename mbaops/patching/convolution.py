@@ -71,9 +71,13 @@ def convolve(
     if weight.stride(1) == 1 and weight.stride(3) > 1:
         x = x.contiguous(memory_format=torch.channels_last)
     if conv.groups > 1:
-        return depthwise_activated(x, weight, bias, conv.stride, conv.padding, conv.dilation, activation)
+        return depthwise_activated(
+            x, weight, bias, conv.stride, conv.padding, conv.dilation, activation
+        )
     padding = cast(tuple[int, int], _dense_padding(conv))
-    return dense_conv2d(x, weight, bias, conv.stride, padding, conv.dilation, relu=activation == RELU)
+    return dense_conv2d(
+        x, weight, bias, conv.stride, padding, conv.dilation, relu=activation == RELU
+    )
 
 
 def _dense_padding(conv: nn.Conv2d) -> tuple[int, ...] | None:

@@ -18,7 +18,8 @@ FORMAT_1 = """{
   "task": "segmentation",
   "class_names": ["Straße", "=1+1"],
   "palette": [[1, 2, 3], [4, 5, 6]],
-  "preprocessing": {"mean": [0.1, 0.2, 0.3], "std": [7, 8, 9], "channel_order": "bgr", "size": null},
+  "preprocessing": {"mean": [0.1, 0.2, 0.3], "std": [7, 8, 9], "channel_order": "bgr",
+                    "size": null},
   "ignore_index": 2,
   "metadata": {"note": [1, 2]}
 }"""

@@ -39,7 +39,9 @@ class CARAFEPack(nn.Module):
 def test_carafe_runs_on_the_cpu_until_unpatched():
     layer, features, masks = CARAFE(), torch.randn(2, 8, 3, 3), torch.rand(2, 100, 6, 6)
     assert mbaops.patch(layer).replaced == {"": "mmcv CARAFE"}
-    torch.testing.assert_close(layer(features, masks), mbaops.reference.carafe(features, masks, 5, 4))
+    torch.testing.assert_close(
+        layer(features, masks), mbaops.reference.carafe(features, masks, 5, 4)
+    )
     with pytest.raises(RuntimeError, match="cpu not found"):
         mbaops.unpatch(layer)(features, masks)
 

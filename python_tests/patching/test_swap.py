@@ -190,7 +190,9 @@ def test_a_patched_model_compiles_as_one_graph(x):
 
 def test_a_patched_model_exports_to_standard_onnx(x):
     stock, patched = pair(block().eval())
-    proto = torch.onnx.export(patched, (x,), input_names=["x"], dynamo=True, verbose=False).model_proto
+    proto = torch.onnx.export(
+        patched, (x,), input_names=["x"], dynamo=True, verbose=False
+    ).model_proto
     assert {node.domain for node in proto.graph.node} == {""}
     (out,) = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, {"x": x.numpy()})
     assert_close(torch.from_numpy(out), stock(x))
@@ -198,7 +200,9 @@ def test_a_patched_model_exports_to_standard_onnx(x):
 
 def test_a_patched_model_trains_under_ddp(x):
     stock, patched = pair(block())
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
     try:
         for model in (nn.parallel.DistributedDataParallel(patched), stock):
             for _ in range(2):

@@ -39,7 +39,14 @@ _SCENES, _PHOTOS = (4, 3, 256, 256), (8, 3, 224, 224)
 _MODELS = [
     ("smp_mobilenet_v2", _SMP, _smp, "mobilenet_v2", _SCENES, 1.5),
     ("smp_resnet34", _SMP, _smp, "resnet34", _SCENES, 1),
-    ("deeplabv3_mobilenet_v3", "torchvision", _torchvision, "deeplabv3_mobilenet_v3_large", _SCENES, 1),
+    (
+        "deeplabv3_mobilenet_v3",
+        "torchvision",
+        _torchvision,
+        "deeplabv3_mobilenet_v3_large",
+        _SCENES,
+        1,
+    ),
     ("lraspp_mobilenet_v3", "torchvision", _torchvision, "lraspp_mobilenet_v3_large", _SCENES, 1),
     ("mobilenetv2", "timm", _timm, "mobilenetv2_100", _PHOTOS, 1),
     ("efficientnet_b0", "timm", _timm, "efficientnet_b0", _PHOTOS, 1),

@@ -22,7 +22,7 @@ _BATCH_COUNT = "num_batches_tracked"
 
 
 def read_checkpoint(file: str | os.PathLike[str]) -> dict[str, Tensor]:
-    """The state dict in a PyTorch file, bare or inside a training checkpoint. Runs none of its code."""
+    """The state dict in a file, bare or inside a training checkpoint. Runs none of its code."""
     if not Path(file).is_file():
         raise InputError(f"there is no file {file}")
     allowed = _numpy_scalars()
