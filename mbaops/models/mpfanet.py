@@ -1,0 +1,48 @@
+"""MPFANet (Jeon and Rhee, 2021): a dilated trunk, MPFA and a 1x1 classifier."""
+
+from typing import Literal
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mbaops.models.backbone import create_backbone
+from mbaops.nn.dense_conv import DenseConv2d
+from mbaops.nn.mpfa import MPFA
+from mbaops.ops.channels_last import in_layout_of, to_channels_last
+
+
+class MPFANet(nn.Module):
+    """The network of `mpfanet`."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        backbone: str,
+        pretrained_backbone: bool | str,
+        output_stride: int,
+        width: int,
+    ) -> None:
+        super().__init__()
+        self.backbone, (channels,) = create_backbone(backbone, [output_stride], pretrained_backbone)
+        self.mpfa = MPFA(channels, width)
+        self.classifier = DenseConv2d(width, num_classes, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Logits at the size of `x`."""
+        return F.interpolate(self.logits(x), x.shape[2:], mode="bilinear")
+
+    def logits(self, x: Tensor) -> Tensor:
+        """Logits at the trunk's output stride."""
+        (features,) = self.backbone(to_channels_last(x))
+        return in_layout_of(x, self.classifier(self.mpfa(features)))
+
+
+def mpfanet(
+    num_classes: int,
+    pretrained_backbone: bool | str = False,
+    backbone: str = "resnet50",
+    output_stride: Literal[8, 16] = 8,
+    width: int = 512,
+) -> nn.Module:
+    """MPFANet. `width` is that of the aggregated map, a multiple of 16: the paper's are 128 to 512."""
+    return MPFANet(num_classes, backbone, pretrained_backbone, output_stride, width)

@@ -1,0 +1,103 @@
+"""Multiple path feature aggregation, the head of MPFANet (Jeon and Rhee, 2021)."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mbaops.errors import InputError
+from mbaops.nn.conv_block import ConvBlock
+from mbaops.nn.dense_conv import DenseConv2d
+from mbaops.nn.depthwise import DepthwiseConv2d
+from mbaops.nn.norm_act import norm_act
+from mbaops.ops.channels_last import in_layout_of, to_channels_last
+from mbaops.ops.checks import check_operand
+from mbaops.reference.activation import RELU6
+
+_EXPANSION = 6
+
+
+class InvertedResidual(nn.Module):
+    """A 1x1 and a norm that narrow the input, then MobileNetV2's block with a dilated depthwise."""
+
+    def __init__(self, in_channels: int, width: int, rate: int) -> None:
+        super().__init__()
+        hidden = _EXPANSION * width
+        self.reduce = DenseConv2d(in_channels, width, 1, bias=False)
+        self.reduce_norm = nn.BatchNorm2d(width)
+        self.expand = DenseConv2d(width, hidden, 1, bias=False)
+        self.expand_norm = nn.BatchNorm2d(hidden)
+        self.depthwise = DepthwiseConv2d(hidden, 3, padding=rate, dilation=rate, bias=False)
+        self.depthwise_norm = nn.BatchNorm2d(hidden)
+        self.project = DenseConv2d(hidden, width, 1, bias=False)
+        self.project_norm = nn.BatchNorm2d(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.refine(self.reduce(x))
+
+    def refine(self, reduced: Tensor) -> Tensor:
+        """Everything after the first convolution."""
+        x = norm_act(reduced, self.reduce_norm)
+        hidden = norm_act(self.expand(x), self.expand_norm, RELU6)
+        hidden = norm_act(self.depthwise(hidden), self.depthwise_norm, RELU6)
+        return norm_act(self.project(hidden), self.project_norm, residual=x)
+
+
+class MPFA(nn.Module):
+    """Four paths of `width / 4` channels on one map, concatenated.
+
+    In order: dilated 3x3 convolutions, inverted residuals, average pools, and a 1x1 projection.
+    The first three split their channels evenly among their branches.
+
+    Args:
+        in_channels: width of the input.
+        width: width of the output; the paper tries 128, 256 and 512.
+        rates: dilations of the first path.
+        residual_rates: dilations of the inverted residuals.
+        windows: size and stride of each pool. Partial windows average their real pixels.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        width: int = 512,
+        rates: Sequence[int] = (6, 8, 16, 24),
+        residual_rates: Sequence[int] = (1, 2, 4, 8),
+        windows: Sequence[int] = (7, 9, 11, 15),
+    ) -> None:
+        super().__init__()
+        paths = {"rates": rates, "residual_rates": residual_rates, "windows": windows}
+        for name, values in paths.items():
+            if not values or min(values) < 1:
+                raise InputError(f"MPFA: {name} must be positive integers, got {list(values)}")
+            if width < 1 or width % (4 * len(values)):
+                raise InputError(
+                    f"MPFA: width must be a positive multiple of {4 * len(values)}, got {width}"
+                )
+        self.in_channels, self.out_channels = in_channels, width
+        self.windows = tuple(windows)
+        path = width // 4
+        self.atrous = nn.ModuleList(
+            ConvBlock(in_channels, path // len(rates), 3, rate) for rate in rates
+        )
+        self.residuals = nn.ModuleList(
+            InvertedResidual(in_channels, path // len(residual_rates), rate)
+            for rate in residual_rates
+        )
+        self.pools = nn.ModuleList(ConvBlock(in_channels, path // len(windows)) for _ in windows)
+        self.projection = ConvBlock(in_channels, path)
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_operand("MPFA", "x", x, ("N", self.in_channels, "H", "W"), x)
+        features = to_channels_last(x)
+        outs = [branch(features) for branch in (*self.atrous, *self.residuals)]
+        for pool, window in zip(self.pools, self.windows, strict=True):
+            outs.append(
+                F.interpolate(pool(_average(features, window)), x.shape[2:], mode="bilinear")
+            )
+        return in_layout_of(x, torch.cat([*outs, self.projection(features)], 1))
+
+
+def _average(x: Tensor, window: int) -> Tensor:
+    return F.avg_pool2d(x, window, ceil_mode=True, count_include_pad=False)
