@@ -1,0 +1,50 @@
+// The shape of a dense (N, C, H, W) tensor in either layout, as a kernel parameter.
+#pragma once
+
+#include "cuda/divide.h"
+
+namespace mbaops::cuda {
+
+struct Position {
+  int64_t image;
+  int channel, row, col;
+};
+
+struct Map {
+  Map() = default;
+  Map(Layout layout, int64_t batch, int64_t channels, int64_t height, int64_t width)
+      : interleaved(layout == Layout::interleaved),
+        channels(channels),
+        height(height),
+        width(width),
+        size(batch * channels * height * width),
+        image_stride(channels * height * width),
+        channel_stride(interleaved ? 1 : height * width),
+        row_stride(interleaved ? width * channels : width),
+        col_stride(interleaved ? channels : 1) {}
+
+  __device__ __forceinline__ int64_t offset(int64_t image, int64_t channel, int64_t row,
+                                            int64_t col) const {
+    return image * image_stride + channel * channel_stride + row * row_stride + col * col_stride;
+  }
+
+  __device__ __forceinline__ Position position(int64_t offset) const {
+    Position at;
+    if (interleaved) at.channel = channels.peel(offset);
+    at.col = width.peel(offset);
+    at.row = height.peel(offset);
+    if (!interleaved) at.channel = channels.peel(offset);
+    at.image = offset;
+    return at;
+  }
+
+  __device__ __forceinline__ bool contains(int64_t row, int64_t col) const {
+    return row >= 0 && row < height && col >= 0 && col < width;
+  }
+
+  bool interleaved;
+  Divisor channels, height, width;
+  int64_t size, image_stride, channel_stride, row_stride, col_stride;
+};
+
+}  // namespace mbaops::cuda

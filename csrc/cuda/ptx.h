@@ -1,0 +1,43 @@
+// All inline PTX, each instruction beside the host twin that the emulator runs in its place.
+#pragma once
+
+#include "cuda/memory.h"
+
+namespace mbaops::cuda {
+
+// cp.async: starts copying 16 aligned bytes from global to shared memory, or zeros if not `active`.
+// The calling thread may read them after wait_copies(), other threads after a barrier besides.
+// Before sm_80 the copy passes through registers and is complete at once.
+MBAOPS_ACCESS void copy_async(void* shared, const void* global, bool active = true) {
+#if defined(MBAOPS_EMULATOR)
+  emulator::copy_async(shared, active ? global : nullptr, 16);
+#elif __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                   static_cast<uint32_t>(__cvta_generic_to_shared(shared))),
+               "l"(global), "r"(active ? 16 : 0)
+               : "memory");
+#else
+  store_shared(static_cast<uint4*>(shared), load(static_cast<const uint4*>(global), active));
+#endif
+}
+
+// Closes the group of copies that this thread started since its last commit.
+__device__ __forceinline__ void commit_copies() {
+#if defined(MBAOPS_EMULATOR)
+  emulator::commit_copies();
+#elif __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits until at most kPending of this thread's committed groups, the newest, are in flight.
+template <int kPending = 0>
+__device__ __forceinline__ void wait_copies() {
+#if defined(MBAOPS_EMULATOR)
+  emulator::wait_copies(kPending);
+#elif __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
+}  // namespace mbaops::cuda
