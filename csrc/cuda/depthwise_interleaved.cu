@@ -126,7 +126,7 @@ __device__ __forceinline__ Pack<float, V> load_floats(const float* shared) {
 }
 
 template <class T, int K, bool kWeightGradient, int V>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, K == 3 ? 3 : 2)
     depthwise_interleaved_kernel(const Tiling t, const Stencil stencil, float* tables) {
   constexpr int R = K / 2, kTaps = K * K;
   using Floats = Pack<float, V>;

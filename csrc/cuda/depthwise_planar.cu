@@ -129,7 +129,7 @@ __device__ __forceinline__ void write_table(const float (&sums)[kTaps + 1], floa
 
 // threadIdx.y picks the team, and so the tile.
 template <class T, int K, bool kWeightGradient>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, K == 3 ? 3 : 1)
     depthwise_planar_kernel(const Tiling t, const Stencil stencil, float* tables) {
   constexpr int R = K / 2, kTaps = K * K;
   int64_t plane = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;

@@ -5,19 +5,28 @@
 
 namespace mbaops::cuda {
 
-// cp.async: starts copying 16 aligned bytes from global to shared memory, or zeros if not `active`.
-// The calling thread may read them after wait_copies(), other threads after a barrier besides.
+// cp.async: starts copying 4, 8 or 16 aligned bytes from global to shared memory, or zeros if not
+// `active`. The calling thread may read them after wait_copies(), others after a barrier besides.
 // Before sm_80 the copy passes through registers and is complete at once.
+template <int kBytes = 16>
 MBAOPS_ACCESS void copy_async(void* shared, const void* global, bool active = true) {
 #if defined(MBAOPS_EMULATOR)
-  emulator::copy_async(shared, active ? global : nullptr, 16);
+  emulator::copy_async(shared, active ? global : nullptr, kBytes);
 #elif __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                   static_cast<uint32_t>(__cvta_generic_to_shared(shared))),
-               "l"(global), "r"(active ? 16 : 0)
-               : "memory");
+  const auto target = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  const int source_bytes = active ? kBytes : 0;
+  if constexpr (kBytes == 16) {  // the only size that may bypass the L1 cache
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global),
+                 "r"(source_bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(global),
+                 "n"(kBytes), "r"(source_bytes)
+                 : "memory");
+  }
 #else
-  store_shared(static_cast<uint4*>(shared), load(static_cast<const uint4*>(global), active));
+  using Bytes = Pack<uint32_t, kBytes / 4>;
+  store_shared(static_cast<Bytes*>(shared), load(static_cast<const Bytes*>(global), active));
 #endif
 }
 

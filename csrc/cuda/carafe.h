@@ -1,0 +1,142 @@
+// What the CARAFE kernels share: where a mask lies, its softmax, and tiles in shared memory.
+#pragma once
+
+#include "core/carafe.h"
+#include "cuda/map.h"
+#include "cuda/ptx.h"
+
+namespace mbaops::cuda {
+
+// What turns a logit into a mask, for one group at one output pixel. The two are kept apart because
+// their combination, the log-sum-exp, would lose the sum's digits beside a large logit.
+template <class A>
+struct alignas(2 * sizeof(A)) Normaliser {
+  A largest, inverse_sum;
+
+  __device__ __forceinline__ A mask(A logit) const {
+    return fast_exp(logit - largest) * inverse_sum;
+  }
+};
+
+struct Reassembly {
+  explicit Reassembly(const Carafe& p)
+      : in(p.layout, p.batch, p.channels, p.height, p.width),
+        out(p.layout, p.batch, p.channels, p.height * p.scale, p.width * p.scale),
+        mask_pixels(Layout::planar, p.batch, p.groups, out.height, out.width),
+        from_logits(p.from_logits),
+        window(p.kernel),
+        scale(p.scale),
+        group_channels(p.channels / p.groups),
+        taps(static_cast<int>(p.kernel * p.kernel)) {
+    const int64_t sub_pixels = from_logits ? p.scale * p.scale : 1;
+    const Map& size = from_logits ? in : out;
+    masks = Map(p.mask_layout, p.batch, p.groups * taps * sub_pixels, size.height, size.width);
+    tap_stride = sub_pixels * masks.channel_stride;
+    sub_row_stride = from_logits ? p.scale * masks.channel_stride : masks.row_stride;
+    sub_col_stride = from_logits ? masks.channel_stride : masks.col_stride;
+  }
+
+  // The offset of an output pixel's first tap in the masks or logits.
+  __device__ __forceinline__ int64_t mask_offset(int64_t image, int group, int row, int col) const {
+    int64_t within_pixel = 0;
+    if (from_logits) within_pixel = scale.peel(row) * sub_row_stride + scale.peel(col) * sub_col_stride;
+    return masks.offset(image, 0, row, col) + group * (taps * tap_stride) + within_pixel;
+  }
+
+  Map in, out, masks;
+  Map mask_pixels;  // (N, G, sH, sW): the shape of the normalisers
+  bool from_logits;
+  Divisor window, scale, group_channels;
+  int taps;
+  // In the masks: to the next tap, and to the next output row and column of one input pixel.
+  int64_t tap_stride, sub_row_stride, sub_col_stride;
+};
+
+// The tiled kernels. Each returns false, and launches nothing, for a problem that it does not suit.
+bool carafe_forward_tiled(const Carafe&, const CarafeForward&, Device&);
+bool carafe_mask_gradient_tiled(const Carafe&, const CarafeBackward&, Device&);
+bool carafe_input_gradient_tiled(const Carafe&, const CarafeBackward&, const void* normalisers,
+                                 Device&);
+
+// A thread of theirs holds up to 100 masks in registers, and works on four channels at a time.
+constexpr int kCarafeThreads = 192;  // two blocks of 168 registers a thread fill a multiprocessor
+constexpr int kCarafeChannels = 4;
+template <class T>
+using Channels = Pack<T, kCarafeChannels>;
+
+// Whether each group of each pixel of a map starts at an address that Channels<T> may have.
+inline bool has_packed_channels(const Carafe& p, const void* tensor) {
+  return p.layout == Layout::interleaved && p.channels / p.groups % kCarafeChannels == 0 &&
+         reinterpret_cast<uintptr_t>(tensor) % (kCarafeChannels * bytes_of(p.dtype)) == 0;
+}
+
+// A rectangle of a map in shared memory, as [pack of channels][row][col], zero outside the map.
+struct SharedTile {
+  int rows;
+  Divisor cols;
+  int row_pitch, pack_pitch;
+  int packs;
+  Divisor fetch_lanes;  // adjacent threads that fetch the packs of one pixel
+  bool packed;
+
+  // `first` points at the tile's first channel in its image, after which `channels` are wanted.
+  template <class T>
+  __device__ __forceinline__ void fetch(const Map& map, const T* first, int channels, int top,
+                                        int left, Channels<T>* shared) const {
+    constexpr int kInFlight = 4;
+    const int count = min(packs, (channels + kCarafeChannels - 1) / kCarafeChannels);
+    const int64_t pack_stride = kCarafeChannels * map.channel_stride;
+#pragma unroll 1
+    for (int item = threadIdx.x; item < rows * cols * fetch_lanes; item += blockDim.x) {
+      int row = item;
+      const int lane = fetch_lanes.peel(row), col = cols.peel(row);
+      const bool inside = within(top + row, map.height) && within(left + col, map.width);
+      const T* pixel = first + map.offset(0, 0, top + row, left + col);
+      Channels<T>* slot = shared + row * row_pitch + col;
+      if (packed) {
+#pragma unroll 1
+        for (int pack = lane; pack < count; pack += fetch_lanes) {
+          copy_async<sizeof(Channels<T>)>(slot + pack * pack_pitch, pixel + pack * kCarafeChannels,
+                                          inside);
+        }
+        continue;
+      }
+#pragma unroll 1
+      for (int start = lane; start < count; start += kInFlight * fetch_lanes) {
+        Channels<T> values[kInFlight];
+#pragma unroll
+        for (int k = 0; k < kInFlight; ++k) {
+          const int pack = start + k * fetch_lanes;
+          values[k] = gather<kCarafeChannels>(
+              pixel + pack * pack_stride, map.channel_stride,
+              inside && pack < count ? channels - pack * kCarafeChannels : 0);
+        }
+#pragma unroll
+        for (int k = 0; k < kInFlight; ++k) {
+          const int pack = start + k * fetch_lanes;
+          store_shared(slot + pack * pack_pitch, values[k], pack < count);
+        }
+      }
+    }
+    commit_copies();
+    wait_copies();
+  }
+};
+
+// Plans a tile of as many of `packs` as leave room for two blocks on a multiprocessor. `lanes`
+// adjacent threads read adjacent packs. Returns the bytes of shared memory.
+int64_t plan_shared_tile(const Carafe& p, const void* tensor, int rows, int cols, int row_pitch,
+                         int64_t packs, int lanes, SharedTile& tile);
+
+// The rows and columns, at most `units` in all, of the tile that covers a grid at the least cost.
+// A tile reads `halo` more units in each direction, at `halo_cost` times the work of computing one.
+struct TileShape {
+  int rows, cols;
+};
+TileShape best_tile(int64_t height, int64_t width, int units, int halo, double halo_cost,
+                    Layout layout);
+
+// How many blocks share a group's `packs`, so that a small problem reaches every multiprocessor.
+int channel_splits(int64_t tiles, int64_t packs, int lanes);
+
+}  // namespace mbaops::cuda

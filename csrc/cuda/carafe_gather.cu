@@ -1,0 +1,178 @@
+// CARAFE's input gradient for 3x3 and 5x5 windows and scales up to 5, as a gather. With t a tap and
+// q one of the s*s output pixels of an input pixel:
+//   grad_x[c,p] = sum_q sum_t mask[t, p - t, q] * grad_out[c, p - t, q]
+//
+// A thread owns one q for a patch of 2x2 input pixels, and keeps their 4*k*k masks in registers
+// while it walks the channels. The four windows overlap, so (k + 1)^2 loads from the block's tile of
+// grad_out feed 4*k*k multiply-adds. Adjacent lanes then add up their q by shuffles. The bandwidth
+// of shared memory limits fp32, and the rate at which instructions issue limits the half types.
+#include <algorithm>
+
+#include "cuda/carafe.h"
+#include "cuda/reduce.h"
+#include "cuda/tunable.h"
+
+namespace mbaops::cuda {
+namespace {
+
+Tunable block_threads("carafe.gather_threads", {kCarafeThreads, 128});
+
+constexpr int kPatch = 2, kPatchPixels = kPatch * kPatch;
+
+struct Tiling {
+  Divisor splits, tiles_across, tiles_down, groups;
+  int split_channels;
+  int rows;  // a tile's size in patches
+  Divisor cols;
+  Divisor lanes;  // s*s, rounded up to a power of two
+  bool packed;    // of grad_x
+  SharedTile grad;
+};
+
+// Adds `keep` of this lane and `give` of its partner, whose two are the other way round.
+__device__ __forceinline__ float trade(float first, float second, int bit) {
+  const bool upper = threadIdx.x & bit;
+  return (upper ? second : first) + __shfl_xor_sync(kWholeWarp, upper ? first : second, bit);
+}
+
+template <class T, int K>
+__global__ void __launch_bounds__(kCarafeThreads, 2)
+    carafe_input_gradient_kernel(const Reassembly g, const Tiling t, const T* grad_out,
+                                 const T* all_masks, const Normaliser<float>* normalisers,
+                                 T* grad_x) {
+  constexpr int R = K / 2, kSpan = K + kPatch - 1;
+  int image = blockIdx.x, patch = threadIdx.x;
+  const int skipped = t.splits.peel(image) * t.split_channels;
+  const int left = t.tiles_across.peel(image) * t.cols * kPatch;
+  const int top = t.tiles_down.peel(image) * t.rows * kPatch;
+  const int group = t.groups.peel(image), first_channel = group * g.group_channels + skipped;
+  const int channels = min(t.split_channels, g.group_channels - skipped);
+  const int lane = t.lanes.peel(patch);
+  const int col = left + t.cols.peel(patch) * kPatch, row = top + patch * kPatch;
+  int sub_row = lane;
+  const int sub_col = g.scale.peel(sub_row);
+  const bool in_tile = patch < t.rows, active = in_tile && sub_row < g.scale;
+
+  // Source pixel (a, b) of the span reaches patch pixel (i, j) through tap (i + 2R - a, j + 2R - b).
+  // The strides between the masks of successive input pixels are the same for every q.
+  const int out_row = row * g.scale + sub_row, out_col = col * g.scale + sub_col;
+  const int mask_step = g.from_logits ? 1 : g.scale;
+  all_masks += g.mask_offset(image, group, out_row, out_col);
+  float masks[kPatchPixels][K * K];
+#pragma unroll
+  for (int source = 0; source < kSpan * kSpan; ++source) {
+    const int a = source / kSpan, b = source % kSpan;
+    const bool exists =
+        active && within(row + a - R, g.in.height) && within(col + b - R, g.in.width);
+    const T* first = all_masks + g.masks.offset(0, 0, (a - R) * mask_step, (b - R) * mask_step);
+    const int64_t mask_pixel = g.mask_pixels.offset(image, group, out_row + (a - R) * g.scale,
+                                                    out_col + (b - R) * g.scale);
+    const Normaliser<float> normaliser =
+        load(normalisers + (g.from_logits ? mask_pixel : 0), exists && g.from_logits);
+#pragma unroll
+    for (int pixel = 0; pixel < kPatchPixels; ++pixel) {
+      const int i = pixel / kPatch + 2 * R - a, j = pixel % kPatch + 2 * R - b;
+      if (!within(i, K) || !within(j, K)) continue;
+      const float value = widen(load(first + (i * K + j) * g.tap_stride, exists));
+      masks[pixel][i * K + j] = g.from_logits ? normaliser.mask(value) : value;
+    }
+  }
+
+  Channels<T>* shared = shared_memory<Channels<T>>();
+  // Lanes with nothing to do read the tile's corner, and drop their sums.
+  const int span = active ? (out_row - top * g.scale) * t.grad.row_pitch + out_col - left * g.scale : 0;
+  grad_out += g.out.offset(image, first_channel, 0, 0);
+  grad_x += g.in.offset(image, first_channel, row, col);
+  auto write = [&](int channel, int pixel, const Channels<float>& sums, bool wanted) {
+    const int i = pixel / kPatch, j = pixel % kPatch;
+    wanted = wanted && in_tile && row + i < g.in.height && col + j < g.in.width;
+    T* target = grad_x + g.in.offset(0, channel, i, j);
+    if (t.packed) {
+      store(as_pack<kCarafeChannels>(target), narrow<T>(sums), wanted);
+    } else {
+      scatter(target, g.in.channel_stride, wanted ? channels - channel : 0, narrow<T>(sums));
+    }
+  };
+
+#pragma unroll 1
+  for (int done = 0; done < channels; done += t.grad.packs * kCarafeChannels) {
+    if (done > 0) __syncthreads();
+    t.grad.fetch(g.out, grad_out + done * g.out.channel_stride, channels - done,
+                 (top - R) * g.scale, (left - R) * g.scale, shared);
+    __syncthreads();
+    const int end = min(channels, done + t.grad.packs * kCarafeChannels);
+    const Channels<T>* window = shared + span;
+#pragma unroll 1
+    for (int channel = done; channel < end; channel += kCarafeChannels, window += t.grad.pack_pitch) {
+      Channels<float> sums[kPatchPixels] = {};
+#pragma unroll
+      for (int source = 0; source < kSpan * kSpan; ++source) {
+        const int a = source / kSpan, b = source % kSpan;
+        const Channels<float> grads = widen(load_shared(window + (a * t.grad.row_pitch + b) * g.scale));
+#pragma unroll
+        for (int pixel = 0; pixel < kPatchPixels; ++pixel) {
+          const int i = pixel / kPatch + 2 * R - a, j = pixel % kPatch + 2 * R - b;
+          if (!within(i, K) || !within(j, K)) continue;
+#pragma unroll
+          for (int c = 0; c < kCarafeChannels; ++c) sums[pixel][c] += masks[pixel][i * K + j] * grads[c];
+        }
+      }
+      if (t.lanes == 1) {
+#pragma unroll
+        for (int pixel = 0; pixel < kPatchPixels; ++pixel) write(channel, pixel, sums[pixel], true);
+        continue;
+      }
+      // After two trades, lane l holds pixel l % 4, summed over its four lanes.
+      Channels<float> total;
+#pragma unroll
+      for (int c = 0; c < kCarafeChannels; ++c) {
+        auto own = [&](int pixel) { return active ? sums[pixel][c] : 0.0f; };
+        const float upper = trade(own(0), own(1), 1), lower = trade(own(2), own(3), 1);
+        total[c] = warp_sum(trade(upper, lower, 2), kPatchPixels, t.lanes);
+      }
+      write(channel, lane % kPatchPixels, total, lane < kPatchPixels);
+    }
+  }
+}
+
+}  // namespace
+
+bool carafe_input_gradient_tiled(const Carafe& p, const CarafeBackward& data,
+                                 const void* normalisers, Device& device) {
+  if (p.dtype == DType::f64 || (p.kernel != 3 && p.kernel != 5) || p.scale > 5) return false;
+  const int scale = static_cast<int>(p.scale), halo = static_cast<int>(p.kernel - 1);
+  const int64_t height = ceil_div(p.height, kPatch), width = ceil_div(p.width, kPatch);
+  const int64_t packs = ceil_div(p.channels / p.groups, kCarafeChannels);
+
+  Tiling t;
+  t.lanes = Divisor(power_of_two(scale * scale, 1, kWarpSize));
+  const TileShape shape = best_tile(height, width, block_threads / t.lanes, halo / kPatch, 0.5,
+                                    Layout::interleaved);
+  t.rows = shape.rows;
+  t.cols = Divisor(shape.cols);
+  t.groups = Divisor(p.groups);
+  t.tiles_across = Divisor(ceil_div(width, t.cols));
+  t.tiles_down = Divisor(ceil_div(height, t.rows));
+  const int64_t tiles = p.batch * p.groups * t.tiles_down * t.tiles_across;
+  const int64_t split_packs = round_up(ceil_div(packs, channel_splits(tiles, packs, 1)), 4);
+  t.splits = Divisor(ceil_div(packs, split_packs));
+  t.split_channels = Divisor(split_packs * kCarafeChannels);
+  t.packed = has_packed_channels(p, data.grad_x);
+
+  // A pitch that is an odd multiple of the scale interleaves two rows' lanes in the banks.
+  const int cols = (t.cols * kPatch + halo) * scale;
+  const Grid grid{tiles * t.splits,
+                  static_cast<unsigned>(round_up(t.rows * t.cols * t.lanes, kWarpSize)),
+                  plan_shared_tile(p, data.grad_out, (t.rows * kPatch + halo) * scale, cols,
+                                   cols + scale, std::min(packs, split_packs), 1, t.grad)};
+  if (grid.shared_bytes > gpu::max_shared_bytes()) return false;
+  visit_narrow_dtype(p.dtype, [&]<class T>(T) {
+    launch(p.kernel == 3 ? carafe_input_gradient_kernel<T, 3> : carafe_input_gradient_kernel<T, 5>,
+           grid, device.stream(), Reassembly(p), t, static_cast<const T*>(data.grad_out),
+           static_cast<const T*>(data.masks), static_cast<const Normaliser<float>*>(normalisers),
+           static_cast<T*>(data.grad_x));
+  });
+  return true;
+}
+
+}  // namespace mbaops::cuda

@@ -1,0 +1,420 @@
+// Argmax and cross-entropy of z, the bilinear resizing of logits (N, C, h, w) to (H, W), which
+// exists only in registers. A cell is the set of resized pixels that blend the same four logits.
+//
+// Argmax and loss: a thread owns up to four rows of one column of a cell, so that four loads give
+// four z. The loss leaves two numbers for each pixel, from which the gradient recovers its softmax.
+// Gradient: a thread owns eight classes of a few cells, one below the other. It sums each cell's
+// pixels into the four corners, and takes the left neighbour's share by a shuffle, so each logit's
+// gradient has one owner. Arithmetic, above all one exp for each pixel and class, limits the speed.
+#include <algorithm>
+#include <cfloat>
+
+#include "core/upsample.h"
+#include "cuda/map.h"
+#include "cuda/reduce.h"
+#include "cuda/tunable.h"
+
+namespace mbaops::cuda {
+namespace {
+
+Tunable strip_rows("upsample_cross_entropy.strip_rows", {8, 4, 16});
+
+constexpr int kThreads = 128;
+constexpr int kRows = 4;           // that share the loads of one thread
+constexpr int kClassesAtOnce = 4;  // between two rescalings of the running sum of exps
+constexpr int kOwnLanes = kWarpSize - 1;  // lane 0 repeats the previous warp's last cell
+constexpr int kMaxClassGroups = 4;        // in a block of the gradient
+
+template <class T>
+constexpr int kGroupClasses = sizeof(Wide<T>) == 4 ? 8 : 4;
+
+template <class A>
+struct Shares {
+  A low, high;
+
+  // Explicit, so that every kernel rounds a given z alike.
+  __device__ __forceinline__ A mix(A at_low, A at_high) const {
+    return fma(high, at_high, low * at_low);
+  }
+};
+
+// An axis that keeps its size blends each position with itself, half and half. That is exact, also
+// for infinities, and lets no NaN reach a neighbour.
+struct Axis : ResizeAxis {
+  __device__ __forceinline__ int high(int cell) const { return cell + (in != out && cell + 1 < in); }
+
+  template <class A>
+  __device__ __forceinline__ int cell(int position) const {
+    return in == out ? position : static_cast<int>(blend<A>(position).low);
+  }
+
+  template <class A>
+  __device__ __forceinline__ Shares<A> shares(int position) const {
+    const A share = in == out ? A(0.5) : blend<A>(position).share;
+    return {1 - share, share};
+  }
+
+  // The first resized position of a cell, or of the next one that has any.
+  template <class A>
+  __device__ __forceinline__ int start(int first_cell) const {
+    const int size = static_cast<int>(out);
+    if (first_cell <= 0 || first_cell >= in) return first_cell <= 0 ? 0 : size;
+    int position = min(static_cast<int>((first_cell + A(0.5)) * (A(out) / A(in))), size);
+    while (position > 0 && cell<A>(position - 1) >= first_cell) --position;
+    while (position < size && cell<A>(position) < first_cell) ++position;
+    return position;
+  }
+};
+
+struct Resizing {
+  explicit Resizing(const Upsample& p)
+      : logits(p.layout, p.batch, p.classes, p.rows.in, p.cols.in),
+        pixels(Layout::planar, p.batch, 1, p.rows.out, p.cols.out),
+        rows{p.rows},
+        cols{p.cols},
+        row_groups(ceil_div(ceil_div(p.rows.out, p.rows.in), kRows)),
+        threads(p.batch * p.rows.in * row_groups * p.cols.out) {}
+
+  Map logits, pixels;
+  Axis rows, cols;
+  Divisor row_groups;  // threads for one column of a cell
+  int64_t threads;
+};
+
+// A thread's rows of one column of a cell. It visits them kRows at a time.
+template <class T>
+struct Column {
+  using A = Wide<T>;
+
+  __device__ __forceinline__ Column(const Resizing& g, const T* logits) {
+    int64_t image = min(global_thread(), g.threads - 1);
+    const int col = g.pixels.width.peel(image), group = g.row_groups.peel(image);
+    const int top = g.logits.height.peel(image), left = g.cols.cell<A>(col);
+    row = g.rows.start<A>(top) + group * kRows;
+    end = global_thread() < g.threads ? g.rows.start<A>(top + 1) : 0;
+    across = g.cols.shares<A>(col);
+    corner = logits + g.logits.offset(image, 0, top, left);
+    right = (g.cols.high(left) - left) * g.logits.col_stride;
+    down = (g.rows.high(top) - top) * g.logits.row_stride;
+    first_pixel = g.pixels.offset(image, 0, 0, col);
+  }
+
+  // One class's values in this column on the cell's upper and lower edge.
+  __device__ __forceinline__ Pack<A, 2> edges(const Resizing& g, int64_t label, bool active) const {
+    const T* at = corner + label * g.logits.channel_stride;
+    return {{across.mix(widen(load(at, active)), widen(load(at + right, active))),
+             across.mix(widen(load(at + down, active)), widen(load(at + down + right, active)))}};
+  }
+
+  __device__ __forceinline__ int64_t pixel(const Resizing& g, int r) const {
+    return first_pixel + (row + r) * g.pixels.row_stride;
+  }
+
+  int row, end;
+  Shares<A> across;
+  const T* corner;
+  int64_t right, down, first_pixel;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    upsample_argmax_kernel(const Resizing g, const T* logits, int64_t* out) {
+  using A = Wide<T>;
+#pragma unroll 1
+  for (Column<T> column(g, logits); column.row < column.end; column.row += kRows * g.row_groups) {
+    Shares<A> down[kRows];
+    A best[kRows];
+    int winner[kRows] = {};
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      down[r] = g.rows.shares<A>(column.row + r);
+      best[r] = -INFINITY;
+    }
+#pragma unroll 4
+    for (int label = 0; label < g.logits.channels; ++label) {
+      const Pack<A, 2> edges = column.edges(g, label, true);
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        const A z = down[r].mix(edges[0], edges[1]);
+        if (!(z <= best[r]) && best[r] == best[r]) best[r] = z, winner[r] = label;
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      store(out + column.pixel(g, r), int64_t{winner[r]}, column.row + r < column.end);
+    }
+  }
+}
+
+template <class A>
+struct Labels {
+  const int64_t* target;
+  const A* weights;
+  int64_t ignore_index;
+  int classes;
+
+  __device__ __forceinline__ bool counts(int64_t label) const {
+    return label != ignore_index && static_cast<uint64_t>(label) < static_cast<uint64_t>(classes);
+  }
+
+  __device__ __forceinline__ A weight(int64_t label, bool active = true) const {
+    return weights ? load(weights + (active ? label : 0), active) : A(active);
+  }
+};
+
+// A pixel's weighted softmax is exp(z - largest) * factor.
+template <class A>
+struct alignas(2 * sizeof(A)) PixelSoftmax {
+  A largest, factor;
+};
+
+// A block's sums: the weighted losses, the weights, and the labels that are out of range.
+constexpr int kTotals = 3;
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    upsample_loss_kernel(const Resizing g, const T* logits, const Labels<Wide<T>> labels,
+                         PixelSoftmax<Wide<T>>* softmaxes, Wide<T>* block_totals) {
+  using A = Wide<T>;
+  A totals[kTotals] = {};
+#pragma unroll 1
+  for (Column<T> column(g, logits); column.row < column.end; column.row += kRows * g.row_groups) {
+    Shares<A> down[kRows];
+    A largest[kRows], sum[kRows] = {};
+    int64_t label[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      down[r] = g.rows.shares<A>(column.row + r);
+      largest[r] = sizeof(A) == 4 ? -FLT_MAX : -DBL_MAX;  // finite, so that -inf less it is no NaN
+      label[r] = load(labels.target + column.pixel(g, r), column.row + r < column.end);
+    }
+#pragma unroll 1
+    for (int first = 0; first < labels.classes; first += kClassesAtOnce) {
+      Pack<A, 2> edges[kClassesAtOnce];
+#pragma unroll
+      for (int k = 0; k < kClassesAtOnce; ++k) {
+        edges[k] = column.edges(g, first + k, first + k < labels.classes);
+      }
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        A z[kClassesAtOnce], top = largest[r];
+#pragma unroll
+        for (int k = 0; k < kClassesAtOnce; ++k) {
+          z[k] = first + k < labels.classes ? down[r].mix(edges[k][0], edges[k][1]) : -INFINITY;
+          top = max(top, z[k]);
+        }
+        sum[r] *= fast_exp(largest[r] - top);
+#pragma unroll
+        for (int k = 0; k < kClassesAtOnce; ++k) sum[r] += fast_exp(z[k] - top);
+        largest[r] = top;
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const bool exists = column.row + r < column.end, counts = exists && labels.counts(label[r]);
+      const A weight = labels.weight(label[r], counts);
+      const Pack<A, 2> edges = column.edges(g, counts ? label[r] : 0, counts);
+      const A loss = largest[r] - down[r].mix(edges[0], edges[1]) + log(sum[r]);
+      totals[0] += counts ? weight * loss : 0;
+      totals[1] += weight;
+      totals[2] += exists && !counts && label[r] != labels.ignore_index;
+      if (softmaxes) {
+        store(softmaxes + column.pixel(g, r), PixelSoftmax<A>{largest[r], weight / sum[r]}, exists);
+      }
+    }
+  }
+#pragma unroll
+  for (int k = 0; k < kTotals; ++k) {
+    store(block_totals + k * int64_t{gridDim.x} + blockIdx.x,
+          block_sum(totals[k], shared_memory<A>()), threadIdx.x == 0);
+  }
+}
+
+template <class A>
+__global__ void __launch_bounds__(1024)
+    upsample_totals_kernel(const A* block_totals, int64_t blocks, A* out) {
+  double totals[kTotals] = {};
+#pragma unroll 2
+  for (int64_t block = threadIdx.x; block < blocks; block += blockDim.x) {
+#pragma unroll
+    for (int k = 0; k < kTotals; ++k) totals[k] += load(block_totals + k * blocks + block);
+  }
+#pragma unroll
+  for (int k = 0; k < kTotals; ++k) totals[k] = block_sum(totals[k], shared_memory<double>());
+  if (threadIdx.x != 0) return;
+  const double loss = totals[1] == 0 ? 0 : totals[0] / totals[1];
+  store(out, static_cast<A>(totals[2] > 0 ? NAN : loss));
+  store(out + 1, static_cast<A>(totals[1] == 0 ? 0 : 1 / totals[1]));
+  store(out + 2, static_cast<A>(totals[2]));
+}
+
+struct Strips {
+  Divisor class_blocks, count;  // blocks across the classes; strips down an image
+  int rows;
+  int64_t threads;  // one for each cell of a strip's first row
+};
+
+// threadIdx.y picks the group of classes, so that a block's warps share the labels in the cache.
+template <class T>
+__global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, 3)
+    upsample_gradient_kernel(const Resizing g, const Strips strips, const T* logits,
+                             const Labels<Wide<T>> labels, const PixelSoftmax<Wide<T>>* softmaxes,
+                             Wide<T>* grad_sum) {
+  using A = Wide<T>;
+  constexpr int C = kGroupClasses<T>;
+  int warp = blockIdx.x;
+  const int first_class = (strips.class_blocks.peel(warp) * blockDim.y + threadIdx.y) * C;
+  const int classes = labels.classes - first_class;
+  if (classes <= 0) return;
+  const int64_t thread = int64_t{warp} * kOwnLanes + threadIdx.x - 1;
+  const bool exists = thread >= 0 && thread < strips.threads;
+  int64_t image = exists ? thread : 0;
+  const int left = g.logits.width.peel(image), first_row = strips.count.peel(image) * strips.rows;
+  const int begin = g.cols.start<A>(left), end = exists ? g.cols.start<A>(left + 1) : 0;
+  const bool has_right = g.cols.high(left) != left;
+  const int64_t origin = g.logits.offset(image, first_class, 0, left);
+  const int64_t right = has_right ? g.logits.col_stride : 0;
+
+  A carried[2][C] = {};  // what the cell above gave to this row's left and right logit
+#pragma unroll 1
+  for (int top = first_row - 1; top < first_row + strips.rows; ++top) {
+    const bool has_cell = exists && within(top, g.logits.height);
+    const int bottom = g.rows.high(top);
+    Pack<A, C> corners[2][2];
+    A sums[2][2][C];
+#pragma unroll
+    for (int corner = 0; corner < 4; ++corner) {
+      const int i = corner / 2, j = corner % 2;
+      const T* at = logits + origin + (i ? bottom : top) * g.logits.row_stride + j * right;
+      corners[i][j] = widen(gather<C>(at, g.logits.channel_stride, has_cell ? classes : 0));
+#pragma unroll
+      for (int c = 0; c < C; ++c) sums[i][j][c] = i ? 0 : carried[j][c];
+    }
+    const int row_begin = g.rows.start<A>(top), row_end = has_cell ? g.rows.start<A>(top + 1) : 0;
+
+#pragma unroll 1
+    for (int col = begin; col < end && has_cell; ++col) {
+      const Shares<A> across = g.cols.shares<A>(col);
+      A edges[2][C], column_sums[2][C] = {};
+#pragma unroll
+      for (int c = 0; c < C; ++c) {
+        edges[0][c] = across.mix(corners[0][0][c], corners[0][1][c]);
+        edges[1][c] = across.mix(corners[1][0][c], corners[1][1][c]);
+      }
+      int64_t pixel = g.pixels.offset(image, 0, row_begin, col);
+#pragma unroll 1
+      for (int row = row_begin; row < row_end; ++row, pixel += g.pixels.row_stride) {
+        const int64_t label = load(labels.target + pixel);
+        const PixelSoftmax<A> softmax = load(softmaxes + pixel);
+        const bool counts = labels.counts(label);
+        const A weight = labels.weight(label, counts);
+        if (!counts) continue;
+        const Shares<A> down = g.rows.shares<A>(row);
+        const int own = static_cast<int>(label) - first_class;
+#pragma unroll
+        for (int c = 0; c < C; ++c) {
+          A grad = fast_exp(down.mix(edges[0][c], edges[1][c]) - softmax.largest) * softmax.factor;
+          if (c == own) grad -= weight;
+          column_sums[0][c] += down.low * grad;
+          column_sums[1][c] += down.high * grad;
+        }
+      }
+#pragma unroll
+      for (int corner = 0; corner < 4; ++corner) {
+#pragma unroll
+        for (int c = 0; c < C; ++c) {
+          sums[corner / 2][corner % 2][c] +=
+              (corner % 2 ? across.high : across.low) * column_sums[corner / 2][c];
+        }
+      }
+    }
+
+    // A cell on the map's edge, or of an axis that keeps its size, has coinciding corners.
+    Pack<A, C> result;
+#pragma unroll
+    for (int c = 0; c < C; ++c) {
+      A row_sums[2];
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        row_sums[j] = sums[0][j][c] + (bottom == top ? sums[1][j][c] : 0);
+        carried[j][c] = bottom == top ? 0 : sums[1][j][c];
+      }
+      result[c] = row_sums[0] + (has_right ? 0 : row_sums[1]) +
+                  __shfl_up_sync(kWholeWarp, has_right ? row_sums[1] : 0, 1);
+    }
+    const bool owns = has_cell && top >= first_row && threadIdx.x > 0;
+    const int64_t offset = origin + top * g.logits.row_stride;
+    if (!g.logits.interleaved) {
+      scatter(grad_sum + offset, g.logits.channel_stride, owns ? classes : 0, result);
+      continue;
+    }
+    // Adjacent lanes must write adjacent classes.
+    A* turned = shared_memory<A>() + threadIdx.y * kWarpSize * (C + 1);
+#pragma unroll
+    for (int c = 0; c < C; ++c) store_shared(turned + threadIdx.x * (C + 1) + c, result[c]);
+    __syncwarp();
+#pragma unroll 1
+    for (int item = threadIdx.x; item < kWarpSize * C; item += kWarpSize) {
+      const int lane = item / C, c = item % C;
+      const int64_t target = __shfl_sync(kWholeWarp, owns ? offset : -1, lane);
+      store(grad_sum + target + c, load_shared(turned + lane * (C + 1) + c),
+            target >= 0 && c < classes);
+    }
+    __syncwarp();
+  }
+}
+
+template <class T>
+void run_cross_entropy(const Upsample& p, const UpsampleCrossEntropy& data, Device& device) {
+  using A = Wide<T>;
+  const Resizing g(p);
+  const T* logits = static_cast<const T*>(data.logits);
+  const Labels<A> labels{data.target, static_cast<const A*>(data.weight), data.ignore_index,
+                         g.logits.channels};
+  const int64_t blocks = ceil_div(g.threads, kThreads);
+  A* block_totals = device.scratch_array<A>(kTotals * blocks);
+  auto* softmaxes = data.grad_sum ? device.scratch_array<PixelSoftmax<A>>(g.pixels.size) : nullptr;
+  launch(upsample_loss_kernel<T>, {blocks, kThreads, kWarpSize * sizeof(A)}, device.stream(), g,
+         logits, labels, softmaxes, block_totals);
+  const unsigned summers = power_of_two(blocks / 2, kWarpSize, 1024);
+  launch(upsample_totals_kernel<A>, {1, summers, kWarpSize * sizeof(double)}, device.stream(),
+         block_totals, blocks, static_cast<A*>(data.totals));
+  if (!data.grad_sum) return;
+
+  // Each strip repeats the row of cells above it, so strips are short only to fill the GPU.
+  const int64_t groups = ceil_div(p.classes, kGroupClasses<T>);
+  const int64_t warp_rows = groups * p.batch * p.rows.in * p.cols.in / kOwnLanes;
+  const int block_groups = even_piece(groups, kMaxClassGroups);
+  Strips strips;
+  strips.rows = even_piece(p.rows.in, std::min<int64_t>(strip_rows, warp_rows / (10 * gpu::multiprocessors())));
+  strips.count = Divisor(ceil_div(p.rows.in, strips.rows));
+  strips.class_blocks = Divisor(ceil_div(groups, block_groups));
+  strips.threads = p.batch * strips.count * p.cols.in;
+  const Grid grid{ceil_div(strips.threads, kOwnLanes) * strips.class_blocks,
+                  dim3(kWarpSize, block_groups),
+                  block_groups * kWarpSize * (kGroupClasses<T> + 1) * int{sizeof(A)}};
+  launch(upsample_gradient_kernel<T>, grid, device.stream(), g, strips, logits, labels, softmaxes,
+         static_cast<A*>(data.grad_sum));
+}
+
+}  // namespace
+}  // namespace mbaops::cuda
+
+namespace mbaops {
+
+void upsample_cross_entropy(const Upsample& problem, const UpsampleCrossEntropy& data,
+                            Device& device) {
+  cuda::visit_dtype(problem.dtype,
+                    [&]<class T>(T) { cuda::run_cross_entropy<T>(problem, data, device); });
+}
+
+void upsample_argmax(const Upsample& problem, const void* logits, int64_t* out, Device& device) {
+  const cuda::Resizing g(problem);
+  cuda::visit_dtype(problem.dtype, [&]<class T>(T) {
+    cuda::launch(cuda::upsample_argmax_kernel<T>,
+                 {ceil_div(g.threads, cuda::kThreads), cuda::kThreads}, device.stream(), g,
+                 static_cast<const T*>(logits), out);
+  });
+}
+
+}  // namespace mbaops
