@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/activation.h"
-#include "cuda/pack.h"
+#include "cuda/ptx.h"
 
 namespace mbaops::cuda {
 
@@ -11,7 +11,7 @@ __device__ __forceinline__ A clamp_to_six(A x) {
   return x < 0 ? 0 : x > 6 ? 6 : x;
 }
 
-__device__ __forceinline__ float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
+__device__ __forceinline__ float silu(float x) { return __fdividef(x, 1 + fast_exp(-x)); }
 __device__ __forceinline__ double silu(double x) { return x / (1 + exp(-x)); }
 
 // Branches once for the whole pack.

@@ -166,15 +166,13 @@ void scale_branches(const CapConcat& p, const void* const* data, void* const* gr
   c.blocks = Divisor(blocks_for_each_branch(p));
   c.width = 0;
   for (int64_t width : p.widths) c.width += width;
-  auto is_aligned = [](const void* address) { return misalignment(static_cast<const T*>(address)) == 0; };
 
   int64_t start = 0;
   for (c.first = 0; c.first < c.count; c.first += kBranchesAtOnce) {
     const int count = std::min(kBranchesAtOnce, c.count - c.first);
     for (int i = c.first; i < c.first + count; start += p.widths[i++]) {
       void* grad = kBackward ? grads[i] : nullptr;
-      const bool packed = (p.widths[i] | start | c.width) % N == 0 && is_aligned(data[i]) &&
-                          is_aligned(grad) && is_aligned(joined);
+      const bool packed = (p.widths[i] | start | c.width) % N == 0 && are_aligned(data[i], grad, joined);
       const int64_t width = p.widths[i] / (packed ? N : 1);
       c.branches[i - c.first] = {data[i], grad, width, p.rows * width, start,
                                  Divisor(std::clamp<int64_t>(width, 1, kWideRow)), packed};

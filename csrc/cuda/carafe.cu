@@ -16,7 +16,7 @@ constexpr int kThreads = 256;
 // The masks of one group at one output pixel.
 template <class T>
 struct PixelMasks {
-  __device__ __forceinline__ PixelMasks(const Reassembly& g, const T* masks,
+  __device__ __forceinline__ PixelMasks(const Reassembly<int64_t>& g, const T* masks,
                                         const Normaliser<Wide<T>>* normalisers, int64_t image,
                                         int group, int row, int col)
       : first(masks + g.mask_offset(image, group, row, col)),
@@ -38,7 +38,7 @@ struct PixelMasks {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    carafe_normaliser_kernel(const Reassembly g, const T* logits, Normaliser<Wide<T>>* out) {
+    carafe_normaliser_kernel(const Reassembly<int64_t> g, const T* logits, Normaliser<Wide<T>>* out) {
   const int64_t index = global_thread();
   if (index >= g.mask_pixels.size) return;
   const Position at = g.mask_pixels.position(index);
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    carafe_any_kernel(const Reassembly g, const T* x, const T* all_masks,
+    carafe_any_kernel(const Reassembly<int64_t> g, const T* x, const T* all_masks,
                       const Normaliser<Wide<T>>* normalisers, T* out) {
   const int64_t index = global_thread();
   if (index >= g.out.size) return;
@@ -72,14 +72,14 @@ __global__ void __launch_bounds__(kThreads)
   for (int tap = 0; tap < g.taps; ++tap) {
     int i = tap;
     const int j = g.window.peel(i);
-    sum += masks[tap] * widen(load(x + g.in.offset(0, 0, i, j), g.in.contains(top + i, left + j)));
+    sum += masks[tap] * widen(load(x + g.in.offset(0, i, j), g.in.contains(top + i, left + j)));
   }
   store(out + index, narrow<T>(sum));
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    carafe_any_input_gradient_kernel(const Reassembly g, const T* grad_out, const T* all_masks,
+    carafe_any_input_gradient_kernel(const Reassembly<int64_t> g, const T* grad_out, const T* all_masks,
                                      const Normaliser<Wide<T>>* normalisers, T* grad_x) {
   const int64_t index = global_thread();
   if (index >= g.in.size) return;
@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kThreads)
 // more than 32 taps computes those twice.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    carafe_any_mask_gradient_kernel(const Reassembly g, const T* grad_out, const T* x,
+    carafe_any_mask_gradient_kernel(const Reassembly<int64_t> g, const T* grad_out, const T* x,
                                     const T* all_masks, const Normaliser<Wide<T>>* normalisers,
                                     T* grad_masks) {
   const int64_t index = global_thread() / kWarpSize;
@@ -152,7 +152,7 @@ Grid one_thread_each(int64_t count) { return {ceil_div(count, kThreads), kThread
 
 // Null unless the masks are logits.
 template <class T>
-const Normaliser<Wide<T>>* find_normalisers(const Reassembly& g, const T* logits, Device& device) {
+const Normaliser<Wide<T>>* find_normalisers(const Reassembly<int64_t>& g, const T* logits, Device& device) {
   if (!g.from_logits) return nullptr;
   auto* normalisers = device.scratch_array<Normaliser<Wide<T>>>(g.mask_pixels.size);
   launch(carafe_normaliser_kernel<T>, one_thread_each(g.mask_pixels.size), device.stream(), g,
@@ -163,7 +163,7 @@ const Normaliser<Wide<T>>* find_normalisers(const Reassembly& g, const T* logits
 template <class T>
 void run_forward(const Carafe& p, const CarafeForward& data, Device& device) {
   if (carafe_forward_tiled(p, data, device)) return;
-  const Reassembly g(p);
+  const Reassembly<int64_t> g(p);
   const T* masks = static_cast<const T*>(data.masks);
   launch(carafe_any_kernel<T>, one_thread_each(g.out.size), device.stream(), g,
          static_cast<const T*>(data.x), masks, find_normalisers(g, masks, device),
@@ -172,7 +172,7 @@ void run_forward(const Carafe& p, const CarafeForward& data, Device& device) {
 
 template <class T>
 void run_backward(const Carafe& p, const CarafeBackward& data, Device& device) {
-  const Reassembly g(p);
+  const Reassembly<int64_t> g(p);
   const T* masks = static_cast<const T*>(data.masks);
   const T* grad_out = static_cast<const T*>(data.grad_out);
   const bool masks_remain = data.grad_masks && !carafe_mask_gradient_tiled(p, data, device);

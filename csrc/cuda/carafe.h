@@ -1,6 +1,8 @@
 // What the CARAFE kernels share: where a mask lies, its softmax, and tiles in shared memory.
 #pragma once
 
+#include <algorithm>
+
 #include "core/carafe.h"
 #include "cuda/map.h"
 #include "cuda/ptx.h"
@@ -18,6 +20,7 @@ struct alignas(2 * sizeof(A)) Normaliser {
   }
 };
 
+template <class Index>
 struct Reassembly {
   explicit Reassembly(const Carafe& p)
       : in(p.layout, p.batch, p.channels, p.height, p.width),
@@ -29,8 +32,8 @@ struct Reassembly {
         group_channels(p.channels / p.groups),
         taps(static_cast<int>(p.kernel * p.kernel)) {
     const int64_t sub_pixels = from_logits ? p.scale * p.scale : 1;
-    const Map& size = from_logits ? in : out;
-    masks = Map(p.mask_layout, p.batch, p.groups * taps * sub_pixels, size.height, size.width);
+    const Map<Index>& size = from_logits ? in : out;
+    masks = Map<Index>(p.mask_layout, p.batch, p.groups * taps * sub_pixels, size.height, size.width);
     tap_stride = sub_pixels * masks.channel_stride;
     sub_row_stride = from_logits ? p.scale * masks.channel_stride : masks.row_stride;
     sub_col_stride = from_logits ? masks.channel_stride : masks.col_stride;
@@ -38,18 +41,18 @@ struct Reassembly {
 
   // The offset of an output pixel's first tap in the masks or logits.
   __device__ __forceinline__ int64_t mask_offset(int64_t image, int group, int row, int col) const {
-    int64_t within_pixel = 0;
+    Index within_pixel = 0;
     if (from_logits) within_pixel = scale.peel(row) * sub_row_stride + scale.peel(col) * sub_col_stride;
-    return masks.offset(image, 0, row, col) + group * (taps * tap_stride) + within_pixel;
+    return masks.offset(image, 0, row, col) + (group * (taps * tap_stride) + within_pixel);
   }
 
-  Map in, out, masks;
-  Map mask_pixels;  // (N, G, sH, sW): the shape of the normalisers
+  Map<Index> in, out, masks;
+  Map<Index> mask_pixels;  // (N, G, sH, sW): the shape of the normalisers
   bool from_logits;
   Divisor window, scale, group_channels;
   int taps;
   // In the masks: to the next tap, and to the next output row and column of one input pixel.
-  int64_t tap_stride, sub_row_stride, sub_col_stride;
+  Index tap_stride, sub_row_stride, sub_col_stride;
 };
 
 // The tiled kernels. Each returns false, and launches nothing, for a problem that it does not suit.
@@ -57,6 +60,13 @@ bool carafe_forward_tiled(const Carafe&, const CarafeForward&, Device&);
 bool carafe_mask_gradient_tiled(const Carafe&, const CarafeBackward&, Device&);
 bool carafe_input_gradient_tiled(const Carafe&, const CarafeBackward&, const void* normalisers,
                                  Device&);
+
+// Their offsets within an image are 32-bit, with room for those of a halo.
+inline bool suits_tiles(const Carafe& p) {
+  const int64_t pixels = (p.height + 256) * (p.width + 256) * p.scale * p.scale;
+  return p.dtype != DType::f64 && (p.kernel == 3 || p.kernel == 5) &&
+         std::max(p.channels + 64, p.groups * p.kernel * p.kernel) <= INT32_MAX / pixels;
+}
 
 // A thread of theirs holds up to 100 masks in registers, and works on four channels at a time.
 constexpr int kCarafeThreads = 192;  // two blocks of 168 registers a thread fill a multiprocessor
@@ -75,24 +85,28 @@ struct SharedTile {
   int rows;
   Divisor cols;
   int row_pitch, pack_pitch;
+  Divisor phases;  // column c is at c / phases + c % phases * phase_pitch
+  int phase_pitch = 0;
   int packs;
   Divisor fetch_lanes;  // adjacent threads that fetch the packs of one pixel
   bool packed;
 
   // `first` points at the tile's first channel in its image, after which `channels` are wanted.
   template <class T>
-  __device__ __forceinline__ void fetch(const Map& map, const T* first, int channels, int top,
+  __device__ __forceinline__ void fetch(const Map<int>& map, const T* first, int channels, int top,
                                         int left, Channels<T>* shared) const {
     constexpr int kInFlight = 4;
     const int count = min(packs, (channels + kCarafeChannels - 1) / kCarafeChannels);
-    const int64_t pack_stride = kCarafeChannels * map.channel_stride;
+    const int pack_stride = kCarafeChannels * map.channel_stride;
 #pragma unroll 1
     for (int item = threadIdx.x; item < rows * cols * fetch_lanes; item += blockDim.x) {
       int row = item;
       const int lane = fetch_lanes.peel(row), col = cols.peel(row);
       const bool inside = within(top + row, map.height) && within(left + col, map.width);
-      const T* pixel = first + map.offset(0, 0, top + row, left + col);
-      Channels<T>* slot = shared + row * row_pitch + col;
+      const T* pixel = first + map.offset(0, top + row, left + col);
+      int place = col;
+      const int phase = phases.peel(place);
+      Channels<T>* slot = shared + (row * row_pitch + phase * phase_pitch + place);
       if (packed) {
 #pragma unroll 1
         for (int pack = lane; pack < count; pack += fetch_lanes) {
@@ -108,7 +122,7 @@ struct SharedTile {
         for (int k = 0; k < kInFlight; ++k) {
           const int pack = start + k * fetch_lanes;
           values[k] = gather<kCarafeChannels>(
-              pixel + pack * pack_stride, map.channel_stride,
+              pixel + min(pack, count - 1) * pack_stride, map.channel_stride,
               inside && pack < count ? channels - pack * kCarafeChannels : 0);
         }
 #pragma unroll

@@ -29,7 +29,25 @@ struct Tiling {
   SharedTile grad;
 };
 
-// Adds `keep` of this lane and `give` of its partner, whose two are the other way round.
+// Calls visit(a, b) for the input pixels whose windows reach a patch, counted from the top left.
+template <int K, class Visitor>
+__device__ __forceinline__ void for_each_source(Visitor visit) {
+  constexpr int kSpan = K + kPatch - 1;
+#pragma unroll
+  for (int source = 0; source < kSpan * kSpan; ++source) visit(source / kSpan, source % kSpan);
+}
+
+// Calls visit(pixel of the patch, tap) for each way in which such a pixel's window reaches it.
+template <int K, class Visitor>
+__device__ __forceinline__ void for_each_reached(int a, int b, Visitor visit) {
+#pragma unroll
+  for (int pixel = 0; pixel < kPatchPixels; ++pixel) {
+    const int i = pixel / kPatch + K - 1 - a, j = pixel % kPatch + K - 1 - b;
+    if (within(i, K) && within(j, K)) visit(pixel, i * K + j);
+  }
+}
+
+// Of two lanes that differ in `bit`, the lower gets the sum of their `first`, the upper of `second`.
 __device__ __forceinline__ float trade(float first, float second, int bit) {
   const bool upper = threadIdx.x & bit;
   return (upper ? second : first) + __shfl_xor_sync(kWholeWarp, upper ? first : second, bit);
@@ -37,10 +55,10 @@ __device__ __forceinline__ float trade(float first, float second, int bit) {
 
 template <class T, int K>
 __global__ void __launch_bounds__(kCarafeThreads, 2)
-    carafe_input_gradient_kernel(const Reassembly g, const Tiling t, const T* grad_out,
+    carafe_input_gradient_kernel(const Reassembly<int> g, const Tiling t, const T* grad_out,
                                  const T* all_masks, const Normaliser<float>* normalisers,
                                  T* grad_x) {
-  constexpr int R = K / 2, kSpan = K + kPatch - 1;
+  constexpr int R = K / 2;
   int image = blockIdx.x, patch = threadIdx.x;
   const int skipped = t.splits.peel(image) * t.split_channels;
   const int left = t.tiles_across.peel(image) * t.cols * kPatch;
@@ -53,40 +71,41 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
   const int sub_col = g.scale.peel(sub_row);
   const bool in_tile = patch < t.rows, active = in_tile && sub_row < g.scale;
 
-  // Source pixel (a, b) of the span reaches patch pixel (i, j) through tap (i + 2R - a, j + 2R - b).
   // The strides between the masks of successive input pixels are the same for every q.
   const int out_row = row * g.scale + sub_row, out_col = col * g.scale + sub_col;
   const int mask_step = g.from_logits ? 1 : g.scale;
-  all_masks += g.mask_offset(image, group, out_row, out_col);
+  auto exists = [&](int a, int b) {
+    return active && within(row + a - R, g.in.height) && within(col + b - R, g.in.width);
+  };
   float masks[kPatchPixels][K * K];
-#pragma unroll
-  for (int source = 0; source < kSpan * kSpan; ++source) {
-    const int a = source / kSpan, b = source % kSpan;
-    const bool exists =
-        active && within(row + a - R, g.in.height) && within(col + b - R, g.in.width);
-    const T* first = all_masks + g.masks.offset(0, 0, (a - R) * mask_step, (b - R) * mask_step);
-    const int64_t mask_pixel = g.mask_pixels.offset(image, group, out_row + (a - R) * g.scale,
-                                                    out_col + (b - R) * g.scale);
-    const Normaliser<float> normaliser =
-        load(normalisers + (g.from_logits ? mask_pixel : 0), exists && g.from_logits);
-#pragma unroll
-    for (int pixel = 0; pixel < kPatchPixels; ++pixel) {
-      const int i = pixel / kPatch + 2 * R - a, j = pixel % kPatch + 2 * R - b;
-      if (!within(i, K) || !within(j, K)) continue;
-      const float value = widen(load(first + (i * K + j) * g.tap_stride, exists));
-      masks[pixel][i * K + j] = g.from_logits ? normaliser.mask(value) : value;
-    }
+  all_masks += g.mask_offset(image, group, out_row, out_col);
+  for_each_source<K>([&](int a, int b) {
+    const T* first = all_masks + g.masks.offset(0, a - R, b - R) * mask_step;
+    for_each_reached<K>(a, b, [&](int pixel, int tap) {
+      masks[pixel][tap] = widen(load(first + tap * g.tap_stride, exists(a, b)));
+    });
+  });
+  if (g.from_logits) {
+    normalisers += g.mask_pixels.offset(image, group, out_row, out_col);
+    for_each_source<K>([&](int a, int b) {
+      const Normaliser<float> normaliser =
+          load(normalisers + ((a - R) * g.mask_pixels.row_stride + b - R) * g.scale, exists(a, b));
+      for_each_reached<K>(a, b, [&](int pixel, int tap) {
+        masks[pixel][tap] = normaliser.mask(masks[pixel][tap]);
+      });
+    });
   }
 
   Channels<T>* shared = shared_memory<Channels<T>>();
   // Lanes with nothing to do read the tile's corner, and drop their sums.
-  const int span = active ? (out_row - top * g.scale) * t.grad.row_pitch + out_col - left * g.scale : 0;
+  const int span = active ? (out_row - top * g.scale) * t.grad.row_pitch + sub_col * t.grad.phase_pitch + col - left : 0;
+  const int span_pitch = g.scale * t.grad.row_pitch;
   grad_out += g.out.offset(image, first_channel, 0, 0);
   grad_x += g.in.offset(image, first_channel, row, col);
   auto write = [&](int channel, int pixel, const Channels<float>& sums, bool wanted) {
     const int i = pixel / kPatch, j = pixel % kPatch;
     wanted = wanted && in_tile && row + i < g.in.height && col + j < g.in.width;
-    T* target = grad_x + g.in.offset(0, channel, i, j);
+    T* target = grad_x + g.in.offset(channel, i, j);
     if (t.packed) {
       store(as_pack<kCarafeChannels>(target), narrow<T>(sums), wanted);
     } else {
@@ -105,18 +124,13 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
 #pragma unroll 1
     for (int channel = done; channel < end; channel += kCarafeChannels, window += t.grad.pack_pitch) {
       Channels<float> sums[kPatchPixels] = {};
+      for_each_source<K>([&](int a, int b) {
+        const Channels<float> grads = widen(load_shared(window + a * span_pitch + b));
+        for_each_reached<K>(a, b, [&](int pixel, int tap) {
 #pragma unroll
-      for (int source = 0; source < kSpan * kSpan; ++source) {
-        const int a = source / kSpan, b = source % kSpan;
-        const Channels<float> grads = widen(load_shared(window + (a * t.grad.row_pitch + b) * g.scale));
-#pragma unroll
-        for (int pixel = 0; pixel < kPatchPixels; ++pixel) {
-          const int i = pixel / kPatch + 2 * R - a, j = pixel % kPatch + 2 * R - b;
-          if (!within(i, K) || !within(j, K)) continue;
-#pragma unroll
-          for (int c = 0; c < kCarafeChannels; ++c) sums[pixel][c] += masks[pixel][i * K + j] * grads[c];
-        }
-      }
+          for (int c = 0; c < kCarafeChannels; ++c) sums[pixel][c] += masks[pixel][tap] * grads[c];
+        });
+      });
       if (t.lanes == 1) {
 #pragma unroll
         for (int pixel = 0; pixel < kPatchPixels; ++pixel) write(channel, pixel, sums[pixel], true);
@@ -139,7 +153,7 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
 
 bool carafe_input_gradient_tiled(const Carafe& p, const CarafeBackward& data,
                                  const void* normalisers, Device& device) {
-  if (p.dtype == DType::f64 || (p.kernel != 3 && p.kernel != 5) || p.scale > 5) return false;
+  if (!suits_tiles(p) || p.scale > 5) return false;
   const int scale = static_cast<int>(p.scale), halo = static_cast<int>(p.kernel - 1);
   const int64_t height = ceil_div(p.height, kPatch), width = ceil_div(p.width, kPatch);
   const int64_t packs = ceil_div(p.channels / p.groups, kCarafeChannels);
@@ -159,16 +173,20 @@ bool carafe_input_gradient_tiled(const Carafe& p, const CarafeBackward& data,
   t.split_channels = Divisor(split_packs * kCarafeChannels);
   t.packed = has_packed_channels(p, data.grad_x);
 
-  // A pitch that is an odd multiple of the scale interleaves two rows' lanes in the banks.
-  const int cols = (t.cols * kPatch + halo) * scale;
+  // The columns of one phase lie side by side, where patches take every other slot. An odd pitch
+  // between rows, and half a wavefront between phases, put a patch's lanes in the gaps.
+  const int cols = t.cols * kPatch + halo, half_wavefront = 16 / static_cast<int>(bytes_of(p.dtype));
+  t.grad.phases = Divisor(scale);
+  t.grad.phase_pitch = static_cast<int>(round_up(cols, half_wavefront)) | half_wavefront;
   const Grid grid{tiles * t.splits,
                   static_cast<unsigned>(round_up(t.rows * t.cols * t.lanes, kWarpSize)),
-                  plan_shared_tile(p, data.grad_out, (t.rows * kPatch + halo) * scale, cols,
-                                   cols + scale, std::min(packs, split_packs), 1, t.grad)};
+                  plan_shared_tile(p, data.grad_out, (t.rows * kPatch + halo) * scale, cols * scale,
+                                   ((scale - 1) * t.grad.phase_pitch + cols) | 1,
+                                   std::min(packs, split_packs), 1, t.grad)};
   if (grid.shared_bytes > gpu::max_shared_bytes()) return false;
   visit_narrow_dtype(p.dtype, [&]<class T>(T) {
     launch(p.kernel == 3 ? carafe_input_gradient_kernel<T, 3> : carafe_input_gradient_kernel<T, 5>,
-           grid, device.stream(), Reassembly(p), t, static_cast<const T*>(data.grad_out),
+           grid, device.stream(), Reassembly<int>(p), t, static_cast<const T*>(data.grad_out),
            static_cast<const T*>(data.masks), static_cast<const Normaliser<float>*>(normalisers),
            static_cast<T*>(data.grad_x));
   });

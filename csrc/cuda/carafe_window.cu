@@ -34,7 +34,7 @@ struct Tiling {
 // A thread's place in its block's tile.
 template <int K, int Q>
 struct Quad {
-  __device__ __forceinline__ Quad(const Reassembly& g, const Tiling& t) {
+  __device__ __forceinline__ Quad(const Reassembly<int>& g, const Tiling& t) {
     int block = blockIdx.x, quad = threadIdx.x;
     const int skipped = t.splits.peel(block) * t.split_channels;
     const int left = t.tiles_across.peel(block) * t.cols * Q;
@@ -47,6 +47,7 @@ struct Quad {
     col = left + t.cols.peel(quad) * Q;
     row = top + quad * Q;
     active = quad < t.rows && row < g.out.height && col < g.out.width;
+    if (!active) row = top, col = left;
     x_top = g.scale.quotient(top) - K / 2;
     x_left = g.scale.quotient(left) - K / 2;
     window = (g.scale.quotient(row) - K / 2 - x_top) * t.x.row_pitch + g.scale.quotient(col) -
@@ -56,7 +57,7 @@ struct Quad {
   // Calls visit(channel, window) for each of this thread's packs, with the channel counted from
   // `first_channel` and the window's first pixel in shared memory.
   template <class T, class Visitor>
-  __device__ __forceinline__ void for_each_pack(const Reassembly& g, const Tiling& t, const T* x,
+  __device__ __forceinline__ void for_each_pack(const Reassembly<int>& g, const Tiling& t, const T* x,
                                                 Visitor visit) const {
     Channels<T>* shared = shared_memory<Channels<T>>();
 #pragma unroll 1
@@ -73,9 +74,8 @@ struct Quad {
     }
   }
 
-  __device__ __forceinline__ int64_t mask_offset(const Reassembly& g, int pixel) const {
-    return g.mask_offset(image, group, row, col) + pixel / Q * g.sub_row_stride +
-           pixel % Q * g.sub_col_stride;
+  __device__ __forceinline__ int64_t mask_offset(const Reassembly<int>& g, int pixel) const {
+    return g.mask_offset(image, group, row, col) + (pixel / Q * g.sub_row_stride + pixel % Q * g.sub_col_stride);
   }
 
   int image, group, first_channel, channels, lane, row, col, x_top, x_left, window;
@@ -83,12 +83,10 @@ struct Quad {
 };
 
 template <class T, int kTaps>
-__device__ __forceinline__ void load_masks(const Reassembly& g, const T* first, bool active,
+__device__ __forceinline__ void load_masks(const Reassembly<int>& g, const T* first,
                                            float (&masks)[kTaps]) {
 #pragma unroll
-  for (int tap = 0; tap < kTaps; ++tap, first += g.tap_stride) {
-    masks[tap] = widen(load(first, active));
-  }
+  for (int tap = 0; tap < kTaps; ++tap) masks[tap] = widen(load(first + tap * g.tap_stride));
 }
 
 template <int kTaps>
@@ -104,7 +102,7 @@ __device__ __forceinline__ void softmax(float (&values)[kTaps]) {
 }
 
 template <int Q, class T>
-__device__ __forceinline__ void store_quad(const Map& map, Reach reach, T* first, int channels,
+__device__ __forceinline__ void store_quad(const Map<int>& map, Reach reach, T* first, int channels,
                                            const Channels<float> (&values)[Q * Q]) {
 #pragma unroll
   for (int i = 0; i < Q; ++i, first += map.row_stride) {
@@ -129,9 +127,9 @@ __device__ __forceinline__ void store_quad(const Map& map, Reach reach, T* first
 }
 
 template <int Q, class T>
-__device__ __forceinline__ void load_quad(const Map& map, Reach reach, const T* first, int channels,
+__device__ __forceinline__ void load_quad(const Map<int>& map, Reach reach, const T* first, int channels,
                                           Channels<float> (&values)[Q * Q]) {
-  auto pixel = [&](int index) { return first + map.offset(0, 0, index / Q, index % Q); };
+  auto pixel = [&](int index) { return first + map.offset(0, index / Q, index % Q); };
   if (Q == 2 && reach == Reach::column_pairs) {
 #pragma unroll
     for (int index = 0; index < Q * Q; index += Q) {
@@ -158,13 +156,13 @@ __device__ __forceinline__ void load_quad(const Map& map, Reach reach, const T* 
 
 template <class T, int K, int Q>
 __global__ void __launch_bounds__(kCarafeThreads, 2)
-    carafe_forward_kernel(const Reassembly g, const Tiling t, const T* x, const T* all_masks,
+    carafe_forward_kernel(const Reassembly<int> g, const Tiling t, const T* x, const T* all_masks,
                           T* out) {
   const Quad<K, Q> quad(g, t);
   float masks[Q * Q][K * K];
 #pragma unroll
   for (int pixel = 0; pixel < Q * Q; ++pixel) {
-    load_masks(g, all_masks + quad.mask_offset(g, pixel), quad.active, masks[pixel]);
+    load_masks(g, all_masks + quad.mask_offset(g, pixel), masks[pixel]);
   }
   if (g.from_logits) {
 #pragma unroll
@@ -189,7 +187,7 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
 
 template <class T, int K, int Q>
 __global__ void __launch_bounds__(kCarafeThreads, 2)
-    carafe_mask_gradient_kernel(const Reassembly g, const Tiling t, const T* grad_out, const T* x,
+    carafe_mask_gradient_kernel(const Reassembly<int> g, const Tiling t, const T* grad_out, const T* x,
                                 const T* all_masks, T* grad_masks) {
   const Quad<K, Q> quad(g, t);
   float sums[Q * Q][K * K] = {};
@@ -230,17 +228,16 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
     const int64_t offset = quad.mask_offset(g, pixel);
     if (g.from_logits) {
       float masks[K * K], mean = 0;
-      load_masks(g, all_masks + offset, true, masks);
+      load_masks(g, all_masks + offset, masks);
       softmax(masks);
 #pragma unroll
       for (int tap = 0; tap < K * K; ++tap) mean += masks[tap] * sums[0][tap];
 #pragma unroll
       for (int tap = 0; tap < K * K; ++tap) sums[0][tap] = masks[tap] * (sums[0][tap] - mean);
     }
-    T* target = grad_masks + offset;
 #pragma unroll
-    for (int tap = 0; tap < K * K; ++tap, target += g.tap_stride) {
-      store(target, narrow<T>(sums[0][tap]));
+    for (int tap = 0; tap < K * K; ++tap) {
+      store(grad_masks + offset + tap * g.tap_stride, narrow<T>(sums[0][tap]));
     }
   }
 }
@@ -248,7 +245,7 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
 // Plans either kernel, and calls run(T{}, K, Q, grid, tiling). `big` is the output or its gradient.
 template <class Run>
 bool run_tiled(const Carafe& p, const void* x, const void* big, bool sums_channels, Run run) {
-  if (p.dtype == DType::f64 || (p.kernel != 3 && p.kernel != 5)) return false;
+  if (!suits_tiles(p)) return false;
   const int quad = p.scale % 2 == 0 ? 2 : 1, repeats = static_cast<int>(p.scale / quad);
   const int64_t height = p.height * repeats, width = p.width * repeats;
   const int64_t packs = ceil_div(p.channels / p.groups, kCarafeChannels);
@@ -286,11 +283,11 @@ bool run_tiled(const Carafe& p, const void* x, const void* big, bool sums_channe
       plan_shared_tile(p, x, pixels_under(t.rows), x_cols, x_cols, split_packs, lanes, t.x)};
   visit_narrow_dtype(p.dtype, [&](auto element) {
     auto with_window = [&](auto window) {
-      quad == 2 ? run(element, window, std::integral_constant<int, 2>{}, grid, t)
-                : run(element, window, std::integral_constant<int, 1>{}, grid, t);
+      quad == 2 ? run(element, window, Constant<2>{}, grid, t)
+                : run(element, window, Constant<1>{}, grid, t);
     };
-    p.kernel == 3 ? with_window(std::integral_constant<int, 3>{})
-                  : with_window(std::integral_constant<int, 5>{});
+    p.kernel == 3 ? with_window(Constant<3>{})
+                  : with_window(Constant<5>{});
   });
   return true;
 }
@@ -301,7 +298,7 @@ bool carafe_forward_tiled(const Carafe& p, const CarafeForward& data, Device& de
   return run_tiled(p, data.x, data.out, false,
                    [&]<class T>(T, auto window, auto quad, const Grid& grid, const Tiling& t) {
                      launch(carafe_forward_kernel<T, window(), quad()>, grid, device.stream(),
-                            Reassembly(p), t, static_cast<const T*>(data.x),
+                            Reassembly<int>(p), t, static_cast<const T*>(data.x),
                             static_cast<const T*>(data.masks), static_cast<T*>(data.out));
                    });
 }
@@ -310,7 +307,7 @@ bool carafe_mask_gradient_tiled(const Carafe& p, const CarafeBackward& data, Dev
   return run_tiled(p, data.x, data.grad_out, true,
                    [&]<class T>(T, auto window, auto quad, const Grid& grid, const Tiling& t) {
                      launch(carafe_mask_gradient_kernel<T, window(), quad()>, grid, device.stream(),
-                            Reassembly(p), t, static_cast<const T*>(data.grad_out),
+                            Reassembly<int>(p), t, static_cast<const T*>(data.grad_out),
                             static_cast<const T*>(data.x), static_cast<const T*>(data.masks),
                             static_cast<T*>(data.grad_masks));
                    });

@@ -28,7 +28,7 @@ struct Geometry {
         window_width(p.cols.kernel),
         taps(Divisor(p.rows.kernel * p.cols.kernel)) {}
 
-  Map in, out;
+  Map<> in, out;
   ConvAxis rows, cols;
   Divisor row_stride, col_stride, window_width;
   int taps;
@@ -50,7 +50,7 @@ __device__ __forceinline__ int64_t linked(const ConvAxis& axis, const Divisor& s
 template <class T, bool kBackward>
 __global__ void __launch_bounds__(kThreads)
     depthwise_any_kernel(const Geometry g, const Stencil stencil) {
-  const Map &from = kBackward ? g.out : g.in, &to = kBackward ? g.in : g.out;
+  const Map<> &from = kBackward ? g.out : g.in, &to = kBackward ? g.in : g.out;
   const int64_t index = global_thread();
   if (index >= to.size) return;
   const Position at = to.position(index);
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kThreads)
       const int64_t col = linked<kBackward>(g.cols, g.col_stride, at.col, j);
       const bool inside = row >= 0 && col >= 0;
       sum += widen(load(weight + j, inside)) *
-             widen(load(plane + from.offset(0, 0, row, col), inside));
+             widen(load(plane + from.offset(0, row, col), inside));
     }
   }
   if (!kBackward) sum = activate(sum, stencil.activation);
@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kThreads)
       const int j = g.window_width.peel(i);
       const int64_t row = g.rows.source(out_row, i), col = g.cols.source(out_col, j);
       const bool inside = first_tap + k < g.taps && g.in.contains(row, col);
-      const Wide<T> value = widen(load(plane + g.in.offset(0, 0, row, col), inside));
+      const Wide<T> value = widen(load(plane + g.in.offset(0, row, col), inside));
       if (inside) sums[k] += grad * value;
     }
     sums[kTapsAtOnce] += grad;

@@ -43,9 +43,9 @@ auto visit_stencil(const Depthwise& problem, const Stencil& stencil, Visitor vis
       return stencil.x ? visit(element, window, std::true_type{})
                        : visit(element, window, std::false_type{});
     };
-    if (problem.rows.kernel == 3) return with_window(std::integral_constant<int, 3>{});
-    if (problem.rows.kernel == 5) return with_window(std::integral_constant<int, 5>{});
-    return with_window(std::integral_constant<int, 7>{});
+    if (problem.rows.kernel == 3) return with_window(Constant<3>{});
+    if (problem.rows.kernel == 5) return with_window(Constant<5>{});
+    return with_window(Constant<7>{});
   });
 }
 

@@ -56,7 +56,7 @@ struct ResidueOrder {
 
 struct Tiling {
   ResidueOrder row_order, col_order;
-  int all_rows, channels;
+  int all_rows, channels, row_stride;
   Divisor slices, tiles_across;
   int rows, cols;
   Divisor slice, lanes;  // channels in a tile, and threads across them
@@ -93,24 +93,27 @@ __device__ __forceinline__ void fetch(const Tiling& t, const void* tensor, int f
                                       const Line* rows, int row_count, const Line* cols,
                                       int col_count, T* shared) {
   constexpr int N = kPackSize<T>;
-  const int64_t row_stride = int64_t{t.col_order.size} * t.channels;
 #pragma unroll 1
   for (int item = threadIdx.x; item < col_count * t.packs; item += blockDim.x) {
     int col = item;
     const int channel = first_channel + t.packs.peel(col) * N;
     const int x = load_shared(cols + col).index;
     if (x < 0) continue;
-    const T* column = static_cast<const T*>(tensor) + int64_t{x} * t.channels + channel;
+    const T* column = static_cast<const T*>(tensor) + (x * t.channels + channel);
+    T* slot = shared + item * N;
+    auto for_each_row = [&](auto copy) {
 #pragma unroll 2
-    for (int row = 0; row < row_count; ++row) {
-      const int y = load_shared(rows + row).index;
-      if (y < 0) continue;
-      T* slot = shared + row * col_count * t.slice + item * N;
-      if (t.packed) {
-        copy_async(slot, column + y * row_stride, channel < t.channels);
-      } else {
-        store_shared(as_pack<N>(slot), gather<N>(column + y * row_stride, 1, t.channels - channel));
+      for (int row = 0; row < row_count; ++row, slot += col_count * t.slice) {
+        const int y = load_shared(&rows[row].index);
+        if (y >= 0) copy(column + int64_t{y} * t.row_stride);
       }
+    };
+    if (t.packed) {
+      for_each_row([&](const T* pixel) { copy_async(slot, pixel, channel < t.channels); });
+    } else {
+      for_each_row([&](const T* pixel) {
+        store_shared(as_pack<N>(slot), gather<N>(pixel, 1, t.channels - channel));
+      });
     }
   }
 }
@@ -175,54 +178,60 @@ __global__ void __launch_bounds__(kMaxThreads, K == 3 ? 3 : 2)
   }
   const Floats bias =
       kWeightGradient ? Floats{} : load_floats<V>(weights + kTaps * t.slice + lane_channel);
-  const int64_t row_stride = int64_t{t.col_order.size} * t.channels;
 
 #pragma unroll 1
   for (int col = first_col; col < cols; col += col_step) {
     bool has_col[K];
 #pragma unroll
     for (int j = 0; j < K; ++j) has_col[j] = load_shared(col_lines + col + j).feeds >> j & 1;
-    const int64_t column = int64_t{load_shared(col_lines + col + R).index} * t.channels + channel;
-    const T* next = source + col * t.slice + lane_channel;
-    // Entry i belongs to the tile's row `line - i`.
+    T* column = static_cast<T*>(stencil.target ? stencil.target : const_cast<void*>(stencil.x)) +
+                (load_shared(col_lines + col + R).index * t.channels + channel);
+    const T *next = source + col * t.slice + lane_channel, *centre = x + col * t.slice + lane_channel;
+    // Two rings, in which the entry for the tile's row `line - i` is at (turn - i) modulo K. Turning
+    // them by unrolling saves the moves, but for wide windows that is too much code.
+    constexpr int kTurns = K == 3 ? K : 1;
     Floats results[K] = {}, centres[K] = {};
 #pragma unroll 1
-    for (int line = 0; line < rows + 2 * R; ++line, next += (cols + 2 * R) * t.slice) {
-      const int feeds = load_shared(row_lines + line).feeds;
+    for (int line = 0; line < rows + 2 * R;) {
 #pragma unroll
-      for (int i = K - 1; i > 0; --i) {
-        results[i] = results[i - 1];
-        centres[i] = centres[i - 1];
-      }
-      results[0] = bias;
-      if constexpr (kWeightGradient) {
-        const T* centre = x + (line * cols + col) * t.slice + lane_channel;
-        centres[0] = widen(load_shared(as_pack<V>(centre), line < rows));
-      }
-      Floats values[K];
+      for (int turn = 0; turn < kTurns; ++turn, ++line) {
+        if (turn > 0 && line >= rows + 2 * R) break;
+        const int feeds = load_shared(&row_lines[line].feeds);
+        results[turn] = bias;
+        if (kWeightGradient && line < rows) centres[turn] = widen(load_shared(as_pack<V>(centre)));
+        Floats values[K];  // those in the padding hold anything, and are not used
 #pragma unroll
-      for (int j = 0; j < K; ++j) {
-        values[j] = widen(load_shared(as_pack<V>(next + j * t.slice), feeds && has_col[j]));
-      }
+        for (int j = 0; j < K; ++j) values[j] = widen(load_shared(as_pack<V>(next + j * t.slice)));
+        next += (cols + 2 * R) * t.slice;
+        centre += cols * t.slice;
 #pragma unroll
-      for (int i = 0; i < K; ++i) {
-        if (!(feeds >> i & 1)) continue;
-#pragma unroll
-        for (int v = 0; v < V; ++v) {
+        for (int i = 0; i < K; ++i) {
+          if (!(feeds >> i & 1)) continue;
+          const int entry = (turn - i + K) % K;
 #pragma unroll
           for (int j = 0; j < K; ++j) {
-            results[i][v] += weight[i * K + j][v] * values[j][v];
-            if (kWeightGradient) sums[i * K + j][v] += centres[i][v] * values[j][v];
+            if (j != R && !has_col[j]) continue;
+#pragma unroll
+            for (int v = 0; v < V; ++v) {
+              results[entry][v] += weight[i * K + j][v] * values[j][v];
+              if (kWeightGradient) sums[i * K + j][v] += centres[entry][v] * values[j][v];
+              if (kWeightGradient && i == R && j == R) sums[kTaps][v] += values[j][v];
+            }
           }
-          if (kWeightGradient && i == R) sums[kTaps][v] += values[R][v];
+        }
+        if (line >= 2 * R && stencil.target) {
+          const Floats& done = results[(turn + 1) % K];
+          store_run(column + int64_t{load_shared(&row_lines[line - R].index)} * t.row_stride,
+                    t.channels - channel, t.packed,
+                    narrow<T>(kWeightGradient ? done : activate(done, stencil.activation)));
         }
       }
-      if (line >= 2 * R && stencil.target) {
-        const int64_t offset = load_shared(row_lines + line - R).index * row_stride + column;
-        const Floats result =
-            kWeightGradient ? results[K - 1] : activate(results[K - 1], stencil.activation);
-        store_run(static_cast<T*>(stencil.target) + offset, t.channels - channel, t.packed,
-                  narrow<T>(result));
+      if constexpr (kTurns == 1) {
+#pragma unroll
+        for (int entry = 1; entry < K; ++entry) {
+          results[entry] = results[(entry + 1) % K];
+          centres[entry] = centres[(entry + 1) % K];
+        }
       }
     }
   }
@@ -259,7 +268,7 @@ std::optional<PartialSums> stencil_interleaved(const Depthwise& p, const Stencil
   const int element = static_cast<int>(bytes_of(p.dtype)), entries = window * window + 1;
   const int per_thread = channels_per_thread(element, window, stencil.x);
   const int64_t all_rows = p.batch * p.rows.in;
-  if (std::max({all_rows, p.cols.in, p.channels}) > (1 << 28)) return {};
+  if (std::max(all_rows, p.cols.in * p.channels) > (1 << 28)) return {};
 
   Tiling t;
   t.row_order = ResidueOrder(p.rows);
@@ -270,9 +279,8 @@ std::optional<PartialSums> stencil_interleaved(const Depthwise& p, const Stencil
   t.lanes = Divisor(t.slice / per_thread);
   t.packs = Divisor(t.slice * element / 16);
   t.slices = Divisor(ceil_div(p.channels, t.slice));
-  t.packed = (p.channels * element | reinterpret_cast<uintptr_t>(stencil.source) |
-              reinterpret_cast<uintptr_t>(stencil.target) |
-              reinterpret_cast<uintptr_t>(stencil.x)) % 16 == 0;
+  t.row_stride = static_cast<int>(p.cols.in * p.channels);
+  t.packed = p.channels * element % 16 == 0 && are_aligned(stencil.source, stencil.target, stencil.x);
 
   // A row of the tile is about 2 KiB. Where the map is narrower, the tile is taller.
   const int full_cols = 2048 / (t.slice * element);

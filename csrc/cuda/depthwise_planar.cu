@@ -5,9 +5,11 @@
 // halo of K / 2 rows and not of K / 2 * dilation. A tile as wide as the matrix is one run of memory.
 //
 // A team of warps copies its tile to shared memory in aligned 128-bit pieces, keeping each row at
-// the alignment that it has in global memory. A thread then slides a window down one column,
-// reading K new values for each result, and the results leave the way that the inputs came. Memory
-// limits fp32; half types at 3x3 also come near the rate at which instructions issue.
+// the alignment that it has in global memory. A thread then slides down a column: it reads each row
+// that is not padding once, and adds it to the K results that it belongs to. At 3x3, where image
+// rows are aligned, a column is 128 bits wide, and memory limits the speed. Otherwise it is one
+// element wide, the results leave through shared memory, and in the half types the rate at which
+// instructions issue is the limit.
 #include <algorithm>
 
 #include "cuda/activation.h"
@@ -21,25 +23,27 @@ namespace mbaops::cuda {
 namespace {
 
 Tunable tile_bytes("depthwise.planar_tile_bytes", {8192, 4096, 16384});
-Tunable thread_bytes("depthwise.planar_thread_bytes", {64, 32, 128});
+Tunable thread_bytes("depthwise.planar_thread_bytes", {128, 64, 256});
 
 constexpr int kMaxThreads = 256;
+constexpr int kZeroBytes = 16;  // shared memory starts with zeros, which stand for the padding
 
-// How the rows of a rectangle lie in shared memory.
+// How the rows of a rectangle lie in shared memory, in elements.
 struct Buffer {
-  int pitch;      // equal to the period, modulo the pack size
-  Divisor packs;  // the most aligned packs that one run touches
+  int pitch;  // equal to the period, modulo the pack size
   int size;
 };
 
 struct Tiling {
   int64_t tiles, elements;
   Divisor channels, width, tiles_across, tiles_down;
-  int plane, period, steps, col_dilation;
-  int rows, slide;  // matrix rows in a tile, and in one thread's slide
-  Divisor cols;
-  int slides;  // in a tile
-  Buffer source, target;
+  int plane, period, steps;  // elements in a plane and in a matrix row; matrix rows
+  int col_dilation, reach;   // the halo's width
+  int rows, cols;
+  Divisor columns;    // that threads slide down
+  int slide, slides;  // rows in a slide; slides in a tile
+  Buffer source, own;
+  int team_size;  // of a team's buffers
 };
 
 // Rows [top, bottom) and columns [left, right) of a plane's matrix, and their copy in shared memory.
@@ -50,16 +54,14 @@ struct Rectangle {
   __device__ __forceinline__ Rectangle(const Tiling& t, const Buffer& buffer, T* shared,
                                        const void* tensor, int64_t plane, int top, int bottom,
                                        int left, int right)
-      : period(t.period), pitch(buffer.pitch), packs(buffer.packs) {
+      : period(t.period), pitch(buffer.pitch), one_run(t.cols == t.period) {
     const int start = top * period + left;
-    const bool one_run = t.cols == period;
     runs = one_run ? min(1, bottom - top) : bottom - top;
     length = one_run ? (bottom - top) * period : right - left;
     rest_of_plane = t.plane - start;
     offset = plane * t.plane + start;
     global = static_cast<T*>(const_cast<void*>(tensor)) + offset;
-    phase = misalignment(global);
-    first = shared + phase;
+    first = shared + misalignment(global);
     origin = -top * pitch - left;
   }
 
@@ -67,47 +69,159 @@ struct Rectangle {
     return first + (origin + row * pitch + col);
   }
 
-  // Calls visit(index in global, pointer into shared, begin, end) for each aligned pack, of which
-  // the elements in [begin, end), a range that may reach past the pack, belong to the rectangle.
+  // Calls visit(index in global, shared, length, rank, threads) for the runs of memory that this
+  // thread helps to move. A single run is the whole team's, and several are dealt to its warps.
   template <class Visitor>
-  __device__ __forceinline__ void for_each_pack(Visitor visit) const {
+  __device__ __forceinline__ void for_each_run(Visitor visit) const {
+    const int threads = one_run ? blockDim.x : kWarpSize, rank = threadIdx.x & (threads - 1);
 #pragma unroll 1
-    for (int item = threadIdx.x; item < runs * packs; item += blockDim.x) {
-      int run = item;
-      const int pack = packs.peel(run);
-      const int col = pack * V - ((phase + run * period) & (V - 1));
-      const int end = min(length, rest_of_plane - run * period) - col;
-      if (end > 0) visit(run * period + col, first + (run * pitch + col), -col, end);
+    for (int run = one_run ? 0 : threadIdx.x / kWarpSize; run < runs;
+         run += blockDim.x / kWarpSize) {
+      const int count = min(length, rest_of_plane - run * period);
+      if (count > 0) visit(run * period, first + run * pitch, count, rank, threads);
     }
   }
 
   // Whole packs are fetched, neighbours' elements included, except at the tensor's two ends.
   __device__ __forceinline__ void fetch(int64_t elements) const {
-    const int lowest = -min(offset, int64_t{V}), highest = min(elements - offset, int64_t{1 << 30});
-    for_each_pack([&](int index, T* shared, int begin, int end) {
-      if (index >= lowest && index + V <= highest) return copy_async(shared, global + index);
-#pragma unroll 1
-      for (int i = max(begin, 0); i < min(end, V); ++i) {
-        store_shared(shared + i, load(global + index + i));
+    for_each_run([&](int index, T* shared, int count, int rank, int threads) {
+      const T* run = global + index;
+      int begin = -misalignment(run), end = count + ((begin - count) & (V - 1));
+      if (offset + index + begin < 0 || offset + index + end > elements) {
+        begin &= V - 1;
+        end = count - ((count - begin) & (V - 1));
+        const int i = edge_element(rank, begin, end);
+        store_shared(shared + i, load(run + i, within(i, count)), within(i, count));
       }
+#pragma unroll 1
+      for (int i = begin + rank * V; i < end; i += threads * V) copy_async(shared + i, run + i);
     });
   }
 
   __device__ __forceinline__ void write_back() const {
-    for_each_pack([&](int index, T* shared, int begin, int end) {
-      const Pack<T, V> pack = load_shared(as_pack<V>(shared));
-      const bool whole = begin <= 0 && end >= V;
-      store(as_pack<V>(global + index), pack, whole);
-      if (whole) return;
-#pragma unroll
-      for (int i = 0; i < V; ++i) store(global + index + i, pack[i], begin <= i && i < end);
+    for_each_run([&](int index, const T* shared, int count, int rank, int threads) {
+      T* run = global + index;
+      const int begin = -misalignment(run) & (V - 1), end = count - ((count - begin) & (V - 1));
+      const int edge = edge_element(rank, begin, end);
+      store(run + edge, load_shared(shared + edge, within(edge, count)), within(edge, count));
+#pragma unroll 2
+      for (int i = begin + rank * V; i < end; i += threads * V) {
+        store(as_pack<V>(run + i), load_shared(as_pack<V>(shared + i)));
+      }
     });
+  }
+
+  // The first 2V threads share the elements before and after the whole packs in [begin, end).
+  static __device__ __forceinline__ int edge_element(int rank, int begin, int end) {
+    return rank < V ? begin - V + rank : rank < 2 * V ? max(begin, end) + rank - V : -1;
   }
 
   T *global, *first;
   int64_t offset;
-  int period, pitch, phase, origin, runs, length, rest_of_plane;
-  Divisor packs;
+  int period, pitch, origin, runs, length, rest_of_plane;
+  bool one_run;
+};
+
+// Reads, row after row, the K horizontal taps of a column that is V elements wide.
+template <class T, int K, int V>
+class RowReader {
+ public:
+  __device__ __forceinline__ RowReader(const Tiling& t, const T* centre, int image_col)
+      : centre_(centre), pitch_(t.source.pitch), shift_(t.col_dilation % V) {
+    near_ = t.col_dilation - shift_;
+    has_near_[0] = image_col >= near_;
+    has_near_[1] = image_col + near_ < t.width;
+    has_far_[0] = image_col >= near_ + V;
+    has_far_[1] = image_col + near_ + V < t.width;
+  }
+
+  __device__ __forceinline__ void read(Pack<float, V> (&values)[3]) {
+    values[1] = widen(load_shared(as_pack<V>(centre_)));
+    const auto left = load_shared(as_pack<V>(centre_ - near_), has_near_[0]);
+    const auto right = load_shared(as_pack<V>(centre_ + near_), has_near_[1]);
+    if (shift_ == 0) {
+      values[0] = widen(left);
+      values[2] = widen(right);
+    } else {
+      const auto far_left = load_shared(as_pack<V>(centre_ - near_ - V), has_far_[0]);
+      const auto far_right = load_shared(as_pack<V>(centre_ + near_ + V), has_far_[1]);
+      with_shift<1, V>([&](auto shift) {
+        values[0] = straddle<V - shift()>(far_left, left);
+        values[2] = straddle<shift()>(right, far_right);
+      });
+    }
+    centre_ += pitch_;
+  }
+
+ private:
+  // Registers can be picked only by constants, so the shift, the same in all threads, is branched on.
+  template <int kLow, int kHigh, class Visitor>
+  __device__ __forceinline__ void with_shift(Visitor visit) const {
+    if constexpr (kLow + 1 == kHigh) {
+      visit(Constant<kLow>{});
+    } else if (shift_ < (kLow + kHigh) / 2) {
+      with_shift<kLow, (kLow + kHigh) / 2>(visit);
+    } else {
+      with_shift<(kLow + kHigh) / 2, kHigh>(visit);
+    }
+  }
+
+  template <int kSkip>
+  static __device__ __forceinline__ Pack<float, V> straddle(const Pack<T, V>& first,
+                                                            const Pack<T, V>& second) {
+    const Pack<float, V> low = widen(first), high = widen(second);
+    Pack<float, V> values;
+#pragma unroll
+    for (int v = 0; v < V; ++v) values[v] = (kSkip + v < V ? low : high)[(kSkip + v) % V];
+    return values;
+  }
+
+  const T* centre_;
+  int pitch_, shift_, near_;
+  bool has_near_[2], has_far_[2];
+};
+
+// A tap in the padding reads the zeros and stays there, which costs no test in the loop.
+template <class T, int K>
+class RowReader<T, K, 1> {
+ public:
+  __device__ __forceinline__ RowReader(const Tiling& t, const T* centre, int image_col) {
+#pragma unroll
+    for (int j = 0; j < K; ++j) {
+      const int offset = (j - K / 2) * t.col_dilation;
+      const bool inside = offset == 0 || within(image_col + offset, t.width);
+      next_[j] = inside ? centre + offset : shared_memory<T>();
+      pitch_[j] = inside ? t.source.pitch : 0;
+    }
+  }
+
+  __device__ __forceinline__ void read(Pack<float, 1> (&values)[K]) {
+#pragma unroll
+    for (int j = 0; j < K; ++j) {
+      values[j][0] = widen(load_shared(next_[j]));
+      next_[j] += pitch_[j];
+    }
+  }
+
+ private:
+  const T* next_[K];
+  int pitch_[K];
+};
+
+// Rows [begin, end) of one column of a tile.
+struct Slide {
+  __device__ __forceinline__ Slide(const Tiling& t, int item, int top, int bottom, int left,
+                                   int right, int column_width) {
+    col = left + t.columns.peel(item) * column_width;
+    int image_row = col;
+    image_col = t.width.peel(image_row);
+    steps = t.steps - ((t.steps - 1) * t.period + col >= t.plane);
+    begin = top + item * t.slide;
+    end = col < right ? min(min(begin + t.slide, bottom), steps) : 0;
+  }
+
+  int col, image_col, begin, end;
+  int steps;  // rows that the plane has in this column
 };
 
 // Writes one table of PartialSums for the calling warp.
@@ -128,108 +242,139 @@ __device__ __forceinline__ void write_table(const float (&sums)[kTaps + 1], floa
 }
 
 // threadIdx.y picks the team, and so the tile.
-template <class T, int K, bool kWeightGradient>
-__global__ void __launch_bounds__(kMaxThreads, K == 3 ? 3 : 1)
+template <class T, int K, bool kWeightGradient, int V>
+__global__ void __launch_bounds__(kMaxThreads, K == 3 ? 2 : 1)
     depthwise_planar_kernel(const Tiling t, const Stencil stencil, float* tables) {
   constexpr int R = K / 2, kTaps = K * K;
-  int64_t plane = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  using Floats = Pack<float, V>;
+  int plane = blockIdx.x * blockDim.y + threadIdx.y;
   const bool active = plane < t.tiles;
   if (!active) plane = 0;
   const int across = t.tiles_across.peel(plane), down = t.tiles_down.peel(plane);
-  int64_t image = plane;
+  int image = plane;
   const int channel = t.channels.peel(image);
   const int left = across * t.cols, right = min(left + t.cols, t.period);
   const int top = down * t.rows, bottom = active ? min(top + t.rows, t.steps) : 0;
 
-  T* shared = shared_memory<T>() +
-              threadIdx.y * (t.source.size + t.target.size * (kWeightGradient ? 2 : 1));
-  const int reach = R * t.col_dilation;
+  T* shared = shared_memory<T>() + kZeroBytes / sizeof(T) + threadIdx.y * t.team_size;
   const Rectangle<T> source(t, t.source, shared, stencil.source, plane, max(top - R, 0),
-                            active ? min(bottom + R, t.steps) : 0, max(left - reach, 0),
-                            min(right + reach, t.period));
-  shared += t.source.size;
-  const Rectangle<T> target(t, t.target, shared, stencil.target ? stencil.target : stencil.source,
-                            plane, top, bottom, left, right);
-  const Rectangle<T> x(t, t.target, shared + t.target.size,
-                       kWeightGradient ? stencil.x : stencil.source, plane, top, bottom, left,
-                       right);
+                            active ? min(bottom + R, t.steps) : 0, max(left - t.reach, 0),
+                            min(right + t.reach, t.period));
+  auto own_rectangle = [&](const void* tensor, int buffer) {
+    return Rectangle<T>(t, t.own, shared + t.source.size + buffer * t.own.size,
+                        tensor ? tensor : stencil.source, plane, top, bottom, left, right);
+  };
+  const Rectangle<T> x = own_rectangle(stencil.x, 0);
+  const Rectangle<T> target = own_rectangle(stencil.target, kWeightGradient);
   source.fetch(t.elements);
   if (kWeightGradient) x.fetch(t.elements);
   commit_copies();
+  store_shared(shared_memory<uint32_t>(), 0u, threadIdx.x + threadIdx.y == 0);
 
   float weight[kTaps], sums[kTaps + 1] = {};
   const T* weights = static_cast<const T*>(stencil.weight) + int64_t{channel} * kTaps;
 #pragma unroll
   for (int tap = 0; tap < kTaps; ++tap) {
-    weight[tap] = widen(load(weights + (kWeightGradient || stencil.flipped ? kTaps - 1 - tap : tap)));
+    const bool flipped = kWeightGradient || stencil.flipped;
+    weight[tap] = widen(load(weights + (flipped ? kTaps - 1 - tap : tap)));
   }
-  const float bias = stencil.bias ? widen(load(static_cast<const T*>(stencil.bias) + channel)) : 0;
+  const bool has_bias = !kWeightGradient && stencil.bias;
+  const float bias = has_bias ? widen(load(static_cast<const T*>(stencil.bias) + channel)) : 0;
   wait_copies();
   __syncthreads();
 
 #pragma unroll 1
   for (int item = threadIdx.x; item < t.slides; item += blockDim.x) {
-    int slide = item;
-    const int col = left + t.cols.peel(slide), row = top + slide * t.slide;
-    const int end = col < right ? min(min(row + t.slide, bottom) * t.period, t.plane) : 0;
-    int index = row * t.period + col;  // of the window's centre in the plane
-    int image_row = col;
-    const int image_col = t.width.peel(image_row);
-    bool has_col[K];
-#pragma unroll
-    for (int j = 0; j < K; ++j) {
-      has_col[j] = index < end && within(image_col + (j - R) * t.col_dilation, t.width);
-    }
-
-    const T *next = source.at(row - R, col), *centre_x = x.at(row, col);
-    T* result = target.at(row, col);
-    float window[K][K];  // a ring of rows
-    auto read_row = [&](float (&values)[K], int rows_below_centre) {
-      const bool has_row = within(index + rows_below_centre * t.period, t.plane);
-#pragma unroll
-      for (int j = 0; j < K; ++j) {
-        values[j] = widen(load_shared(next + (j - R) * t.col_dilation, has_row && has_col[j]));
+    const Slide slide(t, item, top, bottom, left, right, V);
+    if (slide.begin >= slide.end) continue;
+    int row = max(slide.begin - R, 0);
+    RowReader<T, K, V> reader(t, source.at(row, slide.col), slide.image_col);
+    // Once `row` is read, entry i of `results` and of `centres` belongs to row `row + R - i`.
+    Floats results[K], centres[K];
+    auto centre = [&](int own_row) {
+      const bool owned = within(own_row - slide.begin, slide.end - slide.begin);
+      return widen(load_shared(as_pack<V>(x.at(own_row, slide.col)), owned));
+    };
+    auto finish = [&](int own_row, const Floats& result) {
+      const auto rounded = narrow<T>(kWeightGradient ? result : activate(result, stencil.activation));
+      const bool owned = own_row >= slide.begin;
+      if constexpr (V == 1) {
+        store_shared(as_pack<V>(target.at(own_row, slide.col)), rounded, owned);
+      } else {
+        store(as_pack<V>(target.global + ((own_row - top) * t.period + slide.col - left)), rounded,
+              owned && stencil.target);
       }
-      next += source.pitch;
     };
 #pragma unroll
-    for (int i = 0; i < K - 1; ++i) read_row(window[i], i - R);
+    for (int i = 0; i < K; ++i) {
+      centres[i] = kWeightGradient && i < R ? centre(row + R - 1 - i) : Floats{};
+#pragma unroll
+      for (int v = 0; v < V; ++v) results[i][v] = bias;
+    }
 
-    // Turning the ring by unrolling saves the moves; for wide windows that is too much code.
-    constexpr int kTurns = K == 3 ? 3 : 1;
 #pragma unroll 1
-    while (index < end) {
+    for (const int last = min(slide.end + R, slide.steps); row < last; ++row) {
+      Floats values[K];
+      reader.read(values);
 #pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        if (turn > 0 && index >= end) break;
-        read_row(window[(turn + K - 1) % K], R);
-        const float centre = kWeightGradient ? widen(load_shared(centre_x)) : 0;
-        float sum = bias;
+      for (int i = K - 1; i >= 0; --i) {
+        if (kWeightGradient) centres[i] = i > 0 ? centres[i - 1] : centre(row + R);
 #pragma unroll
-        for (int tap = 0; tap < kTaps; ++tap) {
-          const float value = window[(turn + tap / K) % K][tap % K];
-          sum += weight[tap] * value;
-          if (kWeightGradient) sums[tap] += centre * value;
+        for (int v = 0; v < V; ++v) {
+          float sum = i > 0 ? results[i - 1][v] : bias;
+#pragma unroll
+          for (int j = 0; j < K; ++j) {
+            sum += weight[i * K + j] * values[j][v];
+            if (kWeightGradient) sums[i * K + j] += centres[i][v] * values[j][v];
+          }
+          results[i][v] = sum;
         }
-        if (kWeightGradient) sums[kTaps] += window[(turn + R) % K][R];
-        store_shared(result, narrow<T>(kWeightGradient ? sum : activate(sum, stencil.activation)));
-        index += t.period;
-        result += target.pitch;
-        centre_x += target.pitch;
       }
-      if constexpr (kTurns == 1) {
+      if (kWeightGradient && within(row - slide.begin, slide.end - slide.begin)) {
 #pragma unroll
-        for (int tap = 0; tap < kTaps - K; ++tap) {
-          window[tap / K][tap % K] = window[tap / K + 1][tap % K];
+        for (int v = 0; v < V; ++v) sums[kTaps] += values[R][v];
+      }
+      finish(row - R, results[K - 1]);
+    }
+    // The rows whose lower taps lie in the padding.
+#pragma unroll
+    for (int i = 0; i < R; ++i) {
+      if (row - R + i < slide.end) finish(row - R + i, results[K - 2 - i]);
+    }
+  }
+  if constexpr (V == 1) {
+    __syncthreads();
+    if (stencil.target) target.write_back();
+  }
+
+  if constexpr (kWeightGradient) {
+    // The loop multiplies by the zeros of padding and halo. Where that may have spread a NaN or an
+    // infinity to a tap that it does not belong to, the sums are made again without them.
+    float probe = 0;
+#pragma unroll
+    for (int tap = 0; tap < kTaps; ++tap) probe += sums[tap] * 0;
+    if (probe != 0) {
+#pragma unroll
+      for (int tap = 0; tap < kTaps; ++tap) sums[tap] = 0;
+#pragma unroll 1
+      for (int item = threadIdx.x; item < t.slides; item += blockDim.x) {
+        const Slide slide(t, item, top, bottom, left, right, V);
+#pragma unroll 1
+        for (int element = slide.begin * V; element < slide.end * V; ++element) {
+          const int row = element / V, col = slide.col + element % V;
+          const float centre = widen(load_shared(x.at(row, col)));
+#pragma unroll
+          for (int tap = 0; tap < kTaps; ++tap) {
+            const int tap_row = row + tap / K - R, offset = (tap % K - R) * t.col_dilation;
+            if (within(tap_row, slide.steps) &&
+                within(slide.image_col + element % V + offset, t.width)) {
+              sums[tap] += centre * widen(load_shared(source.at(tap_row, col + offset)));
+            }
+          }
         }
       }
     }
-  }
-  __syncthreads();
-  if (stencil.target) target.write_back();
-
-  if constexpr (kWeightGradient) {
-    const int64_t tile = (image * t.tiles_down + down) * t.tiles_across + across;
+    const int64_t tile = (int64_t{image} * t.tiles_down + down) * t.tiles_across + across;
     const int64_t split = tile * (blockDim.x / kWarpSize) + threadIdx.x / kWarpSize;
     write_table<kTaps>(sums, tables + (split * t.channels + channel) * (kTaps + 1), active);
   }
@@ -243,14 +388,13 @@ Buffer plan_buffer(const Tiling& t, int64_t rows, int64_t cols, int pack) {
   const int64_t room = round_up(run + pack - 1, pack);
   const int64_t pitch = one_run ? t.period : room + pack + t.period % pack;
   const int64_t size = one_run ? room : round_up(rows * pitch, pack);
-  return {static_cast<int>(pitch), Divisor(room / pack),
-          static_cast<int>(std::min<int64_t>(size, 1 << 20))};
+  return {static_cast<int>(pitch), static_cast<int>(std::min<int64_t>(size, 1 << 20))};
 }
 
 // The slide that leaves the busiest thread the least work; starting one costs about K rows.
 int best_slide(const Tiling& t, int threads, int window) {
   auto cost = [&](int slide) {
-    return ceil_div(ceil_div(t.rows, slide) * t.cols, threads) * (slide + window);
+    return ceil_div(ceil_div(t.rows, slide) * t.columns, threads) * (slide + window);
   };
   int best = t.rows;
   for (int pieces = 2; pieces <= std::min(t.rows, 32); ++pieces) {
@@ -269,7 +413,7 @@ std::optional<PartialSums> stencil_planar(const Depthwise& p, const Stencil& ste
   const int table_bytes = (window * window + 1) * sizeof(float);
   const int64_t planes = p.batch * p.channels, plane = p.rows.in * p.cols.in;
   // Offsets within a plane are 32-bit, and a tiny plane would be outweighed by its table.
-  if (plane > (1 << 28) || plane < kWarpSize) return {};
+  if (plane > (1 << 28) || planes > (1 << 28) || plane < kWarpSize) return {};
   if (stencil.x && plane * element < 2 * table_bytes) return {};
 
   Tiling t;
@@ -281,33 +425,39 @@ std::optional<PartialSums> stencil_planar(const Depthwise& p, const Stencil& ste
   t.steps = static_cast<int>(ceil_div(plane, t.period));
   t.col_dilation = static_cast<int>(std::min(p.cols.dilation, p.cols.in));
 
+  const int pack = 16 / element;
+  const bool wide = window == 3 && p.cols.in % pack == 0 &&
+                    are_aligned(stencil.source, stencil.target, stencil.x);
+  t.reach = static_cast<int>(round_up(radius * t.col_dilation, wide ? pack : 1));
+
   // Small problems take smaller tiles, to reach every multiprocessor twice.
   const int64_t area = std::clamp<int64_t>(t.elements / (2 * gpu::multiprocessors()), 1024,
                                            tile_bytes / element);
   const int tall = std::min(t.steps, 12 * radius);  // keeps the halo to a sixth
   if (plane <= area * 5 / 4 || int64_t{t.period} * tall <= area) {
     t.rows = plane <= area * 5 / 4 ? t.steps : even_piece(t.steps, area / t.period);
-    t.cols = Divisor(t.period);
+    t.cols = t.period;
   } else {
     t.rows = even_piece(t.steps, 16 * radius);
     const int cols = even_piece(t.period, area / t.rows);
-    t.cols = Divisor(std::min<int64_t>(round_up(cols, kWarpSize), t.period));
+    t.cols = std::min<int>(round_up(cols, kWarpSize), t.period);
   }
   t.tiles_across = Divisor(ceil_div(t.period, t.cols));
   t.tiles_down = Divisor(ceil_div(t.steps, t.rows));
   t.tiles = planes * t.tiles_across * t.tiles_down;
-  t.source = plan_buffer(t, t.rows + 2 * radius, t.cols + int64_t{2} * radius * t.col_dilation,
-                         16 / element);
-  t.target = plan_buffer(t, t.rows, t.cols, 16 / element);
+  t.columns = Divisor(t.cols / (wide ? pack : 1));
+  t.source = plan_buffer(t, t.rows + 2 * radius, t.cols + int64_t{2} * t.reach, pack);
+  t.own = plan_buffer(t, t.rows, t.cols, pack);
+  t.team_size = t.source.size + t.own.size * (!wide + !!stencil.x);
 
   const int64_t used_bytes = std::min<int64_t>(int64_t{t.rows} * t.cols, plane) * element;
-  const int threads = power_of_two(used_bytes * 3 / (4 * thread_bytes), kWarpSize, kMaxThreads);
+  const int threads = power_of_two(used_bytes * 3 / ((wide ? 4 : 2) * thread_bytes), kWarpSize, kMaxThreads);
   const int teams = std::max(1, 128 / threads);
   t.slide = best_slide(t, threads, window);
-  t.slides = static_cast<int>(ceil_div(t.rows, t.slide) * t.cols);
+  t.slides = static_cast<int>(ceil_div(t.rows, t.slide) * t.columns);
   const Grid grid{ceil_div(t.tiles, teams), dim3(threads, teams),
-                  int64_t{teams} * element * (t.source.size + t.target.size * (stencil.x ? 2 : 1))};
-  if (grid.shared_bytes > gpu::max_shared_bytes()) return {};
+                  kZeroBytes + int64_t{teams} * element * t.team_size};
+  if (grid.shared_bytes > gpu::max_shared_bytes() || t.tiles > (1 << 30)) return {};
 
   PartialSums partial;
   if (stencil.x) {
@@ -315,8 +465,10 @@ std::optional<PartialSums> stencil_planar(const Depthwise& p, const Stencil& ste
     partial.data = device.scratch(partial.splits * p.channels * table_bytes);
   }
   visit_stencil(p, stencil, [&]<class T>(T, auto size, auto weight_gradient) {
-    launch(depthwise_planar_kernel<T, size(), weight_gradient()>, grid, device.stream(), t, stencil,
-           static_cast<float*>(partial.data));
+    constexpr int kWide = size() == 3 ? kPackSize<T> : 1;
+    launch(wide ? depthwise_planar_kernel<T, size(), weight_gradient(), kWide>
+                : depthwise_planar_kernel<T, size(), weight_gradient(), 1>,
+           grid, device.stream(), t, stencil, static_cast<float*>(partial.data));
   });
   return partial;
 }

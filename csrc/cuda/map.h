@@ -10,6 +10,8 @@ struct Position {
   int channel, row, col;
 };
 
+// `Index` holds an offset within one image.
+template <class Index = int64_t>
 struct Map {
   Map() = default;
   Map(Layout layout, int64_t batch, int64_t channels, int64_t height, int64_t width)
@@ -23,9 +25,13 @@ struct Map {
         row_stride(interleaved ? width * channels : width),
         col_stride(interleaved ? channels : 1) {}
 
-  __device__ __forceinline__ int64_t offset(int64_t image, int64_t channel, int64_t row,
-                                            int64_t col) const {
-    return image * image_stride + channel * channel_stride + row * row_stride + col * col_stride;
+  __device__ __forceinline__ Index offset(Index channel, Index row, Index col) const {
+    return channel * channel_stride + row * row_stride + col * col_stride;
+  }
+
+  __device__ __forceinline__ int64_t offset(int64_t image, Index channel, Index row,
+                                            Index col) const {
+    return image * image_stride + offset(channel, row, col);
   }
 
   __device__ __forceinline__ Position position(int64_t offset) const {
@@ -44,7 +50,8 @@ struct Map {
 
   bool interleaved;
   Divisor channels, height, width;
-  int64_t size, image_stride, channel_stride, row_stride, col_stride;
+  int64_t size, image_stride;
+  Index channel_stride, row_stride, col_stride;
 };
 
 }  // namespace mbaops::cuda

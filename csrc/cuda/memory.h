@@ -51,6 +51,12 @@ __host__ __device__ __forceinline__ int misalignment(const T* address) {
   return static_cast<int>(reinterpret_cast<uintptr_t>(address) % 16 / sizeof(T));
 }
 
+// Whether all the addresses, which may be null, lie on 16-byte boundaries.
+template <class... Types>
+bool are_aligned(Types*... addresses) {
+  return (reinterpret_cast<uintptr_t>(addresses) | ...) % 16 == 0;
+}
+
 // Loads global memory that nothing writes during this launch.
 template <class V>
 MBAOPS_ACCESS V load(const V* address, bool active = true) {
@@ -81,16 +87,16 @@ MBAOPS_ACCESS void store_shared(V* address, const V& value, bool active = true) 
 }
 
 // Loads the first `count` of N elements that lie `stride` apart, one by one; the rest are zero.
-template <int N, class T>
-__device__ __forceinline__ Pack<T, N> gather(const T* address, int64_t stride, int count) {
+template <int N, class T, class Index>
+__device__ __forceinline__ Pack<T, N> gather(const T* address, Index stride, int count) {
   Pack<T, N> pack;
 #pragma unroll
   for (int i = 0; i < N; ++i) pack[i] = load(address + i * stride, i < count);
   return pack;
 }
 
-template <class T, int N>
-__device__ __forceinline__ void scatter(T* address, int64_t stride, int count,
+template <class T, int N, class Index>
+__device__ __forceinline__ void scatter(T* address, Index stride, int count,
                                         const Pack<T, N>& pack) {
 #pragma unroll
   for (int i = 0; i < N; ++i) store(address + i * stride, pack[i], i < count);

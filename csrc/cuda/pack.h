@@ -27,6 +27,12 @@ auto visit_dtype(DType dtype, Visitor visit) {
   return dtype == DType::f64 ? visit(double{}) : visit_narrow_dtype(dtype, visit);
 }
 
+// A number that a generic lambda can use as a template argument.
+template <int kValue>
+struct Constant {
+  __host__ __device__ constexpr int operator()() const { return kValue; }
+};
+
 // The type that arithmetic on T runs in.
 template <class T>
 using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
@@ -54,7 +60,11 @@ __device__ __forceinline__ To bit_cast(const From& from) {
 
 template <class T>
 __device__ __forceinline__ Wide<T> widen(T value) {
-  return static_cast<Wide<T>>(value);
+  if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    return bit_cast<float>(uint32_t{bit_cast<uint16_t>(value)} << 16);
+  } else {
+    return static_cast<Wide<T>>(value);
+  }
 }
 
 // Rounds to nearest.
@@ -100,9 +110,5 @@ __device__ __forceinline__ Pack<T, N> narrow(const Pack<Wide<T>, N>& wide) {
     return pack;
   }
 }
-
-// exp(x) for softmax, where x <= 0: the hardware's approximation is within 1e-6 of the largest term.
-__device__ __forceinline__ float fast_exp(float x) { return __expf(x); }
-__device__ __forceinline__ double fast_exp(double x) { return exp(x); }
 
 }  // namespace mbaops::cuda

@@ -5,6 +5,19 @@
 
 namespace mbaops::cuda {
 
+// exp(x) in two instructions, within 1e-6 for |x| < 10. Results below 2^-126 become zero.
+__device__ __forceinline__ float fast_exp(float x) {
+  float power = x * 1.44269504f;
+#if defined(MBAOPS_EMULATOR)
+  power = power < -126 ? 0 : exp2f(power);
+#else
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
+#endif
+  return power;
+}
+
+__device__ __forceinline__ double fast_exp(double x) { return exp(x); }
+
 // cp.async: starts copying 4, 8 or 16 aligned bytes from global to shared memory, or zeros if not
 // `active`. The calling thread may read them after wait_copies(), others after a barrier besides.
 // Before sm_80 the copy passes through registers and is complete at once.

@@ -38,45 +38,57 @@ struct Shares {
   }
 };
 
-// An axis that keeps its size blends each position with itself, half and half. That is exact, also
-// for infinities, and lets no NaN reach a neighbour.
-struct Axis : ResizeAxis {
-  __device__ __forceinline__ int high(int cell) const { return cell + (in != out && cell + 1 < in); }
+// ResizeAxis::blend in 32 bits and without its division. An axis that keeps its size blends each
+// position with itself, half and half: that is exact, also for infinities, and spreads no NaN.
+template <class A>
+struct Axis {
+  explicit Axis(const ResizeAxis& axis)
+      : in(static_cast<int>(axis.in)),
+        out(static_cast<int>(axis.out)),
+        ratio(A(axis.in) / A(axis.out)),
+        inverse(1 / ratio),
+        shift(in == out ? 0 : -0.5) {}
 
-  template <class A>
-  __device__ __forceinline__ int cell(int position) const {
-    return in == out ? position : static_cast<int>(blend<A>(position).low);
+  __device__ __forceinline__ A source(int position) const {
+    return fmax(fma(ratio, position + A(0.5), shift), A(0));
   }
 
-  template <class A>
-  __device__ __forceinline__ Shares<A> shares(int position) const {
-    const A share = in == out ? A(0.5) : blend<A>(position).share;
+  __device__ __forceinline__ int cell(int position) const {
+    return in == out ? position : min(static_cast<int>(source(position)), in - 1);
+  }
+
+  __device__ __forceinline__ int high(int cell) const { return cell + (in != out && cell + 1 < in); }
+
+  __device__ __forceinline__ Shares<A> shares(int position, int cell) const {
+    const A share = source(position) - cell;
     return {1 - share, share};
   }
 
   // The first resized position of a cell, or of the next one that has any.
-  template <class A>
   __device__ __forceinline__ int start(int first_cell) const {
-    const int size = static_cast<int>(out);
-    if (first_cell <= 0 || first_cell >= in) return first_cell <= 0 ? 0 : size;
-    int position = min(static_cast<int>((first_cell + A(0.5)) * (A(out) / A(in))), size);
-    while (position > 0 && cell<A>(position - 1) >= first_cell) --position;
-    while (position < size && cell<A>(position) < first_cell) ++position;
+    if (first_cell <= 0 || first_cell >= in) return first_cell <= 0 ? 0 : out;
+    int position = min(static_cast<int>((first_cell - shift) * inverse + A(0.5)), out);
+    while (position > 0 && cell(position - 1) >= first_cell) --position;
+    while (position < out && cell(position) < first_cell) ++position;
     return position;
   }
+
+  int in, out;
+  A ratio, inverse, shift;
 };
 
+template <class A>
 struct Resizing {
   explicit Resizing(const Upsample& p)
       : logits(p.layout, p.batch, p.classes, p.rows.in, p.cols.in),
         pixels(Layout::planar, p.batch, 1, p.rows.out, p.cols.out),
-        rows{p.rows},
-        cols{p.cols},
+        rows(p.rows),
+        cols(p.cols),
         row_groups(ceil_div(ceil_div(p.rows.out, p.rows.in), kRows)),
         threads(p.batch * p.rows.in * row_groups * p.cols.out) {}
 
-  Map logits, pixels;
-  Axis rows, cols;
+  Map<> logits, pixels;
+  Axis<A> rows, cols;
   Divisor row_groups;  // threads for one column of a cell
   int64_t threads;
 };
@@ -86,13 +98,14 @@ template <class T>
 struct Column {
   using A = Wide<T>;
 
-  __device__ __forceinline__ Column(const Resizing& g, const T* logits) {
+  __device__ __forceinline__ Column(const Resizing<A>& g, const T* logits) {
     int64_t image = min(global_thread(), g.threads - 1);
     const int col = g.pixels.width.peel(image), group = g.row_groups.peel(image);
-    const int top = g.logits.height.peel(image), left = g.cols.cell<A>(col);
-    row = g.rows.start<A>(top) + group * kRows;
-    end = global_thread() < g.threads ? g.rows.start<A>(top + 1) : 0;
-    across = g.cols.shares<A>(col);
+    top = g.logits.height.peel(image);
+    const int left = g.cols.cell(col);
+    row = g.rows.start(top) + group * kRows;
+    end = global_thread() < g.threads ? g.rows.start(top + 1) : 0;
+    across = g.cols.shares(col, left);
     corner = logits + g.logits.offset(image, 0, top, left);
     right = (g.cols.high(left) - left) * g.logits.col_stride;
     down = (g.rows.high(top) - top) * g.logits.row_stride;
@@ -100,17 +113,17 @@ struct Column {
   }
 
   // One class's values in this column on the cell's upper and lower edge.
-  __device__ __forceinline__ Pack<A, 2> edges(const Resizing& g, int64_t label, bool active) const {
+  __device__ __forceinline__ Pack<A, 2> edges(const Resizing<A>& g, int label) const {
     const T* at = corner + label * g.logits.channel_stride;
-    return {{across.mix(widen(load(at, active)), widen(load(at + right, active))),
-             across.mix(widen(load(at + down, active)), widen(load(at + down + right, active)))}};
+    return {{across.mix(widen(load(at)), widen(load(at + right))),
+             across.mix(widen(load(at + down)), widen(load(at + down + right)))}};
   }
 
-  __device__ __forceinline__ int64_t pixel(const Resizing& g, int r) const {
+  __device__ __forceinline__ int64_t pixel(const Resizing<A>& g, int r) const {
     return first_pixel + (row + r) * g.pixels.row_stride;
   }
 
-  int row, end;
+  int top, row, end;
   Shares<A> across;
   const T* corner;
   int64_t right, down, first_pixel;
@@ -118,7 +131,7 @@ struct Column {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    upsample_argmax_kernel(const Resizing g, const T* logits, int64_t* out) {
+    upsample_argmax_kernel(const Resizing<Wide<T>> g, const T* logits, int64_t* out) {
   using A = Wide<T>;
 #pragma unroll 1
   for (Column<T> column(g, logits); column.row < column.end; column.row += kRows * g.row_groups) {
@@ -127,12 +140,12 @@ __global__ void __launch_bounds__(kThreads)
     int winner[kRows] = {};
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      down[r] = g.rows.shares<A>(column.row + r);
+      down[r] = g.rows.shares(column.row + r, column.top);
       best[r] = -INFINITY;
     }
 #pragma unroll 4
     for (int label = 0; label < g.logits.channels; ++label) {
-      const Pack<A, 2> edges = column.edges(g, label, true);
+      const Pack<A, 2> edges = column.edges(g, label);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
         const A z = down[r].mix(edges[0], edges[1]);
@@ -173,7 +186,7 @@ constexpr int kTotals = 3;
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    upsample_loss_kernel(const Resizing g, const T* logits, const Labels<Wide<T>> labels,
+    upsample_loss_kernel(const Resizing<Wide<T>> g, const T* logits, const Labels<Wide<T>> labels,
                          PixelSoftmax<Wide<T>>* softmaxes, Wide<T>* block_totals) {
   using A = Wide<T>;
   A totals[kTotals] = {};
@@ -184,7 +197,7 @@ __global__ void __launch_bounds__(kThreads)
     int64_t label[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      down[r] = g.rows.shares<A>(column.row + r);
+      down[r] = g.rows.shares(column.row + r, column.top);
       largest[r] = sizeof(A) == 4 ? -FLT_MAX : -DBL_MAX;  // finite, so that -inf less it is no NaN
       label[r] = load(labels.target + column.pixel(g, r), column.row + r < column.end);
     }
@@ -193,7 +206,7 @@ __global__ void __launch_bounds__(kThreads)
       Pack<A, 2> edges[kClassesAtOnce];
 #pragma unroll
       for (int k = 0; k < kClassesAtOnce; ++k) {
-        edges[k] = column.edges(g, first + k, first + k < labels.classes);
+        edges[k] = column.edges(g, min(first + k, labels.classes - 1));
       }
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
@@ -201,7 +214,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
         for (int k = 0; k < kClassesAtOnce; ++k) {
           z[k] = first + k < labels.classes ? down[r].mix(edges[k][0], edges[k][1]) : -INFINITY;
-          top = max(top, z[k]);
+          top = fmax(top, z[k]);
         }
         sum[r] *= fast_exp(largest[r] - top);
 #pragma unroll
@@ -213,7 +226,7 @@ __global__ void __launch_bounds__(kThreads)
     for (int r = 0; r < kRows; ++r) {
       const bool exists = column.row + r < column.end, counts = exists && labels.counts(label[r]);
       const A weight = labels.weight(label[r], counts);
-      const Pack<A, 2> edges = column.edges(g, counts ? label[r] : 0, counts);
+      const Pack<A, 2> edges = column.edges(g, counts ? label[r] : 0);
       const A loss = largest[r] - down[r].mix(edges[0], edges[1]) + log(sum[r]);
       totals[0] += counts ? weight * loss : 0;
       totals[1] += weight;
@@ -256,8 +269,8 @@ struct Strips {
 
 // threadIdx.y picks the group of classes, so that a block's warps share the labels in the cache.
 template <class T>
-__global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, 3)
-    upsample_gradient_kernel(const Resizing g, const Strips strips, const T* logits,
+__global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, sizeof(T) == 8 ? 2 : 3)
+    upsample_gradient_kernel(const Resizing<Wide<T>> g, const Strips strips, const T* logits,
                              const Labels<Wide<T>> labels, const PixelSoftmax<Wide<T>>* softmaxes,
                              Wide<T>* grad_sum) {
   using A = Wide<T>;
@@ -270,7 +283,7 @@ __global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, 3)
   const bool exists = thread >= 0 && thread < strips.threads;
   int64_t image = exists ? thread : 0;
   const int left = g.logits.width.peel(image), first_row = strips.count.peel(image) * strips.rows;
-  const int begin = g.cols.start<A>(left), end = exists ? g.cols.start<A>(left + 1) : 0;
+  const int begin = g.cols.start(left), end = exists ? g.cols.start(left + 1) : 0;
   const bool has_right = g.cols.high(left) != left;
   const int64_t origin = g.logits.offset(image, first_class, 0, left);
   const int64_t right = has_right ? g.logits.col_stride : 0;
@@ -290,11 +303,11 @@ __global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, 3)
 #pragma unroll
       for (int c = 0; c < C; ++c) sums[i][j][c] = i ? 0 : carried[j][c];
     }
-    const int row_begin = g.rows.start<A>(top), row_end = has_cell ? g.rows.start<A>(top + 1) : 0;
+    const int row_begin = g.rows.start(top), row_end = has_cell ? g.rows.start(top + 1) : 0;
 
 #pragma unroll 1
     for (int col = begin; col < end && has_cell; ++col) {
-      const Shares<A> across = g.cols.shares<A>(col);
+      const Shares<A> across = g.cols.shares(col, left);
       A edges[2][C], column_sums[2][C] = {};
 #pragma unroll
       for (int c = 0; c < C; ++c) {
@@ -309,7 +322,7 @@ __global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, 3)
         const bool counts = labels.counts(label);
         const A weight = labels.weight(label, counts);
         if (!counts) continue;
-        const Shares<A> down = g.rows.shares<A>(row);
+        const Shares<A> down = g.rows.shares(row, top);
         const int own = static_cast<int>(label) - first_class;
 #pragma unroll
         for (int c = 0; c < C; ++c) {
@@ -367,7 +380,7 @@ __global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, 3)
 template <class T>
 void run_cross_entropy(const Upsample& p, const UpsampleCrossEntropy& data, Device& device) {
   using A = Wide<T>;
-  const Resizing g(p);
+  const Resizing<A> g(p);
   const T* logits = static_cast<const T*>(data.logits);
   const Labels<A> labels{data.target, static_cast<const A*>(data.weight), data.ignore_index,
                          g.logits.channels};
@@ -409,8 +422,8 @@ void upsample_cross_entropy(const Upsample& problem, const UpsampleCrossEntropy&
 }
 
 void upsample_argmax(const Upsample& problem, const void* logits, int64_t* out, Device& device) {
-  const cuda::Resizing g(problem);
   cuda::visit_dtype(problem.dtype, [&]<class T>(T) {
+    const cuda::Resizing<cuda::Wide<T>> g(problem);
     cuda::launch(cuda::upsample_argmax_kernel<T>,
                  {ceil_div(g.threads, cuda::kThreads), cuda::kThreads}, device.stream(), g,
                  static_cast<const T*>(logits), out);

@@ -68,8 +68,6 @@ T max(T a, T b) {
 inline unsigned __umulhi(unsigned a, unsigned b) { return (uint64_t{a} * b) >> 32; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
-#define __expf expf
-#define __logf logf
 #define __fdividef(a, b) ((a) / (b))
 
 // ---- Host side ----
