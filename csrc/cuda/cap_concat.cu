@@ -111,10 +111,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const int block = c.blocks.peel(index);
   const Branch& branch = c.branches[index];
   const Wide<T> scale = c.count * Softmax(weights, c.count)[c.first + index];
-  const Wide<T> dot =
-      branch.packed
-          ? scale_branch<T, kPackSize<T>, kPacksInFlight, kBackward>(c, branch, block, scale, joined)
-          : scale_branch<T, 1, kElementsInFlight, kBackward>(c, branch, block, scale, joined);
+  const Wide<T> dot = branch.packed ? scale_branch<T, kPackSize<T>, kPacksInFlight, kBackward>(
+                                          c, branch, block, scale, joined)
+                                    : scale_branch<T, 1, kElementsInFlight, kBackward>(
+                                          c, branch, block, scale, joined);
   if constexpr (kBackward) {
     store(block_dots + int64_t{c.first} * c.blocks + blockIdx.x,
           block_sum(dot, shared_memory<Wide<T>>()), threadIdx.x == 0);
@@ -152,7 +152,8 @@ __global__ void __launch_bounds__(1024)
 
 int blocks_for_each_branch(const CapConcat& p) {
   const int64_t widest = *std::max_element(p.widths.begin(), p.widths.end());
-  const int64_t chunks = ceil_div(p.rows * widest * bytes_of(p.dtype), 16 * kPacksInFlight * block_threads);
+  const int64_t chunks =
+      ceil_div(p.rows * widest * bytes_of(p.dtype), 16 * kPacksInFlight * block_threads);
   const int64_t turns = ceil_div(chunks, 16 * gpu::multiprocessors());
   return chunks == 0 ? 1 : static_cast<int>(ceil_div(chunks, turns));
 }
@@ -172,10 +173,13 @@ void scale_branches(const CapConcat& p, const void* const* data, void* const* gr
     const int count = std::min(kBranchesAtOnce, c.count - c.first);
     for (int i = c.first; i < c.first + count; start += p.widths[i++]) {
       void* grad = kBackward ? grads[i] : nullptr;
-      const bool packed = (p.widths[i] | start | c.width) % N == 0 && are_aligned(data[i], grad, joined);
+      const bool packed =
+          (p.widths[i] | start | c.width) % N == 0 && are_aligned(data[i], grad, joined);
       const int64_t width = p.widths[i] / (packed ? N : 1);
-      c.branches[i - c.first] = {data[i], grad, width, p.rows * width, start,
-                                 Divisor(std::clamp<int64_t>(width, 1, kWideRow)), packed};
+      c.branches[i - c.first] = {data[i], grad,
+                                 width,   p.rows * width,
+                                 start,   Divisor(std::clamp<int64_t>(width, 1, kWideRow)),
+                                 packed};
     }
     const Grid grid{int64_t{count} * c.blocks, static_cast<unsigned>(block_threads),
                     kBackward ? kWarpSize * int{sizeof(Wide<T>)} : 0};
@@ -192,7 +196,8 @@ void run_backward(const CapConcat& p, const CapConcatBackward& data, Device& dev
   A* block_dots = device.scratch_array<A>(int64_t{count} * blocks);
   scale_branches<T, true>(p, data.branches.data(), data.grad_branches.data(), data.weights,
                           data.grad_out, block_dots, device);
-  const Grid grid{1, static_cast<unsigned>(std::min(count, 32) * kWarpSize), count * int64_t{sizeof(A)}};
+  const Grid grid{1, static_cast<unsigned>(std::min(count, 32) * kWarpSize),
+                  count * int64_t{sizeof(A)}};
   launch(cap_concat_weight_kernel<A>, grid, device.stream(), block_dots, blocks,
          static_cast<const A*>(data.weights), count, static_cast<A*>(data.grad_weights));
 }

@@ -22,8 +22,9 @@ struct PixelMasks {
       : first(masks + g.mask_offset(image, group, row, col)),
         stride(g.tap_stride),
         from_logits(g.from_logits),
-        normaliser(load(normalisers + (from_logits ? g.mask_pixels.offset(image, group, row, col) : 0),
-                        from_logits)) {}
+        normaliser(
+            load(normalisers + (from_logits ? g.mask_pixels.offset(image, group, row, col) : 0),
+                 from_logits)) {}
 
   __device__ __forceinline__ Wide<T> operator[](int tap) const {
     const Wide<T> value = widen(load(first + tap * stride));
@@ -38,7 +39,8 @@ struct PixelMasks {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    carafe_normaliser_kernel(const Reassembly<int64_t> g, const T* logits, Normaliser<Wide<T>>* out) {
+    carafe_normaliser_kernel(const Reassembly<int64_t> g, const T* logits,
+                             Normaliser<Wide<T>>* out) {
   const int64_t index = global_thread();
   if (index >= g.mask_pixels.size) return;
   const Position at = g.mask_pixels.position(index);
@@ -79,8 +81,9 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    carafe_any_input_gradient_kernel(const Reassembly<int64_t> g, const T* grad_out, const T* all_masks,
-                                     const Normaliser<Wide<T>>* normalisers, T* grad_x) {
+    carafe_any_input_gradient_kernel(const Reassembly<int64_t> g, const T* grad_out,
+                                     const T* all_masks, const Normaliser<Wide<T>>* normalisers,
+                                     T* grad_x) {
   const int64_t index = global_thread();
   if (index >= g.in.size) return;
   const Position at = g.in.position(index);
@@ -152,7 +155,8 @@ Grid one_thread_each(int64_t count) { return {ceil_div(count, kThreads), kThread
 
 // Null unless the masks are logits.
 template <class T>
-const Normaliser<Wide<T>>* find_normalisers(const Reassembly<int64_t>& g, const T* logits, Device& device) {
+const Normaliser<Wide<T>>* find_normalisers(const Reassembly<int64_t>& g, const T* logits,
+                                            Device& device) {
   if (!g.from_logits) return nullptr;
   auto* normalisers = device.scratch_array<Normaliser<Wide<T>>>(g.mask_pixels.size);
   launch(carafe_normaliser_kernel<T>, one_thread_each(g.mask_pixels.size), device.stream(), g,
@@ -204,7 +208,8 @@ int64_t plan_shared_tile(const Carafe& p, const void* tensor, int rows, int cols
   tile.pack_pitch = static_cast<int>(round_up(rows * row_pitch, per_wavefront) + bank_step);
   const int budget = std::max(gpu::max_shared_bytes() * 7 / 16, kDefaultSharedBytes);
   const int fitting = budget / (tile.pack_pitch * pack_bytes);
-  tile.packs = std::max(lanes, std::min(power_of_two(packs, 1, 16), power_of_two(fitting + 1, 2, 32) / 2));
+  tile.packs =
+      std::max(lanes, std::min(power_of_two(packs, 1, 16), power_of_two(fitting + 1, 2, 32) / 2));
   tile.fetch_lanes = Divisor(interleaved ? std::min(tile.packs, per_wavefront) : 1);
   tile.packed = has_packed_channels(p, tensor);
   return int64_t{tile.packs} * tile.pack_pitch * pack_bytes;
@@ -236,7 +241,8 @@ int channel_splits(int64_t tiles, int64_t packs, int lanes) {
 namespace mbaops {
 
 void carafe_forward(const Carafe& problem, const CarafeForward& data, Device& device) {
-  cuda::visit_dtype(problem.dtype, [&]<class T>(T) { cuda::run_forward<T>(problem, data, device); });
+  cuda::visit_dtype(problem.dtype,
+                    [&]<class T>(T) { cuda::run_forward<T>(problem, data, device); });
 }
 
 void carafe_backward(const Carafe& problem, const CarafeBackward& data, Device& device) {

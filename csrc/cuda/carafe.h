@@ -33,7 +33,8 @@ struct Reassembly {
         taps(static_cast<int>(p.kernel * p.kernel)) {
     const int64_t sub_pixels = from_logits ? p.scale * p.scale : 1;
     const Map<Index>& size = from_logits ? in : out;
-    masks = Map<Index>(p.mask_layout, p.batch, p.groups * taps * sub_pixels, size.height, size.width);
+    masks =
+        Map<Index>(p.mask_layout, p.batch, p.groups * taps * sub_pixels, size.height, size.width);
     tap_stride = sub_pixels * masks.channel_stride;
     sub_row_stride = from_logits ? p.scale * masks.channel_stride : masks.row_stride;
     sub_col_stride = from_logits ? masks.channel_stride : masks.col_stride;
@@ -42,7 +43,8 @@ struct Reassembly {
   // The offset of an output pixel's first tap in the masks or logits.
   __device__ __forceinline__ int64_t mask_offset(int64_t image, int group, int row, int col) const {
     Index within_pixel = 0;
-    if (from_logits) within_pixel = scale.peel(row) * sub_row_stride + scale.peel(col) * sub_col_stride;
+    if (from_logits)
+      within_pixel = scale.peel(row) * sub_row_stride + scale.peel(col) * sub_col_stride;
     return masks.offset(image, 0, row, col) + (group * (taps * tap_stride) + within_pixel);
   }
 
@@ -115,21 +117,28 @@ struct SharedTile {
         }
         continue;
       }
+      // Whole packs go four at a time with no tests, the last one repeated to fill up.
+      const int whole = min(packs, channels / kCarafeChannels);
 #pragma unroll 1
-      for (int start = lane; start < count; start += kInFlight * fetch_lanes) {
-        Channels<T> values[kInFlight];
+      for (int start = lane; start < whole; start += kInFlight * fetch_lanes) {
+        Channels<T> values[kInFlight] = {};
+        auto pack = [&](int k) { return min(start + k * fetch_lanes, whole - 1); };
+        if (inside) {
 #pragma unroll
-        for (int k = 0; k < kInFlight; ++k) {
-          const int pack = start + k * fetch_lanes;
-          values[k] = gather<kCarafeChannels>(
-              pixel + min(pack, count - 1) * pack_stride, map.channel_stride,
-              inside && pack < count ? channels - pack * kCarafeChannels : 0);
+          for (int k = 0; k < kInFlight; ++k) {
+            values[k] = gather<kCarafeChannels>(pixel + pack(k) * pack_stride, map.channel_stride,
+                                                kCarafeChannels);
+          }
         }
 #pragma unroll
         for (int k = 0; k < kInFlight; ++k) {
-          const int pack = start + k * fetch_lanes;
-          store_shared(slot + pack * pack_pitch, values[k], pack < count);
+          store_shared(slot + pack(k) * pack_pitch, values[k], start + k * fetch_lanes < whole);
         }
+      }
+      if (whole < count && lane == 0) {
+        store_shared(slot + whole * pack_pitch,
+                     gather<kCarafeChannels>(pixel + whole * pack_stride, map.channel_stride,
+                                             inside ? channels % kCarafeChannels : 0));
       }
     }
     commit_copies();

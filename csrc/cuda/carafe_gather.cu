@@ -3,9 +3,10 @@
 //   grad_x[c,p] = sum_q sum_t mask[t, p - t, q] * grad_out[c, p - t, q]
 //
 // A thread owns one q for a patch of 2x2 input pixels, and keeps their 4*k*k masks in registers
-// while it walks the channels. The four windows overlap, so (k + 1)^2 loads from the block's tile of
-// grad_out feed 4*k*k multiply-adds. Adjacent lanes then add up their q by shuffles. The bandwidth
-// of shared memory limits fp32, and the rate at which instructions issue limits the half types.
+// while it walks the channels. The four windows overlap, so (k + 1)^2 loads from the block's tile
+// of grad_out feed 4*k*k multiply-adds. Adjacent lanes then add up their q by shuffles. The
+// bandwidth of shared memory limits fp32, and the rate at which instructions issue limits the half
+// types.
 #include <algorithm>
 
 #include "cuda/carafe.h"
@@ -47,7 +48,8 @@ __device__ __forceinline__ void for_each_reached(int a, int b, Visitor visit) {
   }
 }
 
-// Of two lanes that differ in `bit`, the lower gets the sum of their `first`, the upper of `second`.
+// Of two lanes that differ in `bit`, the lower gets the sum of their `first`, the upper of
+// `second`.
 __device__ __forceinline__ float trade(float first, float second, int bit) {
   const bool upper = threadIdx.x & bit;
   return (upper ? second : first) + __shfl_xor_sync(kWholeWarp, upper ? first : second, bit);
@@ -79,26 +81,33 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
   };
   float masks[kPatchPixels][K * K];
   all_masks += g.mask_offset(image, group, out_row, out_col);
-  for_each_source<K>([&](int a, int b) {
-    const T* first = all_masks + g.masks.offset(0, a - R, b - R) * mask_step;
-    for_each_reached<K>(a, b, [&](int pixel, int tap) {
-      masks[pixel][tap] = widen(load(first + tap * g.tap_stride, exists(a, b)));
-    });
-  });
-  if (g.from_logits) {
-    normalisers += g.mask_pixels.offset(image, group, out_row, out_col);
+  auto load_masks = [&](auto finish) {
     for_each_source<K>([&](int a, int b) {
-      const Normaliser<float> normaliser =
-          load(normalisers + ((a - R) * g.mask_pixels.row_stride + b - R) * g.scale, exists(a, b));
+      const int first = g.masks.offset(0, a - R, b - R) * mask_step;
+      const auto to_mask = finish(a, b);
       for_each_reached<K>(a, b, [&](int pixel, int tap) {
-        masks[pixel][tap] = normaliser.mask(masks[pixel][tap]);
+        masks[pixel][tap] =
+            to_mask(widen(load(all_masks + (first + tap * g.tap_stride), exists(a, b))));
       });
     });
+  };
+  if (g.from_logits) {
+    normalisers += g.mask_pixels.offset(image, group, out_row, out_col);
+    load_masks([&](int a, int b) {
+      const int pixel = ((a - R) * g.mask_pixels.row_stride + b - R) * g.scale;
+      return [normaliser = load(normalisers + pixel, exists(a, b))](float logit) {
+        return normaliser.mask(logit);
+      };
+    });
+  } else {
+    load_masks([](int, int) { return [](float mask) { return mask; }; });
   }
 
   Channels<T>* shared = shared_memory<Channels<T>>();
   // Lanes with nothing to do read the tile's corner, and drop their sums.
-  const int span = active ? (out_row - top * g.scale) * t.grad.row_pitch + sub_col * t.grad.phase_pitch + col - left : 0;
+  const int span = active ? (out_row - top * g.scale) * t.grad.row_pitch +
+                                sub_col * t.grad.phase_pitch + col - left
+                          : 0;
   const int span_pitch = g.scale * t.grad.row_pitch;
   grad_out += g.out.offset(image, first_channel, 0, 0);
   grad_x += g.in.offset(image, first_channel, row, col);
@@ -122,7 +131,8 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
     const int end = min(channels, done + t.grad.packs * kCarafeChannels);
     const Channels<T>* window = shared + span;
 #pragma unroll 1
-    for (int channel = done; channel < end; channel += kCarafeChannels, window += t.grad.pack_pitch) {
+    for (int channel = done; channel < end;
+         channel += kCarafeChannels, window += t.grad.pack_pitch) {
       Channels<float> sums[kPatchPixels] = {};
       for_each_source<K>([&](int a, int b) {
         const Channels<float> grads = widen(load_shared(window + a * span_pitch + b));
@@ -160,8 +170,8 @@ bool carafe_input_gradient_tiled(const Carafe& p, const CarafeBackward& data,
 
   Tiling t;
   t.lanes = Divisor(power_of_two(scale * scale, 1, kWarpSize));
-  const TileShape shape = best_tile(height, width, block_threads / t.lanes, halo / kPatch, 0.5,
-                                    Layout::interleaved);
+  const TileShape shape =
+      best_tile(height, width, block_threads / t.lanes, halo / kPatch, 0.5, Layout::interleaved);
   t.rows = shape.rows;
   t.cols = Divisor(shape.cols);
   t.groups = Divisor(p.groups);
@@ -175,7 +185,8 @@ bool carafe_input_gradient_tiled(const Carafe& p, const CarafeBackward& data,
 
   // The columns of one phase lie side by side, where patches take every other slot. An odd pitch
   // between rows, and half a wavefront between phases, put a patch's lanes in the gaps.
-  const int cols = t.cols * kPatch + halo, half_wavefront = 16 / static_cast<int>(bytes_of(p.dtype));
+  const int cols = t.cols * kPatch + halo,
+            half_wavefront = 16 / static_cast<int>(bytes_of(p.dtype));
   t.grad.phases = Divisor(scale);
   t.grad.phase_pitch = static_cast<int>(round_up(cols, half_wavefront)) | half_wavefront;
   const Grid grid{tiles * t.splits,

@@ -1,5 +1,7 @@
-// CARAFE's forward pass and mask gradient for 3x3 and 5x5 windows, with t a tap and P an output pixel:
-//   out[c,P] = sum_t mask[t,P] * x[c, P/s + t],    grad_mask[t,P] = sum_c grad_out[c,P] * x[c, P/s + t]
+// CARAFE's forward pass and mask gradient for 3x3 and 5x5 windows, with t a tap and P an output
+// pixel:
+//   out[c,P] = sum_t mask[t,P] * x[c, P/s + t],    grad_mask[t,P] = sum_c grad_out[c,P] * x[c, P/s
+//   + t]
 //
 // A thread owns a quad: 2x2 output pixels that share one window of x, or a single pixel at an odd
 // scale. Their masks, or the masks' gradients, stay in its registers while it walks the channels;
@@ -57,8 +59,8 @@ struct Quad {
   // Calls visit(channel, window) for each of this thread's packs, with the channel counted from
   // `first_channel` and the window's first pixel in shared memory.
   template <class T, class Visitor>
-  __device__ __forceinline__ void for_each_pack(const Reassembly<int>& g, const Tiling& t, const T* x,
-                                                Visitor visit) const {
+  __device__ __forceinline__ void for_each_pack(const Reassembly<int>& g, const Tiling& t,
+                                                const T* x, Visitor visit) const {
     Channels<T>* shared = shared_memory<Channels<T>>();
 #pragma unroll 1
     for (int done = 0; done < channels; done += t.x.packs * kCarafeChannels) {
@@ -75,7 +77,8 @@ struct Quad {
   }
 
   __device__ __forceinline__ int64_t mask_offset(const Reassembly<int>& g, int pixel) const {
-    return g.mask_offset(image, group, row, col) + (pixel / Q * g.sub_row_stride + pixel % Q * g.sub_col_stride);
+    return g.mask_offset(image, group, row, col) +
+           (pixel / Q * g.sub_row_stride + pixel % Q * g.sub_col_stride);
   }
 
   int image, group, first_channel, channels, lane, row, col, x_top, x_left, window;
@@ -127,8 +130,8 @@ __device__ __forceinline__ void store_quad(const Map<int>& map, Reach reach, T* 
 }
 
 template <int Q, class T>
-__device__ __forceinline__ void load_quad(const Map<int>& map, Reach reach, const T* first, int channels,
-                                          Channels<float> (&values)[Q * Q]) {
+__device__ __forceinline__ void load_quad(const Map<int>& map, Reach reach, const T* first,
+                                          int channels, Channels<float> (&values)[Q * Q]) {
   auto pixel = [&](int index) { return first + map.offset(0, index / Q, index % Q); };
   if (Q == 2 && reach == Reach::column_pairs) {
 #pragma unroll
@@ -187,8 +190,8 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
 
 template <class T, int K, int Q>
 __global__ void __launch_bounds__(kCarafeThreads, 2)
-    carafe_mask_gradient_kernel(const Reassembly<int> g, const Tiling t, const T* grad_out, const T* x,
-                                const T* all_masks, T* grad_masks) {
+    carafe_mask_gradient_kernel(const Reassembly<int> g, const Tiling t, const T* grad_out,
+                                const T* x, const T* all_masks, T* grad_masks) {
   const Quad<K, Q> quad(g, t);
   float sums[Q * Q][K * K] = {};
   grad_out += g.out.offset(quad.image, quad.first_channel, quad.row, quad.col);
@@ -253,8 +256,10 @@ bool run_tiled(const Carafe& p, const void* x, const void* big, bool sums_channe
 
   // Blocks cannot share a sum over channels, so for that a small problem takes more lanes instead.
   const int64_t full_blocks = ceil_div(p.batch * p.groups * height * width, block_threads);
-  const int busy_lanes = sums_channels ? power_of_two(gpu::multiprocessors() / full_blocks, 1, 8) : 1;
-  const int lanes = power_of_two(packs, 1, std::max<int>(busy_lanes, planar ? 1 : interleaved_lanes));
+  const int busy_lanes =
+      sums_channels ? power_of_two(gpu::multiprocessors() / full_blocks, 1, 8) : 1;
+  const int lanes =
+      power_of_two(packs, 1, std::max<int>(busy_lanes, planar ? 1 : interleaved_lanes));
 
   Tiling t;
   const int halo = static_cast<int>(p.kernel - 1);
@@ -286,8 +291,7 @@ bool run_tiled(const Carafe& p, const void* x, const void* big, bool sums_channe
       quad == 2 ? run(element, window, Constant<2>{}, grid, t)
                 : run(element, window, Constant<1>{}, grid, t);
     };
-    p.kernel == 3 ? with_window(Constant<3>{})
-                  : with_window(Constant<5>{});
+    p.kernel == 3 ? with_window(Constant<3>{}) : with_window(Constant<5>{});
   });
   return true;
 }

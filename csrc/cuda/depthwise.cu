@@ -50,7 +50,7 @@ __device__ __forceinline__ int64_t linked(const ConvAxis& axis, const Divisor& s
 template <class T, bool kBackward>
 __global__ void __launch_bounds__(kThreads)
     depthwise_any_kernel(const Geometry g, const Stencil stencil) {
-  const Map<> &from = kBackward ? g.out : g.in, &to = kBackward ? g.in : g.out;
+  const Map<>&from = kBackward ? g.out : g.in, &to = kBackward ? g.in : g.out;
   const int64_t index = global_thread();
   if (index >= to.size) return;
   const Position at = to.position(index);
@@ -64,8 +64,8 @@ __global__ void __launch_bounds__(kThreads)
     for (int j = 0; j < g.window_width; ++j) {
       const int64_t col = linked<kBackward>(g.cols, g.col_stride, at.col, j);
       const bool inside = row >= 0 && col >= 0;
-      sum += widen(load(weight + j, inside)) *
-             widen(load(plane + from.offset(0, row, col), inside));
+      sum +=
+          widen(load(weight + j, inside)) * widen(load(plane + from.offset(0, row, col), inside));
     }
   }
   if (!kBackward) sum = activate(sum, stencil.activation);
@@ -156,8 +156,8 @@ std::optional<PartialSums> run_tiled(const Depthwise& p, const Stencil& stencil,
   auto keeps_size = [&](const ConvAxis& axis) {
     return axis.kernel == window && axis.stride == 1 && axis.padding == window / 2 * axis.dilation;
   };
-  if (p.dtype == DType::f64 || (window != 3 && window != 5 && window != 7) ||
-      !keeps_size(p.rows) || !keeps_size(p.cols)) {
+  if (p.dtype == DType::f64 || (window != 3 && window != 5 && window != 7) || !keeps_size(p.rows) ||
+      !keeps_size(p.cols)) {
     return {};
   }
   return p.layout == Layout::planar ? stencil_planar(p, stencil, device)
@@ -223,7 +223,7 @@ void depthwise_forward(const Depthwise& problem, const DepthwiseForward& data, D
 void depthwise_backward(const Depthwise& problem, const DepthwiseBackward& data, Device& device) {
   if (!data.grad_x && !data.grad_weight) return;
   const void* x = data.grad_weight ? data.x : nullptr;
-  const cuda::Stencil stencil{data.grad_out, data.weight, nullptr, data.grad_x, x,
+  const cuda::Stencil stencil{data.grad_out, data.weight,     nullptr, data.grad_x, x,
                               true,          Activation::none};
   std::optional<cuda::PartialSums> partial = cuda::run_tiled(problem, stencil, device);
   if (!partial) {

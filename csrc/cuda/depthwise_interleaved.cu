@@ -151,7 +151,8 @@ __global__ void __launch_bounds__(kMaxThreads, K == 3 ? 3 : 2)
   }
   __syncthreads();
   fetch(t, stencil.source, first_channel, row_lines, rows + 2 * R, col_lines, cols + 2 * R, source);
-  if (kWeightGradient) fetch(t, stencil.x, first_channel, row_lines + R, rows, col_lines + R, cols, x);
+  if (kWeightGradient)
+    fetch(t, stencil.x, first_channel, row_lines + R, rows, col_lines + R, cols, x);
   commit_copies();
 
   // The weights, and the bias as one more tap, as floats in [tap][slice].
@@ -186,9 +187,10 @@ __global__ void __launch_bounds__(kMaxThreads, K == 3 ? 3 : 2)
     for (int j = 0; j < K; ++j) has_col[j] = load_shared(col_lines + col + j).feeds >> j & 1;
     T* column = static_cast<T*>(stencil.target ? stencil.target : const_cast<void*>(stencil.x)) +
                 (load_shared(col_lines + col + R).index * t.channels + channel);
-    const T *next = source + col * t.slice + lane_channel, *centre = x + col * t.slice + lane_channel;
-    // Two rings, in which the entry for the tile's row `line - i` is at (turn - i) modulo K. Turning
-    // them by unrolling saves the moves, but for wide windows that is too much code.
+    const T *next = source + col * t.slice + lane_channel,
+            *centre = x + col * t.slice + lane_channel;
+    // Two rings, in which the entry for the tile's row `line - i` is at (turn - i) modulo K.
+    // Turning them by unrolling saves the moves, but for wide windows that is too much code.
     constexpr int kTurns = K == 3 ? K : 1;
     Floats results[K] = {}, centres[K] = {};
 #pragma unroll 1
@@ -280,7 +282,8 @@ std::optional<PartialSums> stencil_interleaved(const Depthwise& p, const Stencil
   t.packs = Divisor(t.slice * element / 16);
   t.slices = Divisor(ceil_div(p.channels, t.slice));
   t.row_stride = static_cast<int>(p.cols.in * p.channels);
-  t.packed = p.channels * element % 16 == 0 && are_aligned(stencil.source, stencil.target, stencil.x);
+  t.packed =
+      p.channels * element % 16 == 0 && are_aligned(stencil.source, stencil.target, stencil.x);
 
   // A row of the tile is about 2 KiB. Where the map is narrower, the tile is taller.
   const int full_cols = 2048 / (t.slice * element);
@@ -294,15 +297,17 @@ std::optional<PartialSums> stencil_interleaved(const Depthwise& p, const Stencil
     t.source_offset = round_up(t.weights_offset + entries * t.slice * sizeof(float), 128);
     t.x_offset = t.source_offset + (t.rows + halo) * (t.cols + halo) * t.slice * element;
     grid.blocks = ceil_div(all_rows, t.rows) * t.tiles_across * t.slices;
-    grid.shared_bytes = !stencil.x ? t.x_offset
-                                   : std::max<int64_t>(t.x_offset + t.rows * t.cols * t.slice * element,
-                                                       threads * per_thread * entries * 4);
+    grid.shared_bytes = !stencil.x
+                            ? t.x_offset
+                            : std::max<int64_t>(t.x_offset + t.rows * t.cols * t.slice * element,
+                                                threads * per_thread * entries * 4);
   };
   // Shorter tiles let three blocks share a multiprocessor, and small problems reach all of them. A
   // tile stays larger than its table.
   const int budget = std::max(gpu::max_shared_bytes() / 3, 32 << 10);
   const int enough_blocks = 2 * gpu::multiprocessors();
-  const int64_t fewest = std::max<int64_t>(4, stencil.x ? ceil_div(6 * entries, t.cols * element) : 0);
+  const int64_t fewest =
+      std::max<int64_t>(4, stencil.x ? ceil_div(6 * entries, t.cols * element) : 0);
   int rows = std::max<int64_t>(fewest, std::min(64, tile_rows * full_cols / t.cols));
   set_rows(rows);
   while (rows > fewest && (grid.shared_bytes > budget || grid.blocks < enough_blocks)) {

@@ -2,7 +2,8 @@
 //
 // Write a plane as a matrix whose rows are `period` = dilation * W elements long. A vertical tap is
 // then one matrix row away at any dilation, so a tile, which is a rectangle of that matrix, needs a
-// halo of K / 2 rows and not of K / 2 * dilation. A tile as wide as the matrix is one run of memory.
+// halo of K / 2 rows and not of K / 2 * dilation. A tile as wide as the matrix is one run of
+// memory.
 //
 // A team of warps copies its tile to shared memory in aligned 128-bit pieces, keeping each row at
 // the alignment that it has in global memory. A thread then slides down a column: it reads each row
@@ -46,7 +47,8 @@ struct Tiling {
   int team_size;  // of a team's buffers
 };
 
-// Rows [top, bottom) and columns [left, right) of a plane's matrix, and their copy in shared memory.
+// Rows [top, bottom) and columns [left, right) of a plane's matrix, and their copy in shared
+// memory.
 template <class T>
 struct Rectangle {
   static constexpr int V = kPackSize<T>;
@@ -154,7 +156,8 @@ class RowReader {
   }
 
  private:
-  // Registers can be picked only by constants, so the shift, the same in all threads, is branched on.
+  // Registers can be picked only by constants, so the shift, the same in all threads, is branched
+  // on.
   template <int kLow, int kHigh, class Visitor>
   __device__ __forceinline__ void with_shift(Visitor visit) const {
     if constexpr (kLow + 1 == kHigh) {
@@ -296,7 +299,8 @@ __global__ void __launch_bounds__(kMaxThreads, K == 3 ? 2 : 1)
       return widen(load_shared(as_pack<V>(x.at(own_row, slide.col)), owned));
     };
     auto finish = [&](int own_row, const Floats& result) {
-      const auto rounded = narrow<T>(kWeightGradient ? result : activate(result, stencil.activation));
+      const auto rounded =
+          narrow<T>(kWeightGradient ? result : activate(result, stencil.activation));
       const bool owned = own_row >= slide.begin;
       if constexpr (V == 1) {
         store_shared(as_pack<V>(target.at(own_row, slide.col)), rounded, owned);
@@ -383,8 +387,8 @@ __global__ void __launch_bounds__(kMaxThreads, K == 3 ? 2 : 1)
 Buffer plan_buffer(const Tiling& t, int64_t rows, int64_t cols, int pack) {
   rows = std::min<int64_t>(rows, t.steps);
   const bool one_run = t.cols == t.period;
-  const int64_t run = one_run ? std::min<int64_t>(rows * t.period, t.plane)
-                              : std::min<int64_t>(cols, t.period);
+  const int64_t run =
+      one_run ? std::min<int64_t>(rows * t.period, t.plane) : std::min<int64_t>(cols, t.period);
   const int64_t room = round_up(run + pack - 1, pack);
   const int64_t pitch = one_run ? t.period : room + pack + t.period % pack;
   const int64_t size = one_run ? room : round_up(rows * pitch, pack);
@@ -431,8 +435,8 @@ std::optional<PartialSums> stencil_planar(const Depthwise& p, const Stencil& ste
   t.reach = static_cast<int>(round_up(radius * t.col_dilation, wide ? pack : 1));
 
   // Small problems take smaller tiles, to reach every multiprocessor twice.
-  const int64_t area = std::clamp<int64_t>(t.elements / (2 * gpu::multiprocessors()), 1024,
-                                           tile_bytes / element);
+  const int64_t area =
+      std::clamp<int64_t>(t.elements / (2 * gpu::multiprocessors()), 1024, tile_bytes / element);
   const int tall = std::min(t.steps, 12 * radius);  // keeps the halo to a sixth
   if (plane <= area * 5 / 4 || int64_t{t.period} * tall <= area) {
     t.rows = plane <= area * 5 / 4 ? t.steps : even_piece(t.steps, area / t.period);
@@ -451,7 +455,8 @@ std::optional<PartialSums> stencil_planar(const Depthwise& p, const Stencil& ste
   t.team_size = t.source.size + t.own.size * (!wide + !!stencil.x);
 
   const int64_t used_bytes = std::min<int64_t>(int64_t{t.rows} * t.cols, plane) * element;
-  const int threads = power_of_two(used_bytes * 3 / ((wide ? 4 : 2) * thread_bytes), kWarpSize, kMaxThreads);
+  const int threads =
+      power_of_two(used_bytes * 3 / ((wide ? 4 : 2) * thread_bytes), kWarpSize, kMaxThreads);
   const int teams = std::max(1, 128 / threads);
   t.slide = best_slide(t, threads, window);
   t.slides = static_cast<int>(ceil_div(t.rows, t.slide) * t.columns);

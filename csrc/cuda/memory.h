@@ -9,7 +9,8 @@
 
 #ifdef MBAOPS_EMULATOR
 #define MBAOPS_ACCESS [[gnu::always_inline]] inline
-#define MBAOPS_OBSERVE(kind, address, bytes) emulator::access(emulator::Access::kind, address, bytes)
+#define MBAOPS_OBSERVE(kind, address, bytes) \
+  emulator::access(emulator::Access::kind, address, bytes)
 #else
 #define MBAOPS_ACCESS __device__ __forceinline__
 #define MBAOPS_OBSERVE(kind, address, bytes)
@@ -21,10 +22,9 @@ namespace mbaops::cuda {
 template <class V>
 using Bits = std::conditional_t<
     sizeof(V) == 16, uint4,
-    std::conditional_t<
-        sizeof(V) == 8, uint2,
-        std::conditional_t<sizeof(V) == 4, uint32_t,
-                           std::conditional_t<sizeof(V) == 2, uint16_t, uint8_t>>>>;
+    std::conditional_t<sizeof(V) == 8, uint2,
+                       std::conditional_t<sizeof(V) == 4, uint32_t,
+                                          std::conditional_t<sizeof(V) == 2, uint16_t, uint8_t>>>>;
 
 // The block's dynamic shared memory, aligned to 128 bytes. Kernels use no static shared arrays,
 // whose bounds the emulator could not check.

@@ -11,6 +11,7 @@
 
 #include "core/upsample.h"
 #include "cuda/map.h"
+#include "cuda/ptx.h"
 #include "cuda/reduce.h"
 #include "cuda/tunable.h"
 
@@ -20,8 +21,8 @@ namespace {
 Tunable strip_rows("upsample_cross_entropy.strip_rows", {8, 4, 16});
 
 constexpr int kThreads = 128;
-constexpr int kRows = 4;           // that share the loads of one thread
-constexpr int kClassesAtOnce = 4;  // between two rescalings of the running sum of exps
+constexpr int kRows = 4;                  // that share the loads of one thread
+constexpr int kClassesAtOnce = 4;         // between two rescalings of the running sum of exps
 constexpr int kOwnLanes = kWarpSize - 1;  // lane 0 repeats the previous warp's last cell
 constexpr int kMaxClassGroups = 4;        // in a block of the gradient
 
@@ -57,7 +58,9 @@ struct Axis {
     return in == out ? position : min(static_cast<int>(source(position)), in - 1);
   }
 
-  __device__ __forceinline__ int high(int cell) const { return cell + (in != out && cell + 1 < in); }
+  __device__ __forceinline__ int high(int cell) const {
+    return cell + (in != out && cell + 1 < in);
+  }
 
   __device__ __forceinline__ Shares<A> shares(int position, int cell) const {
     const A share = source(position) - cell;
@@ -399,7 +402,8 @@ void run_cross_entropy(const Upsample& p, const UpsampleCrossEntropy& data, Devi
   const int64_t warp_rows = groups * p.batch * p.rows.in * p.cols.in / kOwnLanes;
   const int block_groups = even_piece(groups, kMaxClassGroups);
   Strips strips;
-  strips.rows = even_piece(p.rows.in, std::min<int64_t>(strip_rows, warp_rows / (10 * gpu::multiprocessors())));
+  strips.rows = even_piece(
+      p.rows.in, std::min<int64_t>(strip_rows, warp_rows / (10 * gpu::multiprocessors())));
   strips.count = Divisor(ceil_div(p.rows.in, strips.rows));
   strips.class_blocks = Divisor(ceil_div(groups, block_groups));
   strips.threads = p.batch * strips.count * p.cols.in;

@@ -44,10 +44,15 @@ Counters = _structure(
 )
 
 
-def _cmake(*arguments):
+@functools.cache  # a failed build is reported by each test, but tried once
+def _try_cmake(*arguments):
     tools = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     command = [shutil.which("cmake", path=tools) or "cmake", *map(str, arguments)]
-    done = subprocess.run(command, env=os.environ | {"PATH": tools}, capture_output=True, text=True)
+    return subprocess.run(command, env=os.environ | {"PATH": tools}, capture_output=True, text=True)
+
+
+def _cmake(*arguments):
+    done = _try_cmake(*arguments)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
 
 

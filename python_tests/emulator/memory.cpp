@@ -120,7 +120,8 @@ void count_global(const Instruction& instruction) {
 }
 
 // Shared memory serves 128 bytes at a time: a whole warp of 32-bit accesses, a half of 64-bit ones,
-// a quarter of 128-bit ones. Each such phase takes as many wavefronts as its busiest bank has words.
+// a quarter of 128-bit ones. Each such phase takes as many wavefronts as its busiest bank has
+// words.
 void count_shared(const Instruction& instruction) {
   const int words_per_lane = max(1, instruction.bytes / 4), phase_lanes = 32 / words_per_lane;
   for (int first = 0; first < 32; first += phase_lanes) {

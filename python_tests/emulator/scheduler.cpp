@@ -1,6 +1,7 @@
 // Runs a grid on the CPU: one block at a time, one fiber per thread. Each warp runs as far as the
-// next block barrier before another starts, and each lane as far as the next warp operation. That is
-// the most lopsided schedule that CUDA allows, so a missing barrier shows in one of the two orders.
+// next block barrier before another starts, and each lane as far as the next warp operation. That
+// is the most lopsided schedule that CUDA allows, so a missing barrier shows in one of the two
+// orders.
 #include <cuda_runtime.h>
 
 #include <map>

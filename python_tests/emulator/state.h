@@ -17,11 +17,11 @@ struct Settings {
 struct Counters {
   int64_t launches;
   int64_t blocks;
-  int64_t global_bytes;    // what the threads asked for
-  int64_t wide_bytes;      // the part of it in 128-bit accesses
-  int64_t request_sectors; // 32-byte sectors, summed over warp instructions
-  int64_t block_sectors;   // the same, but a sector that a block loads again counts once
-  int64_t launch_sectors;  // distinct sectors loaded, plus distinct sectors stored, per launch
+  int64_t global_bytes;     // what the threads asked for
+  int64_t wide_bytes;       // the part of it in 128-bit accesses
+  int64_t request_sectors;  // 32-byte sectors, summed over warp instructions
+  int64_t block_sectors;    // the same, but a sector that a block loads again counts once
+  int64_t launch_sectors;   // distinct sectors loaded, plus distinct sectors stored, per launch
   int64_t shared_wavefronts;
   int64_t bank_conflicts;  // wavefronts beyond the fewest that the accesses' widths allow
 };
