@@ -14,8 +14,9 @@ Winograd problem_of(const Call& call, const Tensor& x, int64_t out_channels,
   call.check(call.dtype() == DType::f32 && x.numel() > 0 && out_channels > 0,
              "the maps must be float32 and not empty");
   auto axis = [&](int64_t in, int64_t padding, int64_t dilation) {
-    call.check(dilation > 0 && dilation <= INT32_MAX && padding >= INT32_MIN && padding <= INT32_MAX,
-               "the padding or dilation is out of range");
+    call.check(
+        dilation > 0 && dilation <= INT32_MAX && padding >= INT32_MIN && padding <= INT32_MAX,
+        "the padding or dilation is out of range");
     const int64_t out = in + 2 * (padding - dilation);
     call.check(out > 0, "the kernel is larger than the padded input");
     return ConvAxis{in, out, 3, 1, padding, dilation};

@@ -165,7 +165,8 @@ class Backward {
   void run(int64_t head) {
     const AttentionBackward& d = p_.data;
     const int64_t offset = p_.query_offset(head), width = p_.width, channels = p_.channels;
-    const int64_t stride = p_.score_stride, query_block = block_size(p_.queries, kQueries, kTileRows);
+    const int64_t stride = p_.score_stride,
+                  query_block = block_size(p_.queries, kQueries, kTileRows);
     const Matrix queries{d.query + offset, channels, 1}, grad_out{d.grad_out + offset, channels, 1};
     const Matrix pairs{d.key_value + p_.key_offset(head), 2 * channels, 1};
     const Matrix weights{weights_, stride, 1}, grads{grads_, stride, 1};

@@ -33,7 +33,8 @@ void multiply_tile(const Operands& tile, float* out, int64_t out_stride, bool ac
   }
   const float* column = a.data;
   for (int64_t left = tile.depth; left > 0; left -= kLine, ahead += kLine * a.col_stride) {
-    for (int64_t r = 0; r < tile.ahead_rows; ++r) __builtin_prefetch(ahead + r * a.row_stride, 0, 2);
+    for (int64_t r = 0; r < tile.ahead_rows; ++r)
+      __builtin_prefetch(ahead + r * a.row_stride, 0, 2);
     const float* end = panel + std::min<int64_t>(left, kLine) * kPanel;
     do {
       Floats b[Vectors];
@@ -59,7 +60,8 @@ void multiply_tile(const Operands& tile, float* out, int64_t out_stride, bool ac
   }
 }
 
-MBAOPS_INLINE void multiply_tile(int64_t rows, int64_t cols, const Operands& tile, float* out, int64_t out_stride, bool accumulate) {
+MBAOPS_INLINE void multiply_tile(int64_t rows, int64_t cols, const Operands& tile, float* out,
+                                 int64_t out_stride, bool accumulate) {
   with_count<kTileRows>(rows, [&](auto r) {
     with_count<kTileVectors>(ceil_div(cols, kFloats), [&](auto v) {
       multiply_tile<r(), v()>(tile, out, out_stride, accumulate);
@@ -137,10 +139,12 @@ void copy_strips(Matrix a, int64_t rows, int64_t depth, float* strips) {
 
 struct Plan : Gemm {
   Plan(const Gemm& problem, int64_t threads) : Gemm(problem) {
-    // A weight's gradient is small, and sums over many pixels. Threads that shared out its rows would
-    // each pack all of b, so they share out the depth, and their parts are added afterwards.
+    // A weight's gradient is small, and sums over many pixels. Threads that shared out its rows
+    // would each pack all of b, so they share out the depth, and their parts are added afterwards.
     const bool plain = !epilogue.bias && !epilogue.residual && !epilogue.relu;
-    parts = plain && rows * cols <= 1 << 20 ? std::clamp(depth / (2 * rows + 256), int64_t{1}, threads) : 1;
+    parts = plain && rows * cols <= 1 << 20
+                ? std::clamp(depth / (2 * rows + 256), int64_t{1}, threads)
+                : 1;
     threads /= parts;
     copies_a = a.row_stride == 1 && a.col_stride > kPanel;
     const int64_t most_cols = kVectorBytes == 64 ? 256 : 192;
@@ -154,7 +158,8 @@ struct Plan : Gemm {
     int64_t row_blocks = ceil_div(rows, 4096);
     if (!by_cols) row_blocks = round_up(row_blocks, threads);
     row_block = round_up(ceil_div(rows, row_blocks), kTileRows);
-    depth_block = block_size(ceil_div(depth, parts), copies_a ? 256 : kPackedFloats / most_cols, kLine);
+    depth_block =
+        block_size(ceil_div(depth, parts), copies_a ? 256 : kPackedFloats / most_cols, kLine);
     col_blocks = ceil_div(cols, col_block);
     blocks = ceil_div(rows, row_block) * col_blocks;
   }
@@ -169,7 +174,8 @@ class Worker {
   Worker(const Plan& plan, Arena& arena)
       : p_(plan),
         packed_(arena.take<float>(packed_size(plan.depth_block, plan.col_block))),
-        strips_(arena.take<float>(plan.copies_a ? kCopiedRows / kTileRows * strip_size(plan.depth_block) : 0)) {}
+        strips_(arena.take<float>(
+            plan.copies_a ? kCopiedRows / kTileRows * strip_size(plan.depth_block) : 0)) {}
 
   void prepare() {}
 
@@ -250,7 +256,8 @@ void multiply(const Product& p) {
       const int64_t at = row * p.out_stride + col;
       const int64_t fetched = col / kPanel * share;
       const Operands operands{p.a.from(row, 0), p.packed + col * p.depth, p.depth,
-                          p.a.at(row + kTileRows + fetched, 0), fetched < kTileRows ? share : 0};
+                              p.a.at(row + kTileRows + fetched, 0),
+                              fetched < kTileRows ? share : 0};
       for (int64_t r = 0; r < rows; ++r) {
         prefetch_panel_row<3>(p.out + at + r * p.out_stride);
         if (e.residual) prefetch_panel_row<3>(e.residual + at + r * p.out_stride);
@@ -261,8 +268,7 @@ void multiply(const Product& p) {
         }
       }
       if (cols % kFloats == 0) {
-        multiply_tile(rows, cols, operands, p.out + at, p.out_stride,
-                      p.accumulate);
+        multiply_tile(rows, cols, operands, p.out + at, p.out_stride, p.accumulate);
       } else {
         alignas(64) float tile[kTileRows * kPanel];
         multiply_tile(rows, cols, operands, tile, kPanel, false);

@@ -21,7 +21,8 @@ struct Plan : Mrb {
     pitch = slice | 16;
     step = std::min(rows, ceil_div(60, width));
     // A band's input and output are swept once for each slice, so they should stay in the L3 cache.
-    const int64_t most_rows = std::max<int64_t>(64, (1 << 20) / (width * (in_channels + out_channels)));
+    const int64_t most_rows =
+        std::max<int64_t>(64, (1 << 20) / (width * (in_channels + out_channels)));
     bands = std::min(ceil_div(rows, 2), round_up(ceil_div(rows, most_rows), threads));
   }
 
@@ -49,13 +50,15 @@ class Worker {
   void run(int64_t band) {
     top_ = p_.rows * band / p_.bands;
     bottom_ = p_.rows * (band + 1) / p_.bands;
-    const int64_t begin = top_ - (top_ % p_.height != 0), end = bottom_ + (bottom_ % p_.height != 0);
+    const int64_t begin = top_ - (top_ % p_.height != 0),
+                  end = bottom_ + (bottom_ % p_.height != 0);
     for (int64_t first = 0; first < p_.hidden_channels; first += p_.slice) {
       const int64_t count = std::min(p_.slice, p_.hidden_channels - first);
       pack({floats(d_.w_expand, first * p_.in_channels), 1, p_.in_channels}, p_.in_channels, count,
            expand_);
       pack({floats(d_.w_project, first), 1, p_.hidden_channels}, count, p_.out_channels, project_);
-      gather_filter(floats(d_.w_depthwise), floats(d_.b_depthwise), first, count, p_.pitch, filter_);
+      gather_filter(floats(d_.w_depthwise), floats(d_.b_depthwise), first, count, p_.pitch,
+                    filter_);
       for (int64_t y = top_, expanded = begin; y < bottom_; y += p_.step) {
         const int64_t next = std::min(y + p_.step, bottom_), needed = std::min(next + 1, end);
         expand(expanded, needed, first, count);

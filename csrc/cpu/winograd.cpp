@@ -29,7 +29,8 @@ struct Planes {
   float* data;
 };
 
-// Transforms `count` channels of the Size x Size pixels at `sources`. They go to `offset` in each plane.
+// Transforms `count` channels of the Size x Size pixels at `sources`. They go to `offset` in each
+// plane.
 template <size_t Size, Line<6> (*Transform)(const Line<Size>&)>
 MBAOPS_INLINE void transform_pixels(const float* const* sources, int64_t count, Planes planes,
                                     int64_t offset) {
@@ -163,8 +164,16 @@ class Forward {
         }
         Lookahead ahead = upcoming_.take(tiles);
         for (int point = 0; point < kPoints; ++point) {
-          multiply({tiles, round_up(cols, kFloats), depth, Matrix{inputs_.at(point), kSlice, 1},
-                    filters_.at(point), sums_.at(point, o * tiles), kPanel, in > 0, {}, &ahead});
+          multiply({tiles,
+                    round_up(cols, kFloats),
+                    depth,
+                    Matrix{inputs_.at(point), kSlice, 1},
+                    filters_.at(point),
+                    sums_.at(point, o * tiles),
+                    kPanel,
+                    in > 0,
+                    {},
+                    &ahead});
         }
       }
     }
@@ -205,7 +214,9 @@ class Forward {
       for (int64_t at = k * kPanel; at < k * kPanel + cols; at += kFloats) {
         transform<3, 6, from_filter>(
             [&](int i, int j) { return load(taps + (i * 3 + j) * kSlice * kPanel + at); },
-            [&](int i, int j, Floats value) { store(filters + (i * 6 + j) * kStride + at, value); });
+            [&](int i, int j, Floats value) {
+              store(filters + (i * 6 + j) * kStride + at, value);
+            });
       }
     }
   }
@@ -215,7 +226,8 @@ class Forward {
     const Epilogue e = d_.epilogue;
     Floats values[16][kTileVectors];
     for (int64_t v = 0; v * kFloats < count; ++v) {
-      const Floats bias = e.bias ? load(e.bias + first + v * kFloats, count - v * kFloats) : Floats{};
+      const Floats bias =
+          e.bias ? load(e.bias + first + v * kFloats, count - v * kFloats) : Floats{};
       transform<6, 4, to_output>(
           [&](int i, int j) { return load(sums_.at(i * 6 + j, place + v * kFloats)); },
           [&](int i, int j, Floats value) { values[i * 4 + j][v] = value + bias; });
@@ -273,8 +285,16 @@ class WeightGradient {
         }
         Lookahead ahead = upcoming_.take(outs);
         for (int point = 0; point < kPoints; ++point) {
-          multiply({outs, round_up(cols, kFloats), depth, Matrix{grads_.at(point), 1, grad_width_},
-                    inputs_.at(point), sums_.at(point, i * outs), kPanel, first_tile > 0, {}, &ahead});
+          multiply({outs,
+                    round_up(cols, kFloats),
+                    depth,
+                    Matrix{grads_.at(point), 1, grad_width_},
+                    inputs_.at(point),
+                    sums_.at(point, i * outs),
+                    kPanel,
+                    first_tile > 0,
+                    {},
+                    &ahead});
         }
       }
     }
@@ -296,8 +316,7 @@ class WeightGradient {
       const int64_t offset = p_.out_offset(tile, pixel / 4, pixel % 4);
       sources[pixel] = offset < 0 ? kZeros : d_.grad_out + offset + first;
     }
-    transform_pixels<4, from_output>(sources, count, grads_,
-                                     row * grad_width_);
+    transform_pixels<4, from_output>(sources, count, grads_, row * grad_width_);
   }
 
   void write_filters(int64_t out, int64_t in, int64_t count, int64_t place) {

@@ -9,7 +9,7 @@ from torch import nn
 
 from mbaops import extras
 from mbaops.errors import InputError
-from mbaops.nn.dense_conv import DenseConv2d, is_dense
+from mbaops.patching import patch
 
 _SUITABLE = "Families that work include resnet, resnext, regnet, efficientnet and mobilenetv3."
 
@@ -29,7 +29,7 @@ def create_backbone(
     name = name.removeprefix("timm/")
     if not timm.is_model(name):
         raise InputError(
-            f"unknown backbone {name!r}: it must be a timm model name, such as resnet50. {_SUITABLE}"
+            f"unknown backbone {name!r}: give a timm model name, such as resnet50. {_SUITABLE}"
         )
     options: dict[str, Any] = {"features_only": True, "output_stride": strides[-1]}
     try:
@@ -48,10 +48,12 @@ def create_backbone(
         )
     options["out_indices"] = tuple(deepest[stride] for stride in strides)
 
-    trunk = _create_pretrained(name, pretrained, options) if pretrained else timm.create_model(name, **options)
-    for layer in trunk.modules():
-        if is_dense(layer):
-            layer.__class__ = DenseConv2d
+    trunk = (
+        _create_pretrained(name, pretrained, options)
+        if pretrained
+        else timm.create_model(name, **options)
+    )
+    patch(trunk)
     return trunk, trunk.feature_info.channels()
 
 
@@ -73,6 +75,8 @@ def _create_pretrained(name: str, source: bool | str | Path, options: dict[str, 
         )
     try:
         return timm.create_model(name, pretrained=True, **options)
-    except Exception as error:  # timm passes on whatever the hub, the network or a file reader raised
+    except (
+        Exception
+    ) as error:  # timm passes on whatever the hub, the network or a file reader raised
         cause = " ".join(str(error).split())[:300]
         raise InputError(f"{failure}. Cause: {type(error).__name__}: {cause}") from error

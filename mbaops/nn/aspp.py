@@ -45,7 +45,9 @@ class Pyramid(nn.Module):
         check_operand(type(self).__name__, "x", x, ("N", self.in_channels, "H", "W"), x)
         if not runs_fused(x):
             outputs = [branch(x) for branch in self.branches]
-            return self.aggregator(torch.cat(outputs, 1) if self.caps is None else self.caps(outputs))
+            return self.aggregator(
+                torch.cat(outputs, 1) if self.caps is None else self.caps(outputs)
+            )
         return in_layout_of(x, self.aggregator.refine(self._merge(to_channels_last(x))))
 
     def frozen(self) -> nn.Module:

@@ -30,6 +30,9 @@ class DenseConv2d(nn.Conv2d):
             return super().forward(input)
         return dense_conv2d(input, self.weight, self.bias, self.stride, self.padding, self.dilation)
 
+    def frozen(self) -> nn.Module:
+        return FrozenConv2d(self) if is_dense(self) else self
+
 
 class FrozenConv2d(nn.Module):
     """A dense convolution for inference, with an optional residual and ReLU in the same pass."""

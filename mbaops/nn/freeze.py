@@ -55,7 +55,8 @@ def fold_norm(conv: nn.Conv2d, norm: nn.Module) -> nn.Conv2d:
 
 def _freeze(module: nn.Module) -> nn.Module:
     if callable(frozen := getattr(module, "frozen", None)):
-        module = frozen()
+        if all(_is_plain(part) for part in (module, *module.children())):
+            module = frozen()
     elif type(module) is nn.Sequential:
         _fuse_sequence(module)
     elif _is_timm_extractor(module):
@@ -103,10 +104,9 @@ def _is_timm_extractor(module: nn.Module) -> bool:
 
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return (
-            isinstance(m, (nn.Conv2d, *_BATCH_NORMS))
-            or type(m).__module__.startswith("mbaops.")
-            or super().is_leaf_module(m, module_qualified_name)
+        """Only modules with a norm inside have anything to fold."""
+        return isinstance(m, _BATCH_NORMS) or not any(
+            isinstance(part, _BATCH_NORMS) for part in m.modules()
         )
 
 

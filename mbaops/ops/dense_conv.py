@@ -79,14 +79,16 @@ def may_beat_stock(weight_shape: Sequence[int], stride: Sequence[int]) -> bool:
     return kernel == [3, 3] and tuple(stride) == (1, 1) and ins >= 16 and outs >= 16
 
 
-def _winograd_wins(x: Tensor, outs: int, size: Sequence[int], geometry: Geometry, training: bool) -> bool:
+def _winograd_wins(
+    x: Tensor, outs: int, size: Sequence[int], geometry: Geometry, training: bool
+) -> bool:
     """Compares the two algorithms' costs for each pair of an input and an output channel."""
     if x.dtype != torch.float32 or not dispatch.runs_native("winograd_forward", x):
         return False
     tiles = taps = x.shape[0]
     for out, padding, dilation in zip(size, geometry[:2], geometry[2:], strict=True):
         phases = min(dilation, out)
-        short, longer = divmod(out, phases)
+        short, longer = out // phases, out % phases
         apart = longer * (short // 4 + 1) + (phases - longer) * ((short + 3) // 4)
         tiles *= min(apart, (out + phases + 2) // 4) if padding == dilation else apart
         # Stock's forward pass skips the taps that fall in the padding. Its backward pass does not,
@@ -166,7 +168,9 @@ def dense_conv2d(
             if fuses:
                 added = None if residual is None else pixel_rows(residual)
                 return as_map(matmul(pixel_rows(x), weight.flatten(1).T, bias, added, relu), x)
-            return _finish(as_map(linear(pixel_rows(x), weight.flatten(1), bias), x), residual, relu)
+            return _finish(
+                as_map(linear(pixel_rows(x), weight.flatten(1), bias), x), residual, relu
+            )
     return reference_conv2d(x, weight, bias, stride, padding, dilation, residual, relu)
 
 

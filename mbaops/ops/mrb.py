@@ -99,7 +99,11 @@ class _Block(torch.autograd.Function):
         x, w_expand, _, w_depthwise, b_depthwise, w_project, _ = operands
         rows = pixel_rows(to_channels_last(grad))
         filtered, grad_hidden, grad_b_expand, grad_w_depthwise, grad_b_depthwise = _hidden_backward(
-            as_map(matmul(rows, w_project.flatten(1)), x), hidden, w_depthwise, b_depthwise, wanted[5]
+            as_map(matmul(rows, w_project.flatten(1)), x),
+            hidden,
+            w_depthwise,
+            b_depthwise,
+            wanted[5],
         )
         grad_hidden = pixel_rows(grad_hidden)
         return (

@@ -37,7 +37,7 @@ def model():
     return create_model("deeplabv3plus_mba", 5, backbone="resnet10t")
 
 
-@pytest.mark.parametrize("size", [(1, 1), (37, 70)])
+@pytest.mark.parametrize("size", [(17, 1), (37, 70)])
 def test_a_single_image_of_any_size_trains(model, size):
     model.zero_grad()
     out = model.train()(torch.randn(1, 3, *size))
@@ -55,6 +55,7 @@ def test_fused_frozen_and_reference_agree(model):
         for found in (model(x), frozen(x)):
             assert (found - expected).norm() < 1e-4 * expected.norm()
     assert frozen.logits(x).shape == (1, 5, 17, 13)
+    assert frozen(x[..., :1, :1]).shape == (1, 5, 1, 1)
 
 
 @pytest.mark.parametrize("stride", [8, 16])

@@ -87,7 +87,9 @@ def test_output_keeps_the_layout_and_autocast_trains(layout):
 
 def test_the_concatenation_is_never_built():
     shapes = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.append(t.shape) or t, lambda t: t):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: shapes.append(t.shape) or t, lambda t: t
+    ):
         MBAASPP(7, **SMALL)(torch.randn(2, 7, 9, 9))
     assert shapes and not any(80 in shape for shape in shapes)
 
@@ -121,7 +123,9 @@ def test_exportable_pooling_equals_stock(monkeypatch):
             x, target = torch.randn(1, 2, size, 3), (max(1, round(size / ratio)), 2)
             found = adaptive_max_pool(x, *target, max_window=3 * ratio // 2 + 1)
             assert torch.equal(found, F.adaptive_max_pool2d(x, target))
-            torch.testing.assert_close(adaptive_avg_pool(x, *target), F.adaptive_avg_pool2d(x, target))
+            torch.testing.assert_close(
+                adaptive_avg_pool(x, *target), F.adaptive_avg_pool2d(x, target)
+            )
 
 
 @pytest.mark.parametrize(
@@ -139,5 +143,7 @@ def test_bad_options_are_named(options, message):
 
 
 def test_a_wrong_input_is_named():
-    with pytest.raises(ValueError, match=r"ASPP: x must have shape \(N, 4, H, W\), got \(1, 5, 3, 3\)"):
+    with pytest.raises(
+        ValueError, match=r"ASPP: x must have shape \(N, 4, H, W\), got \(1, 5, 3, 3\)"
+    ):
         ASPP(4)(torch.randn(1, 5, 3, 3))

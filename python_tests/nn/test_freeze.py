@@ -27,7 +27,9 @@ def count(module, kind):
 
 
 def test_the_copy_matches_and_the_original_is_untouched():
-    module = with_statistics(MBAASPP(7, 12, branch_channels=8, pool_size=5, transformer_channels=16))
+    module = with_statistics(
+        MBAASPP(7, 12, branch_channels=8, pool_size=5, transformer_channels=16)
+    )
     nn.init.normal_(module.caps.weights)
     before = copy.deepcopy(module.state_dict())
     frozen = freeze(module)

@@ -43,7 +43,16 @@ def assert_matches(function, reference, *inputs):
 
 @pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 1), (31, 33, 32), (100, 300, 530), (530, 70, 97), (20, 768, 64), (4100, 9, 5), (40, 70, 2100)]
+    "shape",
+    [
+        (1, 1, 1),
+        (31, 33, 32),
+        (100, 300, 530),
+        (530, 70, 97),
+        (20, 768, 64),
+        (4100, 9, 5),
+        (40, 70, 2100),
+    ],
 )
 def test_gemm_with_any_strides(shape):
     rows, cols, depth = shape

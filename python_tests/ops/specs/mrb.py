@@ -1,7 +1,12 @@
+import torch
+
 from mbaops.ops.mrb import mrb, mrb_hidden
 from mbaops.reference.mrb import mrb as reference_mrb
 from mbaops.reference.mrb import mrb_hidden as reference_hidden
 from python_tests.ops.contract import Spec, randn
+
+# One draw says little about a chain's error in half types: test_mrb_half_types.py averages several.
+FULL_PRECISION = (torch.float32, torch.float64)
 
 
 def weights(channels, hidden, out, bias=True):
@@ -53,7 +58,10 @@ SPECS = [
         ],
         draw=draw,
         errors=[
-            (lambda a: {"w_expand": a["w_expand"][:, 1:]}, r"w_expand must have shape \(hidden, 3,"),
+            (
+                lambda a: {"w_expand": a["w_expand"][:, 1:]},
+                r"w_expand must have shape \(hidden, 3,",
+            ),
             (lambda a: {"w_expand": a["w_expand"][:0]}, "w_expand must not be empty"),
             (lambda a: {"w_depthwise": a["w_depthwise"][..., 1:]}, r"must have shape \(6, 1, 3, 3"),
             (lambda a: {"w_project": a["w_project"].double()}, "w_project must have dtype"),
@@ -61,6 +69,7 @@ SPECS = [
             (lambda a: {"residual": a["x"]}, r"residual must have shape \(2, 4, 4, 5\)"),
         ],
         batched=("x", "residual"),
+        dtypes=FULL_PRECISION,
     ),
     Spec(
         "mrb_hidden",
