@@ -7,6 +7,7 @@ import functools
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from mbaops.ops.channels_last import runs_fused
 
@@ -68,3 +69,15 @@ def require_methods_of(base: type, module: nn.Module, *methods: str) -> None:
             raise Unsuitable(f"its {method} was replaced")
         if getattr(type(module), method, None) is not getattr(base, method, None):
             raise Unsuitable(f"{type(module).__name__} has its own {method}")
+
+
+def require_plain_weight(module: nn.Module) -> None:
+    """Raises Unsuitable unless `module.weight` is an ordinary floating-point parameter."""
+    # A parametrised weight is not read: that could step spectral normalisation's iteration.
+    if parametrize.is_parametrized(module):
+        raise Unsuitable("parametrised weight")
+    weight = module.weight
+    if isinstance(weight, nn.UninitializedParameter):
+        raise Unsuitable("lazy; patch after the first forward pass")
+    if type(weight) is not nn.Parameter or not weight.is_floating_point():
+        raise Unsuitable("quantised, complex or otherwise wrapped weight")

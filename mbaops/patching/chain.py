@@ -13,13 +13,16 @@ from torch.nn.modules import module as torch_module
 
 from mbaops.nn.dense_conv import stock_type
 from mbaops.nn.freeze import norm_as_affine
-from mbaops.nn.norm_act import activation_code, tail_of
+from mbaops.nn.norm_act import activation_code, batch_norm_tail
 from mbaops.ops.channels_last import in_layout_of, to_channels_last
 from mbaops.ops.mrb import mrb
 from mbaops.ops.norm_act import norm_act
 from mbaops.patching.base import runs_on_kernels
-from mbaops.patching.convolution import PatchedConv2d, convolve, fuses_activation, has_kernel
-from mbaops.reference.activation import HARDSWISH, NONE
+from mbaops.patching.convolution import PatchedConv2d, convolve, has_kernel
+from mbaops.reference.activation import HARDSWISH, NONE, PRELU, RELU, activate
+
+# In inference, two passes over a map of fewer elements take less time than setting up a fusion.
+_SMALL_MAP = 1 << 17
 
 # Layers of other libraries that take either memory format, and keep it.
 _LAYOUT_NEUTRAL = {
@@ -31,57 +34,36 @@ _LAYOUT_NEUTRAL = {
 class NormWithActivation(nn.BatchNorm2d):
     """Marks a BatchNorm that is known to end in its children `drop` and `act`."""
 
-    drop: nn.Module
-    act: nn.Module
-
 
 class Stage(NamedTuple):
-    """`layers` in turn. They amount to `act(norm(conv(x)))`, unless all three of those are None."""
+    """`layers` in turn. With a `conv` or a `norm`, they amount to `activation(norm(conv(x)))`."""
 
     layers: list[nn.Module]
     conv: nn.Conv2d | None = None
     norm: nn.BatchNorm2d | None = None
-    act: nn.Module | None = None
+    activation: int = NONE
 
 
 def run_chain(layers: Iterable[nn.Module], x: Tensor) -> Tensor:
-    """Equals calling `layers` in turn on the map `x`."""
+    """Equals calling `layers` in turn on a map that `runs_on_kernels` accepts."""
+    if _has_global_hooks():
+        return _run_stages([Stage([layer]) for layer in layers], x)
     stages = split_into_stages(layers)
     if not is_inverted_residual(stages):
         return _run_stages(stages, x)
-    if _matches_mrb(stages, x):
+    if _is_mrb(stages):
         return mrb(x, *(operand for stage in stages for operand in _folded(stage)))
-    if not x.is_cpu:
+    if not x.is_cpu or x.is_contiguous(memory_format=torch.channels_last):
         return _run_stages(stages, x)
     # The block's ends are narrow, so the layout that suits its wide middle costs little to enter.
     return in_layout_of(x, _run_stages(stages, to_channels_last(x)))
 
 
 def split_into_stages(layers: Iterable[nn.Module]) -> list[Stage]:
+    """Groups layers, and those of the sequences among them. Identities are left out."""
     stages: list[Stage] = []
-    for layer in _flattened(layers):
-        last = stages[-1] if stages and stages[-1].act is None else Stage([])
-        if _is_observed(layer):
-            stages.append(Stage([layer]))
-        elif isinstance(layer, PatchedConv2d):
-            stages.append(Stage([layer], conv=layer))
-        elif isinstance(layer, nn.BatchNorm2d) and is_known_norm(layer):
-            act = layer.act if isinstance(layer, NormWithActivation) else None
-            if last.conv is not None and last.norm is None:
-                stages[-1] = Stage([*last.layers, layer], last.conv, layer, act)
-            else:
-                stages.append(Stage([layer], None, layer, act))
-        elif (last.conv is not None or last.norm is not None) and activation_code(layer):
-            stages[-1] = Stage([*last.layers, layer], last.conv, last.norm, layer)
-        else:
-            stages.append(Stage([layer]))
+    _extend(stages, layers)
     return stages
-
-
-def is_known_norm(norm: nn.BatchNorm2d) -> bool:
-    if isinstance(norm, NormWithActivation):
-        return _is_identity(norm.drop)
-    return type(norm) is nn.BatchNorm2d
 
 
 def is_inverted_residual(stages: Sequence[Stage]) -> bool:
@@ -98,52 +80,94 @@ def is_inverted_residual(stages: Sequence[Stage]) -> bool:
     )
 
 
-def run_norm(norm: nn.BatchNorm2d, act: nn.Module | None, x: Tensor) -> Tensor:
-    """`act(batch_norm(x))` in one op; the activation is called as it is if the op lacks it."""
-    if act is not None and (_is_observed(act) or activation_code(act) is None):
-        return act(norm_act(x, tail_of(norm, None, x.shape)))
-    return norm_act(x, tail_of(norm, act, x.shape))
+def is_plain_sequence(layer: nn.Module) -> bool:
+    cls: Any = stock_type(layer)
+    return isinstance(layer, nn.Sequential) and cls.forward is nn.Sequential.forward
 
 
-def has_statistics(norm: nn.BatchNorm2d, x: Tensor) -> bool:
-    """False for a batch of one value a channel, where PyTorch's own error is the right answer."""
-    return not norm.training or x.numel() > x.shape[1]
+def own_activation(norm: nn.Module) -> int | None:
+    """The activation that a BatchNorm applies itself; None if the kernels cannot do its work."""
+    if not isinstance(norm, NormWithActivation):
+        return NONE if type(norm) is nn.BatchNorm2d else None
+    drop, act = norm._modules["drop"], norm._modules["act"]
+    if type(drop) is not nn.Identity or act is None or _is_observed(drop) or _has_global_hooks():
+        return None
+    return _fusable_activation(act)
+
+
+def run_norm(norm: nn.BatchNorm2d, activation: int, x: Tensor) -> Tensor:
+    """`activation(batch_norm(x))`, with the norm's statistics updated as its own call would."""
+    values = x.numel() // x.shape[1]
+    if values == 1 or (x.numel() < _SMALL_MAP and not torch.is_grad_enabled()):
+        return activate(nn.BatchNorm2d.forward(norm, x), activation)
+    return norm_act(x, batch_norm_tail(norm, values)._replace(activation=activation))
+
+
+def _extend(stages: list[Stage], layers: Iterable[nn.Module]) -> None:
+    for layer in layers:
+        # The last stage can take this layer unless it has ended in an activation.
+        conv, norm = stages[-1][1:3] if stages and not stages[-1].activation else (None, None)
+        if _is_observed(layer):
+            stages.append(Stage([layer]))
+        elif isinstance(layer, PatchedConv2d) or type(layer) is nn.Conv2d:
+            stages.append(Stage([layer], layer))
+        elif isinstance(layer, nn.BatchNorm2d) and (code := own_activation(layer)) is not None:
+            if conv is not None and norm is None:
+                stages[-1] = Stage([conv, layer], conv, layer, code)
+            else:
+                stages.append(Stage([layer], None, layer, code))
+        elif type(layer) is nn.Identity:
+            continue
+        elif is_plain_sequence(layer):
+            _extend(stages, layer)  # type: ignore[arg-type]
+        elif (conv is not None or norm is not None) and (code := _fusable_activation(layer)):
+            stages[-1] = Stage([*stages[-1].layers, layer], conv, norm, code)
+        else:
+            stages.append(Stage([layer]))
 
 
 def _run_stages(stages: Sequence[Stage], x: Any) -> Any:
+    is_map = True
     for stage in stages:
-        x = _run_stage(stage, x)
+        if is_map and (stage.conv is not None or stage.norm is not None):
+            x = _run_fused(stage, x)
+            continue
+        for layer in stage.layers:
+            x = layer(x)
+        is_map = runs_on_kernels(x)
     return x
 
 
-def _run_stage(stage: Stage, x: Any) -> Any:
-    layers, conv, norm, act = stage
-    if conv is not None and runs_on_kernels(x):
-        code = None if act is not None and _is_observed(act) else activation_code(act)
-        if has_kernel(conv, x) and fuses_activation(conv, code) and _folding_pays(stage, x):
-            return convolve(conv, x, *_folded(stage), code or NONE)
-        x, layers = conv(x), layers[1:]
-    if norm is not None and runs_on_kernels(x) and has_statistics(norm, x):
-        return run_norm(norm, act, x)
-    for layer in layers:
-        x = layer(x)
-    return x
+def _run_fused(stage: Stage, x: Tensor) -> Tensor:
+    layers, conv, norm, activation = stage
+    if conv is not None:
+        if not (isinstance(conv, PatchedConv2d) and has_kernel(conv, x)):
+            x = conv(x)
+        elif _folding_pays(stage, conv, x):
+            return convolve(conv, x, *_folded(stage), activation)
+        else:
+            x = convolve(conv, x, conv.weight, conv.bias)
+    if norm is not None:
+        return run_norm(norm, activation, x)
+    return layers[-1](x) if activation else x
 
 
-def _can_fold(stage: Stage) -> bool:
-    norm = stage.norm
+def _can_fold(norm: nn.BatchNorm2d | None) -> bool:
     if norm is None:
         return True
-    return not norm.training and norm.running_var is not None and not torch.is_grad_enabled()
+    return not (norm.training or torch.is_grad_enabled()) and norm.running_var is not None
 
 
-def _folding_pays(stage: Stage, x: Tensor) -> bool:
-    """Folding is a pass over the weight in place of one over the output."""
-    assert stage.conv is not None
-    if torch.is_grad_enabled() or not _can_fold(stage):
+def _folding_pays(stage: Stage, conv: nn.Conv2d, x: Tensor) -> bool:
+    """Whether the convolution's kernel should do the whole stage's work."""
+    if torch.is_grad_enabled() or (conv.groups == 1 and stage.activation not in (NONE, RELU)):
         return False
-    pixels = x.shape[0] * x.shape[2] * x.shape[3]
-    return stage.norm is None or pixels > 2 * stage.conv.weight[0].numel()
+    if stage.norm is None:
+        return True
+    # Folding is a pass over the weight in place of one over the output.
+    pixels = x.numel() // (x.shape[1] * conv.stride[0] * conv.stride[1])
+    taps = conv.in_channels // conv.groups * conv.kernel_size[0] * conv.kernel_size[1]
+    return pixels * conv.out_channels >= _SMALL_MAP and pixels > 2 * taps and _can_fold(stage.norm)
 
 
 def _folded(stage: Stage) -> tuple[Tensor, Tensor | None]:
@@ -158,37 +182,24 @@ def _folded(stage: Stage) -> tuple[Tensor, Tensor | None]:
     return (weight * scale.view(-1, 1, 1, 1)).to(weight.dtype), shift.to(weight.dtype)
 
 
-def _matches_mrb(stages: Sequence[Stage], x: Tensor) -> bool:
+def _is_mrb(stages: Sequence[Stage]) -> bool:
     """Whether an inverted residual block is exactly what `mrb` computes."""
-    if [activation_code(stage.act) for stage in stages] != [HARDSWISH, HARDSWISH, NONE]:
+    if [stage.activation for stage in stages] != [HARDSWISH, HARDSWISH, NONE]:
         return False
     conv = stages[1].conv
     assert conv is not None
     geometry = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.padding_mode)
     return (
         geometry == ((3, 3), (1, 1), (1, 1), (1, 1), "zeros")
-        and has_kernel(conv, x)
-        and all(_can_fold(stage) for stage in stages)
-        and not any(stage.act is not None and _is_observed(stage.act) for stage in stages)
+        and conv.groups == conv.out_channels
+        and all(type(stage.layers[0].weight) is nn.Parameter for stage in stages)
+        and all(_can_fold(stage.norm) for stage in stages)
     )
 
 
-def _flattened(layers: Iterable[nn.Module]) -> list[nn.Module]:
-    flat = []
-    for layer in layers:
-        if is_plain_sequence(layer) and not _is_observed(layer):
-            flat += _flattened(layer)  # type: ignore[arg-type]
-        elif not _is_identity(layer):
-            flat.append(layer)
-    return flat
-
-
-def is_plain_sequence(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Sequential) and stock_type(layer).forward is nn.Sequential.forward  # type: ignore[attr-defined]
-
-
-def _is_identity(layer: nn.Module) -> bool:
-    return type(layer) is nn.Identity and not _is_observed(layer)
+def _fusable_activation(layer: nn.Module) -> int | None:
+    code = None if "forward" in layer.__dict__ else activation_code(layer)
+    return None if code == PRELU else code
 
 
 def _is_pointwise(conv: nn.Conv2d) -> bool:
@@ -197,9 +208,8 @@ def _is_pointwise(conv: nn.Conv2d) -> bool:
 
 def _is_layout_neutral(stage: Stage) -> bool:
     layer = stage.layers[0]
-    return (type(layer).__module__, type(layer).__name__) in _LAYOUT_NEUTRAL and not _is_observed(
-        layer
-    )
+    known = (type(layer).__module__, type(layer).__name__) in _LAYOUT_NEUTRAL
+    return known and not _is_observed(layer)
 
 
 def _is_observed(layer: nn.Module) -> bool:
@@ -209,9 +219,14 @@ def _is_observed(layer: nn.Module) -> bool:
         or layer._forward_pre_hooks
         or layer._backward_hooks
         or layer._backward_pre_hooks
-        or torch_module._global_forward_hooks
+        or "forward" in layer.__dict__
+    )
+
+
+def _has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
-        or "forward" in layer.__dict__
     )

@@ -17,14 +17,15 @@ from mbaops.patching.base import (
 )
 from mbaops.patching.chain import (
     NormWithActivation,
-    has_statistics,
+    Stage,
     is_inverted_residual,
-    is_known_norm,
     is_plain_sequence,
+    own_activation,
     run_chain,
     run_norm,
     split_into_stages,
 )
+from mbaops.reference.activation import NONE, PRELU
 
 # The children that each of timm's blocks calls, in order, before it adds its input.
 _TIMM_BLOCKS = {
@@ -50,7 +51,7 @@ class PatchedSequential(Patch, nn.Sequential):
         stages = split_into_stages(module)  # type: ignore[arg-type]
         if is_inverted_residual(stages):
             return "inverted residual block"
-        fused = [stage.layers[-1] for stage in stages if len(stage.layers) > 1]
+        fused = [stage.layers[-1] for stage in stages if len(stage.layers) > 1 and _gains(stage)]
         if any(layer is child for layer in fused for child in children):
             return "sequence, with its norms and activations fused"
         return None
@@ -72,14 +73,13 @@ class PatchedNormAct(Patch, NormWithActivation):
         _require_known_forward(base, ("weight", "bias", "eps", "drop", "act"))
         if type(module.drop) is not nn.Identity:
             raise Unsuitable("dropout between the norm and the activation")
-        if activation_code(module.get_submodule("act")) is None:
+        if activation_code(module.get_submodule("act")) in (None, PRELU):
             raise Unsuitable(f"no fused form of {type(module.act).__name__}")
         return "BatchNorm with its activation"
 
     def forward(self, x: Tensor) -> Tensor:
-        if runs_on_kernels(x) and is_known_norm(self) and has_statistics(self, x):
-            return run_norm(self, self.act, x)
-        return super().forward(x)
+        activation = own_activation(self) if runs_on_kernels(x) else None
+        return super().forward(x) if activation is None else run_norm(self, activation, x)
 
 
 class PatchedTimmBlock(Patch):
@@ -98,7 +98,8 @@ class PatchedTimmBlock(Patch):
     def forward(self, x: Tensor) -> Tensor:
         if not runs_on_kernels(x):
             return super().forward(x)
-        out = run_chain([getattr(self, name) for name in self._layer_names()], x)
+        children: dict[str, Any] = self._modules
+        out = run_chain([children[name] for name in self._layer_names()], x)
         return self.drop_path(out) + x if self.has_skip else out
 
     def frozen(self) -> nn.Module:
@@ -111,6 +112,10 @@ class PatchedTimmBlock(Patch):
         return names[2:] if self.conv_s2d is None else names
 
 
+def _gains(stage: Stage) -> bool:
+    return isinstance(stage.conv, Patch) or (stage.norm is not None and stage.activation != NONE)
+
+
 def _require_known_forward(base: Any, names: tuple[str, ...]) -> None:
     """Compares the attributes that `forward` uses, in order, with those that the patch expects."""
     if base.forward.__code__.co_names[-len(names) :] != names:
@@ -120,10 +125,10 @@ def _require_known_forward(base: Any, names: tuple[str, ...]) -> None:
 def _with_norms_folded(parent: nn.Module, names: Iterable[str]) -> nn.Module:
     children: dict[str, Any] = parent._modules
     for first, second in itertools.pairwise(names):
-        pair = [children[first], children[second]]
-        stages = split_into_stages(pair)
-        if len(stages) != 1 or stages[0].conv is not pair[0] or stages[0].norm is not pair[1]:
-            continue
-        if pair[1].running_var is not None:
-            children[first], children[second] = fold_norm(*pair), stages[0].act or nn.Identity()
+        conv, norm = children[first], children[second]
+        stages = split_into_stages([conv, norm])
+        fused = len(stages) == 1 and stages[0].conv is conv and stages[0].norm is norm
+        if fused and norm.running_var is not None:
+            children[first] = fold_norm(conv, norm)
+            children[second] = norm.act if isinstance(norm, NormWithActivation) else nn.Identity()
     return parent

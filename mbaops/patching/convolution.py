@@ -4,15 +4,20 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from mbaops.nn.dense_conv import DenseConv2d
 from mbaops.nn.depthwise import DepthwiseConv2d
 from mbaops.ops import dispatch
 from mbaops.ops.dense_conv import dense_conv2d, may_beat_stock
 from mbaops.ops.depthwise import depthwise_activated
-from mbaops.patching.base import Patch, Unsuitable, require_methods_of, runs_on_kernels
-from mbaops.reference.activation import NONE, PRELU, RELU
+from mbaops.patching.base import (
+    Patch,
+    Unsuitable,
+    require_methods_of,
+    require_plain_weight,
+    runs_on_kernels,
+)
+from mbaops.reference.activation import NONE, RELU
 
 
 class PatchedConv2d(Patch, nn.Conv2d):
@@ -20,15 +25,10 @@ class PatchedConv2d(Patch, nn.Conv2d):
     def match(cls, module: nn.Module) -> str | None:
         if not isinstance(module, nn.Conv2d) or isinstance(module, DepthwiseConv2d | DenseConv2d):
             return None
-        if isinstance(module, nn.LazyConv2d):
-            raise Unsuitable("lazy; patch after the first forward pass")
         require_methods_of(nn.Conv2d, module, "forward", "_conv_forward")
-        if parametrize.is_parametrized(module) or type(module.weight) is not nn.Parameter:
-            raise Unsuitable("parametrised or wrapped weight")
+        require_plain_weight(module)
         if module.padding_mode != "zeros":
             raise Unsuitable(f"padding mode {module.padding_mode!r}")
-        if not module.weight.is_floating_point():
-            raise Unsuitable(f"{module.weight.dtype} weight")
         if is_depthwise(module):
             return "depthwise convolution"
         if module.groups > 1:
@@ -58,15 +58,10 @@ def has_kernel(conv: nn.Conv2d, x: Tensor) -> bool:
     return _dense_padding(conv) is not None
 
 
-def fuses_activation(conv: nn.Conv2d, activation: int | None) -> bool:
-    """Whether `convolve` can apply this activation."""
-    return activation in (NONE, RELU) or (conv.groups > 1 and activation not in (None, PRELU))
-
-
 def convolve(
     conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None, activation: int = NONE
 ) -> Tensor:
-    """`conv` with the given weight and bias, and then an activation."""
+    """`conv` with the given weight and bias, and then an activation (if dense, only ReLU)."""
     # PyTorch's convolutions answer in channels-last if either operand has that format.
     if weight.stride(1) == 1 and weight.stride(3) > 1:
         x = x.contiguous(memory_format=torch.channels_last)

@@ -8,10 +8,12 @@ from mbaops.patching.base import Patch, Unsuitable, patched_class
 from mbaops.patching.carafe import PatchedCARAFE, PatchedCARAFEPack
 from mbaops.patching.containers import PatchedNormAct, PatchedSequential, PatchedTimmBlock
 from mbaops.patching.convolution import PatchedConv2d
+from mbaops.patching.linear import PatchedLinear
 from mbaops.patching.report import PatchReport
 
 _PATCHES: tuple[type[Patch], ...] = (
     PatchedConv2d,
+    PatchedLinear,
     PatchedNormAct,
     PatchedSequential,
     PatchedTimmBlock,

@@ -87,6 +87,29 @@ def test_training_and_evaluation_are_unchanged(x, activation, layout):
         assert_close(mbaops.freeze(patched)(x), stock(x))
 
 
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.SiLU, nn.PReLU])
+def test_inference_on_large_maps_is_unchanged(activation):
+    stock, patched = pair(block(activation=lambda **_: activation()).eval())
+    x = torch.randn(1, 16, 96, 96)
+    with torch.no_grad():
+        assert_close(patched(x), stock(x))
+
+
+def test_a_wide_linear_layer_runs_on_the_matrix_kernel():
+    stock, patched = pair(nn.Sequential(nn.Linear(64, 256), nn.ReLU(inplace=True)))
+    x = torch.randn(2, 5, 7, 64, requires_grad=True)
+    assert kernels_used(lambda: assert_close(patched(x), stock(x))) == {"gemm"}
+    assert_close(*(torch.autograd.grad(m(x).sum(), [x, *m.parameters()]) for m in (patched, stock)))
+
+
+def test_a_global_hook_sees_every_layer(x):
+    called = []
+    with nn.modules.module.register_module_forward_hook(lambda *args: called.append(args[0])):
+        _, patched = pair(block())
+        patched(x)
+    assert called == [*patched, patched]
+
+
 def test_the_kernels_run(x):
     _, patched = pair(block(activation=nn.Hardswish))
     assert kernels_used(lambda: patched(x)) >= {"depthwise_forward", "norm_act_forward"}
