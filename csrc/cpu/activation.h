@@ -27,6 +27,26 @@ MBAOPS_INLINE V activate(Activation activation, V x, V slope = V{}) {
   return x;
 }
 
+// The same on a tile of registers, with one branch for them all. Not for prelu.
+template <class V, int N>
+MBAOPS_INLINE void activate_all(Activation activation, V (&tile)[N]) {
+  if (activation == Activation::none) return;
+  auto apply = [&](Activation known) MBAOPS_LAMBDA {
+    MBAOPS_UNROLL
+    for (int i = 0; i < N; ++i) tile[i] = activate(known, tile[i]);
+  };
+  if (activation == Activation::relu) return apply(Activation::relu);
+  if (activation == Activation::relu6) return apply(Activation::relu6);
+  if (activation == Activation::hardswish) return apply(Activation::hardswish);
+  V copy[N];  // a loop keeps silu's long code out of every kernel N times
+  MBAOPS_UNROLL
+  for (int i = 0; i < N; ++i) copy[i] = tile[i];
+#pragma GCC unroll 1
+  for (int i = 0; i < N; ++i) copy[i] = activate(Activation::silu, copy[i]);
+  MBAOPS_UNROLL
+  for (int i = 0; i < N; ++i) tile[i] = copy[i];
+}
+
 // The gradient at the activation's input x, given the one at its output.
 template <class V>
 MBAOPS_INLINE V activate_backward(Activation activation, V x, V grad, V slope = V{}) {

@@ -27,14 +27,20 @@ struct Stencil : ConvAxis {
     if (spread > 1) v = v % spread ? -1 : v / spread;
     return v >= 0 && v < in ? v : -1;
   }
-
-  // Outputs one dilation apart share all but one of their samples. Returns the kernel size where
-  // such chains have a specialised kernel, and otherwise 0.
-  int chain(DType dtype) const {
-    const bool common = kernel == 3 || kernel == 5 || kernel == 7;
-    return common && stride == 1 && spread == 1 && dtype != DType::f64 ? kernel : 0;
-  }
 };
+
+// Outputs one dilation apart share all but one of their samples. Returns the kernel size where such
+// chains `along` an axis have a specialised kernel, and otherwise 0. That for 3 is for 3x3.
+inline int chain_of(const Stencil& along, const Stencil& across, DType dtype) {
+  auto chains = [](const Stencil& s, int64_t k) {
+    return s.kernel == k && s.stride * s.spread == 1;
+  };
+  if (dtype == DType::f64) return 0;
+  return chains(along, 3) && chains(across, 3) ? 3
+         : chains(along, 5)                    ? 5
+         : chains(along, 7)                    ? 7
+                                               : 0;
+}
 
 // Calls f(std::integral_constant<int, chain>).
 template <class A, class F>
@@ -92,18 +98,6 @@ struct Runs {
   int64_t length, step;
   std::vector<Run> list;
   std::vector<int64_t> table;
-};
-
-// Asks for the lines of a stretch of memory ahead of their use, a few at a time.
-struct Prefetcher {
-  const char *next = nullptr, *end = nullptr;
-
-  MBAOPS_INLINE void advance(int lines) {
-    if (next >= end) return;
-    MBAOPS_UNROLL
-    for (int i = 0; i < lines; ++i) __builtin_prefetch(next + 64 * i, 0, 2);
-    next += 64 * lines;
-  }
 };
 
 // Sums partial(slice, channel, tap) over the slices. The bias follows the weights' taps.

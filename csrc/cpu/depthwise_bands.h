@@ -9,6 +9,7 @@ namespace mbaops::cpu {
 
 struct Band {
   int64_t first_source, sources;  // the input rows to stage
+  int64_t end_row;                // of the output
   int64_t first_run, end_run;
 };
 
@@ -18,8 +19,10 @@ struct Bands {
   static constexpr int L = kLanes<A>;
   static constexpr int64_t kBandBytes = 24 << 10;  // half of a first-level cache
 
-  // Chains of 5 or 7 taps need more accumulators to hide the latency of each one's FMAs.
-  static constexpr int run_length(int chain) { return chain > 3 ? 7 : 4; }
+  // As many rows as fit in registers beside the weights.
+  static constexpr int run_length(int chain) {
+    return chain == 0 || (chain == 3 && kRegisters < 32) ? 4 : 7;
+  }
 
   Bands(const Stencil& rows, const Stencil& cols, DType dtype)
       : cols(cols), dtype(dtype), runs(rows, chain_of(rows, cols, dtype), 0) {
@@ -90,10 +93,6 @@ struct Bands {
   int64_t margin = 0, phase_pitch = 0, pitch = 0, most_sources = 0;
 
  private:
-  static int chain_of(const Stencil& rows, const Stencil& cols, DType dtype) {
-    return rows.kernel == 3 && cols.kernel != 3 ? 0 : rows.chain(dtype);
-  }
-
   // Tap j of output x reads place x + shift of one phase. A tap that meets no sample is moved to
   // the nearest zeros, so the margins never exceed the output's width, whatever the dilation.
   void lay_out_row() {
@@ -118,7 +117,7 @@ struct Bands {
     const int64_t first =
         std::clamp<int64_t>(floor_div(rows.source(begin, 0), rows.spread), 0, rows.in);
     const int64_t last = floor_div(rows.source(end - 1, rows.kernel - 1), rows.spread);
-    Band band{first, std::clamp(last + 1, first, rows.in) - first, std::ssize(runs.list), 0};
+    Band band{first, std::clamp(last + 1, first, rows.in) - first, end, std::ssize(runs.list), 0};
     runs.add(begin, end, [&](int64_t y) { return margin + (y < 0 ? 0 : (y - first + 1) * pitch); });
     band.end_run = std::ssize(runs.list);
     most_sources = std::max(most_sources, band.sources);

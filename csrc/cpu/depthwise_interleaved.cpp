@@ -1,10 +1,9 @@
 // Depthwise convolution on NHWC, vectorised over channels, straight from the tensors.
 //
-// A task owns output rows; in the backward pass it also owns one partial sum of the weight
-// gradient. A run of P pixels, one dilation apart, loads P + K - 1 pixels of each live row for
-// P * K FMAs, and skips those in the padding. Rows are taken one dilation apart too, so that each
-// input row is reused from cache. Memory bandwidth bounds 3x3 kernels, and the FMA rate larger
-// ones.
+// A task owns runs of output rows; in the backward pass it also owns one partial sum of the weight
+// gradient. A tile's pixels lie one dilation apart, so they share their samples, and samples in the
+// padding are skipped. Rows are taken one dilation apart too, so that each input row is reused from
+// cache. Cache and memory bandwidth bound 3x3 kernels, and the FMA rate larger ones.
 #include "cpu/activation.h"
 #include "cpu/depthwise.h"
 #include "cpu/parallel.h"
@@ -12,7 +11,10 @@
 namespace mbaops::cpu {
 namespace {
 
-constexpr int P = 8;
+// A 3x3 kernel stays in registers whole, beside a tile that is tall, because every further column
+// is one more stream for the hardware to prefetch. Other kernels take one row at a time.
+constexpr int tile_rows(int chain) { return chain != 3 ? 1 : kRegisters == 32 ? 4 : 2; }
+constexpr int tile_columns(int chain) { return chain == 3 ? 2 : 8; }
 
 // Channels are cut into slots of one vector. The last overlaps the one before it, so only maps
 // narrower than a vector need partial accesses. Weights and sums are stored as [slot][tap], with
@@ -53,184 +55,184 @@ struct Slots {
   int64_t channels, count, taps, last;
 };
 
-// One correlation: its columns' runs, and its rows in the order that they are taken.
+// One correlation. The tables of its runs hold offsets in an input image, or -1.
 struct Sweep {
-  Sweep(const Depthwise& p, const Stencil& rows, const Stencil& cols)
-      : rows(rows), runs(cols, cols.chain(p.dtype), P), channels(p.channels) {
-    runs.add(0, cols.out, [&](int64_t x) { return x < 0 ? -1 : x * channels; });
-    const int64_t step = rows.stride == 1 && rows.spread == 1 ? rows.dilation : 1;
-    for (int64_t first = 0; first < std::min(step, rows.out); ++first) {
-      for (int64_t y = first; y < rows.out; y += step) order.push_back(y);
-    }
+  Sweep(const Depthwise& p, const Stencil& vertical, const Stencil& horizontal)
+      : chain(chain_of(horizontal, vertical, p.dtype)),
+        rows(vertical, chain == 3 ? 3 : 0, tile_rows(chain)),
+        cols(horizontal, chain, tile_columns(chain)) {
+    const int64_t row = horizontal.in * p.channels;
+    rows.add(0, vertical.out, [&](int64_t y) { return y < 0 ? -1 : y * row; });
+    cols.add(0, horizontal.out, [&](int64_t x) { return x < 0 ? -1 : x * p.channels; });
+    std::ranges::stable_sort(rows.list, {}, [&](Run run) { return run.first % vertical.dilation; });
   }
 
-  Stencil rows;
-  Runs runs;
-  int64_t channels;
-  std::vector<int64_t> order;
+  int64_t runs() const { return std::ssize(rows.list); }
+
+  int chain;
+  Runs rows, cols;
 };
 
-// An input row that an output row reads, and the first of its weights.
-struct LiveRow {
-  int64_t offset, tap;
-};
+// The pixels of one run of rows and one run of columns. `Whole` promises that none is absent and,
+// for 3x3, that no sample is padding.
+template <int K, class T, bool Narrow, bool Whole>
+struct Tile {
+  static constexpr int R = tile_rows(K), P = tile_columns(K);
+  using V = Vec<Acc<T>>;
 
-// One output row of a sweep.
-struct Row {
-  // `index` counts the rows of the whole batch in the sweep's order.
-  Row(const Sweep& sweep, int64_t index, LiveRow* live) : runs(sweep.runs), live(live) {
-    const int64_t n = index / sweep.rows.out, y = sweep.order[index % sweep.rows.out];
-    for (int64_t i = 0; i < sweep.rows.kernel; ++i) {
-      const int64_t source = sweep.rows.sample(y, i);
-      if (source < 0) continue;
-      live[count++] = {(n * sweep.rows.in + source) * runs.axis.in * sweep.channels,
-                       i * runs.axis.kernel};
-    }
-    offset = (n * sweep.rows.out + y) * runs.axis.out * sweep.channels;
+  MBAOPS_INLINE bool has(int pixel) const {
+    return Whole || (pixel / P < row_run.count && pixel % P < column_run.count);
   }
-
-  const Runs& runs;
-  const LiveRow* live;
-  int64_t count = 0, offset;
-};
-
-// Calls f(p, j, vector) for each tap j that pixel p of a chain has in one row.
-template <int K, class T, class F>
-MBAOPS_INLINE void visit_chain(const T* row, const int64_t* table, int64_t lanes, const F& f) {
-  MBAOPS_UNROLL
-  for (int k = 0; k < P + K - 1; ++k) {
-    if (__builtin_expect(table[k] < 0, 0)) continue;
-    const Vec<Acc<T>> v = in_register(load(row + table[k], lanes));
-    MBAOPS_UNROLL
-    for (int j = 0; j < K; ++j) {
-      if (k - j >= 0 && k - j < P) f(k - j, j, v);
-    }
+  MBAOPS_INLINE int64_t offset(int pixel) const {
+    return first + pixel / P * row_step + pixel % P * column_step;
   }
-}
+  MBAOPS_INLINE int64_t lanes() const { return Narrow ? channels : kLanes<T>; }
 
-// Calls f(p, vector) for each pixel p that one table entry of another run has a sample for.
-template <class T, class F>
-MBAOPS_INLINE void visit_entry(const T* row, const int64_t* entry, int64_t lanes, const F& f) {
-  MBAOPS_UNROLL
-  for (int p = 0; p < P; ++p) {
-    if (__builtin_expect(entry[1 + p] >= 0, 1)) f(p, load(row + entry[1 + p], lanes));
-  }
-}
-
-template <class V>
-__attribute__((noinline)) void activate_all(Activation activation, V* values, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) values[i] = activate(activation, values[i]);
-}
-
-template <int K, bool Narrow, class T, class A = Acc<T>>
-void correlate(const Row row, const Slots<A> slots, const T* in, const Vec<A>* weights,
-               Activation activation, T* out, Prefetcher ahead) {
-  const int64_t lanes = Narrow ? slots.channels : kLanes<A>;
-  const int64_t step = row.runs.step * slots.channels;
-  for (const Run run : row.runs.list) {
-    const int64_t* table = row.runs.table.data() + run.table;
-    for (int64_t slot = 0; slot < slots.count; ++slot) {
-      ahead.advance(ceil_div(P * kLanes<T> * sizeof(T), 64));
-      const int64_t c = slots.first_channel(slot);
-      const Vec<A>* weight = weights + slot * slots.taps;
-      Vec<A> acc[P];
-      MBAOPS_UNROLL
-      for (int p = 0; p < P; ++p) acc[p] = weight[slots.taps - 1];
-      for (const LiveRow* live = row.live; live < row.live + row.count; ++live) {
-        const T* source = in + live->offset + c;
-        if constexpr (K) {
-          Vec<A> w[K];
+  // Calls group(N, first tap, visit) for each group of N consecutive taps. visit(f) then calls
+  // f(pixel, tap within the group, sample) for each sample that the group reads.
+  template <class Group>
+  MBAOPS_INLINE void for_each_group(const T* image, const Group& group) const {
+    if constexpr (K == 3) {
+      return group(std::integral_constant<int, 9>{}, 0, [&](const auto& f) MBAOPS_LAMBDA {
+        MBAOPS_UNROLL
+        for (int q = 0; q < P + 2; ++q) {
+          if (!Whole && columns[q] < 0) continue;
+          const T* column = image + (Whole ? first_sample + q * column_step : columns[q]);
           MBAOPS_UNROLL
-          for (int j = 0; j < K; ++j) w[j] = weight[live->tap + j];
-          visit_chain<K>(source, table, lanes, [&](int p, int j, Vec<A> v) { acc[p] += v * w[j]; });
-        } else {
-          for (const int64_t* e = table; e < table + run.entries * (P + 1); e += P + 1) {
-            const Vec<A> w = weight[live->tap + e[0]];
-            visit_entry(source, e, lanes, [&](int p, Vec<A> v) { acc[p] += v * w; });
+          for (int r = 0; r < R + 2; ++r) {
+            if (!Whole && rows[r] < 0) continue;
+            const V v = in_register(load(column + (Whole ? r * sample_step : rows[r]), lanes()));
+            MBAOPS_UNROLL
+            for (int tap = 0; tap < 9; ++tap) {
+              const int y = r - tap / 3, x = q - tap % 3;
+              if (y >= 0 && y < R && x >= 0 && x < P) f(y * P + x, tap, v);
+            }
           }
         }
-      }
-      if (activation != Activation::none) {
-        Vec<A> values[P];
-        MBAOPS_UNROLL
-        for (int p = 0; p < P; ++p) values[p] = acc[p];
-        activate_all(activation, values, run.count);
-        MBAOPS_UNROLL
-        for (int p = 0; p < P; ++p) acc[p] = values[p];
-      }
-      T* target = out + row.offset + run.first * slots.channels + c;
-      MBAOPS_UNROLL
-      for (int p = 0; p < P; ++p) {
-        if (p < run.count) store(target + p * step, acc[p], lanes);
-      }
+      });
     }
-  }
-}
-
-// all_sums[slot][tap] += grad * the tap's samples.
-template <int K, bool Narrow, class T, class A = Acc<T>>
-void accumulate(const Row row, const Slots<A> slots, const T* in, const T* grad, Vec<A>* all_sums,
-                Prefetcher ahead) {
-  const int64_t lanes = Narrow ? slots.channels : kLanes<A>;
-  const int64_t step = row.runs.step * slots.channels;
-  for (const Run run : row.runs.list) {
-    const int64_t* table = row.runs.table.data() + run.table;
-    const int64_t count = run.count;
-    for (int64_t slot = 0; slot < slots.count; ++slot) {
-      ahead.advance(ceil_div(P * kLanes<T> * sizeof(T), 64));
-      const int64_t c = slots.first_channel(slot);
-      Vec<A>* sums = all_sums + slot * slots.taps;
-      const T* first = grad + row.offset + run.first * slots.channels + c;
-      Vec<A> g[P], total{};
-      MBAOPS_UNROLL
-      for (int p = 0; p < P; ++p)
-        total += g[p] = p < count ? load(first + p * step, lanes) : Vec<A>{};
-      sums[slots.taps - 1] += total;
-      for (const LiveRow* live = row.live; live < row.live + row.count; ++live) {
-        const T* source = in + live->offset + c;
-        if constexpr (K) {
-          Vec<A> acc[K] = {};
-          // An absent pixel's zero must not meet a sample, which may be infinite.
-          visit_chain<K>(source, table, lanes, [&](int p, int j, Vec<A> v) {
-            if (__builtin_expect(p < count, 1)) acc[j] += v * g[p];
+    for (const int64_t* live = rows; live < rows + 2 * row_run.entries; live += 2) {
+      const T* row = image + live[1];
+      const int64_t tap = live[0] * kernel_width;
+      if constexpr (K) {
+        group(std::integral_constant<int, K>{}, tap, [&](const auto& f) MBAOPS_LAMBDA {
+          MBAOPS_UNROLL
+          for (int q = 0; q < P + K - 1; ++q) {
+            if (__builtin_expect(columns[q] < 0, 0)) continue;
+            const V v = in_register(load(row + columns[q], lanes()));
+            MBAOPS_UNROLL
+            for (int j = 0; j < K; ++j) {
+              if (q - j >= 0 && q - j < P) f(q - j, j, v);
+            }
+          }
+        });
+      } else {
+        for (const int64_t* e = columns; e < columns + column_run.entries * (P + 1); e += P + 1) {
+          group(std::integral_constant<int, 1>{}, tap + e[0], [&](const auto& f) MBAOPS_LAMBDA {
+            MBAOPS_UNROLL
+            for (int x = 0; x < P; ++x) {
+              if (__builtin_expect(e[1 + x] >= 0, 1)) f(x, 0, load(row + e[1 + x], lanes()));
+            }
           });
-          MBAOPS_UNROLL
-          for (int j = 0; j < K; ++j) sums[live->tap + j] += acc[j];
-        } else {
-          for (const int64_t* e = table; e < table + run.entries * (P + 1); e += P + 1) {
-            Vec<A> acc[2] = {};
-            visit_entry(source, e, lanes, [&](int p, Vec<A> v) { acc[p % 2] += v * g[p]; });
-            sums[live->tap + e[0]] += acc[0] + acc[1];
-          }
         }
       }
     }
   }
-}
 
-// Calls f(K, Narrow, input, prefetcher). The input row after the last one read is the next needed.
+  Run row_run, column_run;
+  const int64_t *rows, *columns;
+  int64_t first, row_step, column_step;  // of the outputs
+  int64_t first_sample, sample_step;     // of a whole 3x3 tile's samples
+  int64_t channels, kernel_width;
+};
+
+// Calls f(tile, image) along one run of rows. `index` counts the runs of the whole batch.
 template <class T, class F>
-void with_kernel(const Sweep& sweep, const Row& row, const void* in, const F& f) {
-  const T* data = static_cast<const T*>(in);
-  Prefetcher ahead;
-  if (row.count) {
-    const int64_t length = sweep.runs.axis.in * sweep.channels;
-    const int64_t skip = sweep.rows.stride * sweep.rows.spread == 1 ? sweep.rows.dilation : 1;
-    const T* next = data + row.live[row.count - 1].offset + skip * length;
-    ahead = {reinterpret_cast<const char*>(next), reinterpret_cast<const char*>(next + length)};
-  }
-  with_chain<Acc<T>>(sweep.runs.chain, [&](auto k) {
-    sweep.channels < kLanes<T> ? f(k, std::true_type{}, data, ahead)
-                               : f(k, std::false_type{}, data, ahead);
+void for_each_tile(const Sweep& sweep, int64_t index, int64_t channels, const void* in,
+                   const F& f) {
+  const Stencil &vertical = sweep.rows.axis, &horizontal = sweep.cols.axis;
+  const int64_t n = index / sweep.runs(), out_row = horizontal.out * channels;
+  const Run row_run = sweep.rows.list[index % sweep.runs()];
+  const int64_t* rows = sweep.rows.table.data() + row_run.table;
+  const T* image = static_cast<const T*>(in) + n * vertical.in * horizontal.in * channels;
+  with_chain<Acc<T>>(sweep.chain, [&](auto k) {
+    for (const Run& run : sweep.cols.list) {
+      const int64_t* columns = sweep.cols.table.data() + run.table;
+      auto visit = [&]<bool Narrow, bool Whole>() MBAOPS_LAMBDA {
+        f(Tile<k, T, Narrow, Whole>{row_run, run, rows, columns,
+                                    (n * vertical.out + row_run.first) * out_row +
+                                        run.first * channels,
+                                    sweep.rows.step * out_row, sweep.cols.step * channels,
+                                    Whole ? rows[0] + columns[0] : 0, Whole ? rows[1] - rows[0] : 0,
+                                    channels, horizontal.kernel},
+          image);
+      };
+      if (channels < kLanes<T>) {
+        visit.template operator()<true, false>();
+      } else if (k == 3 && (rows[0] | rows[tile_rows(k) + 1] | columns[0] | columns[3]) >= 0) {
+        visit.template operator()<false, k == 3>();
+      } else {
+        visit.template operator()<false, false>();
+      }
+    }
   });
 }
 
 template <class T, class A = Acc<T>>
-void correlate_row(const Sweep& sweep, const Row& row, const Slots<A>& slots, const void* in,
-                   const Vec<A>* weights, Activation activation, void* out) {
-  with_kernel<T>(sweep, row, in, [&](auto k, auto narrow, const T* data, Prefetcher ahead) {
-    correlate<k, narrow>(row, slots, data, weights, activation, static_cast<T*>(out), ahead);
-  });
+void correlate(const Sweep& sweep, int64_t index, const Slots<A> slots, const void* in,
+               const Vec<A>* weights, Activation activation, void* out) {
+  for_each_tile<T>(
+      sweep, index, slots.channels, in, [=](const auto tile, const T* image) MBAOPS_LAMBDA {
+        constexpr int N = tile.R * tile.P;
+        for (int64_t slot = 0; slot < slots.count; ++slot) {
+          const int64_t c = slots.first_channel(slot);
+          const Vec<A>* weight = weights + slot * slots.taps;
+          Vec<A> acc[N];
+          MBAOPS_UNROLL
+          for (int p = 0; p < N; ++p) acc[p] = weight[slots.taps - 1];
+          tile.for_each_group(image + c, [&](auto n, int64_t tap, const auto& visit) MBAOPS_LAMBDA {
+            Vec<A> w[n];
+            MBAOPS_UNROLL
+            for (int j = 0; j < n.value; ++j) w[j] = weight[tap + j];
+            visit([&](int p, int j, Vec<A> v) MBAOPS_LAMBDA { acc[p] += v * w[j]; });
+          });
+          activate_all(activation, acc);
+          MBAOPS_UNROLL
+          for (int p = 0; p < N; ++p) {
+            if (tile.has(p)) store(static_cast<T*>(out) + c + tile.offset(p), acc[p], tile.lanes());
+          }
+        }
+      });
+}
+
+// all_sums[slot][tap] += grad * the tap's samples.
+template <class T, class A = Acc<T>>
+void accumulate(const Sweep& sweep, int64_t index, const Slots<A> slots, const void* in,
+                const void* grad, Vec<A>* all_sums) {
+  for_each_tile<T>(
+      sweep, index, slots.channels, in, [=](const auto tile, const T* image) MBAOPS_LAMBDA {
+        constexpr int N = tile.R * tile.P;
+        for (int64_t slot = 0; slot < slots.count; ++slot) {
+          const int64_t c = slots.first_channel(slot);
+          Vec<A>* sums = all_sums + slot * slots.taps;
+          Vec<A> g[N] = {}, total{};
+          MBAOPS_UNROLL
+          for (int p = 0; p < N; ++p) {
+            if (tile.has(p))
+              total += g[p] = load(static_cast<const T*>(grad) + c + tile.offset(p), tile.lanes());
+          }
+          sums[slots.taps - 1] += total;
+          tile.for_each_group(image + c, [&](auto n, int64_t tap, const auto& visit) MBAOPS_LAMBDA {
+            Vec<A> acc[n] = {};
+            // An absent pixel's zero must not meet a sample, which may be infinite.
+            visit([&](int p, int j, Vec<A> v) MBAOPS_LAMBDA {
+              if (n == 1 || tile.has(p)) acc[j] += v * g[p];
+            });
+            MBAOPS_UNROLL
+            for (int j = 0; j < n.value; ++j) sums[tap + j] += acc[j];
+          });
+        }
+      });
 }
 
 template <class T, class A = Acc<T>>
@@ -238,16 +240,13 @@ void forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
   const Sweep sweep(p, {p.rows}, {p.cols});
   const Slots<A> slots(p);
   const Vec<A>* weights = slots.pack(p.dtype, data.weight, data.bias, false, device);
-  const int64_t rows = p.batch * p.rows.out;
-  parallel(
-      device, rows, rows * p.cols.out * slots.count * slots.taps * kLanes<A> / 4,
-      [&](Arena& arena) { return arena.take<LiveRow>(p.rows.kernel); },
-      [&](int64_t begin, int64_t end, LiveRow* live) {
-        for (int64_t i = begin; i < end; ++i) {
-          correlate_row<T>(sweep, Row(sweep, i, live), slots, data.x, weights, data.activation,
-                           data.out);
-        }
-      });
+  const int64_t vectors = p.batch * p.rows.out * p.cols.out * slots.count;
+  parallel(device, p.batch * sweep.runs(), vectors * slots.taps * kLanes<A> / 4,
+           [&](int64_t begin, int64_t end) {
+             for (int64_t i = begin; i < end; ++i) {
+               correlate<T>(sweep, i, slots, data.x, weights, data.activation, data.out);
+             }
+           });
 }
 
 template <class T, class A = Acc<T>>
@@ -257,40 +256,30 @@ void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device)
   const Slots<A> slots(p);
   const Vec<A>* flipped = slots.pack(p.dtype, data.weight, nullptr, true, device);
 
-  // The rows are cut into slices: enough to occupy many threads and for float sums to stay
+  // The runs are cut into slices: enough to occupy many threads and for float sums to stay
   // accurate, while their partial sums remain a small part of the work.
-  const int64_t rows = p.batch * p.rows.in, pixels = p.batch * p.rows.out * p.cols.out;
+  const int64_t runs = p.batch * of_grad.runs(), pixels = p.batch * p.rows.out * p.cols.out;
   const int64_t affordable =
-      std::bit_floor<uint64_t>(std::max<int64_t>(pixels / (16 * slots.taps), 2));
-  const int64_t slices = std::min(rows, std::max(std::min<int64_t>(affordable, 64), pixels >> 15));
+      std::bit_floor<uint64_t>(std::max<int64_t>(pixels / (32 * slots.taps), 2));
+  const int64_t slices = std::min(runs, std::max(std::min<int64_t>(affordable, 64), pixels >> 15));
   const int64_t slice_size = slots.count * slots.taps;
   Vec<A>* partial = data.grad_weight ? device.scratch_array<Vec<A>>(slices * slice_size) : nullptr;
 
-  parallel(
-      device, slices, pixels * slice_size * kLanes<A> / 2,
-      [&](Arena& arena) { return arena.take<LiveRow>(p.rows.kernel); },
-      [&](int64_t begin, int64_t end, LiveRow* live) {
-        for (int64_t slice = begin; slice < end; ++slice) {
-          Vec<A>* sums = partial ? partial + slice * slice_size : nullptr;
-          if (sums) std::fill_n(sums, slice_size, Vec<A>{});
-          for (int64_t i = rows * slice / slices; i < rows * (slice + 1) / slices; ++i) {
-            // Both gradients walk the batch together, so the second finds grad_out in cache.
-            if (data.grad_x) {
-              correlate_row<T>(of_grad, Row(of_grad, i, live), slots, data.grad_out, flipped,
-                               Activation::none, data.grad_x);
-            }
-            const int64_t last = sums ? (i + 1) * p.rows.out / p.rows.in : 0;
-            for (int64_t y = i * p.rows.out / p.rows.in; y < last; ++y) {
-              const Row row(of_x, y, live);
-              with_kernel<T>(
-                  of_x, row, data.x, [&](auto k, auto narrow, const T* x, Prefetcher ahead) {
-                    accumulate<k, narrow>(row, slots, x, static_cast<const T*>(data.grad_out), sums,
-                                          ahead);
-                  });
-            }
-          }
+  parallel(device, slices, pixels * slice_size * kLanes<A> / 2, [&](int64_t begin, int64_t end) {
+    for (int64_t slice = begin; slice < end; ++slice) {
+      Vec<A>* sums = partial ? partial + slice * slice_size : nullptr;
+      if (sums) std::fill_n(sums, slice_size, Vec<A>{});
+      for (int64_t i = runs * slice / slices; i < runs * (slice + 1) / slices; ++i) {
+        // Both gradients walk the batch together, so the second finds grad_out in cache.
+        if (data.grad_x)
+          correlate<T>(of_grad, i, slots, data.grad_out, flipped, Activation::none, data.grad_x);
+        const int64_t last = sums ? (i + 1) * of_x.runs() / of_grad.runs() : 0;
+        for (int64_t y = i * of_x.runs() / of_grad.runs(); y < last; ++y) {
+          accumulate<T>(of_x, y, slots, data.x, data.grad_out, sums);
         }
-      });
+      }
+    }
+  });
   if (!partial) return;
   for (int64_t i = 0; i < slice_size; ++i) {
     Vec<A> total = partial[i];

@@ -10,6 +10,22 @@
 namespace mbaops::cpu {
 namespace {
 
+// Asks for the next band's memory a few lines at a time, while this band's FMAs run.
+struct Prefetcher {
+  const char *input, *end, *output;  // `output` may be null
+
+  MBAOPS_INLINE void advance(int lines) {
+    if (input >= end) return;
+    MBAOPS_UNROLL
+    for (int i = 0; i < lines; ++i) __builtin_prefetch(input + 64 * i, 0, 2);
+    input += 64 * lines;
+    if (!output) return;
+    MBAOPS_UNROLL
+    for (int i = 0; i < lines; ++i) __builtin_prefetch(output + 64 * i, 0, 2);
+    output += 64 * lines;
+  }
+};
+
 // One run of rows over a staged band.
 template <class A>
 struct Strip {
@@ -18,21 +34,34 @@ struct Strip {
   int64_t entries, kernel_width, width;
 };
 
-// Calls f(r, tap, vector) for the taps of columns [j, j + J) of a chain's R rows at x.
-template <int K, int R, int J, class A, class F>
-MBAOPS_INLINE void visit_chain(const Strip<A>& s, int64_t x, int64_t j, const F& f) {
-  MBAOPS_UNROLL
-  for (int k = 0; k < R + K - 1; ++k) {
+// The R + K - 1 staged rows that a chain of R outputs reads, held in registers.
+template <int K, int R, class A>
+struct Chain {
+  MBAOPS_INLINE explicit Chain(const Strip<A>& s) : shifts(s.shifts) {
+    MBAOPS_UNROLL
+    for (int k = 0; K && k < R + K - 1; ++k) rows[k] = s.buffer + s.table[k];
+  }
+
+  // Calls f(r, i, c, sample) for the taps (i, j + c), c < J, of the outputs at x.
+  template <int J, class F>
+  MBAOPS_INLINE void visit(int64_t x, int64_t j, const F& f) const {
     MBAOPS_UNROLL
     for (int c = 0; c < J; ++c) {
-      const Vec<A> v = in_register(load(s.buffer + x + s.shifts[j + c] + s.table[k]));
+      const int64_t column = x + shifts[j + c];
       MBAOPS_UNROLL
-      for (int i = 0; i < K; ++i) {
-        if (k - i >= 0 && k - i < R) f(k - i, i, c, v);
+      for (int k = 0; k < R + K - 1; ++k) {
+        const Vec<A> v = in_register(load(rows[k] + column));
+        MBAOPS_UNROLL
+        for (int i = 0; i < K; ++i) {
+          if (k - i >= 0 && k - i < R) f(k - i, i, c, v);
+        }
       }
     }
   }
-}
+
+  const A* rows[R + K];
+  const int64_t* shifts;
+};
 
 // A 3x3 kernel stays in registers whole; a larger one, a column at a time.
 template <int K>
@@ -43,6 +72,7 @@ void correlate(const Strip<A> s, const A* weight, A bias, A* out, int64_t out_st
                Prefetcher& ahead) {
   constexpr int L = kLanes<A>, J = kColumns<K>;
   const int64_t kw = K == 3 ? 3 : s.kernel_width, last = std::max<int64_t>(s.width - L, 0);
+  const Chain<K, R, A> chain(s);
   Vec<A> w[K ? K : 1][J];
   auto load_weights = [&](int64_t j) {
     MBAOPS_UNROLL
@@ -59,8 +89,8 @@ void correlate(const Strip<A> s, const A* weight, A bias, A* out, int64_t out_st
     if constexpr (K) {
       for (int64_t j = 0; j < kw; j += J) {
         if (K != 3) load_weights(j);
-        visit_chain<K, R, J>(s, x, j,
-                             [&](int r, int i, int c, Vec<A> v) { acc[r] += v * w[i][c]; });
+        chain.template visit<J>(x, j,
+                                [&](int r, int i, int c, Vec<A> v) { acc[r] += v * w[i][c]; });
       }
     } else {
       for (const int64_t* entry = s.table; entry < s.table + s.entries * 5; entry += 5) {
@@ -82,7 +112,7 @@ void correlate(const Strip<A> s, const A* weight, A bias, A* out, int64_t out_st
 // where a staged infinity would otherwise turn the gradient's zeros into NaN.
 template <int R, class A, class F>
 MBAOPS_INLINE void visit_gradient(const A* grad, int64_t step, int64_t width, const F& f) {
-  auto visit = [&](int64_t x, int64_t n, const auto& keep) __attribute__((always_inline)) {
+  auto visit = [&](int64_t x, int64_t n, const auto& keep) MBAOPS_LAMBDA {
     Vec<A> g[R];
     MBAOPS_UNROLL
     for (int r = 0; r < R; ++r) g[r] = load(grad + r * step + x, n);
@@ -98,6 +128,7 @@ template <int K, int R, class A>
 void accumulate(const Strip<A> s, const A* grad, int64_t step, Vec<A>* sums, Vec<A>& bias_sum) {
   constexpr int J = kColumns<K>;
   const int64_t kw = K == 3 ? 3 : s.kernel_width;
+  const Chain<K, R, A> chain(s);
   Vec<A> total{};
   visit_gradient<R>(grad, step, s.width, [&](int64_t, const Vec<A>* g, auto) {
     Vec<A> column = g[0];
@@ -109,12 +140,11 @@ void accumulate(const Strip<A> s, const A* grad, int64_t step, Vec<A>* sums, Vec
   for (int64_t j = 0; j < kw; j += J) {
     if constexpr (K) {
       Vec<A> acc[K * J] = {};
-      visit_gradient<R>(grad, step, s.width,
-                        [&](int64_t x, const Vec<A>* g, auto keep) __attribute__((always_inline)) {
-                          visit_chain<K, R, J>(s, x, j, [&](int r, int i, int c, Vec<A> v) {
-                            acc[i * J + c] += keep(v) * g[r];
-                          });
-                        });
+      visit_gradient<R>(
+          grad, step, s.width, [&](int64_t x, const Vec<A>* g, auto keep) MBAOPS_LAMBDA {
+            chain.template visit<J>(
+                x, j, [&](int r, int i, int c, Vec<A> v) { acc[i * J + c] += keep(v) * g[r]; });
+          });
       MBAOPS_UNROLL
       for (int t = 0; t < K * J; ++t) sums[t / J * kw + j + t % J] += acc[t];
     } else {
@@ -150,6 +180,11 @@ class Stage {
   void correlate_band(int64_t plane, const Band& band, const void* in, const A* weight, A bias,
                       Activation activation, void* out) {
     Prefetcher ahead = stage(plane, band, in);
+    if (bands_.runs.step > 1 && width_ * element_ < 256) {
+      // Short rows, written out of order, defeat the hardware's prefetcher.
+      ahead.output = static_cast<char*>(out) +
+                     (plane * bands_.runs.axis.out + band.end_row) * width_ * element_;
+    }
     const bool direct = element_ == sizeof(A) && activation == Activation::none;
     for_each_run(band, [&](auto k, auto count, const Strip<A>& strip, const Run& run) {
       const int64_t start = output_row(plane, run), step = bands_.runs.step * width_;
@@ -180,7 +215,7 @@ class Stage {
     const char* start = static_cast<const char*>(in) + plane * bands_.runs.axis.in * row;
     bands_.stage(band, start, buffer_);
     const char* end = start + (band.first_source + band.sources) * row;
-    return {end, end + bands_.most_sources * row};
+    return {end, end + bands_.most_sources * row, nullptr};
   }
 
   int64_t output_row(int64_t plane, const Run& run) const {

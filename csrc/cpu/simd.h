@@ -20,6 +20,7 @@
 #endif
 
 #define MBAOPS_INLINE inline __attribute__((always_inline))
+#define MBAOPS_LAMBDA __attribute__((always_inline))
 #define MBAOPS_UNROLL _Pragma("GCC unroll 32")
 
 namespace mbaops::cpu {
@@ -300,7 +301,7 @@ MBAOPS_INLINE V keep_first(V v, int n) {
 // Lane i of the result is lane pick(i) of a followed by b. `pick` is a captureless lambda.
 template <class V, class Pick>
 MBAOPS_INLINE V shuffle(V a, V b, Pick) {
-  return [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) MBAOPS_LAMBDA {
 #if defined(__clang__)
     return __builtin_shufflevector(a, b, Pick{}(I)...);
 #else
