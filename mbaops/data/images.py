@@ -79,7 +79,9 @@ def read_mask(path: str | Path) -> np.ndarray:
 def read_stored_mask(path: Path) -> tuple[np.ndarray, int]:
     """As `read_mask`, in the order of the file, with its EXIF orientation."""
     with open_image(path) as image:
-        if image.mode == "1":
+        if image.format == "JPEG":
+            values = _two_levels(np.asarray(image.convert("RGB")))
+        elif image.mode == "1":
             values = np.asarray(image.convert("L"))
         elif image.mode in ("LA", "PA"):
             values = np.asarray(image)[..., 0]
@@ -103,6 +105,14 @@ def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
     if orientation in (3, 4, 7, 8):
         pixels = pixels[::-1]
     return np.ascontiguousarray(pixels)
+
+
+def _two_levels(pixels: np.ndarray) -> np.ndarray:
+    """Black and white survive JPEG compression; class ids and colours do not."""
+    is_white, is_black = pixels.min(axis=2) >= 192, pixels.max(axis=2) < 64
+    if (is_white | is_black).mean() < 0.95 or (pixels.any() and not is_white.any()):
+        raise InputError("JPEG compression changes class ids and colours; export masks as PNG")
+    return (pixels[..., 1] >= 128).astype(np.uint8) * 255
 
 
 def _orientation(image: Image.Image) -> int:

@@ -1,0 +1,214 @@
+"""Lists of classes: names alone, or tables with ids and colours, as tools and people write them."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mbaops.data.tables import read_text
+from mbaops.errors import InputError
+from mbaops.models.config import Color
+
+FILE_NAMES = (
+    "_classes.csv",
+    "labelmap.txt",
+    "class_names.txt",
+    "classes.txt",
+    "classes.csv",
+    "classes.json",
+    "class_dict.csv",
+    "label_colors.txt",
+    "objectinfo150.txt",
+    "labels.txt",
+    "codes.txt",
+)
+_NAME_HEADINGS = ("name", "names", "classname", "classnames", "labelname", "class", "classes")
+_NAME_HEADINGS += ("label", "labels", "category")
+_ID_HEADINGS = ("pixelvalue", "value", "id", "idx", "index", "classid", "labelid")
+_COLOR_HEADINGS = (("r", "g", "b"), ("red", "green", "blue"))
+_WHOLE_NUMBER = re.compile(r"[+-]?\d{1,9}([.,]0+)?")
+_HEX_COLOR = re.compile(r"#[0-9a-fA-F]{6}")
+_RGB_COLOR = re.compile(r"[(\[]?(\d{1,3})[, ]+(\d{1,3})[, ]+(\d{1,3})[)\]]?")
+
+# Lines that are no table: CVAT's label map, CamVid's colours, and a number before each name.
+_LINE_FORMS = (
+    re.compile(r"(?P<name>.+?):(?P<color>\d+,\d+,\d+)?:[^:]*:[^:]*"),
+    re.compile(r"(?P<color>\d{1,3}\s+\d{1,3}\s+\d{1,3})\s+(?P<name>[^\t]+)"),
+    re.compile(r"(?P<value>\d{1,9})(?: *[:=] *| +)(?P<name>[^\t,;| ][^\t]*)"),
+)
+
+
+@dataclass(frozen=True)
+class ClassEntry:
+    """A class, with the value and the colour that stand for it in masks, where they are given."""
+
+    name: str
+    value: int | None = None
+    color: Color | None = None
+
+
+def find_class_file(folders: Iterable[Path]) -> Path | None:
+    """The first file in `folders` that is named as class lists are."""
+    for folder in folders:
+        present = {path.name.lower(): path for path in folder.iterdir()}
+        for name in FILE_NAMES:
+            if name in present:
+                return present[name]
+    return None
+
+
+def read_class_file(path: Path) -> list[ClassEntry]:
+    """The classes that a text, CSV, JSON or YAML file lists, in the order of their ids."""
+    if path.suffix.lower() in (".json", ".yaml", ".yml"):
+        content = read_yaml(path)
+        names = content.get("names", content) if isinstance(content, dict) else content
+        return entries_from_names(names, path)
+    lines = [line.replace("\xa0", " ") for line in read_text(path).splitlines()]
+    if any("\0" in line for line in lines):
+        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8 or CSV UTF-8")
+    lines = [line for line in lines if line.strip(' \t,;"') and not line.startswith(("# ", "sep="))]
+    try:
+        return _checked(_parse_lines(lines, is_csv=path.suffix.lower() == ".csv"))
+    except (InputError, csv.Error) as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def read_yaml(path: Path) -> Any:
+    """YAML or JSON with every scalar left as text, so that a class `no` or `007` keeps its name."""
+    try:
+        return yaml.load(read_text(path), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise InputError(f"{path}: not valid YAML: {error}") from error
+
+
+def entries_from_names(names: Any, path: Path) -> list[ClassEntry]:
+    """Classes from a list of names, or from a mapping between ids and names."""
+    try:
+        if isinstance(names, list) and all(isinstance(name, str) for name in names):
+            return _checked([ClassEntry(name) for name in names])
+        if isinstance(names, dict) and all(isinstance(name, str) for name in names.values()):
+            is_by_id = all(map(_WHOLE_NUMBER.fullmatch, names))
+            pairs = names.items() if is_by_id else zip(names.values(), names, strict=True)
+            return _checked([ClassEntry(name, _number(value, name)) for value, name in pairs])
+        raise InputError("class names must be a list, or a mapping between ids and names")
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _parse_lines(lines: list[str], is_csv: bool) -> list[ClassEntry]:
+    if not lines:
+        return []
+    for form in _LINE_FORMS:
+        found = [match.groupdict() for line in lines if (match := form.fullmatch(line.strip()))]
+        if len(found) == len(lines):
+            return [_entry(row["name"], row.get("value"), row.get("color")) for row in found]
+
+    def split(delimiter: str) -> list[list[str]]:
+        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        return [[cell.strip() for cell in row] for row in rows]
+
+    rows = max(map(split, "\t;,|"), key=lambda rows: sum(len(row) > 1 for row in rows))
+    is_table = any(sum(map(bool, row)) > 1 and any(map(_is_data, row)) for row in rows)
+    if is_table:
+        return _parse_table(rows)
+    if is_csv:
+        names = [next(filter(None, row)) for row in rows if any(row)]
+    else:
+        names = [line.strip(" \t,;").strip('"') for line in lines]
+    headings = [row for row, name in enumerate(names[:3]) if _heading(name) in _NAME_HEADINGS]
+    # In a plain list, "label" or "class" may well be a class.
+    if headings and (is_csv or (headings[0] == 0 and "name" in _heading(names[0]))):
+        names = names[headings[0] + 1 :]
+    return [ClassEntry(name) for name in names]
+
+
+def _parse_table(rows: list[list[str]]) -> list[ClassEntry]:
+    width = max(map(len, rows))
+    rows = [row + [""] * (width - len(row)) for row in rows]
+    start = next(
+        index
+        for index, row in enumerate(rows)
+        if sum(map(bool, row)) > 1 and any(map(_is_data, row))
+    )
+    headings = [_heading(cell) for cell in rows[start - 1]] if start else []
+    body = [row for row in rows[start:] if not start or row != rows[start - 1]]
+    numbers = [column for column, cell in enumerate(body[0]) if _WHOLE_NUMBER.fullmatch(cell)]
+    texts = [column for column, cell in enumerate(body[0]) if cell and not _is_data(cell)]
+
+    def titled(choices: Sequence[str]) -> list[int]:
+        return [headings.index(choice) for choice in choices if choice in headings]
+
+    colors = next((found for found in map(titled, _COLOR_HEADINGS) if len(found) == 3), None)
+    if colors is None:
+        colors = [column for column, cell in enumerate(body[0]) if _is_color(cell)][:1]
+    if not colors and not headings and len(numbers) in (3, 4):
+        colors = numbers[-3:]
+    ids = titled(_ID_HEADINGS)[:1] or [column for column in numbers if column not in colors]
+    candidates = titled(_NAME_HEADINGS)
+    names = [column for column in candidates if column in texts] or texts or candidates
+    ids = [column for column in ids if column not in names[:1]]
+    if not names or len(ids) > 1:
+        raise InputError("cannot tell its columns apart; head them id, name and, for colours, r,g,b")
+    return [
+        _entry(
+            row[names[0]],
+            row[ids[0]] if ids else None,
+            " ".join(row[column] for column in colors) if colors else None,
+        )
+        for row in body
+    ]
+
+
+def _entry(name: str, value: str | None, color: str | None) -> ClassEntry:
+    if not name:
+        raise InputError(f"the class {value or color} has no name")
+    return ClassEntry(
+        name.strip(),
+        None if value is None else _number(value, name),
+        _color(color, name) if color else None,
+    )
+
+
+def _number(text: str, name: str) -> int:
+    if not _WHOLE_NUMBER.fullmatch(text):
+        raise InputError(f"the id of {name!r} must be a whole number, got {text!r}")
+    return int(float(text.replace(",", ".")))
+
+
+def _color(text: str, name: str) -> Color:
+    if _HEX_COLOR.fullmatch(text):
+        return int(text[1:3], 16), int(text[3:5], 16), int(text[5:], 16)
+    match = _RGB_COLOR.fullmatch(" ".join(re.sub(r"\.0+\b", "", text).split()))
+    if not match or max(map(int, match.groups())) > 255:
+        raise InputError(f"the colour of {name!r} must be three numbers up to 255, got {text!r}")
+    return int(match[1]), int(match[2]), int(match[3])
+
+
+def _is_color(cell: str) -> bool:
+    return bool(_HEX_COLOR.fullmatch(cell) or _RGB_COLOR.fullmatch(cell))
+
+
+def _is_data(cell: str) -> bool:
+    return bool(_WHOLE_NUMBER.fullmatch(cell)) or _is_color(cell)
+
+
+def _heading(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell).lower()
+
+
+def _checked(entries: list[ClassEntry]) -> list[ClassEntry]:
+    if not entries:
+        raise InputError("it lists no classes")
+    if entries[0].value is None:
+        return entries
+    entries = list(dict.fromkeys(entries))
+    value, count = Counter(entry.value for entry in entries).most_common(1)[0]
+    if count > 1:
+        names = " and ".join(repr(entry.name) for entry in entries if entry.value == value)
+        raise InputError(f"{names} share the id {value}")
+    return sorted(entries, key=lambda entry: entry.value or 0)

@@ -1,0 +1,245 @@
+"""A data set that has been recognised, split and checked, for training or for scoring a model."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mbaops.data import codes
+from mbaops.data.annotations import UNLABELLED
+from mbaops.data.class_files import ClassEntry, read_class_file
+from mbaops.data.deduction import USUAL_IGNORE, Deduction
+from mbaops.data.layouts import recognise
+from mbaops.data.layouts.layout import IGNORED, Layout, split_named
+from mbaops.data.options import DataOptions
+from mbaops.data.samples import Sample
+from mbaops.data.scheme import LabelScheme
+from mbaops.data.splits import Splits, for_scoring, for_training
+from mbaops.data.survey import Survey, take_survey
+from mbaops.errors import InputError
+from mbaops.models.config import ModelConfig, Task
+
+_PROBLEMS_SHOWN = 100
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """`held_out` names the validation images, where the data did not come with any."""
+
+    layout: Layout
+    options: DataOptions
+    task: Task
+    splits: Splits
+    held_out: list[str]
+    scheme: LabelScheme
+    survey: Survey
+    notes: list[str]
+    problems: list[str]
+
+    def load(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+        """The image, and labels in which `IGNORED` marks what is left out.
+
+        They are (H, W) class indices, (H, W, classes) of 0 and 1 for the multi-label task,
+        or (1, 1) for classification.
+        """
+        image, values = sample.read(self.options.exif)
+        if self.layout.task == "multilabel":
+            labels = np.full((*values.shape[:2], len(self.scheme.names)), IGNORED, np.int8)
+            planes = np.where(values == UNLABELLED, np.int8(IGNORED), values.view(np.int8))
+            labels[..., list(self.scheme.classes.values())] = planes
+            return image, labels
+        labels = self.scheme.encode(values, sample.label_source)
+        if self.task == "multilabel":
+            planes = (labels[..., None] == np.arange(len(self.scheme.names))).view(np.int8)
+            planes[labels == IGNORED] = IGNORED
+            return image, planes
+        return image, labels
+
+    def class_counts(self, split: str) -> np.ndarray:
+        """Labelled pixels of each class, or images for classification."""
+        counts = np.zeros(len(self.scheme.names), np.int64)
+        for code, pixels in self.survey.pixels[split].items():
+            if (index := self.scheme.classes.get(code, IGNORED)) != IGNORED:
+                counts[index] += pixels
+        return counts
+
+    def class_shares(self, split: str) -> np.ndarray:
+        """Each class's share of the labelled pixels or images."""
+        counts = self.class_counts(split)
+        total = self.pixels(split) if self.layout.task == "multilabel" else counts.sum()
+        return counts / max(total, 1)
+
+    def pixels(self, split: str) -> int:
+        return sum(height * width * n for (height, width), n in self.survey.sizes[split].items())
+
+    def typical_size(self, split: str) -> tuple[int, int]:
+        """The median height and the median width."""
+        height, width = np.median(list(self.survey.sizes[split].elements()), axis=0)
+        return int(height), int(width)
+
+    def record(self) -> dict[str, Any]:
+        """What a model keeps, so that scoring it later reads the data in the same way."""
+        return {
+            "codes": {codes.to_text(code): index for code, index in self.scheme.classes.items()},
+            "ignore": self.options.ignore,
+            "exif": self.options.exif,
+            "own_class_file": self.options.class_file is not None,
+            "held_out": self.held_out,
+        }
+
+    def require_usable(self) -> None:
+        """Raises one error that lists the problems."""
+        if self.problems:
+            lines = [f"the data in {self.layout.root} cannot be used:"]
+            lines += [f"  {problem}" for problem in self.problems[:_PROBLEMS_SHOWN]]
+            if (hidden := len(self.problems) - _PROBLEMS_SHOWN) > 0:
+                lines.append(f"  and {hidden} more, which `mbaops check` lists")
+            raise InputError("\n".join(lines))
+
+
+def open_for_training(
+    data: str | os.PathLike[str],
+    options: DataOptions,
+    *,
+    multilabel: bool = False,
+    with_test: bool = False,
+    progress: bool = False,
+) -> Dataset:
+    """Reads and checks the train and val splits. Faults in single files become `problems`."""
+    layout = _layout(data, options)
+    notes = list(layout.notes)
+    splits, is_drawn = for_training(layout.splits, options, notes)
+    if not with_test:
+        splits.pop("test", None)
+    survey = take_survey(splits, layout.task, options.exif, progress)
+    deduction = Deduction(layout, options, survey)
+    scheme = deduction.scheme()
+    task = "multilabel" if multilabel and layout.task == "segmentation" else layout.task
+    held_out = [sample.name for sample in splits["val"]] if is_drawn else []
+    notes += survey.notes + deduction.notes
+    problems = survey.problems + deduction.problems
+    dataset = Dataset(layout, options, task, splits, held_out, scheme, survey, notes, problems)
+    if not problems:
+        _check_there_is_something_to_learn(dataset)
+    return dataset
+
+
+def open_for_scoring(
+    data: str | os.PathLike[str],
+    split: str,
+    model: ModelConfig,
+    options: DataOptions,
+    *,
+    progress: bool = False,
+) -> Dataset:
+    """Reads and checks one split, whose labels become the class indices of `model`."""
+    record = model.metadata.get("data", {})
+    layout = _layout(data, options)
+    require_task(layout, model.task, model.architecture)
+    notes = list(layout.notes)
+    split = split_named(split) or split
+    split_notes: list[str] = []
+    splits = for_scoring(layout.splits, record.get("held_out", ()), options, split_notes)
+    if split not in splits:
+        raise InputError(f"{layout.root} has no split {split!r}; choose from: {', '.join(splits)}")
+    notes += split_notes if split == "val" else []
+    splits = {split: splits[split]}
+
+    trained_with = _scheme_of_training(model, layout, options)
+    if options.exif == "auto":
+        options = replace(options, exif=record.get("exif", "auto"))
+    if options.ignore is None:
+        is_unusual = not (record or layout.classes) and model.ignore_index != USUAL_IGNORE
+        options = replace(options, ignore=model.ignore_index if is_unusual else record.get("ignore"))
+    if not layout.classes:
+        options = replace(options, classes=options.classes or model.num_classes)
+    survey = take_survey(splits, layout.task, options.exif, progress)
+    deduction = Deduction(layout, options, survey)
+    scheme = _in_order_of(model, deduction.scheme(trained_with), layout, notes)
+    notes += deduction.notes
+    problems = survey.problems + deduction.problems
+    return Dataset(layout, options, model.task, splits, [], scheme, survey, notes, problems)
+
+
+def require_task(layout: Layout, task: Task, architecture: str) -> None:
+    """Refuses data whose labels are not of the kind that the model predicts."""
+    if layout.task != task and (layout.task, task) != ("segmentation", "multilabel"):
+        raise InputError(
+            f"{layout.root} is laid out as {layout.kind}, which is {layout.task} data, but "
+            f"{architecture} here does {task}. docs/data.md lists the layouts of each task"
+        )
+
+
+def _layout(data: str | os.PathLike[str], options: DataOptions) -> Layout:
+    layout = recognise(Path(data).expanduser())
+    if options.class_file is not None:
+        if layout.task != "segmentation" or layout.kind.startswith("labelme"):
+            raise InputError(f"{layout.root} names its classes itself; leave out --class-file")
+        layout.classes, layout.remap = read_class_file(Path(options.class_file)), None
+    return layout
+
+
+def _check_there_is_something_to_learn(dataset: Dataset) -> None:
+    root, names, scored = dataset.layout.root, dataset.scheme.names, dataset.scheme.scored
+    if scored.sum() < 2 and dataset.layout.task != "multilabel":
+        dataset.problems.append(
+            f"{root}: has only one class. The background counts as a class, so a binary task has "
+            "two; see --classes and --ignore"
+        )
+    for split in ("train", "val"):
+        if split in dataset.splits and not dataset.class_counts(split).any():
+            dataset.problems.append(f"{root}: nothing in the {split} split is labelled")
+    absent = np.flatnonzero(scored & (dataset.class_counts("train") == 0))
+    if "train" in dataset.splits and absent.size:
+        shown = ", ".join(names[index] for index in absent[:5]) + ", ..." * (absent.size > 5)
+        dataset.notes.append(f"classes with no training labels: {absent.size} ({shown})")
+
+
+def _scheme_of_training(
+    model: ModelConfig, layout: Layout, options: DataOptions
+) -> LabelScheme | None:
+    """The model's own way of reading masks, unless the data or the user gives another."""
+    record = model.metadata.get("data", {})
+    if "codes" not in record or options.class_file or layout.task != "segmentation":
+        return None
+    if layout.classes and not record.get("own_class_file"):
+        plain = [ClassEntry(name) for name in model.class_names]
+        numbered = [ClassEntry(name, index) for index, name in enumerate(model.class_names)]
+        if layout.remap or layout.classes not in (plain, numbered):
+            return None
+    classes = {index: index for index in range(model.num_classes)}
+    classes |= {codes.from_text(text): index for text, index in record["codes"].items()}
+    if options.ignore is not None:
+        classes[options.ignore] = IGNORED
+    return LabelScheme(model.class_names, model.palette, classes, model.ignore_index)
+
+
+def _in_order_of(
+    model: ModelConfig, scheme: LabelScheme, layout: Layout, notes: list[str]
+) -> LabelScheme:
+    """Classes are matched by name where the model knows them all, and otherwise by position."""
+    ours, theirs = ([name.casefold() for name in s] for s in (scheme.names, model.class_names))
+    order = list(range(len(ours)))
+    is_numbered = all(name.isdigit() for name in theirs)
+    if ours != theirs and layout.classes:
+        if set(ours) <= set(theirs) and max(Counter(theirs).values()) == 1:
+            order = [theirs.index(name) for name in ours]
+        elif len(ours) == len(theirs) or (is_numbered and len(ours) < len(theirs)):
+            if not is_numbered:
+                notes.append("the model and the data name their classes differently")
+        else:
+            unknown = next((n for n in scheme.names if n.casefold() not in theirs), ours[0])
+            raise InputError(
+                f"{layout.root} has {len(ours)} classes and the model has {len(theirs)}, "
+                f"which do not include {unknown!r}"
+            )
+    elif len(ours) > len(theirs):
+        raise InputError(f"{len(ours)} classes were asked for, and the model has {len(theirs)}")
+    classes = {code: i if i == IGNORED else order[i] for code, i in scheme.classes.items()}
+    names = model.class_names
+    if is_numbered and layout.classes and order == list(range(len(ours))):
+        names = scheme.names + names[len(ours) :]
+    return LabelScheme(names, model.palette, classes, scheme.ignore)

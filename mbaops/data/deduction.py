@@ -1,0 +1,197 @@
+"""Working out a label scheme from a class list, the user's options and what the masks hold."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+from mbaops.data import codes
+from mbaops.data.class_files import ClassEntry
+from mbaops.data.layouts.layout import IGNORED, Layout
+from mbaops.data.options import DataOptions
+from mbaops.data.samples import Sample
+from mbaops.data.scheme import LabelScheme
+from mbaops.data.survey import Survey
+from mbaops.models.config import default_palette
+
+USUAL_IGNORE = 255
+_VOID_NAMES = ("void", "ignore", "ignored", "__ignore__")
+_VOID_NAMES_AT_THE_END = ("unlabeled", "unlabelled")
+# Values this far apart are grey levels chosen to be visible, not class ids.
+_LEVEL_GAP = 32
+# Without a class list: the fewest pixels that a colour must cover in some mask to be a class,
+# the most values that pass as ids unasked, and how many more ids than those may be skipped.
+_LEAST_AREA = 32
+_MOST_IDS = 64
+_MOST_SKIPPED_IDS = 100
+
+
+@dataclass
+class Deduction:
+    """Deduces a scheme; doubts go to `notes`, and what makes the data unusable to `problems`."""
+
+    layout: Layout
+    options: DataOptions
+    survey: Survey
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    def scheme(self, fixed: LabelScheme | None = None) -> LabelScheme:
+        """`fixed` is the scheme that a model was trained with, where that must be kept."""
+        entries = self.layout.classes or []
+        if self.layout.task != "segmentation":
+            return self._one_id_each(entries)
+
+        known = fixed.classes if fixed else {codes.color_code(e.color) for e in entries if e.color}
+        colors = set(filter(codes.is_color, self.survey.holders))
+        greys_are_values = all(map(codes.is_grey, colors)) and not colors <= set(known)
+        seen = {c & 255 if greys_are_values and c in colors else c for c in self.survey.holders}
+        scheme = fixed or self._from_entries(entries, seen) or self._from_masks(seen)
+        if greys_are_values:
+            scheme = scheme.with_grey_colors()
+        self._report_strays(scheme)
+        if not fixed:
+            self._report_mixed_binary_masks(scheme, seen)
+        return scheme
+
+    def _one_id_each(self, entries: list[ClassEntry]) -> LabelScheme:
+        if self.options.classes not in (None, len(entries)):
+            self.problems.append(
+                f"{self.layout.root}: has {len(entries)} classes, not {self.options.classes}"
+            )
+        return _scheme(entries, {index: index for index in range(len(entries))}, None)
+
+    def _from_entries(self, entries: list[ClassEntry], seen: set[int]) -> LabelScheme | None:
+        if not entries:
+            return None
+        scheme = self._remapped(entries) if self.layout.remap else self._listed(entries, seen)
+        if self.options.classes in (None, len(scheme.names)):
+            return scheme
+        self.notes.append(
+            f"the data names {len(scheme.names)} classes, not {self.options.classes}, "
+            "so those names are not used"
+        )
+        return None
+
+    def _remapped(self, entries: list[ClassEntry]) -> LabelScheme:
+        classes = dict(self.layout.remap or {})
+        if self.options.ignore is not None:
+            classes[self.options.ignore] = IGNORED
+        return _scheme(entries, classes, self.options.ignore)
+
+    def _listed(self, entries: list[ClassEntry], seen: set[int]) -> LabelScheme:
+        entries, ignore = self._numbered(entries, seen), self.options.ignore
+
+        def is_void(entry: ClassEntry) -> bool:
+            name = entry.name.lower()
+            is_last = entry is entries[-1] and name in _VOID_NAMES_AT_THE_END
+            return entry.value == ignore or name in _VOID_NAMES or is_last
+
+        # An ignored id amid the others keeps its place, so that predictions use the masks' ids.
+        last = max((index for index, e in enumerate(entries) if not is_void(e)), default=0)
+        if self.options.classes == len(entries):
+            last = len(entries)
+        kept = [e for i, e in enumerate(entries) if not is_void(e) or (i < last and e.value == i)]
+        indices = {entry: index for index, entry in enumerate(kept) if not is_void(entry)}
+        uses = Counter(entry.color for entry in entries)
+        classes = {USUAL_IGNORE if ignore is None else ignore: IGNORED}
+        for entry in entries:
+            classes[entry.value or 0] = indices.get(entry, IGNORED)
+            if entry.color and uses[entry.color] == 1:
+                classes[codes.color_code(entry.color)] = indices.get(entry, IGNORED)
+        if ignore is None:
+            ignore = next((e.value for e in entries if is_void(e) and (e.value or 0) >= 0), None)
+        return _scheme(kept, classes, ignore)
+
+    def _numbered(self, entries: list[ClassEntry], seen: set[int]) -> list[ClassEntry]:
+        """The entries with the value that each has in these masks."""
+        if entries[0].name == "__ignore__" and entries[0].value is None:
+            entries = entries[1:]
+        if len(entries) == 1:
+            entries = [ClassEntry("background", 0), replace(entries[0], value=entries[0].value or 1)]
+        if any(entry.value not in (None, index) for index, entry in enumerate(entries)):
+            return entries
+        levels = self._levels(seen, len(entries))
+        values = levels or range(len(entries))
+        return [replace(entry, value=value) for entry, value in zip(entries, values, strict=True)]
+
+    def _levels(self, seen: set[int], count: int | None) -> list[int]:
+        """The masks' values, if they are `count` grey levels such as 0 and 255."""
+        levels = sorted(seen - {self.options.ignore})
+        if len(levels) < 2 or count not in (None, len(levels)) or any(map(codes.is_color, levels)):
+            return []
+        if any(high - low < _LEVEL_GAP for low, high in pairwise(levels)):
+            return []
+        self.notes.append(
+            f"the grey levels {', '.join(map(str, levels))} are the classes 0 to {len(levels) - 1}"
+        )
+        return levels
+
+    def _from_masks(self, seen: set[int]) -> LabelScheme:
+        ignore = self.options.ignore
+        if any(map(codes.is_color, seen)):
+            return self._from_colors(list(filter(codes.is_color, seen)))
+        ignored = USUAL_IGNORE if ignore is None else ignore
+        values = self._levels(seen, self.options.classes)
+        values = values or list(range(self.options.classes or self._count_ids(seen - {ignored})))
+        classes = {ignored: IGNORED} | {v: index for index, v in enumerate(values) if v != ignore}
+        return _scheme([ClassEntry(str(value)) for value in values], classes, ignore)
+
+    def _count_ids(self, ids: set[int]) -> int:
+        ordered = sorted(value for value in ids if value >= 0)
+        if len(ordered) > _MOST_IDS:
+            self.problems.append(
+                f"{self.layout.root}: its masks hold {len(ordered)} different values. If they are "
+                f"class ids, pass --classes {ordered[-1] + 1}; if the masks were smoothed or "
+                "compressed, export them again"
+            )
+        dense = [value for rank, value in enumerate(ordered) if value - rank <= _MOST_SKIPPED_IDS]
+        return max(dense, default=0) + 1
+
+    def _from_colors(self, colors: list[int]) -> LabelScheme:
+        areas = self.survey.largest_area
+        least = min(_LEAST_AREA, max(areas.values()) / _LEAST_AREA)
+        by_area = sorted(colors, key=lambda code: (-areas[code], code))
+        count = self.options.classes or sum(areas[code] >= least for code in colors)
+        kept = sorted(by_area[:count])
+        self.notes.append("each colour of the masks is a class; a class file can name them")
+        entries = [ClassEntry(codes.to_text(code), color=codes.color_of(code)) for code in kept]
+        return _scheme(entries, {code: index for index, code in enumerate(kept)}, None)
+
+    def _report_strays(self, scheme: LabelScheme) -> None:
+        strays: dict[Sample, list[int]] = defaultdict(list)
+        for code in sorted(self.survey.holders.keys() - scheme.classes.keys()):
+            for sample in self.survey.holders[code]:
+                strays[sample].append(code)
+        for sample, found in strays.items():
+            shown = ", ".join(map(codes.describe, list(dict.fromkeys(found))[:5]))
+            more = f" and {len(found) - 5} more" if len(found) > 5 else ""
+            remedy = "list it in a class file" if _any_color(found) else "see --classes, --ignore"
+            self.problems.append(
+                f"{sample.label_source}: {shown}{more}: not among the {len(scheme.names)} classes "
+                f"({remedy})"
+            )
+
+    def _report_mixed_binary_masks(self, scheme: LabelScheme, seen: set[int]) -> None:
+        """Some masks of 0 and 1 beside others of 0 and 255 would silently lose the latter."""
+        is_ambiguous = seen == {0, 1, USUAL_IGNORE} and len(scheme.names) == 2
+        if not is_ambiguous or self.options.ignore is not None:
+            return
+        ones, whites = (self.survey.holders.get(value, []) for value in (1, USUAL_IGNORE))
+        if ones and whites and set(ones).isdisjoint(whites):
+            self.problems.append(
+                f"{whites[0].label_source}: holds 0 and 255, where {ones[0].label_source} holds 0 "
+                "and 1; save all masks one way, or pass --ignore 255 if 255 means unlabelled"
+            )
+
+
+def _any_color(found: Collection[int]) -> bool:
+    return any(codes.is_color(code) for code in found)
+
+
+def _scheme(entries: list[ClassEntry], classes: dict[int, int], ignore: int | None) -> LabelScheme:
+    fallback = default_palette(len(entries))
+    palette = tuple(entry.color or fallback[index] for index, entry in enumerate(entries))
+    if ignore is None and len(entries) <= USUAL_IGNORE:
+        ignore = USUAL_IGNORE if classes.get(USUAL_IGNORE, IGNORED) == IGNORED else None
+    return LabelScheme(tuple(entry.name for entry in entries), palette, classes, ignore)

@@ -1,0 +1,56 @@
+"""Settings for reading and augmenting data. Importing this loads no heavy library."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from mbaops.errors import InputError
+
+ExifPolicy = Literal["auto", "upright", "stored"]
+
+
+def option(default: Any, description: str) -> Any:
+    """A dataclass field that is also a command-line flag and a key of a config file."""
+    if isinstance(default, dict):
+        return field(default_factory=default.copy, metadata={"help": description})
+    return field(default=default, metadata={"help": description})
+
+
+def check_range(name: str, value: float | None, least: float, most: float = float("inf")) -> None:
+    """Refuses a setting outside its bounds. None stands for a default, and passes."""
+    if value is not None and not least <= value <= most:
+        bounds = f"at least {least:g}" if most == float("inf") else f"from {least:g} to {most:g}"
+        raise InputError(f"{name} must be {bounds}, got {value}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """What a data set's own files may leave open."""
+
+    classes: int | None = option(None, "number of classes (default: from the data)")
+    ignore: int | None = option(None, "mask value to leave out (default: the set's own, or 255)")
+    class_file: str | None = option(None, "file of class names, with ids or colours if needed")
+    exif: ExifPolicy = option("auto", "whether masks match rotated photos upright or as stored")
+    val_fraction: float = option(0.15, "share held out for validation where the data has no split")
+    split_seed: int = option(0, "seed of that split")
+
+    def __post_init__(self) -> None:
+        check_range("classes", self.classes, 1, 32_767)
+        check_range("val_fraction", self.val_fraction, 0.001, 0.9)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    """Random changes to a training sample."""
+
+    crop: int = option(512, "side of the training crops, at most that of the typical image")
+    scale: tuple[float, float] = option((0.75, 1.5), "least and greatest random zoom")
+    flip: bool = option(True, "mirror half of the samples")
+    color: float = option(0.2, "greatest relative change of brightness, contrast and saturation")
+    shift: int = option(0, "pixels by which a crop may reach past the image's edge")
+
+    def __post_init__(self) -> None:
+        check_range("crop", self.crop, 1, 16_384)
+        check_range("the least scale", self.scale[0], 0.01, self.scale[1])
+        check_range("the greatest scale", self.scale[1], 0.01, 100)
+        check_range("color", self.color, 0, 1)
+        check_range("shift", self.shift, 0, 16_384)
