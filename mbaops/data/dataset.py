@@ -14,7 +14,7 @@ from mbaops.data.class_files import ClassEntry, read_class_file
 from mbaops.data.deduction import USUAL_IGNORE, Deduction
 from mbaops.data.layouts import recognise
 from mbaops.data.layouts.layout import IGNORED, Layout, split_named
-from mbaops.data.options import DataOptions
+from mbaops.data.options import MAX_CLASSES, DataOptions
 from mbaops.data.samples import Sample
 from mbaops.data.scheme import LabelScheme
 from mbaops.data.splits import Splits, for_scoring, for_training
@@ -23,17 +23,18 @@ from mbaops.errors import InputError
 from mbaops.models.config import ModelConfig, Task
 
 _PROBLEMS_SHOWN = 100
+_LARGEST_DEFAULT_CROP = {"segmentation": 512, "multilabel": 512, "classification": 64}
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """`held_out` names the validation images, where the data did not come with any."""
+    """`held_out` holds the validation images, where the data did not come with any."""
 
     layout: Layout
     options: DataOptions
     task: Task
     splits: Splits
-    held_out: list[str]
+    held_out: list[Sample]
     scheme: LabelScheme
     survey: Survey
     notes: list[str]
@@ -75,10 +76,13 @@ class Dataset:
     def pixels(self, split: str) -> int:
         return sum(height * width * n for (height, width), n in self.survey.sizes[split].items())
 
-    def typical_size(self, split: str) -> tuple[int, int]:
-        """The median height and the median width."""
-        height, width = np.median(list(self.survey.sizes[split].elements()), axis=0)
-        return int(height), int(width)
+    def crop_size(self, crop: int | None, split: str = "train") -> tuple[int, int]:
+        """`crop` a side, or else the median size of the images, up to `_LARGEST_DEFAULT_CROP`."""
+        if crop is not None:
+            return crop, crop
+        sides = np.median(list(self.survey.sizes[split].elements()), axis=0)
+        height, width = (min(int(side), _LARGEST_DEFAULT_CROP[self.task]) for side in sides)
+        return height, width
 
     def record(self) -> dict[str, Any]:
         """What a model keeps, so that scoring it later reads the data in the same way."""
@@ -87,7 +91,7 @@ class Dataset:
             "ignore": self.options.ignore,
             "exif": self.options.exif,
             "own_class_file": self.options.class_file is not None,
-            "held_out": self.held_out,
+            "held_out": {sample.name: sample.size_in_bytes for sample in self.held_out},
         }
 
     def require_usable(self) -> None:
@@ -118,7 +122,7 @@ def open_for_training(
     deduction = Deduction(layout, options, survey)
     scheme = deduction.scheme()
     task = "multilabel" if multilabel and layout.task == "segmentation" else layout.task
-    held_out = [sample.name for sample in splits["val"]] if is_drawn else []
+    held_out = splits["val"] if is_drawn else []
     notes += survey.notes + deduction.notes
     problems = survey.problems + deduction.problems
     dataset = Dataset(layout, options, task, splits, held_out, scheme, survey, notes, problems)
@@ -142,7 +146,7 @@ def open_for_scoring(
     notes = list(layout.notes)
     split = split_named(split) or split
     split_notes: list[str] = []
-    splits = for_scoring(layout.splits, record.get("held_out", ()), options, split_notes)
+    splits = for_scoring(layout.splits, record.get("held_out", {}), options, split_notes)
     if split not in splits:
         raise InputError(f"{layout.root} has no split {split!r}; choose from: {', '.join(splits)}")
     notes += split_notes if split == "val" else []
@@ -179,6 +183,8 @@ def _layout(data: str | os.PathLike[str], options: DataOptions) -> Layout:
         if layout.task != "segmentation" or layout.kind.startswith("labelme"):
             raise InputError(f"{layout.root} names its classes itself; leave out --class-file")
         layout.classes, layout.remap = read_class_file(Path(options.class_file)), None
+    if len(layout.classes or []) > MAX_CLASSES:
+        raise InputError(f"{layout.root} names more classes than the limit of {MAX_CLASSES}")
     return layout
 
 

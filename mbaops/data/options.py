@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from mbaops.errors import InputError
 
+MAX_CLASSES = 4096
 ExifPolicy = Literal["auto", "upright", "stored"]
 
 
@@ -29,12 +30,13 @@ class DataOptions:
     classes: int | None = option(None, "number of classes (default: from the data)")
     ignore: int | None = option(None, "mask value to leave out (default: the set's own, or 255)")
     class_file: str | None = option(None, "file of class names, with ids or colours if needed")
-    exif: ExifPolicy = option("auto", "whether masks match rotated photos upright or as stored")
+    exif: MAX_CLASSES = 4096
+ExifPolicy = option("auto", "whether masks match rotated photos upright or as stored")
     val_fraction: float = option(0.15, "share held out for validation where the data has no split")
     split_seed: int = option(0, "seed of that split")
 
     def __post_init__(self) -> None:
-        check_range("classes", self.classes, 1, 32_767)
+        check_range("classes", self.classes, 1, MAX_CLASSES)
         check_range("val_fraction", self.val_fraction, 0.001, 0.9)
 
 
@@ -42,7 +44,7 @@ class DataOptions:
 class Augmentation:
     """Random changes to a training sample."""
 
-    crop: int = option(512, "side of the training crops, at most that of the typical image")
+    crop: int | None = option(None, "side of the training crops (default: the images', up to 512)")
     scale: tuple[float, float] = option((0.75, 1.5), "least and greatest random zoom")
     flip: bool = option(True, "mirror half of the samples")
     color: float = option(0.2, "greatest relative change of brightness, contrast and saturation")

@@ -50,6 +50,11 @@ class Sample:
         return image, values
 
     @property
+    def size_in_bytes(self) -> int:
+        """Tells this image from one of the same name in another data set."""
+        return self.image.stat().st_size if isinstance(self.image, Path) else self.image.nbytes
+
+    @property
     def label_source(self) -> str:
         """The file that a message about this sample's labels names."""
         return self.name if isinstance(self.label, int) else str(self.label.path)

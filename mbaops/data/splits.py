@@ -1,7 +1,7 @@
 """Keeping validation images out of training, and holding some out where a set has none."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from mbaops.data.layouts.layout import UNSPLIT
 from mbaops.data.options import DataOptions
@@ -40,25 +40,27 @@ def for_training(given: Splits, options: DataOptions, notes: list[str]) -> tuple
 
 
 def for_scoring(
-    given: Splits, held_out: Collection[str], options: DataOptions, notes: list[str]
+    given: Splits, held_out: Mapping[str, int], options: DataOptions, notes: list[str]
 ) -> Splits:
-    """The splits on which to score a model whose training held out the images `held_out`.
+    """The splits on which to score a model whose training held out the images `held_out`, by size.
 
     A set with no splits that is not the model's own is all unseen, so all of it is val.
     """
     everything = list({s.name: s for samples in given.values() for s in samples}.values())
     pool = given.get(UNSPLIT, []) + given.get("train", [])
-    names = set(held_out)
-    val = [sample for sample in pool if sample.name in names]
+    val = [s for s in pool if s.name in held_out and s.size_in_bytes == held_out[s.name]]
     is_val_distinct = "val" in given and {*_names(pool)} - {*_names(given["val"])}
     if val and not is_val_distinct:
         notes.append(f"val is the {len(val)} images that training held out; --split all takes all")
-        train = [sample for sample in pool if sample.name not in names]
+        train = [sample for sample in pool if sample.name not in held_out]
         splits = given | {"train": train or val, "val": val}
     elif "val" in given or "train" in given:
         splits = given if "val" in given else for_training(given, options, notes)[0]
+    elif pool:
+        notes.append(f"the data has no splits, so all {len(pool)} images are scored")
+        splits = {"val": pool, **given}
     else:
-        splits = {"val": pool, **given} if pool else given
+        splits = given
     return splits | {UNSPLIT: everything}
 
 

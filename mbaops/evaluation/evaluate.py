@@ -1,0 +1,137 @@
+"""`mbaops eval`: a model's scores on one split of a data set."""
+
+import csv
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from mbaops.data.dataset import Dataset, open_for_scoring
+from mbaops.data.options import DataOptions
+from mbaops.data.tables import text_cell
+from mbaops.errors import InputError
+from mbaops.evaluation.ensemble import ViewEnsemble
+from mbaops.evaluation.pictures import comparison, save_confusion, save_sheet
+from mbaops.evaluation.scoring import Result, is_distributed, score_split
+from mbaops.inference.predictor import Predictor
+from mbaops.models.config import Task
+
+_REPORT_FILES = ("scores.json", "classes.csv", "confusion.png", "worst.jpg")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Under torchrun every process gets the same one, and `is_main` in only the first."""
+
+    task: Task
+    split: str
+    class_names: tuple[str, ...]
+    result: Result
+    notes: list[str]
+    is_main: bool
+
+    def to_json(self) -> dict[str, Any]:
+        """The per-class lists follow `class_names`, and hold None for an absent class."""
+        scores = self.result.scores.to_json()
+        if self.task == "classification":
+            scores["accuracy"] = scores["pixel_accuracy"]
+        worst = [{"image": sample.name, "error": error} for sample, error in self.result.worst]
+        return scores | {
+            "images": self.result.images,
+            "split": self.split,
+            "class_names": list(self.class_names),
+            "worst_images": worst,
+        }
+
+    def class_rows(self) -> Iterator[tuple[str, float, float, float, int]]:
+        """Name, IoU, recall, precision and support."""
+        scores = self.result.scores
+        columns = (scores.per_class_iou, scores.per_class_recall, scores.per_class_precision)
+        return zip(self.class_names, *columns, scores.support, strict=True)
+
+
+def evaluate(
+    model: nn.Module | str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    split: str = "val",
+    *,
+    options: DataOptions | None = None,
+    flip: bool = False,
+    scales: Sequence[float] = (1.0,),
+    tile: int | None = None,
+    device: str = "auto",
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Evaluation:
+    """Scores a model, a model folder or a Hub id at the resolution of the labels.
+
+    `flip` and `scales` average the probabilities over those views. The folder `out` receives the
+    scores as JSON and CSV, a picture of the confusion matrix, and one of the worst images.
+    """
+    with _launched_processes():
+        is_main = not is_distributed() or dist.get_rank() == 0
+        folder = Path(out) if out is not None and is_main else None
+        if folder and not overwrite:
+            for path in (folder / name for name in _REPORT_FILES):
+                if path.exists():
+                    raise InputError(f"{path} exists; pass --overwrite or choose another --out")
+        if device == "auto" and is_distributed() and torch.cuda.is_available():
+            device = f"cuda:{os.environ.get('LOCAL_RANK', torch.cuda.current_device())}"
+        predictor = Predictor(model, device, tile)
+        if flip or tuple(scales) != (1.0,):
+            predictor.model = ViewEnsemble(predictor.model, predictor.config.task, scales, flip)
+        progress &= is_main
+        options = options or DataOptions()
+        dataset = open_for_scoring(data, split, predictor.config, options, progress=progress)
+        dataset.require_usable()
+        (split,) = dataset.splits
+        if not dataset.class_counts(split).any():
+            raise InputError(f"nothing in the {split} split of {data} is labelled")
+        if folder:
+            folder.mkdir(parents=True, exist_ok=True)
+        result = score_split(predictor, dataset, split, progress)
+    names = dataset.scheme.names
+    evaluation = Evaluation(dataset.task, split, names, result, dataset.notes, is_main)
+    if folder:
+        _write_report(evaluation, predictor, dataset, folder)
+    return evaluation
+
+
+@contextmanager
+def _launched_processes() -> Iterator[None]:
+    """Joins the other processes that torchrun started, unless the caller already has."""
+    must_join = "TORCHELASTIC_RUN_ID" in os.environ and not is_distributed()
+    if must_join:
+        dist.init_process_group("gloo")
+    try:
+        yield
+    finally:
+        if must_join:
+            dist.destroy_process_group()
+
+
+def _write_report(
+    evaluation: Evaluation, predictor: Predictor, dataset: Dataset, folder: Path
+) -> None:
+    scores_file, table_file, confusion_file, worst_file = (folder / n for n in _REPORT_FILES)
+    scores_file.write_text(json.dumps(evaluation.to_json(), indent=1) + "\n")
+    with table_file.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["class", "iou", "recall", "precision", "support"])
+        for name, *fractions, support in evaluation.class_rows():
+            cells = ["" if np.isnan(value) else f"{value:.6f}" for value in fractions]
+            writer.writerow([text_cell(name), *cells, support])
+    save_confusion(evaluation.result.counts, evaluation.class_names, confusion_file)
+    rows = [comparison(predictor, dataset, sample) for sample, _ in evaluation.result.worst]
+    worst_file.unlink(missing_ok=True)
+    if rows:
+        save_sheet([panel for row in rows for panel in row], len(rows[0]), worst_file)

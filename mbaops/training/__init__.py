@@ -1,0 +1,1 @@
+"""Training on Lightning. `config` loads no heavy library; `train` holds the entry points."""

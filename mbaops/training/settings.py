@@ -1,0 +1,119 @@
+"""A run's config from its layers: the model's defaults, then a YAML file, then overrides."""
+
+import difflib
+import os
+import types
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import yaml
+
+from mbaops.data.tables import read_text
+from mbaops.errors import InputError
+from mbaops.models.config import describe, matches
+from mbaops.training.config import TrainConfig
+
+RECIPES = Path(__file__).parent / "recipes"
+
+_FROM_SCRATCH = {"lr": 5e-3, "scale": (0.8, 1.25), "color": 0.1}
+_ON_A_BACKBONE = {"lr": 1e-3, "backbone_lr_scale": 0.5}
+_MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
+    "espnet": _FROM_SCRATCH,
+    "espnet_dbaspp": _FROM_SCRATCH,
+    "deeplabv3plus": _ON_A_BACKBONE,
+    "deeplabv3plus_wide": _ON_A_BACKBONE,
+    "deeplabv3plus_mba": _ON_A_BACKBONE,
+    "mpfanet": _ON_A_BACKBONE,
+    "googlenet": {"batch": 64, "weight_decay": 0.05, "crop": 32, "scale": (1.0, 1.0), "shift": 4},
+}
+_FINE_TUNING = {"lr": 1e-3, "backbone_lr_scale": 0.1}
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+
+
+def given_settings(
+    config: str | os.PathLike[str] | None, overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The typed settings of a YAML file or a named recipe, under `overrides`."""
+    settings = {} if config is None else _read(config)
+    overrides = typed(overrides)
+    if "steps" in overrides:
+        settings.pop("epochs", None)
+    options = settings.get("options", {}) | overrides.get("options", {})
+    return settings | overrides | {"options": options}
+
+
+def resolve(settings: Mapping[str, Any]) -> TrainConfig:
+    """`settings` over the defaults of the model that they name."""
+    for name in ("model", "data"):
+        if not settings.get(name):
+            raise InputError(f"training needs --{name}")
+    defaults = _MODEL_DEFAULTS.get(settings["model"], {})
+    if settings.get("init_from"):
+        defaults = defaults | _FINE_TUNING
+    return TrainConfig(**(defaults | dict(settings)))
+
+
+def typed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings from YAML, flags or Python, converted to the types of `TrainConfig`."""
+    annotations = get_type_hints(TrainConfig) | {"out": str}
+    converted = {}
+    for key, value in settings.items():
+        name = str(key).replace("-", "_")
+        if name not in annotations:
+            closest = difflib.get_close_matches(name, annotations, n=1)
+            hint = f"did you mean {closest[0]!r}?" if closest else "see `mbaops train --help`"
+            raise InputError(f"unknown setting {key!r}; {hint}")
+        try:
+            converted[name] = _convert(value, annotations[name])
+        except ValueError as error:
+            expected = describe(annotations[name])
+            raise InputError(f"{key} must be {expected}, got {value!r:.80}") from error
+    return converted
+
+
+def _read(config: str | os.PathLike[str]) -> dict[str, Any]:
+    path = Path(config)
+    if not path.is_file():
+        if str(config) not in recipe_names():
+            raise InputError(
+                f"{config} is neither a file nor a recipe; the recipes are: "
+                + ", ".join(recipe_names())
+            )
+        path = RECIPES / f"{config}.yaml"
+    text = read_text(path)
+    try:
+        content = yaml.safe_load(text) or {}
+        if not isinstance(content, dict):
+            raise InputError("a config is a mapping of settings, such as `lr: 0.01`")
+        return typed(content)
+    except (yaml.YAMLError, InputError) as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _convert(value: Any, annotation: Any) -> Any:
+    """Text is parsed where a number is due: flags are text, and so is 1e-3 to YAML."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Union, types.UnionType):
+        for choice in arguments:
+            with suppress(ValueError):
+                return _convert(value, choice)
+    elif origin is Literal:
+        value = str(value)
+    elif origin in (tuple, list):
+        items = value.strip("[]()").replace(",", " ").split() if isinstance(value, str) else value
+        if isinstance(items, tuple | list):
+            value = origin(_convert(item, arguments[0]) for item in items)
+    elif annotation is bool and isinstance(value, str):
+        value = {"true": True, "false": False}.get(value.lower(), value)
+    elif annotation in (int, float) and isinstance(value, str):
+        value = annotation(value)
+    elif annotation is str and isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if not matches(value, annotation):
+        raise ValueError(value)
+    return value
