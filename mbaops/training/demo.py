@@ -16,16 +16,22 @@ CLASSES = ("background", "disc", "triangle", "ring")
 _SIDE = 64
 
 
-def run_demo(out: Path | None = None, steps: int = 400) -> tuple[Evaluation, Path]:
-    """Returns the scores on unseen pictures, and the new folder that holds everything."""
+def new_demo_folder(out: Path | None) -> Path:
+    """`out`, which must be unused; by default the first free one of mbaops-demo, -2, -3, ..."""
     names = (Path("mbaops-demo" + (f"-{number}" if number > 1 else "")) for number in count(1))
     out = out or next(path for path in names if not path.exists())
+    RunFolder(out).require_unused()
+    return out
+
+
+def run_demo(out: Path, steps: int = 400) -> Evaluation:
+    """Writes everything to the new folder `out`, and returns the scores on held-out pictures."""
     RunFolder(out).require_unused()
     data, run = out / "data", out / "run"
     write_shapes(data, {"train": 400, "val": 24})
     train(model="espnet_dbaspp", data=data, out=run, steps=steps, lr=0.01, val_every=100)
     predict(str(run / "model"), [data / "images" / "val"], out, progress=False)
-    return evaluate(run / "model", data, out=out / "scores"), out
+    return evaluate(run / "model", data, out=out / "scores")
 
 
 def write_shapes(folder: Path, sizes: dict[str, int], side: int = _SIDE, seed: int = 0) -> None:

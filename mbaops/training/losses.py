@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mbaops.data.layouts.layout import IGNORED
-from mbaops.ops.upsample_cross_entropy import upsample_cross_entropy
+from mbaops.ops.upsample import upsample_cross_entropy
 
 _FOCAL_GAMMA = 2
 # OHEM keeps the pixels whose true class has less than this probability, and at least this share.

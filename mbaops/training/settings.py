@@ -3,7 +3,7 @@
 import difflib
 import os
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -74,6 +74,20 @@ def typed(settings: Mapping[str, Any]) -> dict[str, Any]:
             expected = describe(annotations[name])
             raise InputError(f"{key} must be {expected}, got {value!r:.80}") from error
     return converted
+
+
+def parse_options(assignments: Iterable[str]) -> dict[str, Any]:
+    """A model's options from NAME=VALUE texts, whose values are YAML: rates=[2,4,8]."""
+    options = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not equals:
+            raise InputError(f"a model's option is given as NAME=VALUE, got {assignment!r}")
+        try:
+            options[name.replace("-", "_")] = yaml.safe_load(value)
+        except yaml.YAMLError as error:
+            raise InputError(f"cannot read the value of the option {assignment!r}") from error
+    return options
 
 
 def _read(config: str | os.PathLike[str]) -> dict[str, Any]:

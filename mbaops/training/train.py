@@ -56,17 +56,22 @@ class TrainingResult:
 
 
 def train(
-    config: str | os.PathLike[str] | None = None, *, verbose: bool = True, **overrides: Any
+    config: str | os.PathLike[str] | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    verbose: bool = True,
+    **overrides: Any,
 ) -> TrainingResult:
     """Trains a model into the new folder `out`.
 
-    The keywords are `out` and the fields of `TrainConfig`. They take precedence over `config`,
+    The keywords are the fields of `TrainConfig`. They take precedence over `config`,
     a YAML file or the name of a recipe, which takes precedence over the model's defaults.
     """
     settings = given_settings(config, overrides)
-    if "out" not in settings:
+    configured_out = settings.pop("out", None)
+    if not (out := out or configured_out):
         raise InputError("training needs --out, a new folder for the run")
-    run = RunFolder(Path(settings.pop("out")).expanduser())
+    run = RunFolder(Path(out).expanduser())
     source = load(settings["init_from"]) if settings.get("init_from") else None
     if source is not None:
         architecture = config_of(source).architecture

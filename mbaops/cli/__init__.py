@@ -1,0 +1,34 @@
+"""The `mbaops` command. Heavy libraries are imported only once a command runs."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+from mbaops.cli.parser import build_parser
+from mbaops.errors import InputError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit code."""
+    parser = build_parser()
+    arguments = parser.parse_args(argv)
+    if "command" not in arguments:
+        parser.print_help()
+        return 2
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        # Images have a pixel limit of our own.
+        warnings.filterwarnings("ignore", message=".*decompression bomb")
+        try:
+            return arguments.command(arguments) or 0
+        except BrokenPipeError:
+            return 141
+        except (InputError, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            return 130
+
+
+def _show_warning(message: Warning | str, *_origin: object, **_output: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)

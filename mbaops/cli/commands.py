@@ -1,0 +1,177 @@
+"""Each command calls one Python function and prints the outcome. Docstrings are the help."""
+
+import json
+import sys
+from argparse import Namespace
+from dataclasses import fields
+from typing import Any
+
+from mbaops.cli.allocator import keep_freed_memory
+from mbaops.data.options import Augmentation, DataOptions
+from mbaops.errors import InputError
+from mbaops.extras import require
+from mbaops.training.config import TrainConfig
+
+_READING = ("numpy", "PIL", "cv2", "yaml", "rich", "safetensors")
+_TRAINING = (*_READING, "lightning", "matplotlib", "tensorboard")
+
+
+def info(arguments: Namespace) -> None:
+    """Show the versions, the instruction set and the state of each back end."""
+    from mbaops.native import describe
+
+    facts = describe()
+    width = max(map(len, facts))
+    for name, value in facts.items():
+        print(f"{name:<{width}}  {value}")
+
+
+def demo(arguments: Namespace) -> None:
+    """Time the ops, then train and score a small model on generated data."""
+    require("train", *_TRAINING)
+    from mbaops import benchmarks
+    from mbaops.cli.tables import print_evaluation
+    from mbaops.training.demo import new_demo_folder, run_demo
+
+    out = new_demo_folder(arguments.out)
+    benchmarks.run(["demo"], quick=True)
+    print("\nTraining the improved ESPNet to tell shapes apart", flush=True)
+    keep_freed_memory()
+    print_evaluation(run_demo(out))
+    print(f"\nThe overlays are in {out / 'overlays'}, and the model is {out / 'run' / 'model'}")
+
+
+def bench(arguments: Namespace) -> None:
+    """Time ops and models against their fastest peers."""
+    from mbaops import benchmarks
+
+    benchmarks.run(arguments.names, quick=arguments.quick, json_path=arguments.json)
+
+
+def check(arguments: Namespace) -> int:
+    """List a data set's problems and classes, and draw augmented samples."""
+    require("train", *_READING)
+    from mbaops.cli.tables import print_dataset
+    from mbaops.evaluation.data_check import check
+
+    dataset, sheet = check(
+        arguments.data,
+        DataOptions(**_settings(arguments, DataOptions)),
+        Augmentation(**_settings(arguments, Augmentation)),
+        sheet=arguments.out,
+        overwrite=arguments.overwrite,
+        progress=True,
+    )
+    print_dataset(dataset)
+    if sheet:
+        print(f"No problems found. Augmented samples are drawn in {sheet}")
+    return 1 if dataset.problems else 0
+
+
+def train(arguments: Namespace) -> None:
+    """Train a model, or resume a run."""
+    require("train", *_TRAINING)
+    settings = _settings(arguments, TrainConfig)
+    if arguments.resume and (arguments.config or arguments.out not in (None, arguments.resume)):
+        raise InputError("--resume continues a run in its own folder, without --out or --config")
+    from mbaops.training.train import resume, train
+
+    keep_freed_memory()
+    if arguments.resume:
+        result = resume(arguments.resume, **settings)
+    else:
+        result = train(arguments.config, out=arguments.out, **settings)
+    if result.is_main:
+        print(
+            f"Trained for {result.steps} steps. The best model, of step {result.best_step}, "
+            f"scores {result.best_score:.4f} and is in {result.folder / 'model'}"
+        )
+
+
+def evaluate(arguments: Namespace) -> None:
+    """Score a model on a data set."""
+    require("train", *_READING, *(["matplotlib"] if arguments.out else []))
+    from mbaops.cli.tables import print_evaluation
+    from mbaops.evaluation.evaluate import evaluate
+
+    keep_freed_memory()
+    evaluation = evaluate(
+        arguments.model,
+        arguments.data,
+        arguments.split,
+        options=DataOptions(**_settings(arguments, DataOptions)),
+        flip=arguments.mirror,
+        scales=arguments.scales,
+        tile=arguments.tile,
+        device=arguments.device,
+        out=arguments.out,
+        overwrite=arguments.overwrite,
+        progress=True,
+    )
+    if not evaluation.is_main:
+        return
+    for note in evaluation.notes:
+        print(f"note: {note}", file=sys.stderr)
+    if arguments.json:
+        print(json.dumps(evaluation.to_json()))
+    else:
+        print_evaluation(evaluation)
+
+
+def predict(arguments: Namespace) -> int:
+    """Write masks and overlays for images and videos."""
+    require("train", *_READING)
+    from mbaops.inference.files import predict
+
+    keep_freed_memory()
+    report = predict(
+        arguments.model,
+        arguments.inputs,
+        arguments.out,
+        device=arguments.device,
+        tile=arguments.tile,
+        overlays=arguments.overlays,
+        overwrite=arguments.overwrite,
+    )
+    for failure in report.failures:
+        print(f"error: {failure}", file=sys.stderr)
+    print(report)
+    return 1 if report.failures else 0
+
+
+def export(arguments: Namespace) -> None:
+    """Write a model as ONNX, checked in ONNX Runtime."""
+    require("export", *_READING, "onnx", "onnxruntime", "onnxscript")
+    from mbaops.export import export_onnx
+
+    size = tuple(arguments.size) if arguments.size else None
+    print(export_onnx(arguments.model, arguments.out, size=size, overwrite=arguments.overwrite))
+
+
+def import_checkpoint(arguments: Namespace) -> None:
+    """Turn another project's checkpoint into a model folder."""
+    require("train", *_READING)
+    from mbaops.data.class_files import read_class_file
+    from mbaops.models.importers import import_deeplabv3plus, import_espnet
+
+    names = arguments.class_names
+    if arguments.class_file:
+        names = [entry.name for entry in read_class_file(arguments.class_file)]
+    shared = {"preset": arguments.preset, "class_names": names, "overwrite": arguments.overwrite}
+    files = arguments.file, arguments.out
+    if arguments.format == "espnet":
+        config = import_espnet(*files, mean=arguments.mean, std=arguments.std, **shared)
+    else:
+        config = import_deeplabv3plus(*files, output_stride=arguments.output_stride, **shared)
+    print(f"Wrote {config.architecture} with {config.num_classes} classes to {arguments.out}")
+
+
+def _settings(arguments: Namespace, settings: Any) -> dict[str, Any]:
+    """The flags that were given for the fields of a dataclass, with their types."""
+    from mbaops.training.settings import parse_options, typed
+
+    names = {item.name for item in fields(settings)}
+    given = {name: value for name, value in vars(arguments).items() if name in names}
+    if "options" in given:
+        given["options"] = parse_options(given["options"])
+    return typed(given)
