@@ -45,7 +45,14 @@ def bench(arguments: Namespace) -> None:
     """Time ops and models against their fastest peers."""
     from mbaops import benchmarks
 
-    benchmarks.run(arguments.names, quick=arguments.quick, json_path=arguments.json)
+    benchmarks.run(
+        arguments.names,
+        quick=arguments.quick,
+        json_path=arguments.json,
+        device=arguments.device,
+        dtype=arguments.dtype,
+        modes=arguments.modes,
+    )
 
 
 def check(arguments: Namespace) -> int:

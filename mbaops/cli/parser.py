@@ -57,6 +57,9 @@ def _bench_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="cases or groups of cases (default: all)")
     add("--quick", action="store_true", help="compare with eager PyTorch only")
+    add("--device", choices=("cpu", "cuda"), help="default: the GPU if there is one")
+    add("--dtype", default="float32", choices=("float32", "bfloat16", "float16"))
+    add("--modes", nargs="+", default=["forward", "train"], choices=("forward", "train"))
     add("--json", type=Path, metavar="FILE", help="also write the results here")
 
 
@@ -70,7 +73,9 @@ def _check_flags(parser: argparse.ArgumentParser) -> None:
 
 def _train_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --model NAME --data DIR --out RUN [...]\n       %(prog)s --resume RUN"
-    parser.epilog = "The defaults shown are general ones; each model changes a few (docs/training.md)."
+    parser.epilog = (
+        "The defaults shown are general ones; each model changes a few (docs/training.md)."
+    )
     add = parser.add_argument
     add("--out", metavar="RUN", help="new folder; RUN/model is the best model, RUN/last the newest")
     add("--resume", metavar="RUN", help="continue this run from its checkpoint")

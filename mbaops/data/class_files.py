@@ -153,7 +153,9 @@ def _parse_table(rows: list[list[str]]) -> list[ClassEntry]:
     names = [column for column in candidates if column in texts] or texts or candidates
     ids = [column for column in ids if column not in names[:1]]
     if not names or len(ids) > 1:
-        raise InputError("cannot tell its columns apart; head them id, name and, for colours, r,g,b")
+        raise InputError(
+            "cannot tell its columns apart; head them id, name and, for colours, r,g,b"
+        )
     return [
         _entry(
             row[names[0]],

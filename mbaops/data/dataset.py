@@ -157,7 +157,9 @@ def open_for_scoring(
         options = replace(options, exif=record.get("exif", "auto"))
     if options.ignore is None:
         is_unusual = not (record or layout.classes) and model.ignore_index != USUAL_IGNORE
-        options = replace(options, ignore=model.ignore_index if is_unusual else record.get("ignore"))
+        options = replace(
+            options, ignore=model.ignore_index if is_unusual else record.get("ignore")
+        )
     if not layout.classes:
         options = replace(options, classes=options.classes or model.num_classes)
     survey = take_survey(splits, layout.task, options.exif, progress)

@@ -108,7 +108,10 @@ class Deduction:
         if entries[0].name == "__ignore__" and entries[0].value is None:
             entries = entries[1:]
         if len(entries) == 1:
-            entries = [ClassEntry("background", 0), replace(entries[0], value=entries[0].value or 1)]
+            entries = [
+                ClassEntry("background", 0),
+                replace(entries[0], value=entries[0].value or 1),
+            ]
         if any(entry.value not in (None, index) for index, entry in enumerate(entries)):
             return entries
         levels = self._levels(seen, len(entries))

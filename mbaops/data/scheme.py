@@ -7,7 +7,6 @@ import cv2
 import numpy as np
 
 from mbaops.data import codes
-from mbaops.data.layouts.layout import IGNORED
 from mbaops.errors import InputError
 from mbaops.models.config import Color
 

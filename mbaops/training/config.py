@@ -1,6 +1,6 @@
 """Every setting of a training run. Importing this loads no heavy library."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from mbaops.data.options import Augmentation, DataOptions, check_range, option
@@ -15,7 +15,7 @@ class TrainConfig(DataOptions, Augmentation):
 
     model: str = option("", "architecture, such as espnet_dbaspp or deeplabv3plus_mba")
     data: str = option("", "data set: a folder, an Ultralytics YAML or the CIFAR-100 archive")
-    options: dict[str, Any] = option({}, "options of the model, as NAME=VALUE")
+    options: dict[str, Any] = field(default_factory=dict, metadata={"help": "options of the model"})
     backbone: str | None = option(None, "timm backbone, for the models that have one")
     pretrained: bool | str = option(True, "the backbone's weights: true, false or a local file")
     init_from: str | None = option(None, "model folder or Hub id to fine-tune, on any classes")
@@ -36,7 +36,7 @@ class TrainConfig(DataOptions, Augmentation):
     decay_epochs: int = option(40, "epochs between the drops of the step schedule")
     decay_factor: float = option(0.1, "factor of each such drop")
     loss: str = option("cross_entropy", f"{', '.join(LOSSES)}, or a sum such as focal+dice")
-    class_weights: Literal["auto", "log", "none"] | list[float] = option(
+    class_weights: Literal["auto", "log", "none"] | tuple[float, ...] = option(
         "auto", "log for 1/ln(1.1 + frequency), none, or a list; auto is log for segmentation"
     )
     cap_reset: Literal["never", "every_epoch", "powers_of_two"] = option(
@@ -67,7 +67,7 @@ class TrainConfig(DataOptions, Augmentation):
         check_range("seed", self.seed, 0, 2**32 - 1)
         check_range("log_every", self.log_every, 1)
         check_range("horizon", self.horizon, 1 if self.epochs else self.steps)
-        for weight in self.class_weights if isinstance(self.class_weights, list) else []:
+        for weight in self.class_weights if isinstance(self.class_weights, tuple) else []:
             check_range("a class weight", weight, 0, 1e30)
         for name in self.loss_terms:
             if name not in LOSSES:

@@ -57,6 +57,8 @@ def _scene(side: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarr
         angles = random.uniform(0, 2 * np.pi) + np.arange(corners) * 2 * np.pi / corners
         outline = radius * np.column_stack([np.cos(angles), np.sin(angles)])
         sizes = {"disc": [1], "triangle": [1.3], "ring": [1, 0.5]}[CLASSES[label]]
-        cv2.fillPoly(shape, [np.rint(centre + size * outline).astype(np.int32) for size in sizes], 1)
+        cv2.fillPoly(
+            shape, [np.rint(centre + size * outline).astype(np.int32) for size in sizes], 1
+        )
         image[shape == 1], mask[shape == 1] = random.uniform(110, 255, 3), label
     return (image + random.normal(0, 10, image.shape)).clip(0, 255).astype(np.uint8), mask

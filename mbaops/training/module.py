@@ -66,7 +66,9 @@ class TrainingModule(LightningModule):
         self.learning_rate = learning_rate(self.config, step, self.steps_per_epoch)
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = self.learning_rate * group["scale"]
-        (seed,) = np.random.SeedSequence([self.config.seed, step, self.global_rank]).generate_state(1)
+        (seed,) = np.random.SeedSequence([self.config.seed, step, self.global_rank]).generate_state(
+            1
+        )
         torch.default_generator.manual_seed(int(seed))
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(int(seed))

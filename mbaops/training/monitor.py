@@ -126,7 +126,9 @@ class Monitor(Callback):
         if self.verbose and (validated or (self.bar.disable and now >= self.next_line)):
             name = "mIoU" if self.metric == "miou" else "accuracy"
             score = f"  val {name} {row[self.metric]:.4f}" if validated else ""
-            self.bar.console.print(f"step {step}/{self.config.steps}  loss {row['loss']:.4f}{score}")
+            self.bar.console.print(
+                f"step {step}/{self.config.steps}  loss {row['loss']:.4f}{score}"
+            )
             self.next_line = now + _SECONDS_BETWEEN_LINES
         if step == self.config.steps or now >= self.next_plot:
             logs.draw()

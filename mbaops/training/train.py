@@ -185,7 +185,7 @@ def _module(
 
 def _class_weights(config: TrainConfig, dataset: Dataset) -> Tensor | None:
     weights, classes = config.class_weights, len(dataset.scheme.names)
-    if isinstance(weights, list):
+    if isinstance(weights, tuple):
         if len(weights) != classes:
             raise InputError(f"{len(weights)} class weights for {classes} classes")
         return torch.tensor(weights, dtype=torch.float32)

@@ -1,0 +1,121 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+import mbaops
+from mbaops import extras
+from mbaops.cli import commands, main
+from mbaops.training.demo import run_demo, write_shapes
+from mbaops.training.run_folder import RunFolder
+
+TINY = ["--model", "espnet", "--options", "p=1", "q=1", "--batch", "2", "--accelerator", "cpu"]
+
+
+@pytest.fixture
+def call(capsys, monkeypatch):
+    """Runs a command in this process, and returns its exit code, output and error output."""
+    monkeypatch.setattr(commands, "keep_freed_memory", lambda: None)
+
+    def run(*arguments):
+        capsys.readouterr()
+        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def data(tmp_path):
+    write_shapes(tmp_path / "data", {"train": 4, "val": 3}, side=32)
+    (tmp_path / "data" / "classes.txt").write_text("=1+1\n[red]<b>\n:smile:\n\x1b[2J")
+    return tmp_path / "data"
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, mbaops.cli; mbaops.cli.build_parser().format_help(); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"torch", "numpy", "rich", "yaml", "cv2"} & set(modules)
+
+
+def test_a_missing_extra_is_named_and_info_needs_none(call, monkeypatch):
+    monkeypatch.setattr(extras, "find_spec", lambda module: None)
+    code, _, error = call("check", ".")
+    assert code == 1 and 'pip install ".[train]"' in error
+    code, output, _ = call("info")
+    assert code == 0 and torch.__version__ in output
+
+
+def test_check_prints_names_as_text_and_lists_problems(call, data, tmp_path):
+    code, output, _ = call("check", data, "--out", tmp_path / "sheet.jpg")
+    assert code == 0 and (tmp_path / "sheet.jpg").exists()
+    assert all(name in output for name in ("=1+1", "[red]<b>", ":smile:", r"\x1b[2J"))
+    (data / "masks" / "val" / "001.png").unlink()
+    (data / "images" / "train" / "002.png").write_text("not a picture")
+    code, output, _ = call("check", data)
+    assert code == 1 and output.count("problem: ") == 2
+
+
+def test_from_training_to_prediction(call, data, tmp_path):
+    model = tmp_path / "run" / "model"
+    assert call("train", *TINY, "--data", data, "--steps", 2, "--out", model.parent)[0] == 0
+    scores = json.loads(call("eval", model, "--data", data, "--json")[1])
+    assert (scores["images"], len(scores["per_class_iou"])) == (3, 4)
+    assert all(0 <= scores[name] <= 1 for name in ("miou", "mpa", "fwiou", "pixel_accuracy"))
+    assert "[red]<b>" in call("eval", model, "--data", data, "--scales", 0.5, 1)[1]
+    code, _, error = call("predict", model, data / "images" / "val", "no.png", "--out", tmp_path)
+    assert code == 1 and "no.png" in error
+    assert (tmp_path / "masks" / "002.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("train --model espnet --data nowhere --out {out}", "nowhere does not exist"),
+        ("train --model espnt --data {data} --out {out}", "did you mean 'espnet'"),
+        ("train --model espnet --data {data} --out {out} --options r=1", "no option 'r'"),
+        ("train --model espnet --data {data} --out {out} --batch 3 --devices 2", "shared equally"),
+        ("train --model espnet --data {data}", "needs --out"),
+        ("train --resume {data}", "is not a run"),
+        ("eval {data} --data {data}", "not a model folder"),
+    ],
+)
+def test_bad_input_gets_one_line(call, data, tmp_path, arguments, complaint):
+    words = [word.format(data=data, out=tmp_path / "run") for word in arguments.split()]
+    code, output, error = call(*words)
+    assert (code, output, error.count("\n")) == (1, "", 1)
+    assert complaint in error
+
+
+def test_the_authors_espnet_scores_as_published(call, shared_data, tmp_path):
+    weights = shared_data / "espnet" / "espnet_p_2_q_8_camvid.pth"
+    assert call("import", "espnet", weights, "--preset", "camvid", "--out", tmp_path / "m")[0] == 0
+    scores = json.loads(call("eval", tmp_path / "m", "--data", shared_data / "camvid", "--json")[1])
+    assert scores["miou"] == pytest.approx(0.6985, abs=5e-4)
+    assert scores["pixel_accuracy"] == pytest.approx(0.9257, abs=5e-4)
+
+
+def test_the_demo_writes_overlays(tmp_path):
+    evaluation = run_demo(tmp_path / "demo", steps=2)
+    assert len(list((tmp_path / "demo" / "overlays").iterdir())) == evaluation.result.images
+
+
+@pytest.mark.skipif(os.name != "posix", reason="kills a process group")
+def test_two_processes_survive_kill_9(data, tmp_path):
+    command = [sys.executable, "-m", "mbaops", "train"]
+    flags = [*TINY, "--data", data, "--devices", "2", "--steps", "40", "--checkpoint-seconds", "0"]
+    whole, killed = tmp_path / "whole", RunFolder(tmp_path / "killed")
+    subprocess.run([*command, *flags, "--checkpoint-seconds", "99", "--out", whole], check=True)
+    with subprocess.Popen([*command, *flags, "--out", killed.path], start_new_session=True) as job:
+        while job.poll() is None and not (killed.last / "config.json").exists():
+            time.sleep(0.05)
+        time.sleep(0.2)
+        os.killpg(job.pid, signal.SIGKILL)
+    assert killed.read_checkpoint()["progress"]["step"] < 40
+    subprocess.run([*command, "--resume", killed.path, "--checkpoint-seconds", "99"], check=True)
+    ours, theirs = (mbaops.load(run / "last").state_dict() for run in (whole, killed.path))
+    assert all(torch.equal(ours[key], theirs[key]) for key in ours)

@@ -1,0 +1,59 @@
+import pytest
+
+from mbaops.data.class_files import read_class_file
+from mbaops.errors import InputError
+
+NAMES = ["sky", "road sign", "forêt"]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text"),
+    [
+        ("txt", "sky\nroad sign\nforêt"),
+        ("txt", "\ufeffsky\r\n\r\nroad sign  \r\nforêt\r\n\r\n"),
+        ("txt", "0 sky\n2 forêt\n1 road sign\n"),
+        ("txt", "0: sky\n1: road sign\n2: forêt\n"),
+        ("txt", "Idx\tRatio\tTrain\tName\n0\t0.5\t9\tsky\n1\t0.3\t8\troad sign\n2\t0.2\t7\tforêt"),
+        ("csv", "Pixel Value, Class\n0, sky\n1, road sign\n2, forêt"),
+        ("csv", '\ufeffsep=;\r\nMy set;;\r\n;;\r\n"ID";"Name";\r\n0;sky;\r\n1,0;road sign;\r\n2;forêt;'),
+        ("csv", "name,id\nforêt,2.0\nsky,0.0\nroad sign,1.0\n"),
+        ("csv", "class,\nsky,\nroad sign,\nforêt,\n"),
+        ("json", '{"sky": 0, "road sign": 1, "forêt": 2}'),
+        ("yaml", "names: [sky, road sign, forêt]"),
+    ],
+)
+def test_names_in_any_form(put, suffix, text):
+    entries = read_class_file(put(f"classes.{suffix}", text))
+    assert [entry.name for entry in entries] == NAMES
+    assert [entry.value for entry in entries] in ([None] * 3, [0, 1, 2])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# label:color_rgb:parts:actions\nsky:0,0,255::\nroad:128,64,128::\n",
+        "0 0 255\tsky\n128 64 128\t\troad\n",
+        "name, r, g, b\nsky, 0, 0, 255\nroad, 128, 64, 128\n",
+        "id;name;colour\n0;sky;#0000FF\n1;road;#804080\n",
+        'sky,"0,0,255"\nroad,"128,64,128"\n',
+    ],
+)
+def test_colours_in_any_form(put, text):
+    entries = read_class_file(put("classes.txt", text))
+    assert [(e.name, e.color) for e in entries] == [("sky", (0, 0, 255)), ("road", (128, 64, 128))]
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        ("", "no classes"),
+        ("0,a\n0,b\n", "share the id 0"),
+        ("0,a\nx,b\n", "whole number"),
+        ("a,300,0,0\n", "up to 255"),
+        ("a,1,2\nb,3,4\n", "columns"),
+        ("forêt".encode("cp1252"), "UTF-8"),
+    ],
+)
+def test_faults_name_the_file(put, content, complaint):
+    with pytest.raises(InputError, match=rf"classes\.csv: .*{complaint}"):
+        read_class_file(put("classes.csv", content))

@@ -1,0 +1,156 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from mbaops.data.layouts.layout import IGNORED
+from mbaops.errors import InputError
+
+BLACK, RED, GREEN = (0, 0, 0), (200, 0, 0), (0, 180, 40)
+
+
+@pytest.fixture
+def put_masks(put):
+    def write(*masks, suffix="png", **options):
+        for index, mask in enumerate(masks):
+            put(f"images/{index}.png")
+            put(f"masks/{index}.{suffix}", mask, **options)
+
+    return write
+
+
+@pytest.mark.parametrize("class_file", [None, "ground\ncrack\n", "crack\n"])
+@pytest.mark.parametrize("white", [255, (255, 255, 255)])
+def test_0_and_255_are_two_classes(put, put_masks, stripes, opened, labels_of, white, class_file):
+    put_masks(stripes(np.multiply(white, 0), white))
+    if class_file:
+        put("classes.txt", class_file)
+    dataset = opened()
+    assert len(dataset.scheme.names) == 2
+    assert labels_of(dataset) == [0, 1] * 4
+
+
+def test_palette_masks_give_ids(put_masks, stripes, opened, labels_of):
+    put_masks(stripes(0, 1, 15, 255), palette=list(range(255, -1, -1)) * 3)
+    assert labels_of(opened()) == [0, 1, 15, IGNORED] * 2
+
+
+def test_equal_channels_are_ids(put_masks, stripes, opened, labels_of):
+    put_masks(stripes((0, 0, 0), (2, 2, 2), (1, 1, 1), (255, 255, 255)))
+    assert labels_of(opened()) == [0, 2, 1, IGNORED] * 2
+
+
+def test_sixteen_bit_ids(put_masks, stripes, opened, labels_of):
+    put_masks(stripes(255, 299))
+    assert labels_of(opened(classes=300)) == [255, 299] * 4
+
+
+@pytest.mark.parametrize("alpha", [(), (255,)])
+def test_colours_are_mapped(put, put_masks, stripes, opened, labels_of, alpha):
+    put_masks(stripes(BLACK + alpha, RED + alpha), stripes(GREEN + alpha), stripes(BLACK + alpha))
+    assert labels_of(opened(), "0.png") == [0, 2] * 4
+    put("classes.csv", "name,r,g,b\nrose,200,0,0\nleaf,0,180,40\nsoil,0,0,0\n")
+    dataset = opened()
+    assert labels_of(dataset, "0.png") == [2, 0] * 4
+    assert labels_of(dataset, "2.png") == [2] * 8
+    assert dataset.scheme.palette == (RED, GREEN, BLACK)
+
+
+@pytest.mark.parametrize("has_class_file", [False, True])
+def test_a_stray_colour_is_named_with_its_file(put, put_masks, stripes, opened, has_class_file):
+    smudged = stripes(BLACK, RED)
+    smudged[3, 3] = (1, 1, 1)
+    put_masks(stripes(BLACK, RED), smudged)
+    if has_class_file:
+        put("labelmap.txt", "soil:0,0,0::\nrose:200,0,0::\n")
+    with pytest.raises(InputError, match=r"1\.png: colour \(1, 1, 1\)"):
+        opened()
+
+
+@pytest.mark.parametrize(("value", "classes"), [(7, 3), (200, None)])
+def test_a_label_above_the_class_count(put_masks, stripes, opened, value, classes):
+    put_masks(stripes(0, 1, 2), stripes(0, value))
+    with pytest.raises(InputError, match=rf"1\.png: value {value}"):
+        opened(classes=classes)
+
+
+def test_masks_of_1_mixed_with_masks_of_255_are_ambiguous(put_masks, stripes, opened):
+    put_masks(stripes(0, 1), stripes(0, 255))
+    with pytest.raises(InputError, match="--ignore 255"):
+        opened()
+
+
+def test_an_ignored_id_keeps_its_place_but_is_not_scored(put_masks, stripes, opened, labels_of):
+    put_masks(stripes(0, 1, 2, 2))
+    dataset = opened(ignore=0)
+    assert labels_of(dataset) == [IGNORED, 1, 2, 2] * 2
+    assert dataset.scheme.scored.tolist() == [False, True, True]
+
+
+def test_jpeg_masks_must_be_black_and_white(put_masks, stripes, opened, labels_of):
+    put_masks(stripes(0, 255), suffix="jpg")
+    assert labels_of(opened()) == [0, 1] * 4
+    put_masks(stripes(0, 3), suffix="jpg")
+    with pytest.raises(InputError, match="export masks as PNG"):
+        opened()
+
+
+def test_all_problems_are_named_at_once(put, put_masks, stripes, opened):
+    put_masks(*[stripes(0, 1)] * 3, np.zeros((4, 8)))
+    photo = put("images/1.png", np.random.default_rng(0).integers(0, 256, (8, 8, 3)))
+    photo.write_bytes(photo.read_bytes()[:120])
+    put("images/lonely.png")
+    put("images/2.jpg")
+    with pytest.raises(InputError) as raised:
+        opened()
+    for complaint in ("1.png: cannot be read", "lonely.png: has no mask", "3.png: the mask is 8x4"):
+        assert complaint in str(raised.value)
+    assert "2.jpg: shares its name" in str(raised.value)
+
+
+class TestExifRotation:
+    @pytest.fixture
+    def rotated(self, put):
+        """Writes a photo that is bright where its class is 1, and returns that mask as stored."""
+
+        def write(orientation):
+            mask = np.zeros((16, 32), np.uint8)
+            mask[:8, :8] = 1
+            exif = Image.Exif()
+            exif[274] = orientation
+            put("images/a.jpg", mask * 255, exif=exif)
+            return mask
+
+        return write
+
+    @staticmethod
+    def is_aligned(dataset):
+        image, labels = dataset.load(dataset.splits["train"][0])
+        return np.array_equal(image[..., 0] > 128, labels == 1)
+
+    @pytest.mark.parametrize("turns", [0, -1])
+    def test_the_size_tells_how_the_mask_was_drawn(self, put, rotated, opened, turns):
+        put("masks/a.png", np.rot90(rotated(6), turns))
+        assert self.is_aligned(opened())
+
+    @pytest.mark.parametrize(("turns", "policy"), [(0, "stored"), (2, "upright")])
+    def test_a_half_turn_needs_the_option(self, put, rotated, opened, turns, policy):
+        put("masks/a.png", np.rot90(rotated(3), turns))
+        with pytest.raises(InputError, match=r"a\.jpg: has an EXIF rotation"):
+            opened()
+        assert self.is_aligned(opened(exif=policy))
+
+
+def test_a_mask_per_class_may_overlap(put, stripes, opened, labels_of):
+    for name in "ab":
+        put(f"images/{name}.png")
+        put(f"masks/cat/{name}.png", stripes(255, 255, 0, 0))
+    put("masks/dog/a.png", stripes(1, 0))
+    dataset = opened()
+    assert (dataset.task, dataset.scheme.names) == ("multilabel", ("cat", "dog"))
+    assert labels_of(dataset, "a.png")[:4] == [[1, 1], [1, 0], [0, 1], [0, 0]]
+    assert labels_of(dataset, "b.png")[:4] == [[1, 0], [1, 0], [0, 0], [0, 0]]
+
+
+def test_ordinary_masks_can_be_read_as_multilabel(put_masks, stripes, opened, labels_of):
+    put_masks(stripes(0, 1, 255))
+    assert labels_of(opened(multilabel=True))[:3] == [[1, 0], [0, 1], [IGNORED, IGNORED]]

@@ -1,0 +1,227 @@
+import csv
+import errno
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import mbaops
+from mbaops.data.dataset import Dataset, open_for_training
+from mbaops.errors import InputError
+from mbaops.evaluation.evaluate import evaluate
+from mbaops.training.batches import Batches
+from mbaops.training.config import TrainConfig
+from mbaops.training.demo import write_shapes
+from mbaops.training.logs import Logs
+from mbaops.training.module import TrainingModule
+from mbaops.training.run_folder import RunFolder
+from mbaops.training.train import resume, train
+
+TINY = {"model": "espnet_dbaspp", "options": {"p": 1, "q": 1}, "batch": 2, "steps": 2}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shapes")
+    write_shapes(folder, {"train": 5, "val": 2}, side=32)
+    return folder
+
+
+@pytest.fixture
+def run(data, tmp_path, monkeypatch):
+    """Trains a tiny model, without the plots, which would take most of the time."""
+
+    def start(name="run", plots=False, **settings):
+        if not plots:
+            monkeypatch.setattr(Logs, "draw", lambda self: None)
+        settings = TINY | {"data": data, "accelerator": "cpu"} | settings
+        return train(out=tmp_path / name, verbose=False, **settings).folder
+
+    return start
+
+
+def same_weights(first, second):
+    ours, theirs = (mbaops.load(folder).state_dict() for folder in (first, second))
+    return all(torch.equal(ours[key], theirs[key]) for key in ours)
+
+
+def logged(folder):
+    with (folder / "metrics.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def break_at(patch, step, error):
+    original = TrainingModule.training_step
+
+    def training_step(self, *arguments):
+        if self.progress.step == step:
+            raise error
+        return original(self, *arguments)
+
+    patch.setattr(TrainingModule, "training_step", training_step)
+
+
+def test_a_run_learns_and_leaves_its_records(run, data):
+    folder = run(steps=40, batch=4, lr=0.02, val_every=20, plots=True)
+    rows = logged(folder)
+    assert float(rows[-1]["loss"]) < 0.7 * float(rows[0]["loss"])
+    best = max(float(row["miou"]) for row in rows if row["miou"])
+    assert evaluate(folder / "model", data).result.scores.miou == best
+    for name in ("curves.png", "samples.jpg", "overlays/step-0000040.jpg"):
+        Image.open(folder / name).load()
+    assert any((folder / "tensorboard").iterdir())
+
+
+def test_a_saved_config_repeats_the_run(run, tmp_path):
+    first = run(loss="focal+dice", optimizer="sgd")
+    again = train(first / "config.yaml", out=tmp_path / "again", verbose=False).folder
+    assert same_weights(first / "last", again / "last")
+
+
+@pytest.mark.parametrize("steps_done", [0, 3])
+def test_resuming_ends_with_the_same_weights(run, tmp_path, monkeypatch, steps_done):
+    settings = {"steps": 6, "checkpoint_seconds": 0, "log_every": 1}
+    whole = run("whole", **settings)
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="power cut"):
+        break_at(patch, steps_done, RuntimeError("power cut"))
+        run("broken", **settings)
+    built, original = [], Batches.__getitem__
+    monkeypatch.setattr(Batches, "__getitem__", lambda b, s: built.append(s) or original(b, s))
+    broken = resume(tmp_path / "broken", verbose=False).folder
+    assert built == list(range(steps_done, 6))
+    assert same_weights(whole / "last", broken / "last")
+    assert logged(whole) == logged(broken)
+
+
+def test_caps_reset_on_schedule_across_a_resume(run, monkeypatch):
+    options = {"branches": ["carafe_avg"], "backbone": "test_resnet"}
+    settings = {"model": "deeplabv3plus_mba", "options": options, "pretrained": False}
+    settings |= {"horizon": 8, "log_every": 1, "warmup": 0, "lr": 0.01}
+    whole, broken = run("whole", steps=4, **settings), run("broken", steps=2, **settings)
+    monkeypatch.undo()
+    resume(broken, steps=4, verbose=False)
+    assert same_weights(whole / "last", broken / "last")
+    Image.open(broken / "cap_scales.png").load()
+
+    # At a learning rate near zero only a reset can move the scales.
+    checkpoint = RunFolder(whole).read_checkpoint()
+    for group in checkpoint["optimizer"]["param_groups"]:
+        group["scale"] = 0.0
+    RunFolder(whole).write_checkpoint(checkpoint)
+    monkeypatch.setattr(Logs, "draw", lambda self: None)
+    resume(whole, steps=7, verbose=False)
+    scales = [float(row["scale_1"]) for row in logged(whole)]
+    assert scales[3] == scales[5] != 1
+    assert scales[6] == pytest.approx(1, abs=1e-6)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(run, tmp_path, monkeypatch):
+    folder = run(horizon=4)
+
+    def write_a_little(path, content):
+        path.write_text("cut")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"No space.*--resume"):
+        patch.setattr(Path, "write_bytes", write_a_little)
+        resume(folder, steps=4, verbose=False)
+    resume(folder, steps=4, verbose=False)
+    assert same_weights(folder / "last", run("whole", steps=4) / "last")
+
+
+def test_a_diverged_run_stops_and_keeps_its_best_model(run, tmp_path, monkeypatch):
+    original = TrainingModule.training_step
+
+    def training_step(self, *arguments):
+        return original(self, *arguments) * (torch.nan if self.progress.step == 2 else 1)
+
+    monkeypatch.setattr(TrainingModule, "training_step", training_step)
+    with pytest.raises(InputError, match="diverged by step 3.*of step 2"):
+        run(steps=6, val_every=2, checkpoint_seconds=0)
+    for name in ("model", "last"):
+        assert all(p.isfinite().all() for p in mbaops.load(tmp_path / "run" / name).parameters())
+
+
+@pytest.mark.parametrize(("images", "batch"), [(5, 1), (1, 4)])
+def test_any_batch_size_trains(run, tmp_path, images, batch):
+    write_shapes(tmp_path / "few", {"train": images}, side=32)
+    folder = run(data=tmp_path / "few", batch=batch, steps=5, crop=40)
+    assert logged(folder)[-1]["step"] == "5"
+
+
+def test_each_epoch_takes_each_image_once_on_any_number_of_processes(data, monkeypatch):
+    config = TrainConfig(batch=2)
+    dataset = open_for_training(data, config)
+    shares = [Batches(dataset, config, rank, 2)[3][0] for rank in range(2)]
+    assert torch.equal(torch.cat(shares), Batches(dataset, config)[3][0])
+    names, load = [], Dataset.load
+    monkeypatch.setattr(Dataset, "load", lambda d, s: names.append(s.name) or load(d, s))
+    for step in range(2):
+        Batches(dataset, config)[step]
+    assert len(set(names)) == 4
+
+
+def test_a_folder_in_use_is_left_alone(run, tmp_path):
+    folder = run()
+    with pytest.raises(InputError, match="holds an earlier run"):
+        run()
+    with RunFolder(folder).locked(), pytest.raises(InputError, match="still going"):
+        resume(folder, steps=3)
+    with pytest.raises(InputError, match="keeps its lr"):
+        resume(folder, lr=1)
+    with pytest.raises(InputError, match="not an empty folder"):
+        run("run/overlays")
+
+
+def test_bad_data_stops_before_anything_is_written(run, tmp_path):
+    with pytest.raises(InputError, match=r"\.png: value"):
+        run(classes=2)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_drawn_split_is_saved_and_used_by_eval(run, tmp_path):
+    write_shapes(tmp_path / "set", {".": 7}, side=32)
+    folder = run(data=tmp_path / "set", split_seed=3, val_fraction=0.3)
+    held_out = json.loads((folder / "split.json").read_text())["val"]
+    result = evaluate(folder / "model", tmp_path / "set").result
+    assert sorted(sample.name for sample, _ in result.worst) == held_out
+    (tmp_path / "set" / "images" / "000.png").unlink()
+    with pytest.raises(InputError, match="no longer"):
+        resume(folder, steps=3)
+
+
+def test_fine_tuning_onto_other_classes(run, data, tmp_path):
+    source = run("source") / "model"
+    other = shutil.copytree(data, tmp_path / "other")
+    (other / "classes.txt").write_text("\n".join("abcdefg"))
+    tuned = mbaops.load(run(data=other, init_from=source, options={}, lr=1e-9, seed=5) / "model")
+    assert tuned.config.class_names == tuple("abcdefg")
+    torch.testing.assert_close(next(tuned.parameters()), next(mbaops.load(source).parameters()))
+
+
+def test_multilabel_from_training_to_prediction(run, data, tmp_path):
+    shutil.copytree(data / "images" / "train", tmp_path / "set" / "images")
+    for path in (data / "masks" / "train").iterdir():
+        for name, values in {"round": (1, 3), "solid": (1, 2)}.items():
+            (tmp_path / "set" / "masks" / name).mkdir(parents=True, exist_ok=True)
+            mask = Image.fromarray(np.isin(Image.open(path), values))
+            mask.save(tmp_path / "set" / "masks" / name / path.name)
+    model = run(data=tmp_path / "set") / "model"
+    evaluation = evaluate(model, tmp_path / "set", flip=True, out=tmp_path / "report")
+    assert evaluation.result.counts.sum(axis=(1, 2)).tolist() == [32 * 32] * 2
+    assert mbaops.Predictor(model)(data / "images" / "val" / "000.png").shape == (2, 32, 32)
+
+
+def test_classification(run, data, tmp_path):
+    for name, split in [("many", "train"), ("few", "val")]:
+        shutil.copytree(data / "images" / split, tmp_path / "set" / name)
+    settings = {"model": "googlenet", "options": {"aggregator": "none"}, "crop": 8, "steps": 1}
+    model = run(data=tmp_path / "set", **settings) / "model"
+    scores = evaluate(model, tmp_path / "set", "all").to_json()
+    assert (scores["class_names"], scores["support"]) == (["few", "many"], [2, 5])
+    with pytest.raises(InputError, match="classification data"):
+        run("mismatched", data=tmp_path / "set")
