@@ -123,7 +123,7 @@ class Deduction:
         levels = sorted(seen - {self.options.ignore})
         if len(levels) < 2 or count not in (None, len(levels)) or any(map(codes.is_color, levels)):
             return []
-        if any(high - low < _LEVEL_GAP for low, high in pairwise(levels)):
+        if any(high - low < _LEVEL_GAP for low, high in pairwise(sorted({0, *levels}))):
             return []
         self.notes.append(
             f"the grey levels {', '.join(map(str, levels))} are the classes 0 to {len(levels) - 1}"
@@ -153,7 +153,7 @@ class Deduction:
 
     def _from_colors(self, colors: list[int]) -> LabelScheme:
         areas = self.survey.largest_area
-        least = min(_LEAST_AREA, max(areas.values()) / _LEAST_AREA)
+        least = min(_LEAST_AREA, max(areas.values()) / 4)
         by_area = sorted(colors, key=lambda code: (-areas[code], code))
         count = self.options.classes or sum(areas[code] >= least for code in colors)
         kept = sorted(by_area[:count])

@@ -28,7 +28,9 @@ class DataOptions:
     classes: int | None = option(None, "number of classes (default: from the data)")
     ignore: int | None = option(None, "mask value to leave out (default: the set's own, or 255)")
     class_file: str | None = option(None, "file of class names, with ids or colours if needed")
-    exif: Literal["auto", "upright", "stored"] = option("auto", "whether masks match rotated photos upright or as stored")
+    exif: Literal["auto", "upright", "stored"] = option(
+        "auto", "whether masks match rotated photos upright or as stored"
+    )
     val_fraction: float = option(0.15, "share held out for validation where the data has no split")
     split_seed: int = option(0, "seed of that split")
 

@@ -15,7 +15,10 @@ NAMES = ["sky", "road sign", "forêt"]
         ("txt", "0: sky\n1: road sign\n2: forêt\n"),
         ("txt", "Idx\tRatio\tTrain\tName\n0\t0.5\t9\tsky\n1\t0.3\t8\troad sign\n2\t0.2\t7\tforêt"),
         ("csv", "Pixel Value, Class\n0, sky\n1, road sign\n2, forêt"),
-        ("csv", '\ufeffsep=;\r\nMy set;;\r\n;;\r\n"ID";"Name";\r\n0;sky;\r\n1,0;road sign;\r\n2;forêt;'),
+        (
+            "csv",
+            '\ufeffsep=;\r\nMy set;;\r\n;;\r\n"ID";"Name";\r\n0;sky;\r\n1,0;road sign;\r\n2;forêt;',
+        ),
         ("csv", "name,id\nforêt,2.0\nsky,0.0\nroad sign,1.0\n"),
         ("csv", "class,\nsky,\nroad sign,\nforêt,\n"),
         ("json", '{"sky": 0, "road sign": 1, "forêt": 2}'),

@@ -12,7 +12,9 @@ def config_from(source=None, **overrides):
 
 def test_flags_beat_the_file_which_beats_the_defaults(tmp_path):
     path = tmp_path / "run.yaml"
-    path.write_bytes(b"\xef\xbb\xbfmodel: espnet\r\nweight_decay: 1e-3\r\nbatch: 2\r\nepochs: 9\r\n")
+    path.write_bytes(
+        b"\xef\xbb\xbfmodel: espnet\r\nweight_decay: 1e-3\r\nbatch: 2\r\nepochs: 9\r\n"
+    )
     config = config_from(path, batch="4", steps=7, class_weights="1,2.5")
     assert (config.lr, config.weight_decay, config.batch) == (5e-3, 1e-3, 4)
     assert (config.steps, config.epochs, config.class_weights) == (7, None, (1, 2.5))
