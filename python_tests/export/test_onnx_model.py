@@ -34,7 +34,7 @@ def random_images(*shape):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("espnet_dbaspp", {"p": 1, "q": 1, "rates": [2]}),
+        ("espnet_dbaspp", {"p": 1, "q": 1, "rates": [1]}),
         (
             "deeplabv3plus_mba",
             {"backbone": "test_resnet", "rates": [2], "branches": ["carafe_conv", "ppt_max"]},

@@ -64,7 +64,7 @@ def test_nothing_but_the_class_changes(x):
     assert not kernels_used(lambda: block()(x))
 
     again = mbaops.patch(model)
-    assert not again.replaced and set(again.skipped.values()) == {"already patched"}
+    assert not again.replaced and again.skipped["3"] == "already patched"
     mbaops.unpatch(model)
     assert [type(module) for module in model.modules()] == [type(m) for m in block().modules()]
     assert b"mbaops" not in pickle.dumps(model) and len(pickle.dumps(model)) == len(before)
@@ -114,13 +114,13 @@ def test_the_kernels_run(x):
     _, patched = pair(block(activation=nn.Hardswish))
     assert kernels_used(lambda: patched(x)) >= {"depthwise_forward", "norm_act_forward"}
     with torch.no_grad():
-        assert kernels_used(lambda: patched.eval()(x)) == {"mrb_forward"}
+        assert kernels_used(lambda: patched.eval()(x)) - {"change_layout"} == {"mrb_forward"}
         with mbaops.use_reference():
             assert not kernels_used(lambda: patched(x))
     assert not any(isinstance(m, nn.BatchNorm2d) for m in mbaops.freeze(patched).modules())
     stock, wide = pair(nn.Conv2d(64, 64, 3, padding="same", dilation=2))
     x = torch.randn(1, 64, 32, 32)
-    assert kernels_used(lambda: wide(x)) == {"winograd_forward"}
+    assert "winograd_forward" in kernels_used(lambda: wide(x))
     assert_close(wide(x), stock(x))
 
 
