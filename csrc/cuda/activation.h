@@ -27,7 +27,7 @@ __device__ __forceinline__ Pack<A, N> activate(Pack<A, N> x, Activation activati
   } else {
     const A top = activation == Activation::relu6 ? 6 : INFINITY;
 #pragma unroll
-    for (int i = 0; i < N; ++i) x[i] = x[i] < 0 ? 0 : x[i] > top ? top : x[i];
+    for (int i = 0; i < N; ++i) x[i] = x[i] == x[i] ? fmin(fmax(x[i], A(0)), top) : x[i];
   }
   return x;
 }

@@ -203,26 +203,25 @@ int64_t plan_shared_tile(const Carafe& p, const void* tensor, int rows, int cols
   tile.rows = rows;
   tile.cols = Divisor(cols);
   tile.row_pitch = row_pitch;
-  // Each of the lanes that take different packs starts in banks of its own.
-  const int bank_step = std::max(1, per_wavefront / (lanes == 1 && interleaved ? 4 : lanes));
+  // Adjacent threads that take different packs start in different banks.
+  const int bank_step = per_wavefront / (lanes > 1 ? lanes : 8);
   tile.pack_pitch = static_cast<int>(round_up(rows * row_pitch, per_wavefront) + bank_step);
   const int budget = std::max(gpu::max_shared_bytes() * 7 / 16, kDefaultSharedBytes);
   const int fitting = budget / (tile.pack_pitch * pack_bytes);
   tile.packs =
       std::max(lanes, std::min(power_of_two(packs, 1, 16), power_of_two(fitting + 1, 2, 32) / 2));
-  tile.fetch_lanes = Divisor(interleaved ? std::min(tile.packs, per_wavefront) : 1);
+  tile.fetch_lanes = Divisor(interleaved ? std::min(tile.packs, lanes > 1 ? lanes : 4) : 1);
   tile.packed = has_packed_channels(p, tensor);
   return int64_t{tile.packs} * tile.pack_pitch * pack_bytes;
 }
 
-TileShape best_tile(int64_t height, int64_t width, int units, int halo, double halo_cost,
-                    Layout layout) {
+TileShape best_tile(int64_t height, int64_t width, int units, int col_step, int halo, double halo_cost, Layout layout) {
   // Each row of a planar tile also starts and ends in the middle of a sector.
   const int margin = layout == Layout::planar ? 8 : 0;
   TileShape best{};
   double least = INFINITY;
-  for (int rows = 1; rows <= std::min<int64_t>(units, height); ++rows) {
-    const int cols = even_piece(width, units / rows);
+  for (int rows = 1; rows <= std::min<int64_t>(units / col_step, height); ++rows) {
+    const int cols = col_step * even_piece(ceil_div(width, col_step), units / rows / col_step);
     const double cost = ceil_div(height, rows) * ceil_div(width, cols) *
                         (units + halo_cost * (rows + halo) * (cols + halo + margin));
     if (cost < least) least = cost, best = {rows, cols};

@@ -30,24 +30,6 @@ struct Tiling {
   SharedTile grad;
 };
 
-// Calls visit(a, b) for the input pixels whose windows reach a patch, counted from the top left.
-template <int K, class Visitor>
-__device__ __forceinline__ void for_each_source(Visitor visit) {
-  constexpr int kSpan = K + kPatch - 1;
-#pragma unroll
-  for (int source = 0; source < kSpan * kSpan; ++source) visit(source / kSpan, source % kSpan);
-}
-
-// Calls visit(pixel of the patch, tap) for each way in which such a pixel's window reaches it.
-template <int K, class Visitor>
-__device__ __forceinline__ void for_each_reached(int a, int b, Visitor visit) {
-#pragma unroll
-  for (int pixel = 0; pixel < kPatchPixels; ++pixel) {
-    const int i = pixel / kPatch + K - 1 - a, j = pixel % kPatch + K - 1 - b;
-    if (within(i, K) && within(j, K)) visit(pixel, i * K + j);
-  }
-}
-
 // Of two lanes that differ in `bit`, the lower gets the sum of their `first`, the upper of
 // `second`.
 __device__ __forceinline__ float trade(float first, float second, int bit) {
@@ -60,7 +42,7 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
     carafe_input_gradient_kernel(const Reassembly<int> g, const Tiling t, const T* grad_out,
                                  const T* all_masks, const Normaliser<float>* normalisers,
                                  T* grad_x) {
-  constexpr int R = K / 2;
+  constexpr int R = K / 2, kSpan = K + kPatch - 1;
   int image = blockIdx.x, patch = threadIdx.x;
   const int skipped = t.splits.peel(image) * t.split_channels;
   const int left = t.tiles_across.peel(image) * t.cols * kPatch;
@@ -73,39 +55,46 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
   const int sub_col = g.scale.peel(sub_row);
   const bool in_tile = patch < t.rows, active = in_tile && sub_row < g.scale;
 
-  // The strides between the masks of successive input pixels are the same for every q.
+  // The strides between the masks of successive input pixels are the same for every q. The loop
+  // stays rolled, and shifts the masks along, so that few addresses are alive at a time.
   const int out_row = row * g.scale + sub_row, out_col = col * g.scale + sub_col;
-  const int mask_step = g.from_logits ? 1 : g.scale;
-  auto exists = [&](int a, int b) {
-    return active && within(row + a - R, g.in.height) && within(col + b - R, g.in.width);
-  };
-  float masks[kPatchPixels][K * K];
+  const int row_step = g.masks.row_stride * (g.from_logits ? 1 : g.scale);
+  const int col_step = g.masks.col_stride * (g.from_logits ? 1 : g.scale);
   all_masks += g.mask_offset(image, group, out_row, out_col);
-  auto load_masks = [&](auto finish) {
-    for_each_source<K>([&](int a, int b) {
-      const int first = g.masks.offset(0, a - R, b - R) * mask_step;
-      const auto to_mask = finish(a, b);
-      for_each_reached<K>(a, b, [&](int pixel, int tap) {
-        masks[pixel][tap] =
-            to_mask(widen(load(all_masks + (first + tap * g.tap_stride), exists(a, b))));
-      });
-    });
-  };
-  if (g.from_logits) {
-    normalisers += g.mask_pixels.offset(image, group, out_row, out_col);
-    load_masks([&](int a, int b) {
-      const int pixel = ((a - R) * g.mask_pixels.row_stride + b - R) * g.scale;
-      return [normaliser = load(normalisers + pixel, exists(a, b))](float logit) {
-        return normaliser.mask(logit);
-      };
-    });
-  } else {
-    load_masks([](int, int) { return [](float mask) { return mask; }; });
+  if (g.from_logits) normalisers += g.mask_pixels.offset(image, group, out_row, out_col);
+  float masks[kPatchPixels][K * K] = {};
+#pragma unroll 1
+  for (int pixel = 0; pixel < kPatchPixels; ++pixel) {
+    float(&newest)[K * K] = masks[kPatchPixels - 1];
+#pragma unroll
+    for (int i = 0; i < (kPatchPixels - 1) * K * K; ++i) {
+      masks[i / (K * K)][i % (K * K)] = masks[i / (K * K) + 1][i % (K * K)];
+    }
+    // Tap (i, j) of the source pixel (down - i, right - j), counted from the patch, reaches here.
+    const int down = pixel / kPatch + R, right = pixel % kPatch + R;
+    auto has_row = [&](int i) { return active && within(row + down - i, g.in.height); };
+    auto has_col = [&](int j) { return within(col + right - j, g.in.width); };
+    int offset = down * row_step + right * col_step;
+#pragma unroll
+    for (int tap = 0; tap < K * K; ++tap) {
+      newest[tap] = widen(load(all_masks + offset, has_row(tap / K) && has_col(tap % K)));
+      const int step = tap % K < K - 1 ? -col_step : (K - 1) * col_step - row_step;
+      offset = pinned(offset + (step + g.tap_stride));
+    }
+#pragma unroll
+    for (int i = 0; i < K; ++i) {
+      if (!g.from_logits || !has_row(i)) continue;
+      const auto* first = normalisers + ((down - i) * g.mask_pixels.row_stride + right) * g.scale;
+#pragma unroll
+      for (int j = 0; j < K; ++j) {
+        newest[i * K + j] = load(first - j * g.scale, has_col(j)).mask(newest[i * K + j]);
+      }
+    }
   }
 
   Channels<T>* shared = shared_memory<Channels<T>>();
   // Lanes with nothing to do read the tile's corner, and drop their sums.
-  const int span = active ? (out_row - top * g.scale) * t.grad.row_pitch +
+  const int span = active ? ((row - top) * g.scale + sub_row) * t.grad.row_pitch +
                                 sub_col * t.grad.phase_pitch + col - left
                           : 0;
   const int span_pitch = g.scale * t.grad.row_pitch;
@@ -134,13 +123,18 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
     for (int channel = done; channel < end;
          channel += kCarafeChannels, window += t.grad.pack_pitch) {
       Channels<float> sums[kPatchPixels] = {};
-      for_each_source<K>([&](int a, int b) {
-        const Channels<float> grads = widen(load_shared(window + a * span_pitch + b));
-        for_each_reached<K>(a, b, [&](int pixel, int tap) {
 #pragma unroll
-          for (int c = 0; c < kCarafeChannels; ++c) sums[pixel][c] += masks[pixel][tap] * grads[c];
-        });
-      });
+      for (int source = 0; source < kSpan * kSpan; ++source) {
+        const int a = source / kSpan, b = source % kSpan;
+        const Channels<float> grads = widen(load_shared(window + a * span_pitch + b));
+#pragma unroll
+        for (int pixel = 0; pixel < kPatchPixels; ++pixel) {
+          const int i = pixel / kPatch + 2 * R - a, j = pixel % kPatch + 2 * R - b;
+          if (!within(i, K) || !within(j, K)) continue;
+#pragma unroll
+          for (int c = 0; c < kCarafeChannels; ++c) sums[pixel][c] += masks[pixel][i * K + j] * grads[c];
+        }
+      }
       if (t.lanes == 1) {
 #pragma unroll
         for (int pixel = 0; pixel < kPatchPixels; ++pixel) write(channel, pixel, sums[pixel], true);
@@ -171,7 +165,7 @@ bool carafe_input_gradient_tiled(const Carafe& p, const CarafeBackward& data,
   Tiling t;
   t.lanes = Divisor(power_of_two(scale * scale, 1, kWarpSize));
   const TileShape shape =
-      best_tile(height, width, block_threads / t.lanes, halo / kPatch, 0.5, Layout::interleaved);
+      best_tile(height, width, block_threads / t.lanes, 2, halo / kPatch, 0.5, Layout::interleaved);
   t.rows = shape.rows;
   t.cols = Divisor(shape.cols);
   t.groups = Divisor(p.groups);
@@ -184,7 +178,8 @@ bool carafe_input_gradient_tiled(const Carafe& p, const CarafeBackward& data,
   t.packed = has_packed_channels(p, data.grad_x);
 
   // The columns of one phase lie side by side, where patches take every other slot. An odd pitch
-  // between rows, and half a wavefront between phases, put a patch's lanes in the gaps.
+  // between rows, and half a wavefront between phases, put a patch's lanes in the gaps;
+  // with an even number of patches across, that holds from one row of them to the next.
   const int cols = t.cols * kPatch + halo,
             half_wavefront = 16 / static_cast<int>(bytes_of(p.dtype));
   t.grad.phases = Divisor(scale);

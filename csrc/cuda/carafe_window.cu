@@ -89,7 +89,9 @@ template <class T, int kTaps>
 __device__ __forceinline__ void load_masks(const Reassembly<int>& g, const T* first,
                                            float (&masks)[kTaps]) {
 #pragma unroll
-  for (int tap = 0; tap < kTaps; ++tap) masks[tap] = widen(load(first + tap * g.tap_stride));
+  for (int tap = 0, offset = 0; tap < kTaps; ++tap, offset = pinned(offset + g.tap_stride)) {
+    masks[tap] = widen(load(first + offset));
+  }
 }
 
 template <int kTaps>
@@ -239,8 +241,8 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
       for (int tap = 0; tap < K * K; ++tap) sums[0][tap] = masks[tap] * (sums[0][tap] - mean);
     }
 #pragma unroll
-    for (int tap = 0; tap < K * K; ++tap) {
-      store(grad_masks + offset + tap * g.tap_stride, narrow<T>(sums[0][tap]));
+    for (int tap = 0, step = 0; tap < K * K; ++tap, step = pinned(step + g.tap_stride)) {
+      store(grad_masks + offset + step, narrow<T>(sums[0][tap]));
     }
   }
 }
@@ -263,7 +265,7 @@ bool run_tiled(const Carafe& p, const void* x, const void* big, bool sums_channe
 
   Tiling t;
   const int halo = static_cast<int>(p.kernel - 1);
-  const TileShape shape = best_tile(height, width, block_threads / lanes, halo * repeats,
+  const TileShape shape = best_tile(height, width, block_threads / lanes, 1, halo * repeats,
                                     0.25 / (repeats * repeats), p.layout);
   t.rows = shape.rows;
   t.cols = Divisor(shape.cols);
@@ -282,10 +284,12 @@ bool run_tiled(const Carafe& p, const void* x, const void* big, bool sums_channe
                                         : Reach::elements;
 
   auto pixels_under = [&](int quads) { return (quads + repeats - 2) / repeats + 1 + halo; };
-  const int x_cols = pixels_under(t.cols);
+  // With this pitch, each row of quads goes on in the banks where the one above it ended.
+  const int x_cols = pixels_under(t.cols), own_cols = x_cols - halo;
+  const int pitch = own_cols + static_cast<int>(round_up(halo, 32 / bytes_of(p.dtype) / lanes));
   const Grid grid{
       tiles * t.splits, static_cast<unsigned>(round_up(t.rows * t.cols * lanes, kWarpSize)),
-      plan_shared_tile(p, x, pixels_under(t.rows), x_cols, x_cols, split_packs, lanes, t.x)};
+      plan_shared_tile(p, x, pixels_under(t.rows), x_cols, pitch, split_packs, lanes, t.x)};
   visit_narrow_dtype(p.dtype, [&](auto element) {
     auto with_window = [&](auto window) {
       quad == 2 ? run(element, window, Constant<2>{}, grid, t)

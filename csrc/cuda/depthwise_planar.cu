@@ -26,7 +26,7 @@ namespace {
 Tunable tile_bytes("depthwise.planar_tile_bytes", {8192, 4096, 16384});
 Tunable thread_bytes("depthwise.planar_thread_bytes", {128, 64, 256});
 
-constexpr int kMaxThreads = 256;
+constexpr int kMaxThreads = 128;
 constexpr int kZeroBytes = 16;  // shared memory starts with zeros, which stand for the padding
 
 // How the rows of a rectangle lie in shared memory, in elements.
@@ -246,7 +246,7 @@ __device__ __forceinline__ void write_table(const float (&sums)[kTaps + 1], floa
 
 // threadIdx.y picks the team, and so the tile.
 template <class T, int K, bool kWeightGradient, int V>
-__global__ void __launch_bounds__(kMaxThreads, K == 3 ? 2 : 1)
+__global__ void __launch_bounds__(kMaxThreads, K > 3 ? 2 : kWeightGradient && V > 1 ? 3 : 5)
     depthwise_planar_kernel(const Tiling t, const Stencil stencil, float* tables) {
   constexpr int R = K / 2, kTaps = K * K;
   using Floats = Pack<float, V>;
@@ -279,7 +279,7 @@ __global__ void __launch_bounds__(kMaxThreads, K == 3 ? 2 : 1)
 #pragma unroll
   for (int tap = 0; tap < kTaps; ++tap) {
     const bool flipped = kWeightGradient || stencil.flipped;
-    weight[tap] = widen(load(weights + (flipped ? kTaps - 1 - tap : tap)));
+    weight[tap] = pinned(widen(load(weights + (flipped ? kTaps - 1 - tap : tap))));
   }
   const bool has_bias = !kWeightGradient && stencil.bias;
   const float bias = has_bias ? widen(load(static_cast<const T*>(stencil.bias) + channel)) : 0;
@@ -294,23 +294,26 @@ __global__ void __launch_bounds__(kMaxThreads, K == 3 ? 2 : 1)
     RowReader<T, K, V> reader(t, source.at(row, slide.col), slide.image_col);
     // Once `row` is read, entry i of `results` and of `centres` belongs to row `row + R - i`.
     Floats results[K], centres[K];
-    auto centre = [&](int own_row) {
+    const T* next_centre = x.at(row, slide.col);
+    auto centre = [&](int own_row) {  // called for successive rows
       const bool owned = within(own_row - slide.begin, slide.end - slide.begin);
-      return widen(load_shared(as_pack<V>(x.at(own_row, slide.col)), owned));
+      const auto values = load_shared(as_pack<V>(next_centre), owned);
+      next_centre += t.own.pitch;
+      return widen(values);
     };
-    auto finish = [&](int own_row, const Floats& result) {
-      const auto rounded =
-          narrow<T>(kWeightGradient ? result : activate(result, stencil.activation));
-      const bool owned = own_row >= slide.begin;
+    T* next_result = V == 1 ? target.at(row - R, slide.col)
+                            : target.global + ((row - R - top) * t.period + slide.col - left);
+    auto finish = [&](int own_row, const Floats& result) {  // likewise
+      const auto rounded = narrow<T>(kWeightGradient ? result : activate(result, stencil.activation));
       if constexpr (V == 1) {
-        store_shared(as_pack<V>(target.at(own_row, slide.col)), rounded, owned);
+        store_shared(as_pack<V>(next_result), rounded, own_row >= slide.begin);
       } else {
-        store(as_pack<V>(target.global + ((own_row - top) * t.period + slide.col - left)), rounded,
-              owned && stencil.target);
+        store(as_pack<V>(next_result), rounded, own_row >= slide.begin && stencil.target);
       }
+      next_result += V == 1 ? t.own.pitch : t.period;
     };
 #pragma unroll
-    for (int i = 0; i < K; ++i) {
+    for (int i = K - 1; i >= 0; --i) {
       centres[i] = kWeightGradient && i < R ? centre(row + R - 1 - i) : Floats{};
 #pragma unroll
       for (int v = 0; v < V; ++v) results[i][v] = bias;
@@ -457,7 +460,7 @@ std::optional<PartialSums> stencil_planar(const Depthwise& p, const Stencil& ste
   const int64_t used_bytes = std::min<int64_t>(int64_t{t.rows} * t.cols, plane) * element;
   const int threads =
       power_of_two(used_bytes * 3 / ((wide ? 4 : 2) * thread_bytes), kWarpSize, kMaxThreads);
-  const int teams = std::max(1, 128 / threads);
+  const int teams = kMaxThreads / threads;
   t.slide = best_slide(t, threads, window);
   t.slides = static_cast<int>(ceil_div(t.rows, t.slide) * t.columns);
   const Grid grid{ceil_div(t.tiles, teams), dim3(threads, teams),

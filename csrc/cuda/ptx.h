@@ -5,6 +5,17 @@
 
 namespace mbaops::cuda {
 
+// Hides where a value came from. To save a register, the compiler otherwise computes it again
+// inside the loops that use it.
+template <class T>
+__device__ __forceinline__ T pinned(T value) {
+#if !defined(MBAOPS_EMULATOR)
+  if constexpr (std::is_same_v<T, float>) asm volatile("" : "+f"(value));
+  if constexpr (std::is_same_v<T, int>) asm volatile("" : "+r"(value));
+#endif
+  return value;
+}
+
 // exp(x) in two instructions, within 1e-6 for |x| < 10. Results below 2^-126 become zero.
 __device__ __forceinline__ float fast_exp(float x) {
   float power = x * 1.44269504f;

@@ -235,7 +235,7 @@ __global__ void __launch_bounds__(kThreads)
       totals[1] += weight;
       totals[2] += exists && !counts && label[r] != labels.ignore_index;
       if (softmaxes) {
-        store(softmaxes + column.pixel(g, r), PixelSoftmax<A>{largest[r], weight / sum[r]}, exists);
+        store(softmaxes + column.pixel(g, r), PixelSoftmax<A>{largest[r], counts ? weight / sum[r] : 0}, exists);
       }
     }
   }
@@ -314,19 +314,18 @@ __global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, sizeof(T) == 8 ? 2
       A edges[2][C], column_sums[2][C] = {};
 #pragma unroll
       for (int c = 0; c < C; ++c) {
-        edges[0][c] = across.mix(corners[0][0][c], corners[0][1][c]);
-        edges[1][c] = across.mix(corners[1][0][c], corners[1][1][c]);
+        edges[0][c] = pinned(across.mix(corners[0][0][c], corners[0][1][c]));
+        edges[1][c] = pinned(across.mix(corners[1][0][c], corners[1][1][c]));
       }
       int64_t pixel = g.pixels.offset(image, 0, row_begin, col);
 #pragma unroll 1
       for (int row = row_begin; row < row_end; ++row, pixel += g.pixels.row_stride) {
-        const int64_t label = load(labels.target + pixel);
+        const int label = static_cast<int>(load(labels.target + pixel));
         const PixelSoftmax<A> softmax = load(softmaxes + pixel);
-        const bool counts = labels.counts(label);
-        const A weight = labels.weight(label, counts);
-        if (!counts) continue;
+        if (softmax.factor == 0) continue;  // the label is ignored, or has no weight
+        const A weight = labels.weight(label);
         const Shares<A> down = g.rows.shares(row, top);
-        const int own = static_cast<int>(label) - first_class;
+        const int own = label - first_class;
 #pragma unroll
         for (int c = 0; c < C; ++c) {
           A grad = fast_exp(down.mix(edges[0][c], edges[1][c]) - softmax.largest) * softmax.factor;

@@ -1,0 +1,145 @@
+"""Counts each op's memory traffic in the emulator, against the least that it could move.
+
+`python -m python_tests.emulator.traffic` prints the table in docs/cuda.md.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from mbaops import ops
+from python_tests.emulator.library import emulated
+
+LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
+SECTOR_BYTES = 32
+
+
+@dataclass
+class Case:
+    """Shapes give floating-point inputs. There are few channels or images, but real map sizes."""
+
+    name: str
+    op: Callable
+    inputs: Callable[[], list]
+    memory_bound: bool = True
+    dtypes: tuple = (torch.float32, torch.bfloat16)
+    layouts: tuple = tuple(LAYOUTS)
+    backward: bool = True
+    backward_reads_inputs: bool = True
+    wide: tuple = ()  # indices of the inputs that stay float32
+
+
+def depthwise(height, width, rate, window=3):
+    return Case(
+        f"depthwise {window}x{window}, {height}x{width}, rate {rate}",
+        lambda x, weight: ops.depthwise_conv2d(x, weight, None, 1, rate * (window // 2), rate),
+        lambda: [torch.randn(1, 64, height, width), torch.randn(64, 1, window, window)],
+        memory_bound=window == 3,
+    )
+
+
+CASES = [
+    depthwise(33, 33, 12),
+    depthwise(65, 65, 1),
+    depthwise(64, 128, 1),
+    depthwise(64, 128, 16),
+    depthwise(56, 56, 1, window=7),
+    Case(
+        "CAP concat, four of 33x33",
+        lambda weights, *branches: ops.cap_concat(branches, weights),
+        lambda: [torch.randn(4), *(torch.randn(2, 64, 33, 33) for _ in range(4))],
+        wide=(0,),
+    ),
+    Case(
+        "CARAFE from logits, 25x42, window 5",
+        lambda x, logits: ops.carafe_from_logits(x, logits, 5),
+        lambda: [torch.randn(1, 256, 25, 42), torch.randn(1, 100, 25, 42)],
+        memory_bound=False,
+    ),
+    Case(
+        "argmax, 21x65x65 to 257x257",
+        lambda logits: ops.upsample_argmax(logits, (257, 257)),
+        lambda: [torch.randn(1, 21, 65, 65)],
+        memory_bound=False,
+        backward=False,
+    ),
+    Case(
+        "cross-entropy, 21x65x65 to 257x257",
+        ops.upsample_cross_entropy,
+        lambda: [torch.randn(1, 21, 65, 65), torch.randint(21, (1, 257, 257))],
+        memory_bound=False,
+        backward_reads_inputs=False,
+    ),
+]
+
+
+@dataclass
+class Count:
+    least_bytes: int
+    counters: dict
+
+    def ratio(self, sectors):
+        return SECTOR_BYTES * self.counters[sectors] / self.least_bytes
+
+    @property
+    def wide_share(self):
+        return self.counters["wide_bytes"] / self.counters["global_bytes"]
+
+    @property
+    def conflict_share(self):
+        return self.counters["bank_conflicts"] / max(self.counters["shared_wavefronts"], 1)
+
+
+def _bytes(tensors):
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def count(case, dtype, layout):
+    """Counts by pass. With one multiprocessor, tiles are those of a problem that fills a GPU."""
+
+    def place(index, tensor):
+        if tensor.is_floating_point() and index not in case.wide:
+            tensor = tensor.to(dtype)
+        return tensor.contiguous(memory_format=LAYOUTS[layout]) if tensor.dim() == 4 else tensor
+
+    inputs = [place(*item) for item in enumerate(case.inputs())]
+    with emulated(count_traffic=True, multiprocessors=1) as counters:
+        out = case.op(*inputs)
+    counts = {"forward": Count(_bytes([*inputs, out]), counters.as_dict())}
+    if not case.backward:
+        return counts
+
+    leaves = [tensor.requires_grad_() for tensor in inputs if tensor.is_floating_point()]
+    if case.backward_reads_inputs:
+        with emulated():
+            out = case.op(*inputs)
+    with emulated(count_traffic=True, multiprocessors=1) as counters:
+        if not case.backward_reads_inputs:  # the forward pass makes the gradient
+            out = case.op(*inputs)
+        grads = torch.autograd.grad(out, leaves, torch.randn_like(out))
+    return counts | {"backward": Count(_bytes([out, *inputs, *grads]), counters.as_dict())}
+
+
+def table():
+    yield "| Case | Type | Layout | Memory | L2 | Requests | 128-bit | Conflicts |"
+    yield "|---|---|---|---|---|---|---|---|"
+    for case in CASES:
+        for dtype in case.dtypes:
+            for layout in case.layouts:
+                counts = count(case, dtype, layout).values()
+                cells = [
+                    *(
+                        [f"{c.ratio(f'{level}_sectors'):.2f}" for c in counts]
+                        for level in ("launch", "block", "request")
+                    ),
+                    [f"{c.wide_share:.0%}" for c in counts],
+                    [f"{c.conflict_share:.0%}" for c in counts],
+                ]
+                head = [case.name, str(dtype).removeprefix("torch."), layout]
+                yield "| " + " | ".join([*head, *map(" / ".join, cells)]) + " |"
+
+
+if __name__ == "__main__":
+    for row in table():
+        print(row, flush=True)
