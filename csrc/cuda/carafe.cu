@@ -215,7 +215,8 @@ int64_t plan_shared_tile(const Carafe& p, const void* tensor, int rows, int cols
   return int64_t{tile.packs} * tile.pack_pitch * pack_bytes;
 }
 
-TileShape best_tile(int64_t height, int64_t width, int units, int col_step, int halo, double halo_cost, Layout layout) {
+TileShape best_tile(int64_t height, int64_t width, int units, int col_step, int halo,
+                    double halo_cost, Layout layout) {
   // Each row of a planar tile also starts and ends in the middle of a sector.
   const int margin = layout == Layout::planar ? 8 : 0;
   TileShape best{};

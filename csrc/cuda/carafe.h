@@ -152,11 +152,13 @@ int64_t plan_shared_tile(const Carafe& p, const void* tensor, int rows, int cols
                          int64_t packs, int lanes, SharedTile& tile);
 
 // The rows and columns, at most `units` in all, of the tile that covers a grid at the least cost.
-// Its columns are a multiple of `col_step`. It reads `halo` more units in each direction, at `halo_cost` times the work of computing one.
+// Its columns are a multiple of `col_step`. It reads `halo` more units in each direction, at
+// `halo_cost` times the work of computing one.
 struct TileShape {
   int rows, cols;
 };
-TileShape best_tile(int64_t height, int64_t width, int units, int col_step, int halo, double halo_cost, Layout layout);
+TileShape best_tile(int64_t height, int64_t width, int units, int col_step, int halo,
+                    double halo_cost, Layout layout);
 
 // How many blocks share a group's `packs`, so that a small problem reaches every multiprocessor.
 int channel_splits(int64_t tiles, int64_t packs, int lanes);

@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
   float masks[kPatchPixels][K * K] = {};
 #pragma unroll 1
   for (int pixel = 0; pixel < kPatchPixels; ++pixel) {
-    float(&newest)[K * K] = masks[kPatchPixels - 1];
+    float (&newest)[K * K] = masks[kPatchPixels - 1];
 #pragma unroll
     for (int i = 0; i < (kPatchPixels - 1) * K * K; ++i) {
       masks[i / (K * K)][i % (K * K)] = masks[i / (K * K) + 1][i % (K * K)];
@@ -132,7 +132,8 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
           const int i = pixel / kPatch + 2 * R - a, j = pixel % kPatch + 2 * R - b;
           if (!within(i, K) || !within(j, K)) continue;
 #pragma unroll
-          for (int c = 0; c < kCarafeChannels; ++c) sums[pixel][c] += masks[pixel][i * K + j] * grads[c];
+          for (int c = 0; c < kCarafeChannels; ++c)
+            sums[pixel][c] += masks[pixel][i * K + j] * grads[c];
         }
       }
       if (t.lanes == 1) {

@@ -246,7 +246,9 @@ __device__ __forceinline__ void write_table(const float (&sums)[kTaps + 1], floa
 
 // threadIdx.y picks the team, and so the tile.
 template <class T, int K, bool kWeightGradient, int V>
-__global__ void __launch_bounds__(kMaxThreads, K > 3 ? 2 : kWeightGradient && V > 1 ? 3 : 5)
+__global__ void __launch_bounds__(kMaxThreads, K > 3                      ? 2
+                                               : kWeightGradient && V > 1 ? 3
+                                                                          : 5)
     depthwise_planar_kernel(const Tiling t, const Stencil stencil, float* tables) {
   constexpr int R = K / 2, kTaps = K * K;
   using Floats = Pack<float, V>;
@@ -304,7 +306,8 @@ __global__ void __launch_bounds__(kMaxThreads, K > 3 ? 2 : kWeightGradient && V 
     T* next_result = V == 1 ? target.at(row - R, slide.col)
                             : target.global + ((row - R - top) * t.period + slide.col - left);
     auto finish = [&](int own_row, const Floats& result) {  // likewise
-      const auto rounded = narrow<T>(kWeightGradient ? result : activate(result, stencil.activation));
+      const auto rounded =
+          narrow<T>(kWeightGradient ? result : activate(result, stencil.activation));
       if constexpr (V == 1) {
         store_shared(as_pack<V>(next_result), rounded, own_row >= slide.begin);
       } else {

@@ -235,7 +235,8 @@ __global__ void __launch_bounds__(kThreads)
       totals[1] += weight;
       totals[2] += exists && !counts && label[r] != labels.ignore_index;
       if (softmaxes) {
-        store(softmaxes + column.pixel(g, r), PixelSoftmax<A>{largest[r], counts ? weight / sum[r] : 0}, exists);
+        store(softmaxes + column.pixel(g, r),
+              PixelSoftmax<A>{largest[r], counts ? weight / sum[r] : 0}, exists);
       }
     }
   }

@@ -1,0 +1,109 @@
+"""Streams, CUDA graphs and tensors past 2^31 elements: on a GPU, and as far as can be without."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from mbaops import ops
+from python_tests.backends import use_backend
+from python_tests.emulator.library import emulated
+from python_tests.ops.contract import CHANNELS_LAST, all_specs, differentiable, prepare, run
+
+BACKENDS = ["emulator_forward", *["gpu"] * torch.cuda.is_available()]
+specs = pytest.mark.parametrize("spec", all_specs(), ids=lambda spec: spec.name)
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def on_device(out):
+    return torch.full_like(out, 0.5)
+
+
+@specs
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_side_stream(spec, backend):
+    """The inputs get their values late on a side stream, so a kernel on another would miss them."""
+    with use_backend(backend) as device:
+        spec.require_kernel(device)
+        module, arguments = torch.get_device_module(device), spec.examples[0]()
+        source, late = (prepare(spec, arguments, torch.float32, device) for _ in "12")
+        expected = run(spec, spec.op, source, on_device)
+        for tensor in differentiable(spec, late).values():
+            tensor.zero_()
+        module.synchronize()
+        with module.stream(module.Stream()):
+            if device == "cuda":
+                torch.cuda._sleep(100_000_000)
+            for name, tensor in differentiable(spec, late).items():
+                tensor.copy_(differentiable(spec, source)[name].detach())
+            actual = run(spec, spec.op, late, on_device)
+        module.synchronize()
+        assert_equal(actual, expected)
+
+
+@specs
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_capture_in_a_cuda_graph(spec):
+    """Capture fails on any synchronisation with the host. The replay sees new inputs."""
+    with use_backend("gpu") as device:
+        spec.require_kernel(device)
+        static = prepare(spec, spec.examples[-1](), torch.float32, device)
+        run(spec, spec.op, prepare(spec, static, torch.float32, device), on_device)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            actual = run(spec, spec.op, static, on_device)
+        with torch.no_grad():
+            next(iter(differentiable(spec, static).values())).mul_(2)
+        expected = run(spec, spec.op, prepare(spec, static, torch.float32, device), on_device)
+        graph.replay()
+        assert_equal(actual, expected)
+
+
+def filtered(**options):
+    return lambda x: ops.depthwise_conv2d(x, x.new_ones(x.shape[1], 1, 3, 3), **options)
+
+
+#: An op, and the shapes of one image of its inputs.
+HUGE = {
+    "depthwise": (filtered(padding=2, dilation=2), [(8, 16, 16)]),
+    "depthwise_odd": (filtered(padding=1), [(9, 15, 15)]),
+    "depthwise_strided": (filtered(stride=2), [(8, 15, 15)]),
+    "carafe": (lambda x, logits: ops.carafe_from_logits(x, logits, 3), [(64, 4, 4), (36, 4, 4)]),
+    "carafe_any": (lambda x, masks: ops.carafe(x, masks, 1), [(64, 4, 4), (1, 8, 8)]),
+    "cap_concat": (lambda x: ops.cap_concat([x], x.new_ones(1).float()), [(8, 16, 16)]),
+    "argmax": (lambda x: ops.upsample_argmax(x, (3, 3)), [(8, 16, 16)]),
+}
+
+
+@pytest.mark.parametrize("name", HUGE)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, CHANNELS_LAST], ids=["nchw", "nhwc"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_last_image_of_more_than_2_to_the_31_elements(name, layout, backend):
+    """The emulator runs only the grid's two ends, so that most pages are never touched."""
+    op, shapes = HUGE[name]
+    device, batch = "cuda" if backend == "gpu" else "cpu", 2**31 // 2000
+
+    def ending_in(image, batch):
+        shape = (batch, *image.shape[1:])
+        try:
+            images = torch.empty(shape, dtype=torch.bfloat16, device=device, memory_format=layout)
+        except RuntimeError:
+            pytest.skip("the memory for a tensor of 2^31 elements is not to be had")
+        images[-1:] = image
+        return images
+
+    def last_results(batch):
+        torch.manual_seed(0)
+        inputs = [ending_in(torch.randn(1, *shape), batch).requires_grad_() for shape in shapes]
+        results = [out := op(*inputs)]
+        if out.is_floating_point():
+            results += torch.autograd.grad(
+                out, inputs, ending_in(torch.randn(out[-1:].shape), batch)
+            )
+        return [result[-1].detach().clone() for result in results]
+
+    with nullcontext() if device == "cuda" else emulated(edge_blocks=20, multiprocessors=10**6):
+        torch.testing.assert_close(last_results(batch), last_results(1))
+    torch.cuda.empty_cache()

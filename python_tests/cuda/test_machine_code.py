@@ -1,0 +1,92 @@
+"""What nvcc made of the kernels, read from the installed library."""
+
+import functools
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mbaops import native
+
+HALF, FLOAT = "(__half|__nv_bfloat16)", "(float|__half|__nv_bfloat16)"
+COPY_128, LOAD_128, STORE_128 = r"LDGSTS\.E\.BYPASS\S*\.128", r"LDG\.E\.128", r"STG\.E\.128"
+
+#: Patterns of kernels, and of the instructions that each of them has on sm_80 and later.
+EXPECTED = {
+    "depthwise_planar_kernel": [COPY_128, r"LDS\.128", STORE_128],
+    f"depthwise_interleaved_kernel<{FLOAT}, 3, false": [COPY_128, r"LDS\.128", STORE_128],
+    "depthwise_interleaved_kernel<float, 3, true": [COPY_128, r"LDS\.128", STORE_128],
+    f"depthwise_interleaved_kernel<{HALF}, 3, true": [COPY_128, r"LDS\.64", r"STG\.E\.64"],
+    "carafe_(forward|input_gradient)_kernel<float": [COPY_128, r"LDS\.128", STORE_128],
+    f"carafe_(forward|input_gradient)_kernel<{HALF}": [r"LDGSTS\S*\.64", r"LDS\.64", r"STG\.E\.64"],
+    "carafe_mask_gradient_kernel<float": [COPY_128, LOAD_128, r"LDS\.128", r"MUFU\.EX2"],
+    "cap_concat_kernel": [LOAD_128, STORE_128],
+    f"upsample_(loss|gradient)_kernel<{FLOAT}": [r"MUFU\.EX2"],
+}
+
+
+def cuobjdump(*options):
+    folders = [folder for entry in sys.path for folder in Path(entry).glob("nvidia/*/bin")]
+    search = ":".join([*map(str, folders), "/usr/local/cuda/bin"])
+    tool = shutil.which("cuobjdump") or shutil.which("cuobjdump", path=search)
+    if not native.library_path("cuda").exists() or not tool:
+        pytest.skip("needs the CUDA build, and cuobjdump from the dev extra")
+    environment = {"PATH": f"{Path(tool).parent}:{search}"}  # where it looks for nvdisasm
+    command = [tool, *options, native.library_path("cuda")]
+    text = subprocess.check_output(command, env=environment, text=True)
+    return subprocess.check_output(["c++filt"], input=text, text=True)
+
+
+@functools.cache
+def resources():
+    """(architecture, kernel, usage) for each kernel of each architecture that was built."""
+    parts = re.split(r"arch = sm_(\d+)", cuobjdump("--dump-resource-usage"))[1:]
+    return [
+        (int(architecture), name, {key: int(n) for key, n in re.findall(r"(\w+):(\d+)", usage)})
+        for architecture, text in zip(parts[::2], parts[1::2], strict=True)
+        for name, usage in re.findall(r"Function (.*):\n(.*)", text)
+    ]
+
+
+@functools.cache
+def disassembly():
+    """The code of each kernel, for sm_90 if that was built and else for the newest that was."""
+    built = {architecture for architecture, *_ in resources()}
+    architecture = 90 if 90 in built else max(built)
+    if architecture < 80:
+        pytest.skip("only sm_75 was built")
+    functions = cuobjdump("--dump-sass", f"-arch=sm_{architecture}").split("Function : ")[1:]
+    return dict(function.split("\n", 1) for function in functions)
+
+
+def test_every_architecture_named_has_every_kernel():
+    built = {}
+    for architecture, name, _ in resources():
+        built.setdefault(architecture, set()).add(name)
+    named = re.findall(r"sm_(\d+)", native.describe()["cuda architectures"])
+    assert set(built) == set(map(int, named))
+    assert len({frozenset(names) for names in built.values()}) == 1
+
+
+def test_no_spills_or_local_arrays():
+    assert not [
+        f"sm_{architecture} {name}: {usage}"
+        for architecture, name, usage in resources()
+        if usage["STACK"] or usage["LOCAL"]
+    ]
+
+
+@pytest.mark.parametrize("kernels", EXPECTED)
+def test_instructions(kernels):
+    found = {name: code for name, code in disassembly().items() if re.search(kernels, name)}
+    assert found
+    for name, code in found.items():
+        assert [p for p in EXPECTED[kernels] if not re.search(p, code)] == [], name
+
+
+def test_no_atomics():
+    for name, code in disassembly().items():
+        assert not re.search(r"\b(ATOM[GS]?|REDG?)\.", code), name

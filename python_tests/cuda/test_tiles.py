@@ -1,0 +1,101 @@
+"""The launchers' choices that the contract suite's small shapes and default settings leave out."""
+
+import random
+
+import pytest
+import torch
+
+import mbaops
+from mbaops.benchmarks.tiles import chosen_tile, tile_choices
+from mbaops.ops.depthwise import depthwise_activated
+from mbaops.reference import activation
+from python_tests.emulator.library import emulated, load
+from python_tests.ops.contract import CHANNELS_LAST, all_specs, check
+from python_tests.ops.specs import carafe, depthwise, upsample
+
+SPECS = {spec.name: spec for spec in all_specs()}
+LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": CHANNELS_LAST}
+layouts = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+
+
+def same_size(shape, window, rates):
+    return depthwise.arguments(shape, window, 1, [rate * (window // 2) for rate in rates], rates)
+
+
+#: Large enough to be cut into tiles along every axis.
+LARGE = {
+    "depthwise_conv2d": [
+        lambda: same_size((1, 2, 100, 104), 3, (5, 3)),
+        lambda: same_size((1, 1, 61, 203), 3, (1, 2)),
+        lambda: same_size((2, 72, 19, 21), 3, (4, 1)),
+    ],
+    "carafe_from_logits": [
+        lambda: carafe.arguments("logits", (1, 136, 5, 7), 5, 1, 2),
+        lambda: carafe.arguments("logits", (1, 8, 19, 23), 5, 1, 2),
+    ],
+    "upsample_cross_entropy": [lambda: upsample.loss_arguments((2, 41, 40, 70), (50, 90))],
+}
+
+
+@layouts
+def test_every_candidate_of_every_tile_choice(layout):
+    with emulated(multiprocessors=1):
+        for choice, candidates in tile_choices(load()).items():
+            *_, spec = (s for name, s in SPECS.items() if name.startswith(choice.split(".")[0]))
+            for index, value in enumerate(candidates):
+                dtype = (torch.bfloat16, torch.float32)[index % 2]
+                with chosen_tile(load(), choice, value):
+                    for example in LARGE.get(spec.name, spec.examples[-1:]):
+                        check(spec, example(), dtype, "cpu", layout)
+
+
+def test_an_unknown_tile_choice_is_refused():
+    with pytest.raises(ValueError, match="candidate"), chosen_tile(load(), "cap_concat.threads", 7):
+        pass
+
+
+@layouts
+@pytest.mark.parametrize(("architecture", "multiprocessors"), [(75, 40), (90, 132), (120, 1)])
+def test_other_gpus(layout, architecture, multiprocessors):
+    with emulated(architecture=architecture, multiprocessors=multiprocessors, reverse=True):
+        for spec in SPECS.values():
+            if spec.kernel in mbaops.native.kernels["cpu"]:
+                dtype = torch.float16 if torch.float16 in spec.dtypes else spec.dtypes[0]
+                for example in LARGE.get(spec.name, spec.examples[-1:]):
+                    check(spec, example(), dtype, "cpu", layout)
+
+
+@layouts
+def test_depthwise_stencils(layout):
+    """Every shift within a pack, for aligned widths and others, and each window."""
+    rng = random.Random(0)
+    with emulated():
+        for rate in [*range(1, 18), 24, 60]:
+            for window, width in [(3, 8 * rng.randint(1, 30)), (rng.choice([3, 5, 7]), rate + 20)]:
+                shape = (rng.randint(1, 2), rng.randint(1, 3), rng.randint(4, 50), width)
+                arguments = same_size(shape, window, (rng.choice([1, 2, rate]), rate))
+                dtype = rng.choice([torch.float32, torch.bfloat16, torch.float16])
+                check(SPECS["depthwise_conv2d"], arguments, dtype, "cpu", layout)
+
+
+@layouts
+@pytest.mark.parametrize("name", ["RELU", "RELU6", "HARDSWISH", "SILU"])
+def test_depthwise_activations(layout, name):
+    code = getattr(activation, name)
+    for width, stride in [(16, 1), (15, 1), (15, 2)]:
+        x = 3 * torch.randn(1, 8, 9, width).contiguous(memory_format=layout)
+        x[0, 0, 4, 4] = float("nan")
+        arguments = (x, torch.randn(8, 1, 3, 3), torch.randn(8), stride, 1, 1, code)
+        with mbaops.use_reference():
+            expected = depthwise_activated(*arguments)
+        with emulated():
+            torch.testing.assert_close(depthwise_activated(*arguments), expected, equal_nan=True)
+
+
+@layouts
+@pytest.mark.parametrize("scale", [1, 2, 3, 4, 5, 6])
+def test_carafe_scales(layout, scale):
+    with emulated():
+        for window, operand, name in [(3, "masks", "carafe"), (5, "logits", "carafe_from_logits")]:
+            arguments = carafe.arguments(operand, (1, 12, 7, 9), window, 1 + scale % 2, scale)
+            check(SPECS[name], arguments, torch.float32, "cpu", layout)
