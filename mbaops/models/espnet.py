@@ -74,25 +74,30 @@ class ESPNet(nn.Module):
         check_map("ESPNet", "x", x)
         if x.shape[1] != 3:
             raise ValueError(f"ESPNet: x must have 3 channels, got shape {tuple(x.shape)}")
-        x = to_planar(x)
-        image2 = _halve(x)
-        image4 = _halve(image2)
-        stem = self.stem(x)
-        features2 = self.fuse2(stem, image2)
-        down4 = self.down4(features2)
-        features4 = self.fuse4(self.blocks4(down4), down4, image4)
-        down8 = self.down8(features4)
-        features8 = self.fuse8(down8, self.blocks8(down8))
-
+        # Each step rebinds `y`, so that inference frees a map as soon as nothing needs it.
+        skip2, skip4, y = self._encode(to_planar(x))
         if self.context is None:
-            y = convolve(self.score8, [features8], self.norm8)
+            y = convolve(self.score8, [y], self.norm8)
         else:
-            y = norm_act(self.context.project(features8, self.score8), self.norm8)
-        y = convolve(self.up8, [y], size=features4.shape[2:])
-        y = self.refine4(self.merge4(convolve(self.score4, [features4]), y))
-        y = self.up4(y, size=stem.shape[2:])
-        y = self.refine2(y, stem if self.decoder == "cityscapes" else features2)
+            y = norm_act(self.context.project(y, self.score8), self.norm8)
+        y = convolve(self.up8, [y], size=skip4.shape[2:])
+        y = self.refine4(self.merge4(skip4, y))
+        y = self.refine2(self.up4(y, size=skip2.shape[2:]), skip2)
+        del skip2, skip4
         return convolve(self.classifier, [y], size=x.shape[2:])
+
+    def _encode(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The decoder's skips at strides 2 and 4, and the features at stride 8."""
+        image = _halve(x)
+        skip2 = self.stem(x)
+        y = self.fuse2(skip2, image)
+        if self.decoder == "camvid":
+            skip2 = y
+        y = self.down4(y)
+        y = self.fuse4(self.blocks4(y), y, _halve(image))
+        skip4 = convolve(self.score4, [y])
+        y = self.down8(y)
+        return skip2, skip4, self.fuse8(y, self.blocks8(y))
 
     def logits(self, x: Tensor) -> Tensor:
         """The same as `forward`: this decoder ends at the input's size."""
@@ -130,7 +135,7 @@ def espnet_dbaspp(
     context_norm: bool | None = None,
     rates: list[int] | None = None,
 ) -> ESPNet:
-    """ESPNet with depthwise-separable arms and a context module. See `espnet` for the first options.
+    """ESPNet with separable arms and a context module. `espnet` describes the first options.
 
     Args:
         context: DB-ASPP, one of the contexts that the paper compares it with, or "none".
@@ -157,7 +162,7 @@ def espnet_dbaspp(
 
 
 def _halve(image: Tensor) -> Tensor:
-    """A 3x3 average at stride 2 that counts the padding. The stock CPU kernel has no SIMD in NCHW."""
+    """A 3x3 average at stride 2 that counts the padding. Stock has no SIMD for it in NCHW."""
     if image.is_cpu and image.element_size() >= 4 and runs_fused(image):
         return depthwise_conv2d(image, image.new_full((3, 1, 3, 3), 1 / 9), stride=2, padding=1)
     return F.avg_pool2d(image, 3, stride=2, padding=1)

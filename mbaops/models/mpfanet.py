@@ -44,5 +44,5 @@ def mpfanet(
     output_stride: Literal[8, 16] = 8,
     width: int = 512,
 ) -> nn.Module:
-    """MPFANet. `width` is that of the aggregated map, a multiple of 16: the paper's are 128 to 512."""
+    """MPFANet. `width` is that of the aggregated map: a multiple of 16, such as 128 or 256."""
     return MPFANet(num_classes, backbone, pretrained_backbone, output_stride, width)

@@ -11,6 +11,7 @@ from mbaops.nn.gridding import GriddingWarning, gridding_report
 from mbaops.nn.norm_act import is_plain
 from mbaops.nn.prelu_layers import ConvPReLU, is_plain_conv, to_planar
 from mbaops.ops.channels_last import in_layout_of, runs_fused
+from mbaops.ops.checks import check_operand
 from mbaops.ops.narrow_conv import narrow_conv2d
 from mbaops.ops.pyramid_max_pool import pyramid_max_pool
 from mbaops.ops.resize_grids import sum_of_resized
@@ -66,6 +67,7 @@ class DBASPP(nn.Module):
         self.rates = tuple(rates)
         self.bins = tuple(bins)
         self.dense = dense
+        self.in_channels = in_channels
         self.out_channels = in_channels + width * (len(rates) + len(bins))
         self.layers = nn.ModuleList(
             AtrousLayer(in_channels + (index * width if dense else 0), width, rate, norm)
@@ -75,6 +77,7 @@ class DBASPP(nn.Module):
 
     def _branches(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The output before its concat: the full-size maps, and the grids before resizing."""
+        check_operand("DBASPP", "x", x, ("N", self.in_channels, "H", "W"), x)
         x = to_planar(x)
         maps = [x]
         for layer in self.layers:
@@ -88,7 +91,7 @@ class DBASPP(nn.Module):
         return in_layout_of(x, torch.cat(maps + resized, 1))
 
     def project(self, x: Tensor, conv: nn.Conv2d) -> Tensor:
-        """`conv(self(x))`. A bias-free 1x1 `conv` needs no concat, and reads the grids unresized."""
+        """`conv(self(x))`. A bias-free 1x1 needs no concat, and reads the grids unresized."""
         pointwise = is_plain_conv(conv) and conv.weight.shape[1:] == (self.out_channels, 1, 1)
         pointwise = pointwise and (conv.stride, conv.padding) == ((1, 1), (0, 0))
         if not (pointwise and conv.bias is None and is_plain(self, DBASPP) and runs_fused(x)):

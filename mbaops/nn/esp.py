@@ -1,14 +1,19 @@
 """The efficient spatial pyramid block of ESPNet (Mehta et al., 2018)."""
 
 from collections import OrderedDict
+from typing import Any
 
 from torch import Tensor, nn
 
 from mbaops.nn.norm_act import fuses, is_plain, norm_act, tail_of
 from mbaops.nn.prelu_layers import NORM_EPS, convolve, is_plain_conv, to_planar
+from mbaops.ops import dispatch
 from mbaops.ops.channels_last import in_layout_of
-from mbaops.ops.esp_pyramid import esp_pyramid
+from mbaops.ops.checks import check_operand
+from mbaops.ops.esp_pyramid import esp_pyramid, raw_forward
+from mbaops.ops.narrow_conv import fuses_tail, narrow_conv2d
 from mbaops.reference.esp_pyramid import RATES, merge_arms
+from mbaops.reference.norm_act import NormAct
 
 
 class ESP(nn.Module):
@@ -47,7 +52,7 @@ class ESP(nn.Module):
             )
         self.residual = keeps_shape if residual is None else residual
         self.separable = separable
-        self.out_channels = out_channels
+        self.in_channels, self.out_channels = in_channels, out_channels
 
         width = out_channels // len(RATES)
         kernel_size = 1 if stride == 1 else 3
@@ -62,6 +67,7 @@ class ESP(nn.Module):
         self.act = nn.PReLU(out_channels)
 
     def forward(self, x: Tensor) -> Tensor:
+        check_operand("ESP", "x", x, ("N", self.in_channels, "H", "W"), x)
         planar = to_planar(x)
         reduced = convolve(self.reduce, [planar])
         residual = planar if self.residual else None
@@ -74,10 +80,20 @@ class ESP(nn.Module):
             out = esp_pyramid(reduced, *weights, residual, tail)
         else:
             out = norm_act(esp_pyramid(reduced, *weights, residual), norm, act)
-        return in_layout_of(x, out)
+        return out if planar is x else in_layout_of(x, out)
+
+    def frozen(self) -> nn.Module:
+        weights, norm, act = self._arm_weights(), self.norm, self.act
+        plain = is_plain(self, ESP) and is_plain_conv(self.reduce) and self.reduce.bias is None
+        if weights is None or not (plain and fuses(norm, act)) or norm.training:
+            return self
+        tail = tail_of(norm, act, (1, self.out_channels, 1, 1))
+        if not fuses_tail(tail):
+            return self
+        return FrozenESP(self.reduce, [*weights[0], *weights[1]], tail, self.residual)
 
     def _arm_weights(self) -> tuple[list[Tensor], list[Tensor]] | None:
-        """The dense or 1x1 weights and the depthwise ones; None if an arm is not as it was built."""
+        """The dense or 1x1 weights, and the depthwise ones; None if an arm was altered."""
         weights, depthwise = [], []
         for arm, rate in zip(self.arms, RATES, strict=True):
             if self.separable:
@@ -91,6 +107,34 @@ class ESP(nn.Module):
                 return None
             weights.append(arm.weight)
         return weights, depthwise
+
+
+class FrozenESP(nn.Module):
+    """`ESP` for inference. It checks only its input, which halves a block's time on small maps."""
+
+    def __init__(
+        self, reduce: nn.Conv2d, weights: list[Tensor], tail: NormAct, residual: bool
+    ) -> None:
+        super().__init__()
+        self.stride, self.padding = reduce.stride[0], int(reduce.padding[0])
+        self.eps, self.activation, self.residual = tail.eps, tail.activation, residual
+        names = ["reduce", *NormAct._fields[:5], *(f"arm_{i}" for i in range(len(weights)))]
+        for name, tensor in zip(names, [reduce.weight, *tail[:5], *weights], strict=True):
+            kept = None if tensor is None else nn.Parameter(tensor.contiguous(), False)
+            self.register_parameter(name, kept)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tensors: list[Any] = list(self._parameters.values())
+        planar, weights = to_planar(x), tensors[6:]
+        reduced = narrow_conv2d(planar, tensors[0], self.stride, self.padding)
+        residual = planar if self.residual else None
+        tail = NormAct(*tensors[1:6], self.eps, self.activation)
+        unchanged = reduced.dtype == x.dtype and not reduced.requires_grad
+        if unchanged and dispatch.runs_native("esp_pyramid_forward", reduced):
+            out = raw_forward(reduced, weights, residual, *tail[:7])
+        else:
+            out = esp_pyramid(reduced, weights[: len(RATES)], weights[len(RATES) :], residual, tail)
+        return out if planar is x else in_layout_of(x, out)
 
 
 def _is_arm(conv: nn.Module, rate: int) -> bool:

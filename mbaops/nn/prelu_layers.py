@@ -21,7 +21,7 @@ def to_planar(x: Tensor) -> Tensor:
 
 
 def is_plain_conv(conv: nn.Module) -> bool:
-    """Whether `conv` is a stock, zero-padded convolution without hooks, which a kernel may replace."""
+    """Whether a kernel may replace `conv`: a stock, zero-padded convolution without hooks."""
     return (
         stock_type(conv) in _CONVS and is_plain(conv, type(conv)) and conv.padding_mode == "zeros"
     )

@@ -34,7 +34,7 @@ def _flops(x: Sequence[int], weights: Sequence[Sequence[int]]) -> int:
 
 
 # `weights` holds the five dense or pointwise weights, then the depthwise ones if there are any.
-_forward = dispatch.define(
+raw_forward = dispatch.define(
     f"esp_pyramid_forward(Tensor x, Tensor[] weights, Tensor? residual, {norm_act.TAIL_SCHEMA})"
     " -> Tensor",
     lambda x, weights, *_: x.new_empty(_output_shape(x, weights)),
@@ -48,6 +48,24 @@ _backward = dispatch.define(
 
 
 class _Pyramid(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, residual: Tensor | None, x: Tensor, *weights: Tensor) -> Tensor:
+        ctx.save_for_backward(x, *weights)
+        return raw_forward(x, list(weights), residual, *norm_act.NO_TAIL)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = saved = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            grads = dispatch.reference_gradients(
+                lambda x, *w: _reference(x, w[:_ARMS], w[_ARMS:]), saved, grad
+            )
+        else:
+            grads = _backward(grad, x, weights)
+        return grad if ctx.needs_input_grad[0] else None, *grads
+
+
+class _SeparableWithTail(torch.autograd.Function):
     """Separable arms are cheap, so their sum is computed again in backward instead of kept."""
 
     @staticmethod
@@ -63,22 +81,20 @@ class _Pyramid(torch.autograd.Function):
         x: Tensor,
         *weights: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        merged = _forward(x, list(weights), residual, *norm_act.NO_TAIL)
+        merged = raw_forward(x, list(weights), residual, *norm_act.NO_TAIL)
         out, batch_mean, batch_variance = norm_act.raw_forward(
             [merged], None, mean, variance, weight, bias, slope, *settings, False
         )
         if settings[2]:
             mean, variance = batch_mean, batch_variance
-        kept = merged if len(weights) == _ARMS else None
-        ctx.save_for_backward(mean, variance, weight, bias, slope, residual, x, *weights, kept)
+        ctx.save_for_backward(mean, variance, weight, bias, slope, residual, x, *weights)
         ctx.settings = settings
         ctx.mark_non_differentiable(batch_mean, batch_variance)
         return out, batch_mean, batch_variance
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        *saved, merged = ctx.saved_tensors
-        wanted = ctx.needs_input_grad[3:]
+        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[3:]
         if torch.is_grad_enabled():
 
             def pyramid(*inputs: Any) -> Tensor:
@@ -88,8 +104,7 @@ class _Pyramid(torch.autograd.Function):
 
             return None, *dispatch.reference_gradients(pyramid, saved, grad)
         residual, x, *weights = saved[5:]
-        if merged is None:
-            merged = _forward(x, weights, residual, *norm_act.NO_TAIL)
+        merged = raw_forward(x, weights, residual, *norm_act.NO_TAIL)
         *tail_grads, _, grad_merged = norm_act.raw_backward(
             grad, [merged], None, *saved[:5], *ctx.settings, False, any(wanted[:3])
         )
@@ -146,12 +161,15 @@ def esp_pyramid(
     if not dispatch.runs_native("esp_pyramid_forward", x):
         out = _reference(x, weights, depthwise, residual)
         return out if tail is None else norm_act.norm_act(out, tail)
-    tail, weights = tail or NormAct(), [*weights, *depthwise]
-    if dispatch.needs_grad(x, residual, *weights, *tail[2:5]):
-        out, *statistics = _Pyramid.apply(*norm_act.function_arguments(tail), residual, x, *weights)
-        norm_act.update_running(tail, out, *statistics)
-    elif fuses_tail(tail):
-        out = _forward(x, weights, residual, *tail[:7])
+    weights = [*weights, *depthwise]
+    records = dispatch.needs_grad(x, residual, *weights, *(tail or ())[2:5])
+    if tail is not None and records and depthwise:
+        arguments = norm_act.function_arguments(tail)
+        out, mean, variance = _SeparableWithTail.apply(*arguments, residual, x, *weights)
+        norm_act.update_running(tail, out, mean, variance)
+    elif tail is not None and not records and fuses_tail(tail):
+        out = raw_forward(x, weights, residual, *tail[:7])
     else:
-        out = norm_act.norm_act(_forward(x, weights, residual, *norm_act.NO_TAIL), tail)
+        out = _Pyramid.apply(residual, x, *weights)
+        out = out if tail is None else norm_act.norm_act(out, tail)
     return in_layout_of(x, out)

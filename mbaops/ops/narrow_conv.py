@@ -173,4 +173,5 @@ def narrow_conv2d(
         out, tail = _forward(parts, weight, geometry, transposed, whole, [outs], *tail[:7])[0], None
     else:
         out = _forward(parts, weight, geometry, transposed, whole, [outs], *NO_TAIL)[0]
-    return in_layout_of(first, out if tail is None else norm_act(out, tail))
+    out = out if tail is None else norm_act(out, tail)
+    return in_layout_of(first, out) if dispatch.is_channels_last(first) else out

@@ -85,7 +85,7 @@ class _NormAct(torch.autograd.Function):
         )
         if settings[2]:
             mean, variance = batch_mean, batch_variance
-        # Without an activation the residual's gradient is the output's, and its value is not needed.
+        # Without an activation, backward does not need the residual's value.
         kept = None if settings[1] == NONE else residual
         ctx.save_for_backward(mean, variance, weight, bias, slope, kept, *parts)
         ctx.mark_non_differentiable(batch_mean, batch_variance)
@@ -94,38 +94,29 @@ class _NormAct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[3:]
+        grads: Sequence[Tensor | None]
         if torch.is_grad_enabled():
-            grads = list(
-                dispatch.reference_gradients(
-                    lambda *t: _reference(t[6:], saved_tail(t, ctx.settings), t[5]), saved, grad
-                )[2:]
-            )
+            grads = dispatch.reference_gradients(
+                lambda *t: _reference(t[6:], saved_tail(t, ctx.settings), t[5]), saved, grad
+            )[2:]
         else:
-            grads = raw_backward(
-                grad,
-                list(saved[6:]),
-                saved[5],
-                *saved[:5],
-                *ctx.settings,
-                ctx.channels_last,
-                any(wanted[:3]),
-            )
-        if saved[5] is None:
-            grads[3] = grad
+            options = (*ctx.settings, ctx.channels_last, any(wanted[:3]))
+            grads = raw_backward(grad, list(saved[6:]), saved[5], *saved[:5], *options)
+        grads = [*grads[:3], grad if saved[5] is None else grads[3], *grads[4:]]
         return None, None, None, *(g if w else None for g, w in zip(grads, wanted, strict=True))
 
 
 def check_parts(op: str, x: Tensor | Sequence[Tensor]) -> list[Tensor]:
     """Requires a map, or several that differ in their channels alone, and returns them."""
-    parts = list(x) if isinstance(x, (list, tuple)) else [x]
+    parts: list[Any] = list(x) if isinstance(x, (list, tuple)) else [x]
     if not parts:
         raise ValueError(f"{op}: x must hold at least one map, got none")
     first = parts[0]
     check_map(op, "x", first)
     for i in range(1, len(parts)):
-        n, _, h, w = first.shape  # type: ignore[union-attr]
-        check_operand(op, f"x[{i}]", parts[i], (n, "C", h, w), first)  # type: ignore[arg-type]
-    return parts  # type: ignore[return-value]
+        n, _, h, w = first.shape
+        check_operand(op, f"x[{i}]", parts[i], (n, "C", h, w), first)
+    return parts
 
 
 def check_tail(op: str, tail: NormAct, shape: Sequence[int], like: Tensor) -> None:
@@ -137,7 +128,7 @@ def check_tail(op: str, tail: NormAct, shape: Sequence[int], like: Tensor) -> No
     if (tail.running_mean is None) != (tail.running_var is None):
         raise ValueError(f"{op}: running_mean and running_var must be given together, got one")
     check_int(op, "activation", tail.activation, NONE, SILU)
-    if (tail.slope is None) == (tail.activation == PRELU):
+    if tail.activation == PRELU if tail.slope is None else tail.activation != PRELU:
         raise ValueError(f"{op}: slope must be given for PReLU, and for no other activation")
     if tail.batch_statistics and shape[0] * shape[2] * shape[3] == 1:
         raise ValueError(
@@ -179,6 +170,9 @@ def norm_act(x: Tensor | Sequence[Tensor], tail: NormAct, residual: Tensor | Non
     first, shape = parts[0], _joined_shape(parts)
     check_tail(_OP, tail, shape, first)
     if residual is not None:
+        if getattr(residual, "dtype", None) != first.dtype:
+            residual, *parts = dispatch.autocast(residual, *parts)
+            first = parts[0]
         check_operand(_OP, "residual", residual, shape, first)
 
     if not dispatch.runs_native("norm_act_forward", first) or not all(p.shape[1] for p in parts):

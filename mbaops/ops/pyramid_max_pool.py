@@ -22,8 +22,7 @@ def pyramid_max_pool(x: Tensor, bins: Sequence[int]) -> list[Tensor]:
     """``[F.adaptive_max_pool2d(x, b) for b in bins]``, for x of shape (N, C, H, W)."""
     check_map(_OP, "x", x)
     bins = [check_int(_OP, "bins", count, 1, _LARGEST_GRID) for count in bins]
-    # The stock kernel vectorises over channels where they are adjacent.
-    if not bins or not dispatch.runs_native("pyramid_argmax", x) or dispatch.is_channels_last(x):
+    if not bins or not dispatch.runs_native("pyramid_argmax", x):
         return _reference(x, bins)
     values = x.flatten(2).gather(2, _argmax(x.detach(), bins))
     grids = values.split([count * count for count in bins], 2)

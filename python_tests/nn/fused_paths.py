@@ -1,0 +1,44 @@
+"""Holds a module's kernels to its own stock-PyTorch path."""
+
+import copy
+
+import torch
+from torch import nn
+
+import mbaops
+
+
+def randomised(module):
+    """The module in float64, with norms and slopes away from their neutral starting values."""
+    for part in module.modules():
+        if isinstance(part, (nn.BatchNorm2d, nn.PReLU)):
+            for tensor in (*part.parameters(), *part.buffers()):
+                if tensor.is_floating_point():
+                    nn.init.uniform_(tensor, 0.5, 1.5)
+    return module.double()
+
+
+def assert_paths_agree(module, x, definition=None):
+    """In training with all gradients and running statistics, in evaluation, and frozen."""
+    twin, x = copy.deepcopy(module), x.double().requires_grad_()
+    definition = definition or (lambda module, x: module(x))
+    out = module(x)
+    with mbaops.use_reference():
+        expected = definition(twin, x)
+    torch.testing.assert_close(out, expected)
+    grad = torch.randn_like(expected)
+    torch.testing.assert_close(
+        torch.autograd.grad(out, [x, *module.parameters()], grad),
+        torch.autograd.grad(expected, [x, *twin.parameters()], grad),
+    )
+    for ours, stock in zip(module.buffers(), twin.buffers(), strict=True):
+        torch.testing.assert_close(ours, stock)
+
+    frozen = mbaops.freeze(module)
+    with torch.no_grad():
+        with mbaops.use_reference():
+            expected = definition(twin.eval(), x)
+            torch.testing.assert_close(frozen(x), expected)
+        torch.testing.assert_close(module.eval()(x), expected)
+        torch.testing.assert_close(frozen(x), expected)
+    return out

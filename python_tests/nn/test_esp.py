@@ -1,0 +1,63 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import prune
+
+import mbaops
+from mbaops.nn import ESP
+from python_tests.nn.fused_paths import assert_paths_agree, randomised
+
+
+def by_the_paper(block, x):
+    a1, a2, a4, a8, a16 = (arm(block.reduce(x)) for arm in block.arms)
+    merged = torch.cat([a1, a2, a2 + a4, a2 + a4 + a8, a2 + a4 + a8 + a16], 1)
+    return block.act(block.norm(merged + x if block.residual else merged))
+
+
+@pytest.mark.parametrize("separable", [False, True])
+@pytest.mark.parametrize(("outs", "stride"), [(13, 1), (21, 1), (13, 2)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_equals_its_definition(separable, outs, stride, layout):
+    block = randomised(ESP(13, outs, stride, separable=separable)).to(memory_format=layout)
+    assert block.residual == (outs == 13 and stride == 1)
+    x = torch.randn(2, 13, 19, 21).contiguous(memory_format=layout)
+    assert assert_paths_agree(block, x, by_the_paper).is_contiguous(memory_format=layout)
+
+
+def test_pruning_and_replaced_children_take_effect():
+    block, x = randomised(ESP(10)).eval(), torch.randn(1, 10, 9, 9, dtype=torch.float64)
+    block.arms[1] = nn.Conv2d(2, 2, 3, padding=3, dilation=3).double()
+    block.act = nn.GELU()
+    prune.l1_unstructured(block.reduce, "weight", 0.5)
+    with torch.no_grad():
+        block.reduce.weight_orig.mul_(2)
+    torch.testing.assert_close(block(x), by_the_paper(block, x))
+
+
+def test_a_frozen_block_follows_casts_and_passes_gradients_to_its_input():
+    block, x = randomised(ESP(10, separable=True)).eval(), torch.randn(1, 10, 9, 9)
+    frozen = mbaops.freeze(block).float()
+    x.requires_grad_()
+    outs = frozen(x), block.float()(x)
+    torch.testing.assert_close(*outs)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), x) for out in outs))
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+        torch.testing.assert_close(frozen(x).float(), outs[1], atol=0.1, rtol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"out_channels": 4}, "at least 5"),
+        ({"stride": 3}, "stride must be 1 or 2"),
+        ({"out_channels": 20, "residual": True}, "residual needs stride 1 and equal widths"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        ESP(10, **options)
+
+
+def test_a_wrong_width_is_named():
+    with pytest.raises(ValueError, match=r"ESP: x must have shape \(N, 10, H, W\)"):
+        ESP(10)(torch.randn(1, 9, 4, 4))

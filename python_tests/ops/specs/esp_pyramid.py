@@ -1,0 +1,84 @@
+import torch
+
+from mbaops.ops.esp_pyramid import esp_pyramid
+from mbaops.reference import activation as codes
+from mbaops.reference.esp_pyramid import esp_pyramid as reference
+from python_tests.ops.contract import Spec, randn
+from python_tests.ops.specs.norm_act import STATISTICS, TAIL_TENSORS, tail_arguments, with_tail
+
+DENSE, SEPARABLE = False, True
+
+
+def arguments(shape, separable, extra=0, residual=True):
+    """`extra` is how much wider the first arm is than the others."""
+    n, c, h, w = shape
+    side = 1 if separable else 3
+    return {
+        "x": randn(*shape),
+        "weights": [randn(c if i else c + extra, c, side, side) / (3 * c**0.5) for i in range(5)],
+        "depthwise": [randn(c, 1, 3, 3) for _ in range(5 * separable)],
+        "residual": randn(n, 5 * c + extra, h, w) if residual else None,
+    }
+
+
+def add_tail(given, **options):
+    return given | tail_arguments(sum(len(weight) for weight in given["weights"]), **options)
+
+
+def draw(rng):
+    shape = (rng.randint(1, 2), rng.choice([2, 4, 7]), rng.randint(2, 20), rng.randint(2, 36))
+    return arguments(shape, rng.random() < 0.5, rng.randint(0, 4), rng.random() < 0.5)
+
+
+# A NaN may reach more of a weight's gradient than in stock. test_esp_pyramid.py holds the maps to
+# stock's, and checks the tail in half types, where it rounds more than once.
+SPECS = [
+    Spec(
+        "esp_pyramid",
+        "esp_pyramid_forward",
+        esp_pyramid,
+        reference,
+        examples=[
+            lambda: arguments((2, 2, 3, 5), DENSE, 1),
+            lambda: arguments((1, 25, 5, 18), DENSE, 3),
+            lambda: arguments((1, 25, 5, 18), SEPARABLE, 3),
+            lambda: arguments((1, 12, 18, 17), DENSE, 4, residual=False),
+            lambda: arguments((1, 12, 18, 17), SEPARABLE, 4),
+            lambda: arguments((2, 3, 1, 1), DENSE, -1),
+            lambda: arguments((1, 2, 70, 3), DENSE),
+            lambda: arguments((1, 2, 70, 3), SEPARABLE, residual=False),
+            lambda: arguments((1, 2, 2, 600), SEPARABLE),
+            lambda: arguments((2, 3, 19, 33), DENSE, 2),
+        ],
+        draw=draw,
+        errors=[
+            (lambda a: {"weights": a["weights"][:4]}, "weights must hold 5 tensors, got 4"),
+            (lambda a: {"weights": a["weights"][::-1]}, r"weights\[4\] must have shape \(2, 2,"),
+            (lambda a: {"weights": [w.double() for w in a["weights"]]}, "must have dtype"),
+            (lambda a: {"depthwise": a["weights"][0]}, "depthwise must be a list"),
+            (lambda a: {"residual": a["x"]}, r"residual must have shape \(2, 11, 3, 5\)"),
+        ],
+        batched=("x", "residual"),
+        local=False,
+    ),
+    Spec(
+        "esp_pyramid_with_tail",
+        "esp_pyramid_forward",
+        with_tail(esp_pyramid),
+        with_tail(reference),
+        examples=[
+            lambda: add_tail(arguments((2, 2, 3, 5), SEPARABLE, 1), training=True),
+            lambda: add_tail(arguments((2, 4, 5, 18), DENSE, 1), training=True),
+            lambda: add_tail(arguments((1, 4, 5, 18), DENSE, 2)),
+            lambda: add_tail(arguments((1, 2, 9, 3), SEPARABLE), activation=codes.SILU, norm=False),
+            lambda: add_tail(arguments((2, 3, 19, 33), SEPARABLE, 2)),
+        ],
+        draw=lambda rng: add_tail(draw(rng), training=rng.random() < 0.5),
+        errors=[(lambda a: {"slope": a["slope"][1:]}, r"slope must have shape \(11\)")],
+        constants=STATISTICS,
+        wide=TAIL_TENSORS,
+        batched=("x", "residual"),
+        dtypes=(torch.float32, torch.float64),
+        local=False,
+    ),
+]

@@ -1,0 +1,64 @@
+from mbaops.ops.narrow_conv import narrow_conv2d
+from mbaops.reference import activation as codes
+from mbaops.reference.narrow_conv import narrow_conv2d as reference
+from python_tests.ops.contract import Spec, randn
+from python_tests.ops.specs.norm_act import STATISTICS, TAIL_TENSORS, tail_arguments, with_tail
+
+
+def arguments(
+    shape, outs, kernel, stride=1, padding=0, transposed=False, more=(), size=None, **tail
+):
+    n, c, h, w = shape
+    x, ins = randn(*shape), c + sum(more)
+    return {
+        "x": [x, *(randn(n, count, h, w) for count in more)] if more else x,
+        "weight": randn(*((ins, outs) if transposed else (outs, ins)), kernel, kernel) / ins**0.5,
+        "stride": stride,
+        "padding": padding,
+        "transposed": transposed,
+        "size": size,
+        **tail_arguments(outs, **tail),
+    }
+
+
+def draw(rng):
+    kernel = rng.randint(1, 3)
+    shape = (rng.randint(1, 2), rng.choice([1, 3, 12]), rng.randint(4, 20), rng.randint(4, 70))
+    geometry = (kernel, rng.randint(1, 2), rng.randrange(kernel), rng.random() < 0.5)
+    more, size = rng.choice([(), (2,), (5, 1)]), rng.choice([None, None, (3, 17)])
+    return arguments(shape, rng.choice([2, 5, 7, 25]), *geometry, more, size)
+
+
+SPECS = [
+    Spec(
+        "narrow_conv2d",
+        "narrow_conv_forward",
+        with_tail(narrow_conv2d),
+        with_tail(reference),
+        examples=[
+            lambda: arguments((2, 3, 5, 6), 4, 3, 2, 1),
+            lambda: arguments((1, 28, 21, 31), 25, 1, more=(7,), norm=False),
+            lambda: arguments((2, 5, 1, 1), 6, 1),
+            lambda: arguments((1, 19, 33, 65), 12, 3, 2, 1, training=True),
+            lambda: arguments((2, 7, 9, 17), 7, 2, 2, transposed=True, size=(17, 33)),
+            lambda: arguments((1, 2, 5, 300), 3, 3, 2, 1, transposed=True),
+            lambda: arguments((1, 2, 3, 600), 13, 3, 1, 1, activation=codes.RELU),
+            lambda: arguments((1, 3, 9, 9), 4, 5, 3, 2),
+            lambda: arguments((1, 21, 22, 47), 21, 3, 1, 1, more=(16,)),
+            lambda: arguments((2, 5, 19, 33), 7, 3, 1, 1, more=(3,)),
+        ],
+        draw=draw,
+        errors=[
+            (lambda a: {"weight": a["weight"][:, 1:]}, r"weight must have shape \(out, 3, k, k\)"),
+            (lambda a: {"weight": a["weight"][..., 1:]}, "weight must be square"),
+            (lambda a: {"weight": a["weight"].double()}, "weight must have dtype"),
+            (lambda a: {"stride": 0}, "stride must be from 1"),
+            (lambda a: {"size": (0, 2)}, "size must be from 1"),
+            (lambda a: {"x": a["x"][:, :, :1], "padding": 0}, "too small for a kernel of size 3"),
+            (lambda a: {"bias": a["bias"][1:]}, r"bias must have shape \(4\)"),
+        ],
+        constants=STATISTICS,
+        wide=TAIL_TENSORS,
+        local=False,  # in the weight's gradient; test_narrow_conv.py holds the maps to stock's
+    )
+]

@@ -1,0 +1,89 @@
+import torch
+
+from mbaops.ops.norm_act import norm_act
+from mbaops.reference import activation as codes
+from mbaops.reference.norm_act import NormAct
+from mbaops.reference.norm_act import norm_act as reference
+from python_tests.ops.contract import Spec, randn
+
+STATISTICS = ("running_mean", "running_var")
+TAIL_TENSORS = (*STATISTICS, "scale", "bias", "slope")
+
+
+def tail_arguments(channels, activation=codes.PRELU, training=False, norm=True, affine=True):
+    """The fields of a NormAct as keywords, which the contract suite can vary one by one."""
+    return {
+        "running_mean": randn(channels) if norm else None,
+        "running_var": torch.rand(channels, dtype=torch.float64) + 0.5 if norm else None,
+        "scale": randn(channels) if affine and norm else None,
+        "bias": randn(channels) if affine else None,
+        "slope": randn(channels) if activation == codes.PRELU else None,
+        "activation": activation,
+        "training": training,
+    }
+
+
+def with_tail(function):
+    def call(x, running_mean, running_var, scale, bias, slope, activation, training, **others):
+        tail = NormAct(running_mean, running_var, scale, bias, slope, 1e-3, activation, training)
+        return function(x, tail=tail, **others)
+
+    return call
+
+
+def arguments(shape, activation, training, residual=False, more=(), **options):
+    n, c, h, w = shape
+    x = 2 * randn(*shape) + 1
+    return {
+        "x": [x, *(randn(n, count, h, w) for count in more)] if more else x,
+        "residual": randn(n, c + sum(more), h, w) if residual else None,
+        **tail_arguments(c + sum(more), activation, training, **options),
+    }
+
+
+def draw(rng):
+    shape = (
+        rng.randint(2, 3),
+        rng.choice([1, 3, 8, 17, 40]),
+        rng.randint(2, 9),
+        rng.randint(2, 35),
+    )
+    more = rng.choice([(), (), (3,), (16, 1)])
+    residual, training = rng.random() < 0.4, rng.random() < 0.6
+    return arguments(shape, rng.randrange(6), training, residual, more, affine=rng.random() < 0.8)
+
+
+def spec(name, training):
+    return Spec(
+        name,
+        "norm_act_forward",
+        with_tail(norm_act),
+        with_tail(reference),
+        examples=[
+            lambda: arguments((2, 3, 4, 5), codes.PRELU, training, residual=True),
+            lambda: arguments((2, 33, 5, 7), codes.RELU, training, residual=True),
+            lambda: arguments((1, 2, 67, 64), codes.RELU6, training),
+            lambda: arguments((9, 20, 1, 1), codes.HARDSWISH, training, more=(3,)),
+            lambda: arguments((3, 16, 8, 8), codes.SILU, training, affine=False),
+            lambda: arguments((2, 8, 3, 11), codes.NONE, training, residual=True),
+            lambda: arguments((2, 5, 3, 11), codes.PRELU, training, norm=False),
+            lambda: arguments((2, 16, 13, 19), codes.PRELU, training, more=(3,)),
+        ],
+        draw=draw,
+        errors=[
+            (lambda a: {"bias": a["bias"][1:]}, r"bias must have shape \(3\), got \(2,\)"),
+            (lambda a: {"scale": a["scale"].double()}, "weight must have dtype"),
+            (lambda a: {"slope": None}, "slope must be given for PReLU"),
+            (lambda a: {"running_var": None}, "running_mean and running_var must be given"),
+            (lambda a: {"activation": 9}, "activation must be from 0 to 5"),
+            (lambda a: {"residual": a["residual"][:1]}, "residual must have shape"),
+            (lambda a: {"x": [a["x"], a["x"][..., 1:]]}, r"x\[1\] must have shape"),
+            (lambda a: {"x": a["x"][:1, :, :1, :1], "training": True}, "more than one value"),
+        ],
+        constants=STATISTICS,
+        wide=TAIL_TENSORS,
+        batched=("x", "residual"),
+    )
+
+
+SPECS = [spec("norm_act_training", True), spec("norm_act_evaluation", False)]

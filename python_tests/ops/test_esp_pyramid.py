@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from python_tests.ops.contract import error, exact, prepare, run
+from python_tests.ops.specs.esp_pyramid import SPECS, add_tail, arguments
+
+PLAIN, WITH_TAIL = SPECS
+arms = pytest.mark.parametrize("separable", [False, True], ids=["dense", "separable"])
+
+
+@arms
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
+def test_half_types_with_a_tail_are_as_accurate_as_stock(backend, separable, dtype):
+    WITH_TAIL.require_kernel(backend)
+    given = add_tail(arguments((2, 7, 18, 21), separable, 2), training=True)
+    given["slope"] = 1 + given["slope"] / 100  # at a sharp kink, single roundings decide the error
+
+    def fresh():
+        return prepare(WITH_TAIL, given, dtype, backend)
+
+    expected = exact(WITH_TAIL, fresh())
+    ours, stock = (run(WITH_TAIL, f, fresh()) for f in (WITH_TAIL.op, WITH_TAIL.reference))
+    for kind in ("output", "gradient of x", "gradient of residual", "gradient of weights"):
+        joined = [
+            torch.cat([value.flatten() for name, value in found.items() if name.startswith(kind)])
+            for found in (ours, stock, expected)
+        ]
+        assert error(joined[0], joined[2]) <= error(joined[1], joined[2]), kind
+
+    given["training"] = False
+    with torch.no_grad():
+        fused = WITH_TAIL.op(**fresh())
+        expected = WITH_TAIL.reference(**prepare(WITH_TAIL, fresh(), torch.float64))
+    assert error(fused, expected) <= torch.finfo(dtype).eps / 2
+
+
+@arms
+@pytest.mark.parametrize("corner", [0, -1])
+def test_a_nan_spreads_through_the_maps_as_in_stock(backend, separable, corner):
+    PLAIN.require_kernel(backend)
+    given = arguments((2, 3, 19, 33), separable, 2)
+    given["x"][0, 0, corner, corner] = float("nan")
+
+    def poisoned(out):
+        grad = torch.ones_like(out)
+        grad[1, -1, corner, corner] = float("nan")
+        return grad
+
+    actual = run(PLAIN, PLAIN.op, prepare(PLAIN, given, torch.float32, backend), poisoned)
+    expected = exact(PLAIN, given, grad=poisoned)
+    for name in ("output", "gradient of x[0]"):
+        assert torch.equal(actual[name].isnan().cpu(), expected[name].isnan()), name
