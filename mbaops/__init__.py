@@ -4,6 +4,7 @@ Names load on first use, so that the command line can answer without importing t
 """
 
 from importlib import import_module
+from pkgutil import extend_path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
     from mbaops.nn.freeze import freeze
     from mbaops.ops.dispatch import use_reference
     from mbaops.patching import patch, unpatch
+
+# Run from a checkout, the sources shadow the installed package, which holds the compiled kernels.
+__path__ = extend_path(__path__, __name__)
 
 __all__ = [
     "Predictor",

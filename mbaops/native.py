@@ -20,8 +20,8 @@ try:
     _C = import_module("mbaops._C")
 except ModuleNotFoundError as error:
     raise ImportError(
-        f"mbaops was imported from {Path(__file__).parent}, which holds no compiled kernels. "
-        "Run Python from another folder, or install the checkout with: pip install -e ."
+        f"mbaops' kernels are not built. Build and install them with: "
+        f"pip install {Path(__file__).parents[1]}"
     ) from error
 
 #: The names of the raw ops that have a kernel, by device type.

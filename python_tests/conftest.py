@@ -27,3 +27,12 @@ def backend(request):
     """Runs a test on each back end. Its value is the device for the test's tensors."""
     with use_backend(request.param) as device:
         yield device
+
+
+@pytest.fixture
+def two_threads():
+    """Splits kernels over threads even where the tests run with one each."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)

@@ -352,24 +352,39 @@ MBAOPS_INLINE Element<V> sum(V v) {
 // Both give b where either is NaN: put the data second to keep its NaNs.
 template <class V>
 MBAOPS_INLINE V max(V a, V b) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Vec<float>>) return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<V, Vec<float>>) return _mm256_max_ps(a, b);
+#endif
   return a > b ? a : b;
 }
 template <class V>
 MBAOPS_INLINE V min(V a, V b) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Vec<float>>) return _mm512_min_ps(a, b);
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<V, Vec<float>>) return _mm256_min_ps(a, b);
+#endif
   return a < b ? a : b;
 }
 
-// Within 2 ulp. Zero below -87, saturates at exp(88), and keeps NaN.
+// Within 3 ulp. Zero below -87, saturates at exp(88), and keeps NaN.
 MBAOPS_INLINE Vec<float> exp(Vec<float> x) {
   const Vec<float> clamped = min(splat(88.f), max(splat(-87.f), x));
   // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
   const Vec<float> shifted = clamped * 1.44269504f + 0x1.8p23f;
   const Vec<float> n = shifted - 0x1.8p23f;
   const Vec<float> r = clamped - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;
-  Vec<float> series = r * (1 / 720.f) + 1 / 119.42f;
-  series = (((series * r + 1 / 24.f) * r + 1 / 6.00009f) * r + 0.5f) * r + 1.f;
+  Vec<float> series = r * (1 / 720.f) + 1 / 120.f;
+  series = (((series * r + 1 / 24.f) * r + 1 / 6.f) * r + 0.5f) * r + 1.f;
+#if defined(__AVX512F__)
+  const __mmask16 kept = _mm512_cmp_ps_mask(x, splat(-87.f), _CMP_NLT_UQ);
+  return _mm512_maskz_scalef_ps(kept, series * r + 1.f, n);
+#else
   const Vec<float> power = (Vec<float>)(((detail::Bits32)shifted + 127) << 23);
   return x < -87.f ? Vec<float>{} : (series * r + 1.f) * power;
+#endif
 }
 
 // For positive, normal, finite x; keeps NaN.

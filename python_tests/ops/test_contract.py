@@ -33,7 +33,7 @@ def spec(request, backend):
 def test_values_and_gradients(spec, backend, layout, dtype):
     dtype = getattr(torch, dtype)
     if dtype not in spec.dtypes:
-        pytest.skip(f"{spec.name} leaves {dtype} to stock PyTorch")
+        pytest.skip(f"the spec of {spec.name} does not list {dtype}")
     for example in spec.examples:
         arguments = example()
         out = check(spec, arguments, dtype, backend, layout)["output"]

@@ -1,0 +1,47 @@
+import json
+
+import pytest
+import torch
+
+from mbaops.benchmarks import run, timing
+from mbaops.benchmarks.case import Workload, all_cases
+from mbaops.benchmarks.contenders import Setting, peer_steps
+from mbaops.benchmarks.harness import measure
+from mbaops.errors import InputError
+
+
+def test_prints_and_saves_both_modes(tmp_path, capsys):
+    name = "depthwise/1x16x16x16-k3-s1-r1"
+    results = run([name], quick=True, json_path=tmp_path / "times.json", device="cpu")
+    assert capsys.readouterr().out.count(name) == 2
+    saved = json.loads((tmp_path / "times.json").read_text())["results"]
+    assert [row["mode"] for row in saved] == ["forward", "train"]
+    for row, result in zip(saved, results, strict=True):
+        assert result.ratio == min(row["peers"].values()) / min(row["ours"].values())
+        assert row["floor"] > 0
+        assert row["our_memory"] >= 16**3 * 4 / 1e6
+
+
+def test_refuses_to_time_a_wrong_result():
+    workload = Workload(torch.sin, torch.cos, [torch.randn(1, 2, 3, 4)])
+    with pytest.raises(AssertionError, match="is off by"):
+        measure("wrong", workload, Setting(train=False), quick=True)
+
+
+def test_the_runtimes_compute_the_same():
+    pytest.importorskip("onnxruntime")
+    conv, x = torch.nn.Conv2d(2, 3, 3), torch.randn(1, 2, 6, 6)
+    steps = peer_steps(Workload(conv, conv, [x]), Setting(train=False), quick=False)
+    assert "compiled nhwc" in steps
+    torch.testing.assert_close(steps["onnxruntime"]()[0], conv(x))
+
+
+def test_peak_memory_counts_temporaries():
+    assert timing.peak_bytes(lambda: (torch.ones(1000) + 1).sum()) == pytest.approx(8000, abs=50)
+
+
+def test_names_are_unique_and_unknown_ones_are_refused():
+    names = [case.name for case in all_cases()]
+    assert len(names) == len(set(names))
+    with pytest.raises(InputError, match=r"no benchmark is named 'fft'.*depthwise"):
+        run(["fft"])

@@ -1,0 +1,102 @@
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from mbaops.benchmarks.timing import peak_bytes
+from mbaops.ops import depthwise_conv2d
+from mbaops.ops.depthwise import depthwise_activated
+from mbaops.reference import activation
+from python_tests.ops.contract import CHANNELS_LAST, check, prepare, run
+from python_tests.ops.specs.depthwise import SPECS, arguments
+
+(SPEC,) = SPECS
+layouts = pytest.mark.parametrize("layout", [torch.contiguous_format, CHANNELS_LAST], ids=str)
+
+LARGE = {
+    "bands": ((1, 3, 300, 257), 3, 1, 2, 2),
+    "strided bands": ((2, 18, 201, 190), 5, 2, 2, 1),
+    "rows": ((1, 2, 70_000, 2), 3, 1, 1, 1),
+    "channels": ((1, 70_000, 2, 2), 3, 1, 1, 1),
+    "images": ((70_000, 2, 2, 2), 3, 1, 1, 1),
+    "window": ((1, 4, 40, 40), 31, 1, 15, 1),
+}
+
+
+@layouts
+@pytest.mark.parametrize("case", LARGE)
+def test_large_cases_on_two_threads(two_threads, layout, case):
+    check(SPEC, arguments(*LARGE[case]), torch.float32, "cpu", layout)
+
+
+@layouts
+def test_results_do_not_depend_on_the_thread_count(two_threads, layout):
+    given = arguments(*LARGE["strided bands"])
+    on_two = run(SPEC, SPEC.op, prepare(SPEC, given, torch.float32, "cpu", layout))
+    torch.set_num_threads(1)
+    on_one = run(SPEC, SPEC.op, prepare(SPEC, given, torch.float32, "cpu", layout))
+    torch.testing.assert_close(on_one, on_two, rtol=0, atol=0)
+
+
+@layouts
+def test_a_huge_dilation_leaves_the_centre_tap(backend, layout):
+    x, weight = torch.randn(2, 5, 4, 6).to(backend, memory_format=layout), torch.randn(5, 1, 3, 3)
+    weight = weight.to(backend).requires_grad_()
+    out = depthwise_conv2d(x, weight, padding=10**9, dilation=10**9)
+    torch.testing.assert_close(out, x * weight[:, :, 1:2, 1])
+    out.sum().backward()
+    torch.testing.assert_close(weight.grad.sum((1, 2, 3)), x.sum((0, 2, 3)))
+
+
+@pytest.mark.parametrize("padding", ["same", "valid"])
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_named_padding_and_unbatched_input(padding):
+    x, weight = torch.randn(3, 9, 10), torch.randn(3, 1, 4, 3)
+    expected = F.conv2d(x, weight, None, 1, padding, (1, 2), 3)
+    torch.testing.assert_close(depthwise_conv2d(x, weight, None, 1, padding, (1, 2)), expected)
+
+
+@layouts
+@pytest.mark.parametrize("name", ["RELU", "RELU6", "HARDSWISH", "SILU"])
+def test_fused_activation(backend, layout, name):
+    x = 2 * torch.randn(1, 19, 9, 21).to(backend, memory_format=layout)
+    weight, bias, kind = (
+        x.new_empty(19, 1, 3, 3).normal_(),
+        x.new_ones(19),
+        getattr(activation, name),
+    )
+    expected = activation.activate(
+        F.conv2d(x.double(), weight.double(), bias.double(), 1, 1, 1, 19), kind
+    )
+    torch.testing.assert_close(
+        depthwise_activated(x, weight, bias, 1, 1, 1, kind), expected.float()
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_half_types_convert_exactly(backend, dtype):
+    every_value = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(1, 1, 256, 256)
+    for factor in (1.0, 0.375, 3.0):
+        weight = torch.full((1, 1, 1, 1), factor, dtype=dtype)
+        out = depthwise_conv2d(every_value.to(backend), weight.to(backend)).cpu()
+        expected = (every_value.float() * factor).to(dtype)
+        torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@layouts
+def test_holds_no_large_temporary(layout):
+    x = torch.randn(2, 64, 65, 65).to(memory_format=layout).requires_grad_()
+    weight, grad = torch.randn(64, 1, 3, 3, requires_grad=True), torch.randn_like(x)
+    held = peak_bytes(lambda: depthwise_conv2d(x, weight, None, 1, 12, 12).backward(grad))
+    assert 0 <= held - 2 * x.nbytes < x.nbytes / 4
+
+
+@pytest.mark.skipif(not os.environ.get("MBAOPS_TEST_HUGE"), reason="needs 9 GB: MBAOPS_TEST_HUGE=1")
+@layouts
+def test_more_than_two_to_the_31_elements(two_threads, layout):
+    x = torch.empty(1, 33, 8192, 8192, dtype=torch.bfloat16, memory_format=layout).zero_()
+    x[..., -8:, -8:].normal_()
+    weight = torch.randn(33, 1, 3, 3, dtype=torch.bfloat16)
+    corner = depthwise_conv2d(x, weight, padding=1)[..., -8:, -8:]
+    assert torch.equal(corner, depthwise_conv2d(x[..., -8:, -8:], weight, padding=1))

@@ -1,0 +1,69 @@
+"""Imports and includes run downward only."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LAYERS = [
+    {"errors", "atomic", "extras", "native", "reference"},
+    {"ops"},
+    {"nn"},
+    {"patching"},
+    {"models"},
+    {"data"},
+    {"inference"},
+    {"evaluation", "export"},
+    {"training"},
+    {"benchmarks"},
+    {"demo"},
+    {"cli", "__main__", "__init__"},
+]
+HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer}
+INCLUDES = {"core": {"core"}, **{name: {"core", name} for name in ("cpu", "cuda", "bindings")}}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_run_downward():
+    for path in (ROOT / "mbaops").rglob("*.py"):
+        home = path.relative_to(ROOT / "mbaops").parts[0].removesuffix(".py")
+        for name in imports(path):
+            package, _, rest = name.partition(".")
+            if package == "mbaops" and rest:
+                assert HEIGHT[rest.partition(".")[0]] <= HEIGHT[home], f"{path} imports {name}"
+            assert package != "lightning" or home == "training", f"{path} imports {name}"
+
+
+@pytest.mark.parametrize("folder", INCLUDES)
+def test_includes_run_downward(folder):
+    for path in (ROOT / "csrc" / folder).iterdir():
+        text = path.read_text()
+        assert set(re.findall(r'#include "(\w+)/', text)) <= INCLUDES[folder], path
+        assert folder == "bindings" or not re.search(r"#include <(torch|ATen|c10)", text), path
+
+
+def test_ops_modules_and_espnet_need_torch_alone():
+    script = """
+import sys, torch
+before = set(sys.modules)
+import mbaops
+mbaops.patch(mbaops.create_model("espnet", 3)), mbaops.nn.MBAASPP, mbaops.ops.mrb
+print(*{name.partition(".")[0] for name in set(sys.modules) - before})
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    extras = {"timm", "lightning", "PIL", "cv2", "torchvision", "safetensors", "rich", "onnx"}
+    assert "mbaops" in done.stdout.split()
+    assert not extras & set(done.stdout.split())
