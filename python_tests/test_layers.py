@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    {"errors", "atomic", "extras", "native", "reference"},
+    {"errors", "atomic", "extras", "native", "progress", "reference"},
     {"ops"},
     {"nn"},
     {"patching"},

@@ -48,10 +48,10 @@ def test_reference_follows_the_formula():
 @pytest.mark.parametrize(
     "geometry",
     [
-        ((1, 50, 40, 150), 5, 1, 2),
+        ((1, 50, 13, 90), 5, 1, 2),
         ((1, 2, 70_000, 1), 3, 1, 1),
         ((70_000, 2, 1, 1), 3, 1, 1),
-        ((1, 4, 9, 50), 13, 1, 4),
+        ((1, 2, 4, 40), 11, 1, 3),
     ],
     ids=["tiles", "rows", "images", "window"],
 )

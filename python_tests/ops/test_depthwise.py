@@ -18,7 +18,6 @@ LARGE = {
     "bands": ((1, 3, 300, 257), 3, 1, 2, 2),
     "strided bands": ((2, 18, 201, 190), 5, 2, 2, 1),
     "rows": ((1, 2, 70_000, 2), 3, 1, 1, 1),
-    "channels": ((1, 70_000, 2, 2), 3, 1, 1, 1),
     "images": ((70_000, 2, 2, 2), 3, 1, 1, 1),
     "window": ((1, 4, 40, 40), 31, 1, 15, 1),
 }
@@ -28,6 +27,17 @@ LARGE = {
 @pytest.mark.parametrize("case", LARGE)
 def test_large_cases_on_two_threads(two_threads, layout, case):
     check(SPEC, arguments(*LARGE[case]), torch.float32, "cpu", layout)
+
+
+@layouts
+def test_more_than_65535_channels(two_threads, layout):
+    # float64 convolves one group at a time, so here the reference runs in float32.
+    given = arguments((1, 70_000, 2, 2), padding=1)
+    actual, expected = (
+        run(SPEC, function, prepare(SPEC, given, torch.float32, "cpu", layout))
+        for function in (SPEC.op, SPEC.reference)
+    )
+    torch.testing.assert_close(actual, expected)
 
 
 @layouts
