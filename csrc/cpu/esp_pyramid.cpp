@@ -50,30 +50,33 @@ void forward(const EspPyramid& p, const EspPyramidForward& data, Device& device)
   };
   const int64_t work = p.batch * padding.area() * p.out_channels() * (p.separable ? 4 : n);
   const int64_t bytes = (n + std::max(n, p.first_channels)) * stride * sizeof(A);
-  parallel(device, padding.tiles(), work, bytes, [&](int64_t begin, int64_t end, void* space) {
+  const auto run = [&](int64_t task, void* space, Prefetches& prefetches) {
     A *filtered = static_cast<A*>(space), *sums = filtered + n * stride;
     RowTile tile;
-    for (int64_t task = begin; task < end; ++task) {
-      padding.list(task, tile);
-      const A* image = padded + tile.image * n * padding.plane;
-      for (int a = 0; a < kEspArms; ++a) {
-        const Arm<A>& arm = arms[a];
-        if (p.separable) {
-          depthwise_tile(padding, tile, rate_of(a), image, arm.depthwise.data(), n, filtered);
-        }
-        for (int v = 0; v < tile.count; v += kGroup) {
-          const auto [first, last] = tile.tap_rows(v, rate_of(a), p.height);
-          const int64_t* offsets = arm.offsets.data();
-          multiply(arm.filter,
-                   p.separable ? Operand<A>{filtered, &in_order[v], offsets, 0, n}
-                               : Operand<A>{image, tile.positions + v, offsets, 3 * n * first,
-                                            3 * n * last},
-                   sums + v * kLanes<A>, stride, a > 1);
-        }
-        with_storage<A>(p.dtype, [&](auto type) { write(type, tile, a, sums); });
+    padding.list(task, tile);
+    const A* image = padded + tile.image * n * padding.plane;
+    for (int a = 0; a < kEspArms; ++a) {
+      const Arm<A>& arm = arms[a];
+      prefetches.clear();
+      if (data.residual) prefetch_arm(p, tile, a, data.residual, prefetches);
+      prefetch_arm(p, tile, a, data.out, prefetches);
+      if (p.separable) {
+        depthwise_tile(padding, tile, rate_of(a), image, arm.depthwise.data(), n, filtered,
+                       prefetches);
       }
+      for (int v = 0; v < tile.count; v += kGroup) {
+        const auto [first, end] = tile.tap_rows(v, rate_of(a), p.height);
+        const int64_t* taps = arm.offsets.data();
+        const Operand<A> pointwise{filtered, &in_order[v], taps, 0, n};
+        const Operand<A> dense{image, tile.positions + v, taps, 3 * n * first, 3 * n * end};
+        multiply(arm.filter, p.separable ? pointwise : dense, sums + v * kLanes<A>, stride, a > 1,
+                 prefetches);
+      }
+      with_storage<A>(p.dtype, [&](auto type) { write(type, tile, a, sums); });
     }
-  });
+  };
+  touch_pages(device, data.out, p.batch * p.out_channels() * padding.area() * bytes_of(p.dtype));
+  for_tasks(device, padding.tiles(), work, bytes, run);
 }
 
 }  // namespace

@@ -70,32 +70,53 @@ struct Padding {
     for (int64_t i = 0; i < count; i += L) store(values + i, Vec<A>{});
   }
 
-  // channel = a dense plane + the padded channel `base`, which may be null.
+  // Rows [top, bottom) of channel = a dense plane + the padded channel `base`, which may be null.
   template <class T>
-  void pad(const T* dense, const A* base, A* channel) const {
+  void pad(const T* dense, const A* base, int64_t top, int64_t bottom, A* channel) const {
     const int64_t columns = width, step = pitch;
-    for (int64_t row = 0, end = height * step; row < end; row += step, dense += columns) {
+    dense += top * columns;
+    for (int64_t row = top * step, end = bottom * step; row < end; row += step, dense += columns) {
       for (int64_t x = 0; x < columns; x += L) {
         const Vec<A> value = load(dense + x, columns - x);
         store(channel + row + x, base ? value + load(base + row + x) : value);
       }
       clear(channel + row + step - kHalo, kHalo);
     }
-    clear(channel + height * step, plane - height * step);
+    if (bottom == height) clear(channel + height * step, plane - height * step);
   }
 
-  // A padded copy of the reduced map.
+  // A padded copy of the reduced map. A thread copies the rows that it is likely to read.
   const A* pad_reduced(const EspPyramid& p, const void* reduced, Device& device) const {
-    const int64_t planes = batch * p.channels;
-    A* padded = allocate(device, planes);
+    const int64_t channels = p.channels;
+    A* padded = allocate(device, batch * channels);
     with_storage<A>(p.dtype, [&]<class T>(T) {
-      parallel(device, planes, planes * area(), [&](int64_t begin, int64_t end) {
-        for (int64_t i = begin; i < end; ++i) {
-          pad(static_cast<const T*>(reduced) + i * area(), nullptr, padded + i * plane);
+      for_rows(device, channels, [&](int64_t image, int64_t top, int64_t bottom) {
+        for (int64_t i = image * channels; i < (image + 1) * channels; ++i) {
+          pad(static_cast<const T*>(reduced) + i * area(), nullptr, top, bottom,
+              padded + i * plane);
         }
       });
     });
     return padded;
+  }
+
+  // Calls f(image, top, bottom) on ranges of rows that cover a map of `channels`, in parallel.
+  template <class F>
+  void for_rows(Device& device, int64_t channels, const F& f) const {
+    parallel(device, batch * height, batch * channels * area(), [&](int64_t begin, int64_t end) {
+      for (int64_t image = begin / height; image * height < end; ++image) {
+        const int64_t first = image * height;
+        f(image, std::max(begin, first) - first, std::min(end - first, height));
+      }
+    });
+  }
+
+  // Queues a tile of `count` padded channels.
+  void prefetch(const RowTile& tile, const A* channel, int64_t count,
+                Prefetches& prefetches) const {
+    const int64_t first = tile.positions[0],
+                  bytes = (tile.positions[tile.count - 1] + L - first) * sizeof(A);
+    for (int64_t c = 0; c < count; ++c) prefetches.add(channel + c * plane + first, bytes);
   }
 
   // A tile is a run of an image's vectors, in row order.
@@ -128,6 +149,16 @@ struct Padding {
   int64_t tile_vectors, image_tiles;
   int64_t stride;  // between the channels of a tile in cache
 };
+
+// Queues a tile of one arm's slice of a map that is shaped like the output.
+inline void prefetch_arm(const EspPyramid& p, const RowTile& tile, int arm, const void* map,
+                         Prefetches& prefetches) {
+  const int64_t item = bytes_of(p.dtype), plane = p.height * p.width * item, last = tile.count - 1;
+  const int64_t bytes = (tile.pixels[last] + tile.lanes[last] - tile.pixels[0]) * item;
+  const char* run = static_cast<const char*>(map) + tile.pixels[0] * item +
+                    (tile.image * p.out_channels() + p.arm_start(arm)) * plane;
+  for (int64_t c = p.arm_channels(arm); c > 0; --c, run += plane) prefetches.add(run, bytes);
+}
 
 // 0, step, 2 * step, ...
 inline std::vector<int64_t> multiples(int64_t count, int64_t step) {
@@ -168,7 +199,8 @@ class Windows {
 // out[c] = the depthwise 3x3 of padded channel c on a tile, for c < channels.
 template <class A>
 void depthwise_tile(const Padding<A>& padding, const RowTile& tile, int64_t rate, const A* padded,
-                    const A* weights, int64_t channels, A* out) {
+                    const A* weights, int64_t channels, A* out, Prefetches& prefetches) {
+  Prefetches::Cursor ahead = prefetches.left;
   const Windows<A> windows(padding, tile, rate);
   const int64_t plane = padding.plane, stride = padding.stride;
   for (int64_t c = 0; c < channels; ++c, weights += 9, padded += plane, out += stride) {
@@ -176,12 +208,14 @@ void depthwise_tile(const Padding<A>& padding, const RowTile& tile, int64_t rate
     MBAOPS_UNROLL
     for (int tap = 0; tap < 9; ++tap) w[tap] = splat(weights[tap]);
     windows.for_each(padded, tile.count, [&](int v, const auto& x) MBAOPS_LAMBDA {
+      ahead.step();
       const Vec<A> even = w[0] * x(0) + w[2] * x(2) + w[4] * x(4) + w[6] * x(6) + w[8] * x(8);
       const Vec<A> odd = w[1] * x(1) + w[3] * x(3) + w[5] * x(5) + w[7] * x(7);
       store(out + v * kLanes<A>, even + odd);
     });
     for (int v = tile.count; v % kGroup; ++v) store(out + v * kLanes<A>, Vec<A>{});
   }
+  prefetches.left.next = ahead.next;
 }
 
 // A dense arm's (rows, channels, 3, 3) weights as the matrix that goes with tap_offsets.

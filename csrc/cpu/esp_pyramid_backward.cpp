@@ -42,30 +42,29 @@ class Backward {
       for (int i = 0; i < 3; ++i)
         starts.push_back(starts.back() + correlation_size<A>(n_, 3 * rows));
     }
-    const A* total =
-        sweep_reduced(starts.back(), [&](const RowTile& tile, const A* reduced, A* grad, A* sums) {
-          for (int a = 0; a < kEspArms; ++a) {
-            const A* source =
-                padded + (tile.image * p_.out_channels() + p_.arm_start(a)) * padding_.plane;
-            const int64_t depth = 3 * p_.arm_channels(a), *taps = offsets[a].data();
-            for (int v = 0; v < tile.count; v += kGroup) {
-              const auto [first, last] = tile.tap_rows(v, rate_of(a), p_.height);
-              multiply(filters[a], {source, tile.positions + v, taps, first * depth, last * depth},
-                       grad + v * L, stride_, a > 0);
-            }
-            for (int i = 0; i < 3; ++i) {
-              // The vectors for which this tap row is inside the map.
-              const int64_t down = (i - 1) * rate_of(a), *end = tile.rows + tile.count;
-              const int64_t first = std::lower_bound(tile.rows + 0, end, -down) - tile.rows;
-              const int64_t last =
-                  std::lower_bound(tile.rows + 0, end, p_.height - down) - tile.rows;
-              if (first == last) continue;
-              correlate<A>(reduced + first * L, n_, stride_, last - first,
-                           {source, tile.positions + first, taps, i * depth, (i + 1) * depth},
-                           sums + starts[3 * a + i]);
-            }
-          }
-        });
+    const A* total = sweep_reduced(starts.back(), [&](const RowTile& tile, const A* reduced,
+                                                      A* grad, A* sums, Prefetches& ahead) {
+      for (int a = 0; a < kEspArms; ++a) {
+        const A* source =
+            padded + (tile.image * p_.out_channels() + p_.arm_start(a)) * padding_.plane;
+        const int64_t depth = 3 * p_.arm_channels(a), *taps = offsets[a].data();
+        for (int v = 0; v < tile.count; v += kGroup) {
+          const auto [first, last] = tile.tap_rows(v, rate_of(a), p_.height);
+          multiply(filters[a], {source, tile.positions + v, taps, first * depth, last * depth},
+                   grad + v * L, stride_, a > 0, ahead);
+        }
+        for (int i = 0; i < 3; ++i) {
+          // The vectors for which this tap row is inside the map.
+          const int64_t down = (i - 1) * rate_of(a), *end = tile.rows + tile.count;
+          const int64_t first = std::lower_bound(tile.rows + 0, end, -down) - tile.rows;
+          const int64_t last = std::lower_bound(tile.rows + 0, end, p_.height - down) - tile.rows;
+          if (first == last) continue;
+          correlate<A>(reduced + first * L, n_, stride_, last - first,
+                       {source, tile.positions + first, taps, i * depth, (i + 1) * depth},
+                       sums + starts[3 * a + i], ahead);
+        }
+      }
+    });
     for (int a = 0; a < kEspArms; ++a) {
       for (int i = 0; i < 3; ++i) {
         unpack_correlation(total + starts[3 * a + i],
@@ -82,18 +81,18 @@ class Backward {
     through_pointwise(depthwise, padded);
 
     // The nine sums of a channel stay whole vectors until the end.
-    const A* total = sweep_reduced(
-        kEspArms * n_ * 9 * L, [&](const RowTile& tile, const A* reduced, A* grad, A* sums) {
-          std::fill_n(grad, n_ * stride_, A{});
-          const A* channel = padded + tile.image * kEspArms * n_ * padding_.plane;
-          for (int a = 0; a < kEspArms; ++a) {
-            const Windows<A> windows(padding_, tile, rate_of(a));
-            for (int64_t c = 0; c < n_; ++c, channel += padding_.plane, sums += 9 * L) {
-              through_depthwise(windows, tile.count, channel, &depthwise[a][9 * c],
-                                reduced + c * stride_, grad + c * stride_, sums);
-            }
-          }
-        });
+    const A* total = sweep_reduced(kEspArms * n_ * 9 * L, [&](const RowTile& tile, const A* reduced,
+                                                              A* grad, A* sums, Prefetches& ahead) {
+      std::fill_n(grad, n_ * stride_, A{});
+      const A* channel = padded + tile.image * kEspArms * n_ * padding_.plane;
+      for (int a = 0; a < kEspArms; ++a) {
+        const Windows<A> windows(padding_, tile, rate_of(a));
+        for (int64_t c = 0; c < n_; ++c, channel += padding_.plane, sums += 9 * L) {
+          through_depthwise(windows, tile.count, channel, &depthwise[a][9 * c],
+                            reduced + c * stride_, grad + c * stride_, sums);
+        }
+      }
+    });
     for (int a = 0; a < kEspArms; ++a) {
       A* grad = static_cast<A*>(data_.grad_depthwise[a]);
       for (int64_t i = 0; i < 9 * n_; ++i, total += L) grad[i] = sum(load(total));
@@ -109,20 +108,19 @@ class Backward {
            (image * p_.out_channels() + c) * padding_.area();
   }
 
-  // G, padded. A task owns a channel of arm 0, or the same channel of the four others.
+  // G, padded.
   const A* pad_arm_gradients() {
-    const int64_t channels = p_.out_channels(), columns = p_.first_channels + n_;
+    const int64_t channels = p_.out_channels(), plane = padding_.plane;
     A* padded = padding_.allocate(device_, p_.batch * channels);
-    const int64_t plane = padding_.plane;
     with_storage<A>(p_.dtype, [&]<class T>(T) {
-      parallel(device_, p_.batch * columns, pixels_ * channels, [&](int64_t begin, int64_t end) {
-        for (int64_t task = begin; task < end; ++task) {
-          const int64_t image = task / columns, first = task % columns;
+      padding_.for_rows(device_, channels, [&](int64_t image, int64_t top, int64_t bottom) {
+        // Each channel of arm 0 stands alone; each of arm 1 ends a chain that starts in arm 4.
+        for (int64_t first = 0; first < p_.arm_start(2); ++first) {
           const int64_t last = first < p_.first_channels ? first : first + 3 * n_;
           for (int64_t c = last; c >= first; c -= n_) {
             A* channel = padded + (image * channels + c) * plane;
-            padding_.pad(grad_plane<T>(image, c), c < last ? channel + n_ * plane : nullptr,
-                         channel);
+            const A* later = c < last ? channel + n_ * plane : nullptr;
+            padding_.pad(grad_plane<T>(image, c), later, top, bottom, channel);
           }
         }
       });
@@ -130,31 +128,32 @@ class Backward {
     return padded;
   }
 
-  // Calls body(tile, its reduced channels, their gradient to fill, `size` sums) on every tile,
-  // writes grad_reduced, and returns the total of the sums.
+  // Calls body(tile, its reduced channels, their gradient to fill, `size` sums, prefetches) on
+  // every tile, writes grad_reduced, and returns the total of the sums.
   template <class Body>
   const A* sweep_reduced(int64_t size, const Body& body) {
     SlicedSums<A> slices(device_, padding_.tiles(), pixels_, size);
     const Coefficients<A> identity(ChannelTransform{}, 1);
     const int64_t bytes = 2 * n_ * stride_ * sizeof(A), area = padding_.area();
-    return slices.run(device_, work_, bytes, [&](int64_t task, A* sums, void* space) {
-      A *reduced = static_cast<A*>(space), *grad = reduced + n_ * stride_;
-      RowTile tile;
-      padding_.list(task, tile);
-      const int64_t image = tile.image * n_ * area;
-      with_storage<A>(p_.dtype, [&]<class T>(T) {
-        const T* planes = static_cast<const T*>(data_.reduced) + image;
-        for (int64_t c = 0; c < n_; ++c)
-          read_channel<false>(tile, planes + c * area, reduced + c * stride_);
-      });
-      body(tile, reduced, grad, sums);
-      with_storage<A>(p_.dtype, [&]<class T>(T) {
-        T* planes = static_cast<T*>(data_.grad_reduced) + image;
-        for (int64_t c = 0; c < n_; ++c) {
-          write_channel<T>(tile, grad + c * stride_, nullptr, {identity, 0}, planes + c * area);
-        }
-      });
-    });
+    return slices.run(
+        device_, work_, bytes, [&](int64_t task, A* sums, void* space, Prefetches& ahead) {
+          A *reduced = static_cast<A*>(space), *grad = reduced + n_ * stride_;
+          RowTile tile;
+          padding_.list(task, tile);
+          const int64_t image = tile.image * n_ * area;
+          with_storage<A>(p_.dtype, [&]<class T>(T) {
+            const T* planes = static_cast<const T*>(data_.reduced) + image;
+            for (int64_t c = 0; c < n_; ++c)
+              read_channel<false>(tile, planes + c * area, reduced + c * stride_);
+          });
+          body(tile, reduced, grad, sums, ahead);
+          with_storage<A>(p_.dtype, [&]<class T>(T) {
+            T* planes = static_cast<T*>(data_.grad_reduced) + image;
+            for (int64_t c = 0; c < n_; ++c) {
+              write_channel<T>(tile, grad + c * stride_, nullptr, {identity, 0}, planes + c * area);
+            }
+          });
+        });
   }
 
   // Writes the 1x1 weights' gradients, and T to `padded`.
@@ -172,27 +171,31 @@ class Backward {
     }
     SlicedSums<A> slices(device_, padding_.tiles(), pixels_, starts.back());
     const int64_t bytes = (widest + n_) * stride_ * sizeof(A);
-    const A* total = slices.run(device_, work_, bytes, [&](int64_t task, A* sums, void* space) {
-      A *grad = static_cast<A*>(space), *narrow = grad + widest * stride_;
-      RowTile tile;
-      padding_.list(task, tile);
-      for (int a = kEspArms - 1; a >= 0; --a) {
-        const int64_t rows = p_.arm_channels(a);
-        read_arm_gradient(tile, a, grad);
-        depthwise_tile(padding_, tile, rate_of(a), reduced + tile.image * n_ * plane,
-                       depthwise[a].data(), n_, narrow);
-        correlate<A>(grad, rows, stride_, tile.count,
-                     {narrow, in_order.data(), offsets.data(), 0, n_}, sums + starts[a]);
-        for (int v = 0; v < tile.count; v += kGroup) {
-          multiply(filters[a], {grad, &in_order[v], offsets.data(), 0, rows}, narrow + v * L,
-                   stride_, false);
-        }
-        for (int64_t c = 0; c < n_; ++c) {
-          padding_.put(tile, narrow + c * stride_,
-                       padded + ((tile.image * kEspArms + a) * n_ + c) * plane);
-        }
-      }
-    });
+    const A* total = slices.run(
+        device_, work_, bytes, [&](int64_t task, A* sums, void* space, Prefetches& ahead) {
+          A *grad = static_cast<A*>(space), *narrow = grad + widest * stride_;
+          RowTile tile;
+          padding_.list(task, tile);
+          for (int a = kEspArms - 1; a >= 0; --a) {
+            const int64_t rows = p_.arm_channels(a);
+            read_arm_gradient(tile, a, grad);
+            ahead.clear();
+            if (a > 0) prefetch_arm(p_, tile, a - 1, data_.grad_out, ahead);
+            A* channels = padded + (tile.image * kEspArms + a) * n_ * plane;
+            padding_.prefetch(tile, channels, n_, ahead);
+            depthwise_tile(padding_, tile, rate_of(a), reduced + tile.image * n_ * plane,
+                           depthwise[a].data(), n_, narrow, ahead);
+            correlate<A>(grad, rows, stride_, tile.count,
+                         {narrow, in_order.data(), offsets.data(), 0, n_}, sums + starts[a], ahead);
+            for (int v = 0; v < tile.count; v += kGroup) {
+              multiply(filters[a], {grad, &in_order[v], offsets.data(), 0, rows}, narrow + v * L,
+                       stride_, false, ahead);
+            }
+            for (int64_t c = 0; c < n_; ++c) {
+              padding_.put(tile, narrow + c * stride_, channels + c * plane);
+            }
+          }
+        });
     for (int a = 0; a < kEspArms; ++a) {
       unpack_correlation(total + starts[a], {p_.arm_channels(a), n_, multiples(n_, 1)},
                          static_cast<A*>(data_.grad_weights[a]));

@@ -23,8 +23,10 @@ constexpr int64_t kMostTileColumns = 256;
 // The channels of concatenated maps, one by one.
 struct Planes {
   Planes(const Maps& maps, DType dtype, bool flatten)
-      : height(flatten ? 1 : maps.height), width(flatten ? maps.height * maps.width : maps.width) {
-    const int64_t bytes = height * width * bytes_of(dtype);
+      : height(flatten ? 1 : maps.height),
+        width(flatten ? maps.height * maps.width : maps.width),
+        item(bytes_of(dtype)) {
+    const int64_t bytes = height * width * item;
     for (size_t i = 0; i < maps.data.size(); ++i) {
       for (int64_t c = 0; c < maps.channels[i]; ++c) {
         first.push_back(static_cast<char*>(maps.data[i]) + c * bytes);
@@ -39,7 +41,20 @@ struct Planes {
     return reinterpret_cast<T*>(first[c] + image * image_bytes[c]);
   }
 
-  int64_t height, width;
+  // Queues a rectangle of every channel, clipped to the map.
+  void prefetch(int64_t image, int64_t top, int64_t rows, int64_t left, int64_t columns,
+                Prefetches& prefetches) const {
+    const int64_t bottom = std::min(top + rows, height), right = std::min(left + columns, width);
+    top = std::max<int64_t>(top, 0), left = std::max<int64_t>(left, 0);
+    if (left >= right) return;
+    for (int64_t c = 0; c < channels(); ++c) {
+      for (int64_t y = top; y < bottom; ++y) {
+        prefetches.add(at<char>(image, c) + (y * width + left) * item, (right - left) * item);
+      }
+    }
+  }
+
+  int64_t height, width, item;
   std::vector<char*> first;
   std::vector<int64_t> image_bytes;
 };
@@ -135,6 +150,22 @@ class Sweep {
     with_storage<A>(p_.dtype, [&]<class T>(T) {
       step_ == 1 ? stage<T, 1>(at, staged) : stage<T, 2>(at, staged);
     });
+  }
+
+  // Queues the target of one tile and the source of another. Either may be past the last.
+  void prefetch(int64_t target_tile, int64_t source_tile, Prefetches& prefetches) const {
+    prefetches.clear();
+    if (source_tile < tiles()) {
+      const Corner at = corner(source_tile);
+      source.prefetch(at.image, at.row * step_ + least_shift_, staged_rows(at.rows),
+                      at.column * step_ + origin_, staged_vectors(at.vectors) * step_ * L,
+                      prefetches);
+    }
+    if (target_tile < tiles()) {
+      const Corner at = corner(target_tile);
+      target.prefetch(at.image, at.row * phases, at.rows * phases, at.column * phases,
+                      at.vectors * L * phases, prefetches);
+    }
   }
 
   const Planes source, target;
@@ -256,27 +287,30 @@ void forward(const NarrowConv& p, bool transposed, Parameter weight,
     }
   };
   const int64_t bytes = (sweep.staged_size() + phases * channels * stride) * sizeof(A);
-  parallel(device, sweep.tiles(), sweep.work(), bytes,
-           [&](int64_t begin, int64_t end, void* space) {
-             A *staged = static_cast<A*>(space), *results = staged + sweep.staged_size();
-             Tile tile;
-             for (int64_t task = begin; task < end; ++task) {
-               const Corner at = sweep.corner(task);
-               sweep.stage(at, staged);
-               for (int64_t row_phase = 0; row_phase < phases; ++row_phase) {
-                 sweep.list(at, row_phase, tile);
-                 for (int v = 0; v < tile.count; v += kGroup) {
-                   for (int64_t phase = 0; phase < phases; ++phase) {
-                     const int64_t i = row_phase * phases + phase;
-                     multiply(filters[i],
-                              {staged, tile.positions + v, offsets[i].data(), 0, filters[i].depth},
-                              results + phase * channels * stride + v * kLanes<A>, stride, false);
-                   }
-                 }
-                 with_storage<A>(p.dtype, [&](auto type) { write(type, tile, at.image, results); });
-               }
-             }
-           });
+  const auto run = [&](int64_t task, void* space, Prefetches& prefetches) {
+    A *staged = static_cast<A*>(space), *results = staged + sweep.staged_size();
+    const Corner at = sweep.corner(task);
+    sweep.stage(at, staged);
+    sweep.prefetch(task, task + 1, prefetches);
+    Tile tile;
+    for (int64_t row_phase = 0; row_phase < phases; ++row_phase) {
+      sweep.list(at, row_phase, tile);
+      for (int v = 0; v < tile.count; v += kGroup) {
+        for (int64_t phase = 0; phase < phases; ++phase) {
+          const int64_t i = row_phase * phases + phase;
+          multiply(filters[i], {staged, tile.positions + v, offsets[i].data(), 0, filters[i].depth},
+                   results + phase * channels * stride + v * kLanes<A>, stride, false, prefetches);
+        }
+      }
+      with_storage<A>(p.dtype, [&](auto type) { write(type, tile, at.image, results); });
+    }
+  };
+  const Maps& out = transposed ? p.fine : p.coarse;
+  for (size_t i = 0; i < out.data.size(); ++i) {
+    touch_pages(device, out.data[i],
+                p.batch * out.channels[i] * out.height * out.width * bytes_of(p.dtype));
+  }
+  for_tasks(device, sweep.tiles(), sweep.work(), bytes, run);
 }
 
 template <class A>
@@ -288,7 +322,7 @@ void weight_gradient(const NarrowConv& p, A* grad_weight, Device& device) {
   SlicedSums<A> slices(device, sweep.tiles(), sweep.pixels(),
                        correlation_size<A>(channels, view.depth()));
   const int64_t bytes = (sweep.staged_size() + channels * stride) * sizeof(A);
-  const A* total = slices.run(device, sweep.work(), bytes, [&](int64_t task, A* sums, void* space) {
+  const auto run = [&](int64_t task, A* sums, void* space, Prefetches& prefetches) {
     A *staged = static_cast<A*>(space), *coarse = staged + sweep.staged_size();
     const Corner at = sweep.corner(task);
     Tile tile;
@@ -299,10 +333,11 @@ void weight_gradient(const NarrowConv& p, A* grad_weight, Device& device) {
         read_channel<false>(tile, sweep.target.template at<T>(at.image, c), coarse + c * stride);
       }
     });
+    sweep.prefetch(task + 1, task + 1, prefetches);
     correlate<A>(coarse, channels, stride, tile.count,
-                 {staged, tile.positions, offsets.data(), 0, view.depth()}, sums);
-  });
-  unpack_correlation(total, view, grad_weight);
+                 {staged, tile.positions, offsets.data(), 0, view.depth()}, sums, prefetches);
+  };
+  unpack_correlation(slices.run(device, sweep.work(), bytes, run), view, grad_weight);
 }
 
 }  // namespace

@@ -20,6 +20,8 @@ namespace {
 
 // Sums move from vectors to doubles after this many planar values.
 constexpr int64_t kRun = 4096;
+// Threads share out a plane in runs of this many values.
+constexpr int64_t kLeastRun = 128;
 // Interleaved pixels that share one load of the coefficients; each is a stream to prefetch.
 constexpr int64_t kStripPixels = 8;
 constexpr int64_t kMostChunks = 128, kLeastChunkPixels = 64;
@@ -234,29 +236,36 @@ void run_planar(const NormAct& p, Pass& pass, Device& device) {
     return Strip{
         image * stride + start, image * out_stride + start, images, stride, out_stride, length};
   };
-  // With nothing to sum, a task is one plane, and the tasks follow memory order.
-  const int64_t images = pass.reduces ? p.batch : 1, group = std::max<int64_t>(kRun / p.pixels, 1);
-  parallel(
-      device, p.batch / images * p.channels, p.batch * stride, [&](int64_t begin, int64_t end) {
-        int64_t c = begin % p.channels, first_image = begin / p.channels;
-        for (int64_t task = begin; task < end; ++task) {
-          if (pass.reduces) {
-            Totals totals{};
-            for (int64_t image = 0; image < p.batch; image += group) {
-              for (int64_t pixel = 0; pixel < p.pixels; pixel += kRun) {
-                const auto sums =
-                    pass.template reduce<Planar>(strip(c, image, std::min(group, p.batch - image),
-                                                       pixel, std::min(kRun, p.pixels - pixel)),
-                                                 c);
-                for (int i = 0; i < kSums; ++i) totals[i] += sum(sums[i]);
-              }
-            }
-            pass.finish(c, totals);
-          }
-          pass.template map<Planar>(strip(c, first_image, images, 0, p.pixels), c);
-          if (++c == p.channels) c = 0, ++first_image;
+  if (!pass.reduces) {
+    // A thread takes the same pixels of every channel, as it does in the convolutions around this
+    // op.
+    const int64_t runs = ceil_div(p.pixels, kLeastRun);
+    return parallel(device, p.batch * runs, p.batch * stride, [&](int64_t begin, int64_t end) {
+      for (int64_t image = begin / runs; image * runs < end; ++image) {
+        const int64_t first = std::max<int64_t>(begin - image * runs, 0) * kLeastRun;
+        const int64_t length = std::min((end - image * runs) * kLeastRun, p.pixels) - first;
+        for (int64_t c = 0; c < p.channels; ++c) {
+          pass.template map<Planar>(strip(c, image, 1, first, length), c);
         }
-      });
+      }
+    });
+  }
+  const int64_t group = std::max<int64_t>(kRun / p.pixels, 1);
+  parallel(device, p.channels, p.batch * stride, [&](int64_t begin, int64_t end) {
+    for (int64_t c = begin; c < end; ++c) {
+      Totals totals{};
+      for (int64_t image = 0; image < p.batch; image += group) {
+        for (int64_t pixel = 0; pixel < p.pixels; pixel += kRun) {
+          const int64_t images = std::min(group, p.batch - image);
+          const int64_t length = std::min(kRun, p.pixels - pixel);
+          const auto sums = pass.template reduce<Planar>(strip(c, image, images, pixel, length), c);
+          for (int i = 0; i < kSums; ++i) totals[i] += sum(sums[i]);
+        }
+      }
+      pass.finish(c, totals);
+      pass.template map<Planar>(strip(c, 0, p.batch, 0, p.pixels), c);
+    }
+  });
 }
 
 template <class Pass>

@@ -19,8 +19,9 @@ MBAOPS_INLINE void for_row_blocks(int64_t rows, const F& f) {
 
 template <class A, int Rows>
 MBAOPS_INLINE void multiply_block(const A* weights, const Operand<A>& input, A* out, int64_t stride,
-                                  bool accumulate) {
+                                  bool accumulate, Prefetches& prefetches) {
   constexpr int L = kLanes<A>;
+  Prefetches::Cursor ahead = prefetches.left;
   Vec<A> sums[Rows][kGroup];
   const A* vectors[kGroup];
   MBAOPS_UNROLL
@@ -34,6 +35,7 @@ MBAOPS_INLINE void multiply_block(const A* weights, const Operand<A>& input, A* 
   const int64_t* const end = input.offsets + input.end;
   for (const int64_t* offset = input.offsets + input.begin; offset < end;
        ++offset, weights += Rows) {
+    ahead.step();
     Vec<A> x[kGroup];
     MBAOPS_UNROLL
     for (int v = 0; v < kGroup; ++v) x[v] = load(vectors[v] + *offset);
@@ -44,6 +46,7 @@ MBAOPS_INLINE void multiply_block(const A* weights, const Operand<A>& input, A* 
       for (int v = 0; v < kGroup; ++v) sums[r][v] += weight * x[v];
     }
   }
+  prefetches.left.next = ahead.next;
   MBAOPS_UNROLL
   for (int r = 0; r < Rows; ++r) {
     MBAOPS_UNROLL
@@ -72,7 +75,8 @@ constexpr int64_t kBlockSums = round_up(kMostRows * kGroup, kLanes<A>);
 
 template <class A, int Rows>
 MBAOPS_INLINE void correlate_block(const A* dense, int64_t stride, int64_t count,
-                                   const Operand<A>& input, A* out) {
+                                   const Operand<A>& input, A* out, Prefetches& prefetches) {
+  Prefetches::Cursor ahead = prefetches.left;
   constexpr int L = kLanes<A>, kCount = Rows * kGroup;
   for (int64_t k = input.begin; k < input.end; k += kGroup, out += kBlockSums<A>) {
     Vec<A> sums[kCount];
@@ -86,6 +90,7 @@ MBAOPS_INLINE void correlate_block(const A* dense, int64_t stride, int64_t count
     const A* row = dense;
     for (const int64_t* position = input.positions; position < input.positions + count;
          ++position) {
+      ahead.step();
       Vec<A> x[kGroup];
       MBAOPS_UNROLL
       for (int j = 0; j < kGroup; ++j) x[j] = load(columns[j] + *position);
@@ -101,6 +106,7 @@ MBAOPS_INLINE void correlate_block(const A* dense, int64_t stride, int64_t count
       (store(out + I * L, load(out + I * L) + lane_sums<I * L, L, kCount>(sums)), ...);
     }(std::make_integer_sequence<int, ceil_div(kCount, L)>{});
   }
+  prefetches.left.next = ahead.next;
 }
 
 }  // namespace
@@ -123,12 +129,12 @@ Filter<A>::Filter(const A* weights, const WeightView& view)
 
 template <class A>
 void multiply(const Filter<A>& filter, const Operand<A>& input, A* out, int64_t stride,
-              bool accumulate) {
+              bool accumulate, Prefetches& prefetches) {
   const Operand<A> operand = input;  // a copy, which the stores cannot alias
   for_row_blocks(filter.rows, [&](int64_t first, int count) {
     with_count<kMostRows>(count, [&](auto rows) {
       multiply_block<A, rows()>(filter.packed.data() + first * filter.depth, operand,
-                                out + first * stride, stride, accumulate);
+                                out + first * stride, stride, accumulate, prefetches);
     });
   });
 }
@@ -140,11 +146,11 @@ int64_t correlation_size(int64_t rows, int64_t depth) {
 
 template <class A>
 void correlate(const A* dense, int64_t rows, int64_t stride, int64_t count, const Operand<A>& input,
-               A* sums) {
+               A* sums, Prefetches& prefetches) {
   const Operand<A> operand = input;
   for_row_blocks(rows, [&](int64_t first, int block_rows) {
     with_count<kMostRows>(block_rows, [&](auto block) {
-      correlate_block<A, block()>(dense + first * stride, stride, count, operand, sums);
+      correlate_block<A, block()>(dense + first * stride, stride, count, operand, sums, prefetches);
     });
     sums += correlation_size<A>(1, operand.end - operand.begin);
   });
@@ -162,11 +168,12 @@ void unpack_correlation(const A* sums, const WeightView& view, A* weights) {
   });
 }
 
-#define MBAOPS_INSTANTIATE(A)                                                          \
-  template struct Filter<A>;                                                           \
-  template void multiply(const Filter<A>&, const Operand<A>&, A*, int64_t, bool);      \
-  template int64_t correlation_size<A>(int64_t, int64_t);                              \
-  template void correlate(const A*, int64_t, int64_t, int64_t, const Operand<A>&, A*); \
+#define MBAOPS_INSTANTIATE(A)                                                                  \
+  template struct Filter<A>;                                                                   \
+  template void multiply(const Filter<A>&, const Operand<A>&, A*, int64_t, bool, Prefetches&); \
+  template int64_t correlation_size<A>(int64_t, int64_t);                                      \
+  template void correlate(const A*, int64_t, int64_t, int64_t, const Operand<A>&, A*,          \
+                          Prefetches&);                                                        \
   template void unpack_correlation(const A*, const WeightView&, A*);
 MBAOPS_INSTANTIATE(float)
 MBAOPS_INSTANTIATE(double)

@@ -9,8 +9,7 @@
 #include <bit>
 #include <vector>
 
-#include "cpu/parallel.h"
-#include "cpu/simd.h"
+#include "cpu/pixel_tasks.h"
 
 namespace mbaops::cpu::narrow {
 
@@ -46,7 +45,7 @@ struct Operand {
 // out[row * stride + v * lanes ...] (+)= sum_k filter(row, k) * input(k, v), for kGroup vectors v.
 template <class A>
 void multiply(const Filter<A>& filter, const Operand<A>& input, A* out, int64_t stride,
-              bool accumulate);
+              bool accumulate, Prefetches& prefetches);
 
 // The sums of a weight gradient, in the order in which `correlate` writes them.
 template <class A>
@@ -56,7 +55,7 @@ int64_t correlation_size(int64_t rows, int64_t depth);
 // input(k, v).
 template <class A>
 void correlate(const A* dense, int64_t rows, int64_t stride, int64_t count, const Operand<A>& input,
-               A* sums);
+               A* sums, Prefetches& prefetches);
 
 // Copies those sums to their places in a weight tensor.
 template <class A>
@@ -75,17 +74,14 @@ class SlicedSums {
     data_ = device.scratch_array<A>(slices_ * size_);
   }
 
-  // Calls body(tile, its slice's sums, workspace) on every tile, and returns the total.
+  // Calls body(tile, its slice's sums, workspace, prefetches) on every tile, and returns the total.
   template <class Body>
   const A* run(Device& device, int64_t work, int64_t bytes, const Body& body) {
-    parallel(device, slices_, work, bytes, [&](int64_t begin, int64_t end, void* workspace) {
-      for (int64_t slice = begin; slice < end; ++slice) {
-        A* sums = data_ + slice * size_;
-        std::fill_n(sums, size_, A{});
-        const int64_t last = tiles_ * (slice + 1) / slices_;
-        for (int64_t tile = tiles_ * slice / slices_; tile < last; ++tile)
-          body(tile, sums, workspace);
-      }
+    for_tasks(device, slices_, work, bytes, [&](int64_t slice, void* space, Prefetches& ahead) {
+      A* sums = data_ + slice * size_;
+      std::fill_n(sums, size_, A{});
+      const int64_t first = tiles_ * slice / slices_, end = tiles_ * (slice + 1) / slices_;
+      for (int64_t tile = first; tile < end; ++tile) body(tile, sums, space, ahead);
     });
     parallel(device, size_ / kLanes<A>, slices_ * size_, [&](int64_t begin, int64_t end) {
       for (int64_t slice = 1; slice < slices_; ++slice) {
