@@ -1,6 +1,7 @@
 """Multiple path feature aggregation, the head of MPFANet (Jeon and Rhee, 2021)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,11 +9,15 @@ from torch import Tensor, nn
 
 from mbaops.errors import InputError
 from mbaops.nn.conv_block import ConvBlock
-from mbaops.nn.dense_conv import DenseConv2d
+from mbaops.nn.dense_conv import DenseConv2d, FrozenConv2d
 from mbaops.nn.depthwise import DepthwiseConv2d
-from mbaops.nn.norm_act import norm_act
-from mbaops.ops.channels_last import in_layout_of, to_channels_last
+from mbaops.nn.freeze import can_fold, fold_norm
+from mbaops.nn.norm_act import is_plain, norm_act
+from mbaops.ops.channels_last import in_layout_of, runs_fused, to_channels_last
 from mbaops.ops.checks import check_operand
+from mbaops.ops.dense_conv import dense_conv2d
+from mbaops.ops.depthwise import depthwise_activated
+from mbaops.ops.pyramid_avg_pool import pyramid_avg_pool
 from mbaops.reference.activation import RELU6
 
 _EXPANSION = 6
@@ -42,6 +47,32 @@ class InvertedResidual(nn.Module):
         hidden = norm_act(self.expand(x), self.expand_norm, RELU6)
         hidden = norm_act(self.depthwise(hidden), self.depthwise_norm, RELU6)
         return norm_act(self.project(hidden), self.project_norm, residual=x)
+
+    def frozen(self) -> nn.Module:
+        convs = (self.reduce, self.expand, self.depthwise, self.project)
+        norms = (self.reduce_norm, self.expand_norm, self.depthwise_norm, self.project_norm)
+        plain = all(is_plain(conv, DenseConv2d, DepthwiseConv2d) for conv in convs)
+        if not (plain and is_plain(self, InvertedResidual) and all(map(can_fold, norms))):
+            return self
+        return FrozenInvertedResidual(*map(fold_norm, convs, norms))
+
+
+class FrozenInvertedResidual(nn.Module):
+    """`InvertedResidual` for inference, from convolutions with the norms folded in."""
+
+    def __init__(
+        self, reduce: nn.Conv2d, expand: nn.Conv2d, depthwise: nn.Conv2d, project: nn.Conv2d
+    ) -> None:
+        super().__init__()
+        self.reduce, self.project = FrozenConv2d(reduce), FrozenConv2d(project)
+        self.expand = FrozenConv2d(expand)
+        self.weight, self.bias, self.rate = depthwise.weight, depthwise.bias, depthwise.dilation
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.reduce(x)
+        hidden = F.relu6(self.expand(x), inplace=True)
+        hidden = depthwise_activated(hidden, self.weight, self.bias, 1, self.rate, self.rate, RELU6)
+        return self.project(hidden, x)
 
 
 class MPFA(nn.Module):
@@ -91,13 +122,21 @@ class MPFA(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         check_operand("MPFA", "x", x, ("N", self.in_channels, "H", "W"), x)
         features = to_channels_last(x)
-        outs = [branch(features) for branch in (*self.atrous, *self.residuals)]
-        for pool, window in zip(self.pools, self.windows, strict=True):
-            outs.append(
-                F.interpolate(pool(_average(features, window)), x.shape[2:], mode="bilinear")
-            )
-        return in_layout_of(x, torch.cat([*outs, self.projection(features)], 1))
+        outs = [branch(features) for branch in self.atrous]
+        outs += self._inverted_residuals(features)
+        for pool, grid in zip(self.pools, pyramid_avg_pool(features, self.windows), strict=True):
+            outs.append(F.interpolate(pool(grid), x.shape[2:], mode="bilinear"))
+        outs.append(self.projection(features))
+        return in_layout_of(x, torch.cat([to_channels_last(out) for out in outs], 1))
 
-
-def _average(x: Tensor, window: int) -> Tensor:
-    return F.avg_pool2d(x, window, ceil_mode=True, count_include_pad=False)
+    def _inverted_residuals(self, x: Tensor) -> list[Tensor]:
+        """One product serves all their first convolutions, which read the same wide map."""
+        blocks: list[Any] = list(self.residuals)
+        if not runs_fused(x) or not all(
+            is_plain(block, InvertedResidual) and is_plain(block.reduce, DenseConv2d)
+            for block in blocks
+        ):
+            return [block(x) for block in blocks]
+        reduced = dense_conv2d(x, torch.cat([block.reduce.weight for block in blocks]))
+        shares = reduced.chunk(len(blocks), 1)
+        return [block.refine(share) for block, share in zip(blocks, shares, strict=True)]

@@ -147,13 +147,12 @@ def update_running(tail: NormAct, out: Tensor, mean: Tensor, variance: Tensor) -
     if not tail.batch_statistics or tail.running_mean is None or tail.running_var is None:
         return
     count = out.numel() // out.shape[1]
-    # As in F.batch_norm, the update does not invalidate a graph that holds the old statistics.
-    for running, batch in (
-        (tail.running_mean, mean),
-        (tail.running_var, variance * count / (count - 1)),
-    ):
-        target = running if torch.compiler.is_compiling() else running.data
-        target.lerp_(batch.to(running.dtype), tail.momentum)
+    running = [tail.running_mean, tail.running_var]
+    if not torch.compiler.is_compiling():
+        # As in F.batch_norm, the update leaves valid a graph that holds the old statistics.
+        running = [tensor.data for tensor in running]
+    batch = [mean.to(running[0].dtype), (variance * (count / (count - 1))).to(running[1].dtype)]
+    torch._foreach_lerp_(running, batch, tail.momentum)
 
 
 def norm_act(x: Tensor | Sequence[Tensor], tail: NormAct, residual: Tensor | None = None) -> Tensor:

@@ -1,0 +1,54 @@
+"""Average pooling with several windows in one pass over memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mbaops.ops import dispatch
+from mbaops.ops.channels_last import in_layout_of
+from mbaops.ops.checks import check_int, check_map
+from mbaops.reference.pyramid_avg_pool import pyramid_avg_pool as _reference
+
+_OP = "pyramid_avg_pool"
+
+
+def _fake_forward(x: Tensor, windows: Sequence[int]) -> list[Tensor]:
+    n, c, h, w = x.shape
+    shapes = [(n, c, (h + size - 1) // size, (w + size - 1) // size) for size in windows]
+    return [dispatch.new_map(x, shape, True) for shape in shapes]
+
+
+_forward = dispatch.define(
+    "pyramid_avg_pool_forward(Tensor x, int[] windows) -> Tensor[]", _fake_forward
+)
+_backward = dispatch.define(
+    "pyramid_avg_pool_backward(Tensor[] grads, SymInt[] shape, int[] windows) -> Tensor",
+    lambda grads, shape, _: dispatch.new_map(grads[0], shape, True),
+)
+
+
+class _Pool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, windows: Sequence[int]) -> tuple[Tensor, ...]:
+        ctx.shape, ctx.windows = x.shape, windows
+        return tuple(_forward(x, windows))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        if not torch.is_grad_enabled():
+            return _backward(list(grads), ctx.shape, ctx.windows), None
+        # The op is linear, so its gradient is the same at any input.
+        x = grads[0].new_zeros(ctx.shape, requires_grad=True)
+        return torch.autograd.grad(_reference(x, ctx.windows), x, grads, create_graph=True)[0], None
+
+
+def pyramid_avg_pool(x: Tensor, windows: Sequence[int]) -> list[Tensor]:
+    """``[F.avg_pool2d(x, w, ceil_mode=True) for w in windows]``. The kernel works in NHWC."""
+    check_map(_OP, "x", x)
+    windows = [check_int(_OP, "windows", size, 1) for size in windows]
+    if not windows or not dispatch.runs_native("pyramid_avg_pool_forward", x):
+        return _reference(x, windows)
+    grids = _Pool.apply(x, windows) if dispatch.needs_grad(x) else _forward(x, windows)
+    return [in_layout_of(x, grid) for grid in grids]
