@@ -178,6 +178,14 @@ struct Tile {
     }
   }
 
+  int64_t vectors() const { return ceil_div(span, kLanes<A>); }
+
+  // For the chunk after the one that starts at `first`, if the group has one.
+  BoxPrefetcher next_chunk(const Map& map, int64_t first) const {
+    const int64_t next = first + plan.chunk, end = (group + 1) * plan.group_channels;
+    return {map.select(image, next, std::min(plan.chunk, end - next)), halo, vectors()};
+  }
+
   // Calls f(first channel, count) for each chunk of the group's channels.
   template <class F>
   void for_each_chunk(const F& f) const {
@@ -259,7 +267,11 @@ struct Workspace {
     tile.for_each_chunk([&](int64_t first, int64_t count) {
       stage_x(tile, data.x, first, count);
       const Term* terms = plan.over_taps.data();
+      BoxPrefetcher outputs(plan.features(data.out, plan.p.scale).select(tile.image, first, count),
+                            tile.own, tile.vectors());
+      BoxPrefetcher inputs = tile.next_chunk(plan.features(data.x, 1), first);
       for (int64_t p = 0; p < tile.span; p += kLanes<A>) {
+        outputs.advance(), inputs.advance();
         multiply<A>({x + p, plan.halo_size, mask + p, size, large + p, plan.subs * size, size,
                      terms, terms + plan.taps, false},
                     count, plan.subs);
@@ -283,7 +295,9 @@ struct Workspace {
             data.grad_x ? tile.halo : tile.own, grads);
       if (data.grad_masks) {
         stage_x(tile, data.x, first, count);
-        add_to_grad_mask(tile, count, std::exchange(add, true));
+        add_to_grad_mask(tile, count, std::exchange(add, true),
+                         tile.next_chunk(plan.features(data.grad_out, plan.p.scale), first),
+                         tile.next_chunk(plan.features(data.x, 1), first));
       }
       if (data.grad_x) {
         for (int64_t c = 0; c < count; c += kPartChannels)
@@ -306,10 +320,12 @@ struct Workspace {
           tile.planes(x, plan.halo_size));
   }
 
-  void add_to_grad_mask(const Tile<A>& tile, int64_t count, bool add) {
+  void add_to_grad_mask(const Tile<A>& tile, int64_t count, bool add, BoxPrefetcher grads,
+                        BoxPrefetcher inputs) {
     const int64_t k = plan.p.kernel, size = plan.plain_size;
     const Term* terms = plan.over_channels.data();
     for (int64_t p = 0; p < tile.span; p += kLanes<A>) {
+      grads.advance(), inputs.advance();
       for (int64_t i = 0; i < k; ++i) {
         multiply<A>({x + p + (i - plan.r) * plan.pitch - plan.r, 1, large + p, plan.halo_size,
                      grad_mask + i * k * plan.subs * size + p, plan.subs * size, size, terms,

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "cpu/simd.h"
+#include "cpu/transpose.h"
 
 namespace mbaops::cpu {
 
@@ -62,31 +63,9 @@ MBAOPS_INLINE void move_pairs(T* row, A* even, A* odd, int64_t n) {
   }
 }
 
-// The same for up to a vector's worth each of pixels and of channels, transposed in registers.
-template <bool In, class T, class A>
-MBAOPS_INLINE void move_square(T* pixel, int64_t pixel_step, int64_t pixels, A* plane,
-                               int64_t plane_step, int64_t channels) {
-  constexpr int L = kLanes<A>;
-  auto move = [](auto* from, int64_t from_step, int64_t rows, auto* to, int64_t to_step,
-                 int64_t columns) MBAOPS_LAMBDA {
-    Vec<A> square[L];
-    MBAOPS_UNROLL
-    for (int i = 0; i < L; ++i)
-      square[i] = i < rows ? load(from + i * from_step, columns) : Vec<A>{};
-    transpose(square);
-    MBAOPS_UNROLL
-    for (int i = 0; i < L; ++i) {
-      if (i < columns) store(to + i * to_step, square[i], rows);
-    }
-  };
-  In ? move(pixel, pixel_step, pixels, plane, plane_step, channels)
-     : move(plane, plane_step, channels, pixel, pixel_step, pixels);
-}
-
 // Copies the part of a box that lies inside the map, into the planes if `In` and else out of them.
 template <bool In, class T, class A>
 __attribute__((noinline)) void move_box(const Map map, const Box box, const Planes<A> planes) {
-  constexpr int L = kLanes<A>;
   const int64_t s = map.scale, width = map.width * s, area = map.height * s * width;
   const int64_t top = std::max<int64_t>(box.top, 0), bottom = std::min(box.bottom, map.height);
   const int64_t left = std::max<int64_t>(box.left, 0), n = std::min(box.right, map.width) - left;
@@ -102,15 +81,10 @@ __attribute__((noinline)) void move_box(const Map map, const Box box, const Plan
   };
   if (map.layout == Layout::interleaved) {
     return each_row([&](int64_t pixel, A* plane) MBAOPS_LAMBDA {
-      for (int64_t x = 0; x < n; x += L) {
-        for (int64_t b = 0; b < s; ++b) {
-          T* first = image + (pixel + x * s + b) * map.channels + map.first_channel;
-          for (int64_t c = 0; c < map.count; c += L) {
-            move_square<In>(first + c, s * map.channels, n - x,
-                            plane + c * channel_step + b * planes.size + x, channel_step,
-                            map.count - c);
-          }
-        }
+      for (int64_t b = 0; b < s; ++b, plane += planes.size) {
+        T* first = image + (pixel + b) * map.channels + map.first_channel;
+        In ? transpose_matrix(first, s * map.channels, n, map.count, plane, channel_step)
+           : transpose_matrix(plane, channel_step, map.count, n, first, s * map.channels);
       }
     });
   }
@@ -129,6 +103,44 @@ __attribute__((noinline)) void move_box(const Map map, const Box box, const Plan
     });
   }
 }
+
+// Asks for a box's lines ahead of their use, a share at each of `steps` steps of the arithmetic.
+// The pieces are too short and too many for the hardware's prefetcher.
+class BoxPrefetcher {
+ public:
+  BoxPrefetcher(const Map& map, const Box& box, int64_t steps) {
+    const int64_t s = map.scale, element = bytes_of(map.dtype), width = map.width * s;
+    const int64_t top = std::max<int64_t>(box.top, 0) * s,
+                  left = std::max<int64_t>(box.left, 0) * s;
+    const int64_t rows = std::min(box.bottom, map.height) * s - top;
+    const int64_t columns = std::min(box.right, map.width) * s - left,
+                  area = map.height * s * width;
+    const bool planar = map.layout == Layout::planar;
+    const int64_t pixel = top * width + left;
+    const int64_t within =
+        planar ? map.first_channel * area + pixel : pixel * map.channels + map.first_channel;
+    start_ =
+        static_cast<const char*>(map.data) + (map.image * map.channels * area + within) * element;
+    length_ = (planar ? columns : map.count) * element;
+    inner_ = planar ? rows : columns, inner_step_ = (planar ? width : map.channels) * element;
+    outer_step_ = (planar ? area : width * map.channels) * element;
+    left_ = map.count > 0 ? inner_ * (planar ? map.count : rows) : 0;
+    share_ = ceil_div(left_, steps);
+  }
+
+  MBAOPS_INLINE void advance() {
+    for (int64_t k = std::min(share_, left_); k > 0; --k, --left_) {
+      const char* piece = start_ + i_ * inner_step_;
+      for (int64_t b = 0; b < length_ + 63; b += 64)
+        __builtin_prefetch(piece + std::min(b, length_ - 1), 0, 2);
+      if (++i_ == inner_) i_ = 0, start_ += outer_step_;
+    }
+  }
+
+ private:
+  const char* start_;
+  int64_t length_, inner_, inner_step_, outer_step_, left_, share_, i_ = 0;
+};
 
 template <class A>
 void stage(const Map& map, const Box& box, const Planes<A>& planes) {

@@ -100,6 +100,17 @@ struct Runs {
   std::vector<int64_t> table;
 };
 
+// Null values give zeros.
+template <class A>
+std::vector<A> widened(DType dtype, const void* values, int64_t count) {
+  std::vector<A> wide(count);
+  if (values) {
+    with_storage<A>(
+        dtype, [&]<class T>(T) { convert(static_cast<const T*>(values), wide.data(), count); });
+  }
+  return wide;
+}
+
 // Sums partial(slice, channel, tap) over the slices. The bias follows the weights' taps.
 template <class A, class Partial>
 void store_parameter_gradients(const Depthwise& p, const DepthwiseBackward& data, int64_t slices,

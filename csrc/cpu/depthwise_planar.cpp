@@ -268,16 +268,6 @@ class Stage {
 };
 
 template <class A>
-std::vector<A> widened(DType dtype, const void* values, int64_t count) {
-  std::vector<A> wide(count);
-  if (values) {
-    with_storage<A>(
-        dtype, [&]<class T>(T) { convert(static_cast<const T*>(values), wide.data(), count); });
-  }
-  return wide;
-}
-
-template <class A>
 void forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
   const int64_t taps = p.rows.kernel * p.cols.kernel, planes = p.batch * p.channels;
   const Bands<A> bands({p.rows}, {p.cols}, p.dtype);

@@ -90,6 +90,13 @@ class Lines {
   // The transpose of resize: writes a row of the gradient, with these steps between its values.
   void resize_back(const V* line, A* row, int64_t class_step, int64_t pixel_step) {
     const int64_t classes = plan_.p.classes, width = plan_.p.cols.in;
+    if (unchanged() && pixel_step == 1) {
+      for (int64_t c = 0; c < classes; ++c) {
+        for (int64_t x = 0; x < width; x += L)
+          store(row + c * class_step + x, line[x / L * classes + c], width - x);
+      }
+      return;
+    }
     for (int64_t c = 0; c < classes; c += L) {
       std::fill_n(row_, round_up(width, L), V{});
       if (unchanged()) {

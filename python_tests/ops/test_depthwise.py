@@ -17,6 +17,7 @@ layouts = pytest.mark.parametrize("layout", [torch.contiguous_format, CHANNELS_L
 LARGE = {
     "bands": ((1, 3, 300, 257), 3, 1, 2, 2),
     "strided bands": ((2, 18, 201, 190), 5, 2, 2, 1),
+    "turned bands": ((2, 70, 130, 40), 3, 3, 4, 2),
     "rows": ((1, 2, 70_000, 2), 3, 1, 1, 1),
     "images": ((70_000, 2, 2, 2), 3, 1, 1, 1),
     "window": ((1, 4, 40, 40), 31, 1, 15, 1),

@@ -45,6 +45,7 @@ SPECS = [
             lambda: arguments((1, 17, 11, 14), 5, stride=2, padding=2),
             lambda: arguments((1, 8, 12, 18), 5, padding=4, dilation=2),
             lambda: arguments((1, 4, 14, 14), 7, padding=3),
+            lambda: arguments((2, 70, 7, 7), 5, padding=2),
             lambda: arguments((2, 3, 16, 24), 8, stride=8),
             lambda: arguments((2, 4, 9, 9), 9),
             lambda: arguments((1, 2, 8, 21), (2, 4), (3, 1), (0, 5), (2, 3)),
