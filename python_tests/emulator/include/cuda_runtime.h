@@ -50,6 +50,14 @@ T __shfl_up_sync(unsigned mask, T value, int delta, int line = __builtin_LINE())
   return __shfl_sync(mask, value, lane >= delta ? lane - delta : lane, 32, line);
 }
 
+inline unsigned __ballot_sync(unsigned mask, bool vote, int line = __builtin_LINE()) {
+  if (mask != ~0u) emulator::fail("a ballot must name the whole warp");
+  const bool* votes = emulator::exchange(vote, line);
+  unsigned bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= unsigned{votes[lane]} << lane;
+  return bits;
+}
+
 template <class T>
 T __ldg(const T* address) {
   return *address;
@@ -66,6 +74,8 @@ T max(T a, T b) {
 }
 
 inline unsigned __umulhi(unsigned a, unsigned b) { return (uint64_t{a} * b) >> 32; }
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline float __saturatef(float x) { return x > 1 ? 1 : x > 0 ? x : 0; }  // NaN gives 0
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 #define __fdividef(a, b) ((a) / (b))
