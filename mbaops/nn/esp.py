@@ -95,7 +95,8 @@ class ESP(nn.Module):
     def _arm_weights(self) -> tuple[list[Tensor], list[Tensor]] | None:
         """The dense or 1x1 weights, and the depthwise ones; None if an arm was altered."""
         weights, depthwise = [], []
-        for arm, rate in zip(self.arms, RATES, strict=True):
+        arms: Any = self.arms
+        for arm, rate in zip(arms, RATES, strict=True):
             if self.separable:
                 if not is_plain(arm, nn.Sequential) or len(arm) != 2:
                     return None
@@ -110,7 +111,7 @@ class ESP(nn.Module):
 
 
 class FrozenESP(nn.Module):
-    """`ESP` for inference. It checks only its input, which halves a block's time on small maps."""
+    """`ESP` for inference. It checks only its input: on small maps the checks outlast the kernels."""
 
     def __init__(
         self, reduce: nn.Conv2d, weights: list[Tensor], tail: NormAct, residual: bool
@@ -128,7 +129,8 @@ class FrozenESP(nn.Module):
         planar, weights = to_planar(x), tensors[6:]
         reduced = narrow_conv2d(planar, tensors[0], self.stride, self.padding)
         residual = planar if self.residual else None
-        tail = NormAct(*tensors[1:6], self.eps, self.activation)
+        mean, variance, weight, bias, slope = tensors[1:6]
+        tail = NormAct(mean, variance, weight, bias, slope, self.eps, self.activation)
         unchanged = reduced.dtype == x.dtype and not reduced.requires_grad
         if unchanged and dispatch.runs_native("esp_pyramid_forward", reduced):
             out = raw_forward(reduced, weights, residual, *tail[:7])

@@ -48,28 +48,26 @@ class InvertedResidual(nn.Module):
         hidden = norm_act(self.depthwise(hidden), self.depthwise_norm, RELU6)
         return norm_act(self.project(hidden), self.project_norm, residual=x)
 
-    def frozen(self) -> nn.Module:
-        convs = (self.reduce, self.expand, self.depthwise, self.project)
-        norms = (self.reduce_norm, self.expand_norm, self.depthwise_norm, self.project_norm)
-        plain = all(is_plain(conv, DenseConv2d, DepthwiseConv2d) for conv in convs)
-        if not (plain and is_plain(self, InvertedResidual) and all(map(can_fold, norms))):
-            return self
-        return FrozenInvertedResidual(*map(fold_norm, convs, norms))
+
+def _folds(block: InvertedResidual) -> bool:
+    """Whether `block` is as it was built, with statistics to fold into its convolutions."""
+    return is_plain(block, InvertedResidual) and all(
+        can_fold(child) if name.endswith("norm") else is_plain(child, DenseConv2d, DepthwiseConv2d)
+        for name, child in block.named_children()
+    )
 
 
-class FrozenInvertedResidual(nn.Module):
-    """`InvertedResidual` for inference, from convolutions with the norms folded in."""
+class FrozenBottleneck(nn.Module):
+    """What follows an `InvertedResidual`'s first convolution and norm, for inference."""
 
-    def __init__(
-        self, reduce: nn.Conv2d, expand: nn.Conv2d, depthwise: nn.Conv2d, project: nn.Conv2d
-    ) -> None:
+    def __init__(self, block: InvertedResidual) -> None:
         super().__init__()
-        self.reduce, self.project = FrozenConv2d(reduce), FrozenConv2d(project)
-        self.expand = FrozenConv2d(expand)
+        self.expand = FrozenConv2d(fold_norm(block.expand, block.expand_norm))
+        depthwise = fold_norm(block.depthwise, block.depthwise_norm)
         self.weight, self.bias, self.rate = depthwise.weight, depthwise.bias, depthwise.dilation
+        self.project = FrozenConv2d(fold_norm(block.project, block.project_norm))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.reduce(x)
         hidden = F.relu6(self.expand(x), inplace=True)
         hidden = depthwise_activated(hidden, self.weight, self.bias, 1, self.rate, self.rate, RELU6)
         return self.project(hidden, x)
@@ -117,26 +115,49 @@ class MPFA(nn.Module):
             for rate in residual_rates
         )
         self.pools = nn.ModuleList(ConvBlock(in_channels, path // len(windows)) for _ in windows)
-        self.projection = ConvBlock(in_channels, path)
+        self.projection: nn.Module = ConvBlock(in_channels, path)
+        self.entry: nn.Module | None = None  # set by `frozen`
 
     def forward(self, x: Tensor) -> Tensor:
         check_operand("MPFA", "x", x, ("N", self.in_channels, "H", "W"), x)
         features = to_channels_last(x)
-        outs = [branch(features) for branch in self.atrous]
-        outs += self._inverted_residuals(features)
+        residuals, projected = self._pointwise_paths(features)
+        outs = [*(branch(features) for branch in self.atrous), *residuals]
         for pool, grid in zip(self.pools, pyramid_avg_pool(features, self.windows), strict=True):
             outs.append(F.interpolate(pool(grid), x.shape[2:], mode="bilinear"))
-        outs.append(self.projection(features))
+        outs.append(projected)
         return in_layout_of(x, torch.cat([to_channels_last(out) for out in outs], 1))
 
-    def _inverted_residuals(self, x: Tensor) -> list[Tensor]:
-        """One product serves all their first convolutions, which read the same wide map."""
+    def frozen(self) -> nn.Module:
+        """Joins the 1x1 convolutions that read the wide map, so that it is read once for all."""
         blocks: list[Any] = list(self.residuals)
+        projection: Any = self.projection
+        if self.entry is not None or not is_plain(projection, ConvBlock):
+            return self
+        if not (can_fold(projection.norm) and all(_folds(block) for block in blocks)):
+            return self
+        convs = [fold_norm(block.reduce, block.reduce_norm) for block in blocks]
+        convs.append(fold_norm(projection.conv, projection.norm))
+        joined = nn.Conv2d(self.in_channels, self.out_channels // 2, 1, device="meta")
+        joined.weight = nn.Parameter(torch.cat([conv.weight for conv in convs]))
+        joined.bias = nn.Parameter(torch.cat([c.bias for c in convs if c.bias is not None]))
+        self.entry, self.projection = FrozenConv2d(joined), nn.ReLU()
+        self.residuals = nn.ModuleList(FrozenBottleneck(block) for block in blocks)
+        return self
+
+    def _pointwise_paths(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
+        """The inverted residuals, and the projection."""
+        blocks: list[Any] = list(self.residuals)
+        if self.entry is not None:
+            reduced, projected = self.entry(x).chunk(2, 1)
+            pairs = zip(blocks, reduced.chunk(len(blocks), 1), strict=True)
+            outs = [block(to_channels_last(share)) for block, share in pairs]
+            return outs, self.projection(projected)
         if not runs_fused(x) or not all(
             is_plain(block, InvertedResidual) and is_plain(block.reduce, DenseConv2d)
             for block in blocks
         ):
-            return [block(x) for block in blocks]
+            return [block(x) for block in blocks], self.projection(x)
         reduced = dense_conv2d(x, torch.cat([block.reduce.weight for block in blocks]))
-        shares = reduced.chunk(len(blocks), 1)
-        return [block.refine(share) for block, share in zip(blocks, shares, strict=True)]
+        pairs = zip(blocks, reduced.chunk(len(blocks), 1), strict=True)
+        return [block.refine(share) for block, share in pairs], self.projection(x)

@@ -79,7 +79,7 @@ def tail_of(norm: nn.Module | None, act: Activation, shape: Sequence[int]) -> No
     tail = NormAct()
     if isinstance(norm, (nn.BatchNorm2d, nn.SyncBatchNorm)):
         tail = batch_norm_tail(norm, shape[0] * shape[2] * shape[3])
-    slope = act.weight if isinstance(act, nn.PReLU) else None
+    slope: Tensor | None = act.weight if isinstance(act, nn.PReLU) else None
     if slope is not None and slope.shape[0] == 1:
         slope = slope.expand(shape[1])
     return NormAct(*tail[:4], slope, tail.eps, activation_code(act) or codes.NONE, *tail[7:])
