@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,7 +47,7 @@ class Predictor:
         if not isinstance(model, nn.Module):
             model = load(model)
         self.config = config_of(model)
-        self.model = freeze(model).to(self.device, torch.float32)
+        self.model: Any = freeze(model).to(self.device, torch.float32)
 
         self._id_type = np.min_scalar_type(
             max(self.config.num_outputs - 1, self.config.void_id or 0)
@@ -99,7 +100,7 @@ class Predictor:
         return self.tile if max(height, width) > self.tile else None
 
     def _input(self, pixels: np.ndarray) -> Tensor:
-        images = torch.from_numpy(np.require(pixels, requirements="CW")).to(self.device)
+        images = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).to(self.device)
         return preprocess(images.permute(2, 0, 1)[None], self.config.preprocessing)
 
     def _decide(self, scores: Tensor, size: tuple[int, int]) -> np.ndarray:

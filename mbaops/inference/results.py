@@ -82,7 +82,10 @@ class ResultFolder:
 
     def write_table(self, rows: Sequence[tuple[Path, int | None, int, float]]) -> None:
         """A classifier's results, given as (file, frame, class id, probability)."""
-        with _new_file(self._table) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        with (
+            _new_file(self._table) as draft,
+            draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        ):
             table = csv.writer(file)
             table.writerow(["file", "frame", "class_id", "class", "probability"])
             for path, frame, index, probability in rows:

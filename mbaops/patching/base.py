@@ -31,21 +31,20 @@ class Patch(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Pickle cannot find a generated class by name, so it is told how to generate it again.
-        _, _, *state = super().__reduce_ex__(2)
-        return _new_patched, type(self).__bases__, *state
+        return _new_patched, type(self).__bases__, self.__getstate__()
 
     def _get_name(self) -> str:
         return f"Patched{type(self).__name__}"
 
 
 @functools.cache
-def patched_class(patch: type[Patch], original: type[nn.Module]) -> type[nn.Module]:
+def patched_class(patch: Any, original: Any) -> type[nn.Module]:
     # Initialisers, sharding policies and torch.fx recognise layers by these two names.
     members = {"__module__": original.__module__, "__qualname__": f"Patched{original.__name__}"}
     return type(original.__name__, (patch, original), {**members, "unpatched_class": original})
 
 
-def _new_patched(patch: type[Patch], original: type[nn.Module]) -> nn.Module:
+def _new_patched(patch: type, original: type) -> nn.Module:
     return object.__new__(patched_class(patch, original))
 
 

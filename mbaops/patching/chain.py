@@ -52,7 +52,7 @@ def run_chain(layers: Iterable[nn.Module], x: Tensor) -> Tensor:
     if not is_inverted_residual(stages):
         return _run_stages(stages, x)
     if _is_mrb(stages):
-        return mrb(x, *(operand for stage in stages for operand in _folded(stage)))
+        return mrb(x, *_folded(stages[0]), *_folded(stages[1]), *_folded(stages[2]))
     if not x.is_cpu or x.is_contiguous(memory_format=torch.channels_last):
         return _run_stages(stages, x)
     # The block's ends are narrow, so the layout that suits its wide middle costs little to enter.

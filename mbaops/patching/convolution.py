@@ -5,8 +5,6 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from mbaops.nn.dense_conv import DenseConv2d
-from mbaops.nn.depthwise import DepthwiseConv2d
 from mbaops.ops import dispatch
 from mbaops.ops.dense_conv import dense_conv2d, may_beat_stock
 from mbaops.ops.depthwise import depthwise_activated
@@ -23,7 +21,7 @@ from mbaops.reference.activation import NONE, RELU
 class PatchedConv2d(Patch, nn.Conv2d):
     @classmethod
     def match(cls, module: nn.Module) -> str | None:
-        if not isinstance(module, nn.Conv2d) or isinstance(module, DepthwiseConv2d | DenseConv2d):
+        if not isinstance(module, nn.Conv2d):
             return None
         require_methods_of(nn.Conv2d, module, "forward", "_conv_forward")
         require_plain_weight(module)

@@ -1,9 +1,9 @@
 """Finds the layers of a model that can be patched, and swaps their classes."""
 
-from collections.abc import Iterator
 
 from torch import nn
 
+from mbaops.nn.dense_conv import stock_type
 from mbaops.patching.base import Patch, Unsuitable, patched_class
 from mbaops.patching.carafe import PatchedCARAFE, PatchedCARAFEPack
 from mbaops.patching.containers import PatchedNormAct, PatchedSequential, PatchedTimmBlock
@@ -28,55 +28,49 @@ def patch(model: nn.Module) -> PatchReport:
     Every layer stays the same object, with its parameters, state-dict keys, attributes and hooks.
     One whose result cannot be shown to stay the same is left alone. Print the report to see which.
     """
+    _require_module(model)
     report = PatchReport()
-    for name, module in _children_first(model):
-        try:
-            description = _patch_layer(module)
-        except Unsuitable as reason:
-            report.skipped[name] = str(reason)
-        else:
-            if description is not None:
-                report.replaced[name] = description
+    _patch_tree("", model, report, set())
     return report
 
 
 def unpatch(model: nn.Module) -> nn.Module:
     """Undoes `patch` in place, so that the model runs and unpickles without mbaops. Returns it."""
-    for _, module in _children_first(model):
-        if not isinstance(module, Patch):
-            continue
+    _require_module(model)
+    for module in model.modules():
         cls = type(module)
         if "unpatched_class" in vars(cls):
-            module.__class__ = module.unpatched_class
-        else:
+            module.__class__ = stock_type(module)
+        elif issubclass(cls, Patch):
             # Parametrising a patched layer has put one more generated class on top.
             bases = tuple(getattr(base, "unpatched_class", base) for base in cls.__bases__)
             module.__class__ = type(cls.__name__, bases, dict(vars(cls)))
     return model
 
 
-def _patch_layer(module: nn.Module) -> str | None:
-    if isinstance(module, Patch):
-        raise Unsuitable("already patched")
+def _patch_tree(name: str, module: nn.Module, report: PatchReport, seen: set[nn.Module]) -> None:
+    """Children come first, since what a container can fuse depends on them."""
+    seen.add(module)
+    # Our own modules fuse their layers themselves; only a network's trunk comes from elsewhere.
+    is_ours = type(module).__module__.startswith(("mbaops.nn.", "mbaops.models."))
+    for child_name, child in module.named_children():
+        if child not in seen and (not is_ours or child_name == "backbone"):
+            _patch_tree(f"{name}.{child_name}" if name else child_name, child, report, seen)
+    if is_ours or isinstance(module, Patch):
+        report.skipped[name] = "an mbaops module" if is_ours else "already patched"
+        return
     for candidate in _PATCHES:
-        description = candidate.match(module)
+        try:
+            description = candidate.match(module)
+        except Unsuitable as reason:
+            report.skipped[name] = str(reason)
+            return
         if description is not None:
             module.__class__ = patched_class(candidate, type(module))
-            return description
-    return None
+            report.replaced[name] = description
+            return
 
 
-def _children_first(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Each module once, after its children: what a container can fuse depends on them."""
+def _require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
-    seen = {model}
-
-    def visit(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-        for child_name, child in module.named_children():
-            if child not in seen:
-                seen.add(child)
-                yield from visit(f"{name}.{child_name}" if name else child_name, child)
-        yield name, module
-
-    return visit("", model)

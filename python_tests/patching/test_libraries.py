@@ -1,6 +1,7 @@
 """Patched models of other libraries against unpatched ones."""
 
 import copy
+import pickle
 
 import pytest
 import segmentation_models_pytorch as smp
@@ -66,3 +67,18 @@ def test_a_patched_model_equals_the_original(name):
         allowed = max(1e-4, 3 * error(output(stock.float(), x.float()), expected))
         for model in (patched.float().eval(), mbaops.freeze(patched)):
             assert error(output(model, x.float()), expected) < allowed
+
+
+def test_a_patched_timm_block_pickles_and_compiles():
+    stock = timm.create_model("efficientnet_b0").blocks[1][1]
+    patched = copy.deepcopy(stock)
+    assert mbaops.patch(patched).replaced[""] == "inverted residual block"
+    compiled = torch.compile(pickle.loads(pickle.dumps(patched)), fullgraph=True, backend="eager")
+    x = torch.randn(2, 24, 8, 8)
+    assert error(compiled(x), stock(x)) < 1e-5
+
+
+def test_our_models_patch_their_backbones():
+    model = mbaops.create_model("deeplabv3plus", 2, backbone="mobilenetv2_035")
+    report = mbaops.patch(model)
+    assert not report.replaced and report.skipped["backbone.blocks.1.0"] == "already patched"

@@ -177,6 +177,11 @@ def test_what_cannot_be_proved_equal_is_left_alone():
     assert [type(layer) for layer in layers.values()] == classes
 
 
+def test_our_own_modules_keep_their_own_fusion():
+    report = mbaops.patch(nn.Sequential(mbaops.nn.ESP(64, separable=True)))
+    assert (report.replaced, report.skipped) == ({}, {"0": "an mbaops module"})
+
+
 def test_other_inputs_behave_as_before():
     stock, patched = pair(nn.Sequential(nn.Conv2d(4, 4, 3, groups=4), nn.ReLU()))
     for x in (torch.randn(4, 5, 5), torch.randn(0, 4, 5, 5)):
@@ -201,6 +206,7 @@ def test_a_patched_model_survives_copies_autocast_and_tracing(x):
 
 def test_a_patched_model_compiles_as_one_graph(x):
     stock, patched = pair(block())
+    stock[4].momentum = patched[4].momentum = 0.1  # A cumulative average breaks any graph.
     compiled = torch.compile(patched, fullgraph=True, backend="aot_eager")
     grad = torch.randn_like(x)
     for model in (compiled, stock):
