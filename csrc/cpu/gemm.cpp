@@ -5,7 +5,7 @@
 // weights on every call costs only a few percent from some hundred rows on.
 #include "cpu/gemm.h"
 
-#include "cpu/parallel.h"
+#include "cpu/split_sum.h"
 
 namespace mbaops::cpu {
 namespace {
@@ -35,8 +35,7 @@ void multiply_tile(const Operands& tile, float* out, int64_t out_stride, bool ac
   for (int64_t left = tile.depth; left > 0; left -= kLine, ahead += kLine * a.col_stride) {
     for (int64_t r = 0; r < tile.ahead_rows; ++r)
       __builtin_prefetch(ahead + r * a.row_stride, 0, 2);
-    const float* end = panel + std::min<int64_t>(left, kLine) * kPanel;
-    do {
+    auto step = [&]() __attribute__((always_inline)) {
       Floats b[Vectors];
       MBAOPS_UNROLL
       for (int v = 0; v < Vectors; ++v) b[v] = load(panel + v * kFloats);
@@ -48,7 +47,13 @@ void multiply_tile(const Operands& tile, float* out, int64_t out_stride, bool ac
       }
       column += a.col_stride;
       panel += kPanel;
-    } while (panel != end);
+    };
+    if (Rows == kTileRows && left >= kLine) {
+#pragma GCC unroll 4
+      for (int k = 0; k < kLine; ++k) step();
+    } else {
+      for (int64_t k = std::min<int64_t>(left, kLine); k > 0; --k) step();
+    }
   }
   MBAOPS_UNROLL
   for (int r = 0; r < Rows; ++r) {
@@ -137,17 +142,20 @@ void copy_strips(Matrix a, int64_t rows, int64_t depth, float* strips) {
   }
 }
 
+// A weight's gradient is small, and sums over many pixels.
+int64_t parts_of(const Gemm& p, int64_t threads) {
+  if (p.rows * p.cols > 1 << 20) return 1;
+  return std::clamp(p.depth / (2 * p.rows + 256), int64_t{1}, threads);
+}
+
 struct Plan : Gemm {
-  Plan(const Gemm& problem, int64_t threads) : Gemm(problem) {
-    // A weight's gradient is small, and sums over many pixels. Threads that shared out its rows
-    // would each pack all of b, so they share out the depth, and their parts are added afterwards.
-    const bool plain = !epilogue.bias && !epilogue.residual && !epilogue.relu;
-    parts = plain && rows * cols <= 1 << 20
-                ? std::clamp(depth / (2 * rows + 256), int64_t{1}, threads)
-                : 1;
-    threads /= parts;
+  Plan(const Gemm& problem, Device& device)
+      : Gemm(problem),
+        sum(device, parts_of(problem, device.threads()), out, rows * cols, epilogue) {
+    const int64_t threads = device.threads() / sum.parts;
     copies_a = a.row_stride == 1 && a.col_stride > kPanel;
-    const int64_t most_cols = kVectorBytes == 64 ? 256 : 192;
+    // Each block of columns copies `a` again, so those blocks are wider, and less deep.
+    const int64_t most_cols = (kVectorBytes == 64 ? 256 : 192) * (copies_a ? 2 : 1);
     col_block = block_size(cols, most_cols, kPanel);
     // Threads that take different columns pack different weights, which beats sharing out rows as
     // long as each strip of `a` still meets several panels.
@@ -158,15 +166,14 @@ struct Plan : Gemm {
     int64_t row_blocks = ceil_div(rows, 4096);
     if (!by_cols) row_blocks = round_up(row_blocks, threads);
     row_block = round_up(ceil_div(rows, row_blocks), kTileRows);
-    depth_block =
-        block_size(ceil_div(depth, parts), copies_a ? 256 : kPackedFloats / most_cols, kLine);
+    depth_block = block_size(ceil_div(depth, sum.parts), kPackedFloats / most_cols, kLine);
     col_blocks = ceil_div(cols, col_block);
     blocks = ceil_div(rows, row_block) * col_blocks;
   }
 
+  SplitSum sum;
   bool copies_a;
-  int64_t row_block, col_block, depth_block, col_blocks, blocks, parts;
-  float* later_parts = nullptr;  // (parts - 1, rows, cols)
+  int64_t row_block, col_block, depth_block, col_blocks, blocks;
 };
 
 class Worker {
@@ -181,8 +188,8 @@ class Worker {
 
   void run(int64_t task) {
     const int64_t part = task / p_.blocks, top = task % p_.blocks / p_.col_blocks * p_.row_block;
-    const int64_t begin = p_.depth * part / p_.parts, end = p_.depth * (part + 1) / p_.parts;
-    float* out = part ? p_.later_parts + (part - 1) * p_.rows * p_.cols : p_.out;
+    const int64_t begin = p_.sum.begin(part, p_.depth), end = p_.sum.begin(part + 1, p_.depth);
+    float* out = p_.sum.out(part);
     const int64_t bottom = std::min(top + p_.row_block, p_.rows);
     const int64_t col = task % p_.col_blocks * p_.col_block;
     const int64_t cols = std::min(p_.col_block, p_.cols - col);
@@ -191,11 +198,8 @@ class Worker {
       pack(p_.b.from(k, col), depth, cols, packed_);
       auto multiply_rows = [&](Matrix a, int64_t row, int64_t rows) {
         const int64_t at = row * p_.cols + col;
-        const Epilogue& e = p_.epilogue;
-        const Epilogue last{e.bias ? e.bias + col : nullptr, e.residual ? e.residual + at : nullptr,
-                            e.relu};
         multiply({rows, cols, depth, a, packed_, out + at, p_.cols, k > begin,
-                  k + depth == end ? last : Epilogue{}});
+                  k + depth == end ? p_.sum.epilogue(part, at, col) : Epilogue{}});
       };
       if (!p_.copies_a) {
         multiply_rows(p_.a.from(top, k), top, bottom - top);
@@ -244,7 +248,7 @@ void pack(Matrix b, int64_t depth, int64_t cols, float* packed) {
   }
 }
 
-void multiply(const Product& p) {
+void multiply(const Product& p, Lookahead* ahead) {
   const Epilogue& e = p.epilogue;
   // While a strip meets each panel, a share of the next strip's rows is prefetched.
   const int panels = static_cast<int>(std::min<int64_t>(ceil_div(p.cols, kPanel), kTileRows));
@@ -262,7 +266,7 @@ void multiply(const Product& p) {
         prefetch_panel_row<3>(p.out + at + r * p.out_stride);
         if (e.residual) prefetch_panel_row<3>(e.residual + at + r * p.out_stride);
       }
-      if (Lookahead* ahead = p.lookahead) {
+      if (ahead) {
         for (int64_t i = 0; i < ahead->per_tile && ahead->next != ahead->end; ++i) {
           prefetch_panel_row<2>(*ahead->next++);
         }
@@ -288,19 +292,8 @@ void multiply(const Product& p) {
 }  // namespace mbaops::cpu
 
 void mbaops::gemm(const Gemm& problem, Device& device) {
-  using namespace cpu;
-  Plan plan(problem, device.threads());
-  const int64_t size = plan.rows * plan.cols;
-  if (plan.parts > 1) plan.later_parts = device.scratch_array<float>((plan.parts - 1) * size);
-  run_workers<Worker>(device, plan, plan.parts * plan.blocks, size * plan.depth / kFloats);
-  if (plan.parts == 1) return;
-  parallel(device, ceil_div(size, kFloats), plan.parts * size, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin * kFloats; i < end * kFloats; i += kFloats) {
-      Floats total = load(plan.out + i, size - i);
-      for (int64_t part = 0; part < plan.parts - 1; ++part) {
-        total += load(plan.later_parts + part * size + i, size - i);
-      }
-      store(plan.out + i, total, size - i);
-    }
-  });
+  const cpu::Plan plan(problem, device);
+  const int64_t work = plan.rows * plan.cols * plan.depth / cpu::kFloats;
+  cpu::run_workers<cpu::Worker>(device, plan, plan.sum.parts * plan.blocks, work);
+  plan.sum.finish(device);
 }

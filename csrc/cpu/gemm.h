@@ -47,9 +47,8 @@ struct Product {
   int64_t out_stride;
   bool accumulate = false;  // adds to what `out` holds
   Epilogue epilogue = {};
-  Lookahead* lookahead = nullptr;
 };
 
-void multiply(const Product& product);
+void multiply(const Product& product, Lookahead* ahead = nullptr);
 
 }  // namespace mbaops::cpu

@@ -7,15 +7,33 @@
 
 #include <stdexcept>
 
-#include "cpu/gemm.h"
 #include "cpu/mrb_hidden.h"
+#include "cpu/split_sum.h"
 
 namespace mbaops::cpu {
 namespace {
 
+const float* floats(const void* data, int64_t offset = 0) {
+  return data ? static_cast<const float*>(data) + offset : nullptr;
+}
+
+// Threads share out the hidden channels instead of the rows where bands would be small.
+int64_t parts_of(const Mrb& p, int64_t threads) {
+  int64_t parts = threads;
+  while (parts > 1 && (threads % parts || p.hidden_channels < 128 * parts ||
+                       p.batch * p.height * p.width * parts > 2048 * threads)) {
+    --parts;
+  }
+  return parts;
+}
+
 struct Plan : Mrb {
-  Plan(const Mrb& problem, const MrbForward& tensors, int64_t threads)
-      : Mrb(problem), data(tensors), rows(batch * height) {
+  Plan(const Mrb& problem, const MrbForward& tensors, Device& device)
+      : Mrb(problem),
+        data(tensors),
+        rows(batch * height),
+        sum(device, parts_of(problem, device.threads()), static_cast<float*>(data.out),
+            rows * width * out_channels, {floats(data.b_project), floats(data.residual)}) {
     const int64_t fitting = kPackedFloats / (in_channels + out_channels) / kPanel * kPanel;
     slice = block_size(hidden_channels, std::clamp<int64_t>(fitting, 64, 128), kPanel);
     pitch = slice | 16;
@@ -23,16 +41,15 @@ struct Plan : Mrb {
     // A band's input and output are swept once for each slice, so they should stay in the L3 cache.
     const int64_t most_rows =
         std::max<int64_t>(64, (1 << 20) / (width * (in_channels + out_channels)));
-    bands = std::min(ceil_div(rows, 2), round_up(ceil_div(rows, most_rows), threads));
+    bands = round_up(ceil_div(rows, most_rows), device.threads() / sum.parts);
+    bands = std::min(bands, ceil_div(rows, 2));
   }
 
   const MrbForward& data;
-  int64_t rows, slice, pitch, step, bands;
+  int64_t rows;
+  SplitSum sum;
+  int64_t slice, pitch, step, bands;
 };
-
-const float* floats(const void* data, int64_t offset = 0) {
-  return data ? static_cast<const float*>(data) + offset : nullptr;
-}
 
 class Worker {
  public:
@@ -47,13 +64,17 @@ class Worker {
 
   void prepare() { activated_.clear(); }
 
-  void run(int64_t band) {
+  void run(int64_t task) {
+    const int64_t band = task % p_.bands;
+    part_ = task / p_.bands;
+    from_ = p_.sum.begin(part_, p_.hidden_channels, kPanel);
+    to_ = p_.sum.begin(part_ + 1, p_.hidden_channels, kPanel);
     top_ = p_.rows * band / p_.bands;
     bottom_ = p_.rows * (band + 1) / p_.bands;
     const int64_t begin = top_ - (top_ % p_.height != 0),
                   end = bottom_ + (bottom_ % p_.height != 0);
-    for (int64_t first = 0; first < p_.hidden_channels; first += p_.slice) {
-      const int64_t count = std::min(p_.slice, p_.hidden_channels - first);
+    for (int64_t first = from_; first < to_; first += p_.slice) {
+      const int64_t count = std::min(p_.slice, to_ - first);
       pack({floats(d_.w_expand, first * p_.in_channels), 1, p_.in_channels}, p_.in_channels, count,
            expand_);
       pack({floats(d_.w_project, first), 1, p_.hidden_channels}, count, p_.out_channels, project_);
@@ -91,17 +112,17 @@ class Worker {
       filter_row(activated_.around(y).data(), filter_, width, pitch, count,
                  staged_ + (y - begin) * width * pitch, pitch);
     }
-    const Epilogue last{floats(d_.b_project), floats(d_.residual, at)};
     multiply({(end - begin) * width, p_.out_channels, count, Matrix{staged_, pitch, 1}, project_,
-              static_cast<float*>(d_.out) + at, p_.out_channels, first > 0,
-              first + count == p_.hidden_channels ? last : Epilogue{}});
+              p_.sum.out(part_) + at, p_.out_channels, first > from_,
+              first + count == to_ ? p_.sum.epilogue(part_, at) : Epilogue{}});
   }
 
   const Plan& p_;
   const MrbForward& d_;
   float *expand_, *project_, *filter_, *staged_;
   RowRing<float> activated_;
-  int64_t top_ = 0, bottom_ = 0;
+  int64_t top_ = 0, bottom_ = 0;          // the task's rows
+  int64_t part_ = 0, from_ = 0, to_ = 0;  // and its hidden channels
 };
 
 }  // namespace
@@ -109,8 +130,9 @@ class Worker {
 
 void mbaops::mrb_forward(const Mrb& problem, const MrbForward& data, Device& device) {
   if (problem.dtype != DType::f32) throw std::invalid_argument("mrb: this kernel takes float32");
-  const cpu::Plan plan(problem, data, device.threads());
+  const cpu::Plan plan(problem, data, device);
   const int64_t work = plan.rows * plan.width * plan.hidden_channels *
                        ceil_div(plan.in_channels + plan.out_channels, cpu::kFloats);
-  cpu::run_workers<cpu::Worker>(device, plan, plan.bands, work);
+  cpu::run_workers<cpu::Worker>(device, plan, plan.sum.parts * plan.bands, work);
+  plan.sum.finish(device);
 }

@@ -6,13 +6,13 @@
 // quarter of the bytes that stored transforms would take. The products limit the speed.
 #include "cpu/winograd.h"
 
-#include "cpu/parallel.h"
+#include "cpu/split_sum.h"
 
 namespace mbaops::cpu {
 namespace {
 
 // The products' inner dimension advances by kSlice; a task spans at most kMostRows by kMostCols.
-constexpr int64_t kSlice = 64, kMostRows = 132, kMostCols = 256;
+constexpr int64_t kSlice = kPanel < 64 ? 128 : 64, kMostRows = 132, kMostCols = 256;
 alignas(64) constexpr float kZeros[kMostCols] = {};
 
 // One matrix (rows, cols) for each of the 36 points. The gap between them spreads a transform's 36
@@ -122,6 +122,7 @@ struct Plan {
   const Tiling& tiling;
   const Data& data;
   Blocks blocks;
+  const SplitSum* sum = nullptr;  // forward only
 };
 
 class Forward {
@@ -130,6 +131,7 @@ class Forward {
       : p_(plan.tiling),
         d_(plan.data),
         blocks_(plan.blocks),
+        sum_(*plan.sum),
         taps_(arena.take<float>(9 * kSlice * kPanel)),
         inputs_(arena, blocks_.row_block * kSlice),
         filters_(arena, kSlice * kPanel),
@@ -139,20 +141,22 @@ class Forward {
   void prepare() {}
 
   void run(int64_t task) {
-    const int64_t first_tile = task / blocks_.col_blocks * blocks_.row_block;
+    const int64_t part = task / blocks_.tasks, begin = sum_.begin(part, p_.in_channels, kFloats);
+    const int64_t end = sum_.begin(part + 1, p_.in_channels, kFloats);
+    const int64_t first_tile = task % blocks_.tasks / blocks_.col_blocks * blocks_.row_block;
     const int64_t tiles = std::min(blocks_.row_block, p_.tiles - first_tile);
     const int64_t first_out = task % blocks_.col_blocks * blocks_.col_block;
     const int64_t outs = std::min(blocks_.col_block, p_.out_channels - first_out);
-    const int64_t slice = block_size(p_.in_channels, kSlice, kFloats);
-    for (int64_t in = 0; in < p_.in_channels; in += slice) {
-      const int64_t depth = std::min(slice, p_.in_channels - in);
+    const int64_t slice = block_size(end - begin, kSlice, kFloats);
+    for (int64_t in = begin; in < end; in += slice) {
+      const int64_t depth = std::min(slice, end - in);
       for (int64_t t = 0; t < tiles; ++t) {
         transform_input(p_, d_.x, first_tile + t, in, depth, inputs_, t, kSlice);
       }
       for (int64_t o = 0; o < outs; o += kPanel) {
         const int64_t cols = std::min<int64_t>(kPanel, outs - o);
         transform_filters(in, depth, first_out + o, cols);
-        const bool same_slice = o + kPanel < outs, last = in + slice >= p_.in_channels;
+        const bool same_slice = o + kPanel < outs, last = in + slice >= end;
         if (same_slice || !last) {
           expect_filters(same_slice ? in : in + slice, first_out + (same_slice ? o + kPanel : 0));
         }
@@ -160,26 +164,19 @@ class Forward {
         const int64_t next_tile = last ? first_tile + tiles : first_tile;
         for (int64_t t = tiles * o / outs; t < tiles * (o + cols) / outs; ++t) {
           if (next_tile + t >= p_.tiles) break;
-          upcoming_.add_input(p_, d_.x + (last ? 0 : in + slice), next_tile + t, slice);
+          upcoming_.add_input(p_, d_.x + (last ? begin : in + slice), next_tile + t, slice);
         }
         Lookahead ahead = upcoming_.take(tiles);
         for (int point = 0; point < kPoints; ++point) {
-          multiply({tiles,
-                    round_up(cols, kFloats),
-                    depth,
-                    Matrix{inputs_.at(point), kSlice, 1},
-                    filters_.at(point),
-                    sums_.at(point, o * tiles),
-                    kPanel,
-                    in > 0,
-                    {},
-                    &ahead});
+          multiply({tiles, round_up(cols, kFloats), depth, Matrix{inputs_.at(point), kSlice, 1},
+                    filters_.at(point), sums_.at(point, o * tiles), kPanel, in > begin},
+                   &ahead);
         }
       }
     }
     for (int64_t o = 0; o < outs; o += kPanel) {
       for (int64_t t = 0; t < tiles; ++t) {
-        write_tile(first_tile + t, first_out + o, std::min<int64_t>(kPanel, outs - o),
+        write_tile(part, first_tile + t, first_out + o, std::min<int64_t>(kPanel, outs - o),
                    o * tiles + t * kPanel);
       }
     }
@@ -221,9 +218,10 @@ class Forward {
     }
   }
 
-  void write_tile(int64_t index, int64_t first, int64_t count, int64_t place) {
+  void write_tile(int64_t part, int64_t index, int64_t first, int64_t count, int64_t place) {
     const Tile tile = p_.tile(index);
-    const Epilogue e = d_.epilogue;
+    const Epilogue e = sum_.epilogue(part);
+    float* out = sum_.out(part);
     Floats values[16][kTileVectors];
     for (int64_t v = 0; v * kFloats < count; ++v) {
       const Floats bias =
@@ -237,7 +235,7 @@ class Forward {
       for (int64_t c = 0; offset >= 0 && c < count; c += kFloats) {
         Floats value = values[pixel][c / kFloats];
         if (e.residual) value += load(e.residual + offset + first + c, count - c);
-        store(d_.out + offset + first + c, e.relu ? max(Floats{}, value) : value, count - c);
+        store(out + offset + first + c, e.relu ? max(Floats{}, value) : value, count - c);
       }
     }
   }
@@ -245,6 +243,7 @@ class Forward {
   const Tiling& p_;
   const WinogradForward& d_;
   const Blocks blocks_;
+  const SplitSum& sum_;
   float* taps_;
   Planes inputs_, filters_, sums_;
   Upcoming upcoming_;
@@ -285,16 +284,9 @@ class WeightGradient {
         }
         Lookahead ahead = upcoming_.take(outs);
         for (int point = 0; point < kPoints; ++point) {
-          multiply({outs,
-                    round_up(cols, kFloats),
-                    depth,
-                    Matrix{grads_.at(point), 1, grad_width_},
-                    inputs_.at(point),
-                    sums_.at(point, i * outs),
-                    kPanel,
-                    first_tile > 0,
-                    {},
-                    &ahead});
+          multiply({outs, round_up(cols, kFloats), depth, Matrix{grads_.at(point), 1, grad_width_},
+                    inputs_.at(point), sums_.at(point, i * outs), kPanel, first_tile > 0},
+                   &ahead);
         }
       }
     }
@@ -342,27 +334,33 @@ class WeightGradient {
   Upcoming upcoming_;
 };
 
-template <class Worker, class Data>
-void run(const Tiling& p, const Data& data, int64_t rows, int64_t cols, Device& device) {
-  const Plan<Data> plan{p, data, Blocks(rows, cols, device.threads())};
-  const int64_t work = kPoints * p.tiles * p.in_channels * p.out_channels / kFloats;
-  run_workers<Worker>(device, plan, plan.blocks.tasks, work);
+int64_t work_of(const Tiling& p) {
+  return kPoints * p.tiles * p.in_channels * p.out_channels / kFloats;
 }
 
 }  // namespace
 }  // namespace mbaops::cpu
 
-namespace mbaops {
-
-void winograd_forward(const Winograd& problem, const WinogradForward& data, Device& device) {
-  const cpu::Tiling tiling(problem);
-  cpu::run<cpu::Forward>(tiling, data, tiling.tiles, problem.out_channels, device);
-}
-
-void winograd_weight_gradient(const Winograd& problem, const WinogradWeightGradient& data,
+void mbaops::winograd_forward(const Winograd& problem, const WinogradForward& data,
                               Device& device) {
-  cpu::run<cpu::WeightGradient>(cpu::Tiling(problem), data, problem.out_channels,
-                                problem.in_channels, device);
+  using namespace cpu;
+  const Tiling p(problem);
+  // Where whole blocks are too few to go round, threads share out the input channels.
+  const int64_t threads = device.threads(), whole = Blocks(p.tiles, p.out_channels, 1).tasks;
+  int64_t parts = std::clamp<int64_t>(threads / whole, 1, ceil_div(p.in_channels, 256));
+  while (threads % parts) --parts;
+  const SplitSum sum(device, parts, data.out, p.batch * p.rows.out * p.cols.out * p.out_channels,
+                     data.epilogue);
+  const Plan<WinogradForward> plan{p, data, Blocks(p.tiles, p.out_channels, threads / parts), &sum};
+  run_workers<Forward>(device, plan, parts * plan.blocks.tasks, work_of(p));
+  sum.finish(device);
 }
 
-}  // namespace mbaops
+void mbaops::winograd_weight_gradient(const Winograd& problem, const WinogradWeightGradient& data,
+                                      Device& device) {
+  using namespace cpu;
+  const Tiling p(problem);
+  const Plan<WinogradWeightGradient> plan{p, data,
+                                          Blocks(p.out_channels, p.in_channels, device.threads())};
+  run_workers<WeightGradient>(device, plan, plan.blocks.tasks, work_of(p));
+}

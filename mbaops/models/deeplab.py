@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -13,6 +12,7 @@ from mbaops.models.backbone import create_backbone
 from mbaops.nn.aggregators import AggregatorName
 from mbaops.nn.aspp import ASPP, EXTRA_BRANCHES, MBAASPP, BranchName, Pyramid
 from mbaops.nn.conv_block import ConvBlock, init_kaiming
+from mbaops.nn.decoder import Decoder
 from mbaops.nn.dense_conv import DenseConv2d
 from mbaops.ops.channels_last import in_layout_of, to_channels_last
 
@@ -40,7 +40,7 @@ class DeepLabV3Plus(nn.Module):
         )
         self.pyramid = create_pyramid(deep)
         self.skip = ConvBlock(shallow, _SKIP_CHANNELS)
-        self.decoder = ConvBlock(_SKIP_CHANNELS + self.pyramid.out_channels, _DECODER_CHANNELS, 3)
+        self.decoder = Decoder(_SKIP_CHANNELS, self.pyramid.out_channels, _DECODER_CHANNELS)
         self.classifier = DenseConv2d(_DECODER_CHANNELS, num_classes, 1)
         for part in (self.skip, self.decoder, self.classifier):
             init_kaiming(part)
@@ -52,8 +52,7 @@ class DeepLabV3Plus(nn.Module):
     def logits(self, x: Tensor) -> Tensor:
         """Logits at a quarter of the size of `x`."""
         shallow, deep = self.backbone(to_channels_last(x))
-        context = F.interpolate(self.pyramid(deep), shallow.shape[2:], mode="bilinear")
-        features = self.decoder(torch.cat([self.skip(shallow), context], 1))
+        features = self.decoder(self.skip(shallow), self.pyramid(deep))
         return in_layout_of(x, self.classifier(features))
 
 

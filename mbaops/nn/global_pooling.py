@@ -7,12 +7,14 @@ Their output is of rank one, `vector[n, c] * mask[n, y, x]`. `forward` builds it
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mbaops.nn.adaptive_pool import adaptive_avg_pool
 from mbaops.nn.carafe import CARAFEPack
 from mbaops.nn.conv_block import ConvBlock, init_kaiming
 from mbaops.ops.carafe import carafe_from_logits
+from mbaops.ops.channels_last import in_layout_of
 
 Pooling = Literal["avg", "max", "conv"]
 
@@ -56,10 +58,13 @@ class GlobalPooling(nn.Module):
         if self.pooling == "avg":
             pooled = x.mean((2, 3), keepdim=True)
         elif self.pooling == "max":
-            pooled = x.amax((2, 3), keepdim=True)
+            # On the CPU, amax's backward pass makes five passes over the map.
+            pools = x.is_cpu and x.requires_grad and not torch.compiler.is_exporting()
+            pooled = F.adaptive_max_pool2d(x, 1) if pools else x.amax((2, 3), keepdim=True)
         else:
             # A convolution with one output position is a weighted sum, which runs far faster.
-            weighted = adaptive_avg_pool(x, *self.pool.kernel_size) * self.pool.weight[:, 0]
+            weight = in_layout_of(x, self.pool.weight.transpose(0, 1))
+            weighted = adaptive_avg_pool(x, *self.pool.kernel_size) * weight
             pooled = weighted.sum((2, 3), keepdim=True)
         return self.project(pooled)
 

@@ -10,8 +10,11 @@ from mbaops import native
 from mbaops.ops import dense_conv, linear
 from mbaops.ops.attention import attention
 from mbaops.ops.channels_last import in_layout_of, to_channels_last
+from mbaops.ops.mrb import mrb
 from mbaops.reference.attention import attention as reference_attention
+from mbaops.reference.mrb import mrb as reference_mrb
 from python_tests.ops.contract import error
+from python_tests.ops.specs.mrb import arguments
 
 randn = torch.randn
 
@@ -110,6 +113,16 @@ def test_winograd_across_blocks(layout):
     check_winograd((1, 140, 9, 9), 270, (2, 2), (2, 2), layout)
     check_winograd((1, 270, 5, 9), 20, (1, 1), (1, 1), layout)
     check_winograd((2, 17, 33, 33), 16, (8, 8), (8, 8), layout)
+
+
+@pytest.mark.usefixtures("threads")
+def test_threads_that_share_a_sum_apply_the_epilogue_once():
+    x, weight, bias = randn(1, 530, 9, 8), randn(40, 530, 3, 3), 50 * randn(40)
+    residual = 50 * randn(1, 40, 9, 8)
+    found = dense_conv._forward(x, weight, bias, residual, (1, 1, 1, 1), False, True)
+    assert error(found, (F.conv2d(x, weight, bias, padding=1) + residual).relu()) < 1e-5
+    block = arguments((2, 20, 7, 9), 400, 21, residual=True)
+    assert_matches(mrb, reference_mrb, *(tensor.float() for tensor in block.values()))
 
 
 def test_winograd_with_any_padding_and_dilation():
