@@ -11,6 +11,7 @@ from mbaops.nn.aggregators import AggregatorName, create_aggregator
 from mbaops.nn.cap import CAPConcat
 from mbaops.nn.conv_block import ConvBlock, init_kaiming
 from mbaops.nn.global_pooling import CARAFEPooling, GlobalPooling
+from mbaops.nn.norm_act import is_plain
 from mbaops.nn.pooling_transformer import PoolingTransformer
 from mbaops.ops.channels_last import in_layout_of, runs_fused, to_channels_last
 from mbaops.ops.checks import check_operand
@@ -43,7 +44,7 @@ class Pyramid(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         check_operand(type(self).__name__, "x", x, ("N", self.in_channels, "H", "W"), x)
-        if not runs_fused(x):
+        if not runs_fused(x) or self._is_hooked():
             outputs = [branch(x) for branch in self.branches]
             return self.aggregator(
                 torch.cat(outputs, 1) if self.caps is None else self.caps(outputs)
@@ -54,6 +55,12 @@ class Pyramid(nn.Module):
         self.aggregator.entry.weight.copy_(self._branch_weights().flatten(1)[..., None, None])
         self.caps = None
         return self
+
+    def _is_hooked(self) -> bool:
+        """Whether a user has hooked a module that the shortcuts would not call."""
+        skipped = [self.aggregator, self.aggregator.entry, self.caps]
+        skipped += [branch for branch in self.branches if isinstance(branch, GlobalPooling)]
+        return any(part is not None and not is_plain(part, type(part)) for part in skipped)
 
     def _branch_weights(self) -> Tensor:
         """The aggregator's first weight with the CAP scales folded in: (out, branch, channel)."""

@@ -77,6 +77,6 @@ def _enlarge(taps: Tensor, size: int) -> Tensor:
     origins = 3 * (torch.arange(outer)[:, None] * length * inner + torch.arange(inner))
     rows = origins.view(outer, 1, inner, 1) + rows.view(size, 1, 6)
     weights = weights.view(size, 1, 6).expand(rows.shape).reshape(-1, 6)
-    table = taps.view(-1, channels)
-    total = F.embedding_bag(rows.view(-1, 6), table, mode="sum", per_sample_weights=weights)
+    table = taps.reshape(-1, channels)
+    total = F.embedding_bag(rows.reshape(-1, 6), table, mode="sum", per_sample_weights=weights)
     return total.view(outer, size, inner, channels)

@@ -141,6 +141,10 @@ def dense_conv2d(
     dilation = check_pair(_OP, "dilation", dilation, 1)
 
     if dispatch.runs_native("gemm", x) and may_beat_stock(weight.shape, stride):
+        reaches_no_neighbour = dilation[0] >= x.shape[2] and dilation[1] >= x.shape[3]
+        if kernel_size == 3 and padding == dilation and reaches_no_neighbour:
+            centre = weight[:, :, 1:2, 1:2].contiguous()
+            return dense_conv2d(x, centre, bias, residual=residual, relu=relu)
         size = [
             (x.shape[2 + i] + 2 * padding[i] - dilation[i] * (kernel_size - 1) - 1) // stride[i] + 1
             for i in range(2)

@@ -1,6 +1,11 @@
+import copy
+from contextlib import nullcontext
+
+import numpy as np
 import pytest
 import timm
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 
 import mbaops
@@ -56,6 +61,34 @@ def test_fused_frozen_and_reference_agree(model):
             assert (found - expected).norm() < 1e-4 * expected.norm()
     assert frozen.logits(x).shape == (1, 5, 17, 13)
     assert frozen(x[..., :1, :1]).shape == (1, 5, 1, 1)
+
+
+def test_fused_and_reference_paths_learn_camvid_alike(shared_data):
+    def read(folder, resample):
+        files = sorted((shared_data / "camvid" / folder).iterdir())[::40][:8]
+        return torch.tensor(np.stack([Image.open(f).resize((128, 96), resample) for f in files]))
+
+    images = read("train", Image.BILINEAR).permute(0, 3, 1, 2) / 64 - 2
+    labels = read("trainannot", Image.NEAREST).long()
+    start = create_model("deeplabv3plus_mba", 12, backbone="mobilenetv3_small_050")
+    curves = []
+    for path in (nullcontext, mbaops.use_reference):
+        torch.manual_seed(1)
+        model, losses = copy.deepcopy(start), []
+        optimiser = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+        for step in range(16):
+            batch = slice(step % 2, None, 2)
+            with path():
+                loss = torch.nn.functional.cross_entropy(model(images[batch]), labels[batch])
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            losses.append(loss.item())
+        curves.append(losses)
+    fused, reference = curves
+    assert fused[-1] < 0.5 * fused[0]
+    assert fused[0] == pytest.approx(reference[0], rel=1e-3)
+    assert fused == pytest.approx(reference, rel=0.05)
 
 
 @pytest.mark.parametrize("stride", [8, 16])

@@ -85,6 +85,18 @@ def test_output_keeps_the_layout_and_autocast_trains(layout):
     assert all(p.grad.dtype == p.dtype and p.grad.isfinite().all() for p in module.parameters())
 
 
+def test_a_hook_on_the_aggregator_sees_the_concatenation():
+    module, seen = MBAASPP(7, **SMALL), []
+    module.aggregator.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape))
+    module(torch.randn(2, 7, 4, 3))
+    assert seen == [(2, 80, 4, 3)]
+
+
+def test_it_compiles_as_one_graph():
+    module, x = MBAASPP(7, **SMALL).eval(), torch.randn(2, 7, 12, 9)
+    torch.testing.assert_close(torch.compile(module, fullgraph=True, backend="eager")(x), module(x))
+
+
 def test_the_concatenation_is_never_built():
     shapes = []
     with torch.autograd.graph.saved_tensors_hooks(

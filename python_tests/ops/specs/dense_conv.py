@@ -34,6 +34,7 @@ SPECS = [
             lambda: arguments((1, 48, 16, 20), 48),
             lambda: arguments((2, 70, 15, 11), 50, kernel=1, residual=True),
             lambda: arguments((2, 64, 25, 25), 64, kernel=1, stride=2),
+            lambda: arguments((2, 64, 12, 11), 64, dilation=12),
             lambda: arguments((1, 67, 23, 16), 70, dilation=2, residual=True),
         ],
         draw=draw,
