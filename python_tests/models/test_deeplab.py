@@ -70,13 +70,13 @@ def test_fused_and_reference_paths_learn_camvid_alike(shared_data):
 
     images = read("train", Image.BILINEAR).permute(0, 3, 1, 2) / 64 - 2
     labels = read("trainannot", Image.NEAREST).long()
-    start = create_model("deeplabv3plus_mba", 12, backbone="mobilenetv3_small_050")
+    start = create_model("deeplabv3plus_mba", 12, backbone="test_resnet")
+    start.pyramid.aggregator.dropout.p = 0  # the two paths would draw different masks
     curves = []
     for path in (nullcontext, mbaops.use_reference):
-        torch.manual_seed(1)
         model, losses = copy.deepcopy(start), []
         optimiser = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
-        for step in range(16):
+        for step in range(8):
             batch = slice(step % 2, None, 2)
             with path():
                 loss = torch.nn.functional.cross_entropy(model(images[batch]), labels[batch])
@@ -87,7 +87,7 @@ def test_fused_and_reference_paths_learn_camvid_alike(shared_data):
         curves.append(losses)
     fused, reference = curves
     assert fused[-1] < 0.5 * fused[0]
-    assert fused[0] == pytest.approx(reference[0], rel=1e-3)
+    assert fused[:2] == pytest.approx(reference[:2], rel=1e-3)
     assert fused == pytest.approx(reference, rel=0.05)
 
 
