@@ -15,7 +15,7 @@ from mbaops.data.deduction import USUAL_IGNORE, Deduction
 from mbaops.data.layouts import recognise
 from mbaops.data.layouts.layout import IGNORED, Layout, split_named
 from mbaops.data.options import MAX_CLASSES, DataOptions
-from mbaops.data.samples import Sample
+from mbaops.data.samples import Reader, Sample
 from mbaops.data.scheme import LabelScheme
 from mbaops.data.splits import Splits, for_scoring, for_training
 from mbaops.data.survey import Survey, take_survey
@@ -39,6 +39,7 @@ class Dataset:
     survey: Survey
     notes: list[str]
     problems: list[str]
+    read: Reader
 
     def load(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
         """The image, and labels in which `IGNORED` marks what is left out.
@@ -46,7 +47,7 @@ class Dataset:
         They are (H, W) class indices, (H, W, classes) of 0 and 1 for the multi-label task,
         or (1, 1) for classification.
         """
-        image, values = sample.read(self.options.exif)
+        image, values = self.read(sample, self.options.exif)
         if self.layout.task == "multilabel":
             labels = np.full((*values.shape[:2], len(self.scheme.names)), IGNORED, np.int8)
             planes = np.where(values == UNLABELLED, np.int8(IGNORED), values.view(np.int8))
@@ -110,6 +111,7 @@ def open_for_training(
     *,
     multilabel: bool = False,
     with_test: bool = False,
+    read: Reader = Sample.read,
     progress: bool = False,
 ) -> Dataset:
     """Reads and checks the train and val splits. Faults in single files become `problems`."""
@@ -118,14 +120,14 @@ def open_for_training(
     splits, is_drawn = for_training(layout.splits, options, notes)
     if not with_test:
         splits.pop("test", None)
-    survey = take_survey(splits, layout.task, options.exif, progress)
+    survey = take_survey(splits, layout.task, options.exif, read, progress)
     deduction = Deduction(layout, options, survey)
     scheme = deduction.scheme()
     task = "multilabel" if multilabel and layout.task == "segmentation" else layout.task
     held_out = splits["val"] if is_drawn else []
     notes += survey.notes + deduction.notes
     problems = survey.problems + deduction.problems
-    dataset = Dataset(layout, options, task, splits, held_out, scheme, survey, notes, problems)
+    dataset = Dataset(layout, options, task, splits, held_out, scheme, survey, notes, problems, read)
     if not problems:
         _check_there_is_something_to_learn(dataset)
     return dataset
@@ -162,12 +164,12 @@ def open_for_scoring(
         )
     if not layout.classes:
         options = replace(options, classes=options.classes or model.num_classes)
-    survey = take_survey(splits, layout.task, options.exif, progress)
+    survey = take_survey(splits, layout.task, options.exif, Sample.read, progress)
     deduction = Deduction(layout, options, survey)
     scheme = _in_order_of(model, deduction.scheme(trained_with), layout, notes)
     notes += deduction.notes
     problems = survey.problems + deduction.problems
-    return Dataset(layout, options, model.task, splits, [], scheme, survey, notes, problems)
+    return Dataset(layout, options, model.task, splits, [], scheme, survey, notes, problems, Sample.read)
 
 
 def require_task(layout: Layout, task: Task, architecture: str) -> None:

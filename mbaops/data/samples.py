@@ -1,5 +1,6 @@
 """An image with its labels, and reading the two so that they are aligned."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,3 +59,6 @@ class Sample:
     def label_source(self) -> str:
         """The file that a message about this sample's labels names."""
         return self.name if isinstance(self.label, int) else str(self.label.path)
+
+
+Reader = Callable[[Sample, ExifPolicy], tuple[np.ndarray, np.ndarray]]

@@ -13,7 +13,7 @@ import numpy as np
 from mbaops.data import codes
 from mbaops.data.annotations import Unusable
 from mbaops.data.options import ExifPolicy
-from mbaops.data.samples import Sample
+from mbaops.data.samples import Reader, Sample
 from mbaops.errors import InputError
 from mbaops.models.config import Task
 from mbaops.progress import track
@@ -45,13 +45,15 @@ class _Finding:
 
 
 def take_survey(
-    splits: dict[str, list[Sample]], task: Task, exif: ExifPolicy, progress: bool = False
+    splits: dict[str, list[Sample]], task: Task, exif: ExifPolicy, read: Reader, progress: bool
 ) -> Survey:
     """Reads every sample of `splits`; a file that cannot be used becomes one of the problems."""
 
     def inspect(sample: Sample) -> _Finding | str:
         try:
-            return _inspect(sample, task, exif)
+            if isinstance(sample.label, Unusable):
+                sample.label.read(0, 0)
+            return _inspect(sample, *read(sample, exif), task)
         except InputError as error:
             return str(error)
 
@@ -80,11 +82,9 @@ def take_survey(
     return survey
 
 
-def read_ahead(
-    read: Callable[[_Item], _Result], items: Iterable[_Item], threads: int | None = None
-) -> Iterator[_Result]:
+def read_ahead(read: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
     """As `map`, on threads, holding only as many results as there are threads."""
-    threads = threads or min(8, os.cpu_count() or 1)
+    threads = min(8, os.cpu_count() or 1)
     pending: deque[Future[_Result]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for item in items:
@@ -95,10 +95,7 @@ def read_ahead(
             yield pending.popleft().result()
 
 
-def _inspect(sample: Sample, task: Task, exif: ExifPolicy) -> _Finding:
-    if isinstance(sample.label, Unusable):
-        sample.label.read(0, 0)
-    image, values = sample.read(exif)
+def _inspect(sample: Sample, image: np.ndarray, values: np.ndarray, task: Task) -> _Finding:
     if task == "multilabel":
         areas = (values == 1).sum(axis=(0, 1)).tolist()
         counts = {index: area for index, area in enumerate(areas) if area}

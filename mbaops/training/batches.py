@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from mbaops.data.augment import augment
-from mbaops.data.cache import DecodedCache
 from mbaops.data.dataset import Dataset
 from mbaops.training.config import TrainConfig
 
@@ -22,7 +21,7 @@ class Batches(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
     """`batches[step]` is this process's share of that step's images (N, 3, H, W) and labels.
 
     So a resumed run reads nothing that it skips, and the data does not depend on the number of
-    processes. `cached` keeps decoded samples, and suits only loading in the main process.
+    processes.
     """
 
     def __init__(
@@ -30,14 +29,12 @@ class Batches(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
         dataset: Dataset,
         config: TrainConfig,
         rank: int = 0,
-        world_size: int = 1,
-        cached: bool = False,
+        world_size: int = 1
     ) -> None:
         self.config, self.task, self.samples = config, dataset.task, dataset.splits["train"]
         self.size = dataset.crop_size(config.crop)
         self.slots = range(rank, config.batch, world_size)
-        self.cache = DecodedCache(dataset.load) if cached else None
-        self.load = self.cache or dataset.load
+        self.load = dataset.load
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
     def __getitem__(self, step: int) -> tuple[Tensor, Tensor]:
@@ -58,7 +55,3 @@ class Batches(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
             target = labels if dense is None else dense
             targets.append(target.transpose(2, 0, 1) if target.ndim == 3 else target)
         return torch.from_numpy(np.array(images)), torch.from_numpy(np.array(targets))
-
-    def close(self) -> None:
-        if self.cache:
-            self.cache.close()

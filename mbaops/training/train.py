@@ -3,7 +3,7 @@
 import math
 import os
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,9 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from mbaops.data.cache import DecodedCache
 from mbaops.data.dataset import Dataset, open_for_training
+from mbaops.data.samples import Reader, Sample
 from mbaops.errors import InputError
 from mbaops.evaluation.data_check import draw_samples
 from mbaops.models import ModelConfig, config_of, load
@@ -119,12 +121,7 @@ def _run(
             raise InputError(f"{run.path} is already at step {progress.step}, past {config.steps}")
 
         if progress.step < config.steps:
-            dataset = open_for_training(
-                config.data, config, multilabel=config.multilabel, progress=verbose
-            )
-            dataset.require_usable()
-            if "train" not in dataset.splits:
-                raise InputError(f"{config.data} has no train split")
+            dataset = _dataset(config, trainer, resources, verbose)
             config = _completed(config, dataset)
             module = _module(config, dataset, run, source, checkpoint, trainer)
             del source, checkpoint
@@ -137,9 +134,23 @@ def _run(
             if verbose:
                 _announce(config, dataset, module)
             trainer.callbacks.append(Monitor(module, dataset, run, resources, verbose))
-            _fit(trainer, module, dataset, run, resources)
+            _fit(trainer, module, dataset, run)
             progress = module.progress
     return TrainingResult(run.path, progress.step, progress.best_step, progress.best_score, is_main)
+
+
+def _dataset(config: TrainConfig, trainer: Trainer, resources: ExitStack, verbose: bool) -> Dataset:
+    """Without loading processes, what the check decodes is kept for the steps to come."""
+    read: Reader = Sample.read
+    if not loading_processes(config, trainer):
+        read = resources.enter_context(closing(DecodedCache())).read
+    dataset = open_for_training(
+        config.data, config, multilabel=config.multilabel, read=read, progress=verbose
+    )
+    dataset.require_usable()
+    if "train" not in dataset.splits:
+        raise InputError(f"{config.data} has no train split")
+    return dataset
 
 
 def _completed(config: TrainConfig, dataset: Dataset) -> TrainConfig:
@@ -211,18 +222,13 @@ def _announce(config: TrainConfig, dataset: Dataset, module: TrainingModule) -> 
     )
 
 
-def _fit(
-    trainer: Trainer, module: TrainingModule, dataset: Dataset, run: RunFolder, resources: ExitStack
-) -> None:
+def _fit(trainer: Trainer, module: TrainingModule, dataset: Dataset, run: RunFolder) -> None:
     config = module.config
-    workers = loading_processes(config, trainer)
-    batches = Batches(dataset, config, trainer.global_rank, trainer.world_size, cached=not workers)
-    resources.callback(batches.close)
     loader = DataLoader(
-        batches,
+        Batches(dataset, config, trainer.global_rank, trainer.world_size),
         batch_size=None,
         sampler=range(module.progress.step, config.steps),
-        num_workers=workers,
+        num_workers=loading_processes(config, trainer),
         pin_memory=trainer.strategy.root_device.type == "cuda",
     )
     advice = f"`mbaops train --resume {run.path}` continues from the last checkpoint"

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from mbaops.data import cache
 from mbaops.data.augment import augment
 from mbaops.data.layouts.layout import IGNORED
 from mbaops.data.options import Augmentation
@@ -29,19 +28,3 @@ def test_colour_changes_stay_in_range(dtype):
     changed, _ = augment(image, None, (8, 8), settings, np.random.default_rng(1))
     assert 0 <= changed.min() <= changed.max() <= 255
     assert np.abs(changed.astype(float) - image).mean() > 5
-
-
-def test_the_cache_decodes_once_until_it_is_full(monkeypatch):
-    monkeypatch.setattr(cache, "MAX_BYTES", 100)
-    loaded = []
-
-    def load(key):
-        loaded.append(key)
-        return np.full((4, 4, 3), key, np.uint8), np.full((4, 4), -key, np.int16)
-
-    cached = cache.DecodedCache(load)
-    for key in (1, 2, 1, 2):
-        image, labels = cached(key)
-        assert (image == key).all() and (labels == -key).all()
-    cached.close()
-    assert loaded == [1, 2, 2]

@@ -140,7 +140,7 @@ def test_a_diverged_run_stops_and_keeps_its_best_model(run, tmp_path, monkeypatc
         return original(self, *arguments) * (torch.nan if self.progress.step == 2 else 1)
 
     monkeypatch.setattr(TrainingModule, "training_step", training_step)
-    with pytest.raises(InputError, match="diverged by step 3.*of step 2"):
+    with pytest.raises(InputError, match=r"diverged by step 3.*of step 2"):
         run(steps=6, val_every=2, checkpoint_seconds=0)
     for name in ("model", "last"):
         assert all(p.isfinite().all() for p in mbaops.load(tmp_path / "run" / name).parameters())
