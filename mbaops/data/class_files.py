@@ -109,13 +109,14 @@ def _parse_lines(lines: list[str], is_csv: bool) -> list[ClassEntry]:
             return [_entry(row["name"], row.get("value"), row.get("color")) for row in found]
 
     def split(delimiter: str) -> list[list[str]]:
-        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        return [[cell.strip() for cell in row] for row in rows]
+        rows = csv.reader(
+            (line + "\n" for line in lines), delimiter=delimiter, skipinitialspace=True
+        )
+        return [[" ".join(cell.split()) for cell in row] for row in rows]
 
     rows = max(map(split, "\t;,|"), key=lambda rows: sum(len(row) > 1 for row in rows))
-    is_table = any(sum(map(bool, row)) > 1 and any(map(_is_data, row)) for row in rows)
-    if is_table:
-        return _parse_table(rows)
+    if (start := _start_of_table(rows)) is not None:
+        return _parse_table(rows, start)
     if is_csv:
         names = [next(filter(None, row)) for row in rows if any(row)]
     else:
@@ -127,14 +128,21 @@ def _parse_lines(lines: list[str], is_csv: bool) -> list[ClassEntry]:
     return [ClassEntry(name) for name in names]
 
 
-def _parse_table(rows: list[list[str]]) -> list[ClassEntry]:
+def _start_of_table(rows: list[list[str]]) -> int | None:
+    """The first row below any title and headings, if the classes have ids or colours."""
+    for index, row in enumerate(rows):
+        if sum(map(bool, row)) > 1 and any(map(_is_data, row)):
+            return index
+        if len(row) > 1 and set(map(_heading, row)) & {*_ID_HEADINGS, *_COLOR_HEADINGS[0]}:
+            return index + 1
+    return None
+
+
+def _parse_table(rows: list[list[str]], start: int) -> list[ClassEntry]:
+    if start == len(rows):
+        return []
     width = max(map(len, rows))
     rows = [row + [""] * (width - len(row)) for row in rows]
-    start = next(
-        index
-        for index, row in enumerate(rows)
-        if sum(map(bool, row)) > 1 and any(map(_is_data, row))
-    )
     headings = [_heading(cell) for cell in rows[start - 1]] if start else []
     body = [row for row in rows[start:] if not start or row != rows[start - 1]]
     numbers = [column for column, cell in enumerate(body[0]) if _WHOLE_NUMBER.fullmatch(cell)]
@@ -150,6 +158,7 @@ def _parse_table(rows: list[list[str]]) -> list[ClassEntry]:
         colors = numbers[-3:]
     ids = titled(_ID_HEADINGS)[:1] or [column for column in numbers if column not in colors]
     candidates = titled(_NAME_HEADINGS)
+    texts = [column for column in texts if column not in titled(_ID_HEADINGS) + colors]
     names = [column for column in candidates if column in texts] or texts or candidates
     ids = [column for column in ids if column not in names[:1]]
     if not names or len(ids) > 1:

@@ -127,7 +127,9 @@ def open_for_training(
     held_out = splits["val"] if is_drawn else []
     notes += survey.notes + deduction.notes
     problems = survey.problems + deduction.problems
-    dataset = Dataset(layout, options, task, splits, held_out, scheme, survey, notes, problems, read)
+    dataset = Dataset(
+        layout, options, task, splits, held_out, scheme, survey, notes, problems, read
+    )
     if not problems:
         _check_there_is_something_to_learn(dataset)
     return dataset
@@ -169,7 +171,9 @@ def open_for_scoring(
     scheme = _in_order_of(model, deduction.scheme(trained_with), layout, notes)
     notes += deduction.notes
     problems = survey.problems + deduction.problems
-    return Dataset(layout, options, model.task, splits, [], scheme, survey, notes, problems, Sample.read)
+    return Dataset(
+        layout, options, model.task, splits, [], scheme, survey, notes, problems, Sample.read
+    )
 
 
 def require_task(layout: Layout, task: Task, architecture: str) -> None:

@@ -25,11 +25,7 @@ class Batches(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
     """
 
     def __init__(
-        self,
-        dataset: Dataset,
-        config: TrainConfig,
-        rank: int = 0,
-        world_size: int = 1
+        self, dataset: Dataset, config: TrainConfig, rank: int = 0, world_size: int = 1
     ) -> None:
         self.config, self.task, self.samples = config, dataset.task, dataset.splits["train"]
         self.size = dataset.crop_size(config.crop)

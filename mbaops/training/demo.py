@@ -29,7 +29,7 @@ def run_demo(out: Path, steps: int = 400) -> Evaluation:
     RunFolder(out).require_unused()
     data, run = out / "data", out / "run"
     write_shapes(data, {"train": 400, "val": 24})
-    train(model="espnet_dbaspp", data=data, out=run, steps=steps, lr=0.01, val_every=100)
+    train(model="espnet_dbaspp", data=data, out=run, steps=steps, val_every=100)
     predict(str(run / "model"), [data / "images" / "val"], out, progress=False)
     return evaluate(run / "model", data, out=out / "scores")
 

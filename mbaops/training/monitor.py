@@ -160,7 +160,8 @@ class Monitor(Callback):
     def _diverged(self, symptom: str) -> InputError:
         best = self.progress.best_step
         kept = "" if best is None else f" The best model, of step {best}, is in {self.run.model}."
+        or_else = "" if self.module.trainer.precision == "32-true" else ", or with --precision 32"
         return InputError(
             f"training diverged by step {self.progress.step}: {symptom}.{kept} "
-            f"Start again with an --lr below {self.config.lr:g}, or with --precision 32."
+            f"Start again with an --lr below {self.config.lr:g}{or_else}."
         )

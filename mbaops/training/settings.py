@@ -17,7 +17,7 @@ from mbaops.training.config import TrainConfig
 
 RECIPES = Path(__file__).parent / "recipes"
 
-_FROM_SCRATCH = {"lr": 5e-3, "scale": (0.8, 1.25), "color": 0.1}
+_FROM_SCRATCH = {"lr": 0.015, "scale": (0.8, 1.25), "color": 0.1}
 _ON_A_BACKBONE = {"lr": 1e-3, "backbone_lr_scale": 0.5}
 _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "espnet": _FROM_SCRATCH,

@@ -52,6 +52,8 @@ def test_colours_in_any_form(put, text):
         ("", "no classes"),
         ("0,a\n0,b\n", "share the id 0"),
         ("0,a\nx,b\n", "whole number"),
+        ("id,name\nn/a,sky\n1,road\n", "id of 'sky'"),
+        ("id,name\n", "no classes"),
         ("a,300,0,0\n", "up to 255"),
         ("a,1,2\nb,3,4\n", "columns"),
         ("forêt".encode("cp1252"), "UTF-8"),

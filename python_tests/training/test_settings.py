@@ -16,7 +16,7 @@ def test_flags_beat_the_file_which_beats_the_defaults(tmp_path):
         b"\xef\xbb\xbfmodel: espnet\r\nweight_decay: 1e-3\r\nbatch: 2\r\nepochs: 9\r\n"
     )
     config = config_from(path, batch="4", steps=7, class_weights="1,2.5")
-    assert (config.lr, config.weight_decay, config.batch) == (5e-3, 1e-3, 4)
+    assert (config.lr, config.weight_decay, config.batch) == (0.015, 1e-3, 4)
     assert (config.steps, config.epochs, config.class_weights) == (7, None, (1, 2.5))
 
 

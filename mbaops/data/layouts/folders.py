@@ -121,6 +121,13 @@ def _from_folders(root: Path, folders: Folders) -> Layout | None:
     if class_names:
         layout.kind, layout.task = "a folder of masks for each class", "multilabel"
         layout.classes = [ClassEntry(name) for name in class_names]
+        labels = [sample.label for samples in layout.splits.values() for sample in samples]
+        if gaps := sum(
+            label.paths.count(None) for label in labels if isinstance(label, ClassMasks)
+        ):
+            layout.notes.append(
+                f"a class without a mask for an image counts as absent: {gaps} times"
+            )
     return layout if any(layout.splits.values()) else None
 
 
