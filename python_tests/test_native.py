@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mbaops import native
+from mbaops.ops import depthwise_conv2d
 
 
 def execute_native_again():
@@ -53,3 +54,25 @@ def test_leaving_another_library_restores_the_kernels():
     ):
         raise KeyError
     assert native.kernels["cpu"] == before
+
+
+def test_large_outputs_are_reused_only_once_freed():
+    def large(value):
+        return depthwise_conv2d(
+            torch.ones(1, 1, 1, 1), torch.full((1, 1, 1, 1), value), padding=1500
+        )
+
+    first = large(1.0)
+    address, view = first.data_ptr(), first[0, 0, 1500]
+    del first
+    second = large(2.0)
+    assert second.data_ptr() != address
+    assert (view.sum(), second.sum()) == (1, 2)
+    del view
+    third = large(3.0)
+    assert (third.data_ptr(), third.sum()) == (address, 3)
+
+
+def test_an_impossible_output_is_an_error():
+    with pytest.raises(RuntimeError, match="depthwise_conv2d: out of memory"):
+        depthwise_conv2d(torch.ones(1, 1, 1, 1), torch.ones(1, 1, 1, 1), padding=10**8)

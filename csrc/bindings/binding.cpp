@@ -1,12 +1,12 @@
 #include "bindings/binding.h"
 
-#include <sys/mman.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <stdexcept>
 #include <string>
+
+#include "bindings/host_memory.h"
 
 namespace mbaops::bindings {
 namespace {
@@ -40,27 +40,6 @@ Shape dense_strides(const Shape& shape, Layout layout) {
   }
   return strides;
 }
-
-// Faulting a fresh output in 4 KiB pages takes longer than most kernels take to fill it.
-void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr int64_t kHugePage = 2 << 20;
-  if (bytes < 2 * kHugePage) return;
-  const int64_t address = reinterpret_cast<intptr_t>(data);
-  const int64_t begin = round_up(address, kHugePage);
-  const int64_t end = (address + bytes) / kHugePage * kHugePage;
-  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
-
-// glibc returns freed memory to the system, to be faulted in again by the next op, unless it has
-// seen a block of that size freed before. Freeing one untouched block of the largest size that it
-// adapts to starts it in the state that it would reach anyway. MALLOC_* settings still prevail.
-[[maybe_unused]] const bool heap_primed = [] {
-  void* volatile block = std::malloc((32 << 20) - (64 << 10));
-  std::free(block);
-  return true;
-}();
 
 }  // namespace
 
@@ -129,19 +108,24 @@ const int64_t* Call::labels(const char* name, const Tensor& tensor, const Shape&
 
 Tensor Call::allocate(const Shape& shape, Layout layout, int32_t dtype) {
   const Shape strides = dense_strides(shape, layout);
-  AtenTensorHandle handle;
-  if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype, device_type_,
-                               device_index_, &handle) != AOTI_TORCH_SUCCESS) {
+  const bool on_host = device_type_ == aoti_torch_device_type_cpu();
+  AtenTensorHandle handle = nullptr;
+  if (on_host) {
+    int64_t bytes = aoti_torch_dtype_element_size(dtype);
+    for (int64_t size : shape)
+      check(!__builtin_mul_overflow(bytes, size, &bytes), "a tensor is too large");
+    handle = allocate_on_host(shape, strides, dtype, bytes);
+  } else {
+    aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype, device_type_,
+                             device_index_, &handle);
+  }
+  if (!handle) {
     // The shim drops the allocator's message. Tools that retry look for these words.
     std::string what = "out of memory for a tensor of shape";
     for (int64_t size : shape) what += " " + std::to_string(size);
-    check(false, (device_type_ == aoti_torch_device_type_cpu() ? what : "CUDA " + what).c_str());
+    check(false, (on_host ? what : "CUDA " + what).c_str());
   }
-  Tensor tensor(handle);
-  if (device_type_ == aoti_torch_device_type_cpu()) {
-    prefer_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
-  }
-  return tensor;
+  return Tensor(handle);
 }
 
 Tensor Call::output(const Shape& shape, Layout layout, std::optional<DType> dtype) {

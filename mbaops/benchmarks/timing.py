@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -64,8 +65,11 @@ def peak_bytes(step: Step, device: str = "cpu") -> int:
         before = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+    # The profiler would log each start and stop, and would not see a cached block being reused.
+    with (
+        patch.dict(os.environ, KINETO_LOG_LEVEL="6", MBAOPS_CACHE_MB="0"),
+        profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace,
+    ):
         step()
     events = trace.profiler.kineto_results.events()  # type: ignore[union-attr]
     held = peak = 0
