@@ -153,7 +153,7 @@ def tiles(options: argparse.Namespace) -> Tasks:
     library = ctypes.CDLL(path)
     with native.attached(path) if options.rehearse else nullcontext():
         for rank in range(8):
-            for choice in list(tile_choices(library))[: 3 if options.rehearse else None]:
+            for choice in tile_choices(library):
                 for job in swept_jobs(choice, options.rehearse)[rank : rank + 1]:
                     yield f"{choice} on {job}", partial(sweep, library, choice, job)
 

@@ -38,7 +38,7 @@ struct PixelMasks {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 3)
     carafe_normaliser_kernel(const Reassembly<int64_t> g, const T* logits,
                              Normaliser<Wide<T>>* out) {
   const int64_t index = global_thread();
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 3)
     carafe_any_kernel(const Reassembly<int64_t> g, const T* x, const T* all_masks,
                       const Normaliser<Wide<T>>* normalisers, T* out) {
   const int64_t index = global_thread();
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 3)
     carafe_any_input_gradient_kernel(const Reassembly<int64_t> g, const T* grad_out,
                                      const T* all_masks, const Normaliser<Wide<T>>* normalisers,
                                      T* grad_x) {
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(kThreads)
 // Lanes take taps. The softmax's gradient needs the mean of the masks' gradients, so a window of
 // more than 32 taps computes those twice.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 3)
     carafe_any_mask_gradient_kernel(const Reassembly<int64_t> g, const T* grad_out, const T* x,
                                     const T* all_masks, const Normaliser<Wide<T>>* normalisers,
                                     T* grad_masks) {

@@ -48,7 +48,7 @@ __device__ __forceinline__ int64_t linked(const ConvAxis& axis, const Divisor& s
 }
 
 template <class T, bool kBackward>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     depthwise_any_kernel(const Geometry g, const Stencil stencil) {
   const Map<>&from = kBackward ? g.out : g.in, &to = kBackward ? g.in : g.out;
   const int64_t index = global_thread();
@@ -80,7 +80,7 @@ struct WeightSplit {
 // A warp owns up to nine taps over one split of the output's pixels. Its lanes take 32 channels if
 // those are adjacent in memory, and else 32 pixels of one channel.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     depthwise_any_weight_kernel(const Geometry g, const WeightSplit split, const T* grad_out,
                                 const T* x, Wide<T>* tables) {
   int64_t warp = global_thread() / kWarpSize;
@@ -156,10 +156,14 @@ std::optional<PartialSums> run_tiled(const Depthwise& p, const Stencil& stencil,
   auto keeps_size = [&](const ConvAxis& axis) {
     return axis.kernel == window && axis.stride == 1 && axis.padding == window / 2 * axis.dilation;
   };
-  if (p.dtype == DType::f64 || (window != 3 && window != 5 && window != 7) || !keeps_size(p.rows) ||
-      !keeps_size(p.cols)) {
-    return {};
+  auto halves_size = [&](const ConvAxis& axis) {
+    return axis.kernel == window && axis.stride == 2 && axis.dilation == 1;
+  };
+  if (p.dtype == DType::f64 || (window != 3 && window != 5 && window != 7)) return {};
+  if (window != 7 && halves_size(p.rows) && halves_size(p.cols)) {
+    return stencil_strided(p, stencil, device);
   }
+  if (!keeps_size(p.rows) || !keeps_size(p.cols)) return {};
   return p.layout == Layout::planar ? stencil_planar(p, stencil, device)
                                     : stencil_interleaved(p, stencil, device);
 }

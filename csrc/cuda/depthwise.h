@@ -35,6 +35,10 @@ struct PartialSums {
 std::optional<PartialSums> stencil_planar(const Depthwise&, const Stencil&, Device&);
 std::optional<PartialSums> stencil_interleaved(const Depthwise&, const Stencil&, Device&);
 
+// For stride 2, with the same arguments. There the backward pass is no stencil, and `flipped` picks
+// its own kernel.
+std::optional<PartialSums> stencil_strided(const Depthwise&, const Stencil&, Device&);
+
 // Calls visit(T{}, K, kWeightGradient), the last two as integral constants.
 template <class Visitor>
 auto visit_stencil(const Depthwise& problem, const Stencil& stencil, Visitor visit) {

@@ -133,7 +133,7 @@ struct Column {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     upsample_argmax_kernel(const Resizing<Wide<T>> g, const T* logits, int64_t* out) {
   using A = Wide<T>;
 #pragma unroll 1
@@ -188,7 +188,7 @@ struct alignas(2 * sizeof(A)) PixelSoftmax {
 constexpr int kTotals = 3;
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
     upsample_loss_kernel(const Resizing<Wide<T>> g, const T* logits, const Labels<Wide<T>> labels,
                          PixelSoftmax<Wide<T>>* softmaxes, Wide<T>* block_totals) {
   using A = Wide<T>;

@@ -20,6 +20,7 @@ EXPECTED = {
     f"depthwise_interleaved_kernel<{FLOAT}, 3, false": [COPY_128, r"LDS\.128", STORE_128],
     "depthwise_interleaved_kernel<float, 3, true": [COPY_128, r"LDS\.128", STORE_128],
     f"depthwise_interleaved_kernel<{HALF}, 3, true": [COPY_128, r"LDS\.64", r"STG\.E\.64"],
+    "depthwise_strided_(backward_)?kernel<float, 3, 4": [LOAD_128, STORE_128],
     "carafe_(forward|input_gradient)_kernel<float": [COPY_128, r"LDS\.128", STORE_128],
     f"carafe_(forward|input_gradient)_kernel<{HALF}": [r"LDGSTS\S*\.64", r"LDS\.64", r"STG\.E\.64"],
     "carafe_mask_gradient_kernel<float": [COPY_128, LOAD_128, r"LDS\.128", r"MUFU\.EX2"],

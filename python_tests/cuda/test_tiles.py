@@ -10,7 +10,7 @@ from mbaops.benchmarks.tiles import chosen_tile, tile_choices
 from mbaops.ops.depthwise import depthwise_activated
 from mbaops.reference import activation
 from python_tests.emulator.library import emulated, load
-from python_tests.ops.contract import CHANNELS_LAST, all_specs, check
+from python_tests.ops.contract import CHANNELS_LAST, all_specs, assert_accurate, check, exact, prepare, run
 from python_tests.ops.specs import carafe, depthwise, upsample
 
 SPECS = {spec.name: spec for spec in all_specs()}
@@ -28,6 +28,7 @@ LARGE = {
         lambda: same_size((1, 2, 100, 104), 3, (5, 3)),
         lambda: same_size((1, 1, 61, 203), 3, (1, 2)),
         lambda: same_size((2, 72, 19, 21), 3, (4, 1)),
+        lambda: depthwise.arguments((2, 12, 53, 20), 3, 2, 1),
     ],
     "carafe_from_logits": [
         lambda: carafe.arguments("logits", (1, 136, 5, 7), 5, 1, 2),
@@ -79,10 +80,26 @@ def test_depthwise_stencils(layout):
 
 
 @layouts
+@pytest.mark.parametrize("window", [3, 5])
+def test_depthwise_at_stride_two(layout, window):
+    spec, rng = SPECS["depthwise_conv2d"], random.Random(window)
+    with emulated():
+        for channels in (1, 3, 8, 34, 96):
+            for padding in (0, 1, 3, (2, 6)):
+                shape = (rng.randint(1, 2), channels, rng.randint(5, 24), rng.randint(5, 12))
+                arguments = depthwise.arguments(shape, window, 2, padding)
+                check(spec, arguments, rng.choice([torch.float32, torch.float16]), "cpu", layout)
+        for name in ("x[0]", "weight[0]"):
+            given = prepare(spec, arguments, torch.float32, "cpu", layout)
+            expected = exact(spec, given, only=name)
+            assert_accurate(run(spec, spec.op, given, only=name), expected, torch.float32)
+
+
+@layouts
 @pytest.mark.parametrize("name", ["RELU", "RELU6", "HARDSWISH", "SILU"])
 def test_depthwise_activations(layout, name):
     code = getattr(activation, name)
-    for width, stride in [(16, 1), (15, 1), (15, 2)]:
+    for width, stride in [(16, 1), (15, 1), (15, 2), (15, 3)]:
         x = 3 * torch.randn(1, 8, 9, width).contiguous(memory_format=layout)
         x[0, 0, 4, 4] = float("nan")
         arguments = (x, torch.randn(8, 1, 3, 3), torch.randn(8), stride, 1, 1, code)

@@ -87,7 +87,7 @@ def load():
 
 @contextmanager
 def emulated(**options):
-    """Runs CPU tensors on the CUDA kernels, with any `Settings`. Yields counters that start at 0."""
+    """Runs CPU tensors on the CUDA kernels, with any `Settings`. Yields fresh counters."""
     library = load()
     settings, counters = library.emulator_settings().contents, library.emulator_counters().contents
     before = settings.as_dict()

@@ -4,8 +4,10 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 
 from python_tests.emulator.library import BUILD, ROOT, SANITIZED, build
 
@@ -23,6 +25,7 @@ def run_sanitized():
     ]
     environment = os.environ | {
         SANITIZED: str(library),
+        "LD_LIBRARY_PATH": str(Path(torch.__file__).with_name("lib")),
         "LD_PRELOAD": " ".join(runtimes),
         # Python keeps memory to the end, and recording each allocation's stack is slow.
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:detect_stack_use_after_return=0",

@@ -30,10 +30,12 @@ class Case:
     wide: tuple = ()  # indices of the inputs that stay float32
 
 
-def depthwise(height, width, rate, window=3):
+def depthwise(height, width, rate, window=3, stride=1):
+    padding = rate * (window // 2)
+    step = f"rate {rate}" if stride == 1 else f"stride {stride}"
     return Case(
-        f"depthwise {window}x{window}, {height}x{width}, rate {rate}",
-        lambda x, weight: ops.depthwise_conv2d(x, weight, None, 1, rate * (window // 2), rate),
+        f"depthwise {window}x{window}, {height}x{width}, {step}",
+        lambda x, weight: ops.depthwise_conv2d(x, weight, None, stride, padding, rate),
         lambda: [torch.randn(1, 64, height, width), torch.randn(64, 1, window, window)],
         memory_bound=window == 3,
     )
@@ -42,8 +44,8 @@ def depthwise(height, width, rate, window=3):
 CASES = [
     depthwise(33, 33, 12),
     depthwise(65, 65, 1),
-    depthwise(64, 128, 1),
     depthwise(64, 128, 16),
+    depthwise(112, 112, 1, stride=2),
     depthwise(56, 56, 1, window=7),
     Case(
         "CAP concat, four of 33x33",
