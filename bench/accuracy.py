@@ -46,7 +46,9 @@ def score(data: Path, flags: str, seed: int) -> dict[str, Any]:
         common = "--data", data, "--classes", 11, "--ignore", 11
         _mbaops("train", *flags.split(), *common, "--seed", seed, "--out", run)
         seconds = round(time.perf_counter() - start)
-        scores = json.loads(_mbaops("eval", run / "last", "--data", data, "--split", "val", "--json"))
+        scores = json.loads(
+            _mbaops("eval", run / "last", "--data", data, "--split", "val", "--json")
+        )
     return {"flags": flags, "seed": seed, "seconds": seconds, **scores}
 
 

@@ -1,6 +1,6 @@
 """Looks for cases where mbaops loses to eager PyTorch in the same layout, dtype and thread count.
 
-    python bench/sweep.py [FAMILY...] [--seed 0] [--rounds 4] [--json FILE]
+python bench/sweep.py [FAMILY...] [--seed 0] [--rounds 4] [--json FILE]
 """
 
 import argparse
@@ -37,7 +37,10 @@ def _measure(family: str, key: str, all_threads: int) -> dict[str, Any]:
         workload.ours.double()
     torch.set_num_threads(threads)
     given = workload.inputs, Setting(train, "cpu", getattr(torch, dtype)), LAYOUTS[layout]
-    steps = {"ours": make_step(workload.ours, *given), "stock": make_step(workload.stock, *given, stock=True)}
+    steps = {
+        "ours": make_step(workload.ours, *given),
+        "stock": make_step(workload.stock, *given, stock=True),
+    }
     row: dict[str, Any] = {"family": family, "case": case, "dtype": dtype, "layout": layout}
     row |= {"mode": "train" if train else "forward", "threads": threads}
     for seconds in (0, 0.5):  # an apparent loss is timed again, for longer

@@ -41,7 +41,9 @@ _REAL_DEPTHWISE = [
 def _shape(rng: Random, channels: int, cost: float, budget: float, side: int = 0) -> list[int]:
     """A map whose pixels, at `cost` multiply-adds each, stay within the budget."""
     pixels = max(budget / cost, 4)
-    batch = rng.choice([b for b in (1, 1, 2, 3, 4, 8, 16, 32) if b == 1 or b * max(side, 2) ** 2 <= pixels])
+    batch = rng.choice(
+        [b for b in (1, 1, 2, 3, 4, 8, 16, 32) if b == 1 or b * max(side, 2) ** 2 <= pixels]
+    )
     if side:
         return [batch, channels, side, side]
     side = round(math.exp(rng.uniform(math.log(2), math.log(min(pixels / batch, 512**2)) / 2)))
@@ -73,9 +75,14 @@ def _carafe(rng: Random, budget: float) -> tuple[str, Workload]:
     channels = groups * rng.choice([1, 3, 16, 25, 64])
     n, _, h, w = shape = _shape(rng, channels, 100 * channels * (k * s) ** 2, budget)
     name, masks = rng.choice(
-        [("carafe", (groups * k * k, h * s, w * s)), ("carafe_from_logits", (groups * (k * s) ** 2, h, w))]
+        [
+            ("carafe", (groups * k * k, h * s, w * s)),
+            ("carafe_from_logits", (groups * (k * s) ** 2, h, w)),
+        ]
     )
-    return _op(name, [_leaf(*shape), _leaf(n, *masks)], kernel_size=k, groups=groups, scale_factor=s)
+    return _op(
+        name, [_leaf(*shape), _leaf(n, *masks)], kernel_size=k, groups=groups, scale_factor=s
+    )
 
 
 def _cap_concat(rng: Random, budget: float) -> tuple[str, Workload]:
@@ -102,7 +109,9 @@ def _loss(rng: Random, budget: float) -> tuple[str, Workload]:
 
     logits, size = _logits(rng, budget)
     target = torch.randint(logits.shape[1], (len(logits), *size))
-    return f"{list(logits.shape)} to {size}", Workload(ops.upsample_cross_entropy, stock, [logits, target])
+    return f"{list(logits.shape)} to {size}", Workload(
+        ops.upsample_cross_entropy, stock, [logits, target]
+    )
 
 
 def _argmax(rng: Random, budget: float) -> tuple[str, Workload]:
@@ -110,10 +119,14 @@ def _argmax(rng: Random, budget: float) -> tuple[str, Workload]:
     return _op("upsample_argmax", [logits.detach()], size=size)
 
 
-def _module(build: Callable[[int], torch.nn.Module], widths: list[int], slowness: float = 1) -> Draw:
+def _module(
+    build: Callable[[int], torch.nn.Module], widths: list[int], slowness: float = 1
+) -> Draw:
     def draw(rng: Random, budget: float) -> tuple[str, Workload]:
         module = build(channels := rng.choice(widths))
-        shape = _shape(rng, channels, slowness * sum(p.numel() for p in module.parameters()), budget)
+        shape = _shape(
+            rng, channels, slowness * sum(p.numel() for p in module.parameters()), budget
+        )
         return str(shape), Workload(module, module, [_leaf(*shape)])
 
     return draw

@@ -33,7 +33,7 @@ struct Strips {
   // Backward at an odd padding, columns and taps run from right to left, so that a cell starts at
   // an even column. `paired` says that its two columns can then be stored as one.
   bool mirrored, paired;
-  int64_t walks;          // for one channel
+  int64_t walks;  // for one channel
 };
 
 // Where a tap lies among the weights. Other entries of a table stay in place.
@@ -78,10 +78,12 @@ __global__ void __launch_bounds__(kThreads, 3)
   const Walk<T, K, V> walk(s, stencil.weight);
   if (!walk.active) return;
   const int left = 2 * walk.col - s.left_padding;
-  const T* x = static_cast<const T*>(stencil.source) + s.in.offset(walk.image, walk.channel, 0, left);
+  const T* x =
+      static_cast<const T*>(stencil.source) + s.in.offset(walk.image, walk.channel, 0, left);
   T* out = static_cast<T*>(stencil.target) + s.out.offset(walk.image, walk.channel, 0, walk.col);
   Floats bias = {};
-  if (stencil.bias) bias = widen(gather<V>(static_cast<const T*>(stencil.bias) + walk.channel, 1, V));
+  if (stencil.bias)
+    bias = widen(gather<V>(static_cast<const T*>(stencil.bias) + walk.channel, 1, V));
 
   Floats results[R + 1] = {};  // entry a belongs to output row `cell - a`
 #pragma unroll 1
@@ -113,7 +115,8 @@ __global__ void __launch_bounds__(kThreads, 3)
 
 // Adds up the block's sums for each of its channels, into one table of PartialSums.
 template <int K, int V>
-__device__ __forceinline__ void write_table(const Strips& s, const Pack<float, V> (&sums)[K * K + 1],
+__device__ __forceinline__ void write_table(const Strips& s,
+                                            const Pack<float, V> (&sums)[K * K + 1],
                                             int first_channel, float* table) {
   constexpr int kEntries = K * K + 1;
   const int lane = threadIdx.x % kWarpSize, size = s.lanes * V * kEntries;
@@ -126,8 +129,9 @@ __device__ __forceinline__ void write_table(const Strips& s, const Pack<float, V
       const float other = __shfl_xor_sync(kWholeWarp, sum, bit);
       if (bit >= s.lanes) sum += other;
     }
-    store_shared(shared + threadIdx.x / kWarpSize * size + (lane * V + i / kEntries) * kEntries + weight_index<K>(s, i % kEntries), sum,
-                 lane < s.lanes);
+    store_shared(shared + threadIdx.x / kWarpSize * size + (lane * V + i / kEntries) * kEntries +
+                     weight_index<K>(s, i % kEntries),
+                 sum, lane < s.lanes);
   }
   __syncthreads();
   const int end = min(s.lanes * V, s.in.channels - first_channel) * kEntries;
@@ -152,7 +156,8 @@ __global__ void __launch_bounds__(kThreads, K == 3 ? 3 : 2)
       static_cast<const T*>(stencil.source) + s.out.offset(walk.image, walk.channel, 0, out_col);
   const int64_t first = s.in.offset(walk.image, walk.channel, 0, in_col);
   const T* x = static_cast<const T*>(stencil.x ? stencil.x : stencil.target) + first;
-  T* grad_x = static_cast<T*>(stencil.target ? stencil.target : const_cast<void*>(stencil.x)) + first;
+  T* grad_x =
+      static_cast<T*>(stencil.target ? stencil.target : const_cast<void*>(stencil.x)) + first;
 
   Floats sums[K * K + 1] = {};
   Floats grads[R + 1][R + 1] = {};  // entry (a, b) is of output (cell - a, out_col - step * b)
@@ -212,7 +217,7 @@ __global__ void __launch_bounds__(kThreads, K == 3 ? 3 : 2)
   }
   if (stencil.x) {
     write_table<K>(s, sums, walk.first_channel,
-                tables + int64_t{walk.split} * s.in.channels * (K * K + 1));
+                   tables + int64_t{walk.split} * s.in.channels * (K * K + 1));
   }
 }
 

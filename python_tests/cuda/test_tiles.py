@@ -10,7 +10,15 @@ from mbaops.benchmarks.tiles import chosen_tile, tile_choices
 from mbaops.ops.depthwise import depthwise_activated
 from mbaops.reference import activation
 from python_tests.emulator.library import emulated, load
-from python_tests.ops.contract import CHANNELS_LAST, all_specs, assert_accurate, check, exact, prepare, run
+from python_tests.ops.contract import (
+    CHANNELS_LAST,
+    all_specs,
+    assert_accurate,
+    check,
+    exact,
+    prepare,
+    run,
+)
 from python_tests.ops.specs import carafe, depthwise, upsample
 
 SPECS = {spec.name: spec for spec in all_specs()}
