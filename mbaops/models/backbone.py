@@ -34,7 +34,8 @@ def create_backbone(
     options: dict[str, Any] = {"features_only": True, "output_stride": strides[-1]}
     try:
         with torch.device("meta"):
-            reductions = timm.create_model(name, **options).feature_info.reduction()
+            outline: Any = timm.create_model(name, **options)
+        reductions = outline.feature_info.reduction()
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(
             f"backbone {name!r} cannot be built at output stride {strides[-1]} "
@@ -48,7 +49,7 @@ def create_backbone(
         )
     options["out_indices"] = tuple(deepest[stride] for stride in strides)
 
-    trunk = (
+    trunk: Any = (
         _create_pretrained(name, pretrained, options)
         if pretrained
         else timm.create_model(name, **options)

@@ -10,7 +10,7 @@ from mbaops.errors import InputError
 from mbaops.nn.aggregators import AggregatorName, create_aggregator
 from mbaops.nn.cap import CAPConcat
 from mbaops.nn.conv_block import ConvBlock, init_kaiming
-from mbaops.nn.global_pooling import CARAFEPooling, GlobalPooling
+from mbaops.nn.global_pooling import CARAFEPooling, GlobalPooling, Pooling
 from mbaops.nn.norm_act import is_plain
 from mbaops.nn.pooling_transformer import PoolingTransformer
 from mbaops.ops.channels_last import in_layout_of, runs_fused, to_channels_last
@@ -58,7 +58,7 @@ class Pyramid(nn.Module):
 
     def _is_hooked(self) -> bool:
         """Whether a user has hooked a module that the shortcuts would not call."""
-        skipped = [self.aggregator, self.aggregator.entry, self.caps]
+        skipped: list[nn.Module | None] = [self.aggregator, self.aggregator.entry, self.caps]
         skipped += [branch for branch in self.branches if isinstance(branch, GlobalPooling)]
         return any(part is not None and not is_plain(part, type(part)) for part in skipped)
 
@@ -134,10 +134,10 @@ class MASPP(Pyramid):
                 f"branches must be a list drawn from {', '.join(EXTRA_BRANCHES)}; got {branches!r}"
             )
         modules = _conv_branches(in_channels, branch_channels, rates)
-        for pooling in ("avg", "max", "conv"):
+        for pooling in get_args(Pooling):
             if f"carafe_{pooling}" in branches:
                 modules.append(CARAFEPooling(in_channels, branch_channels, pooling, pool_size))
-        for pooling in ("avg", "max", "conv"):
+        for pooling in get_args(Pooling):
             if f"ppt_{pooling}" in branches:
                 modules.append(
                     PoolingTransformer(in_channels, branch_channels, pooling, transformer_channels)

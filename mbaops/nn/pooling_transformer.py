@@ -1,5 +1,7 @@
 """The pyramid pooling transformer (PPT) branch of MBA-ASPP."""
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -39,7 +41,7 @@ class PoolingLevel(nn.Module):
         ratio = self.ratio
         # round(size / ratio), halves to even, in integers so that sizes may be symbolic
         height, width = (
-            torch.sym_max(1, (size + ratio // 2 - 1 + size // ratio % 2) // ratio)
+            cast(int, torch.sym_max(1, (size + ratio // 2 - 1 + size // ratio % 2) // ratio))
             for size in x.shape[2:]
         )
         if self.pooling == "avg":

@@ -66,14 +66,19 @@ def _fuses(x: Tensor, hidden_channels: int, out_channels: int, training: bool) -
     return not training and x.dtype in (torch.float16, torch.bfloat16)
 
 
+def _pointwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.is_cpu and x.dtype.itemsize == 2:  # oneDNN's convolution beats its matrix product
+        return torch.conv2d(x, weight, bias)
+    return as_map(matmul(pixel_rows(x), weight.flatten(1).T, bias), x)
+
+
 def _forward(x: Tensor, *operands: Any, training: bool) -> tuple[Tensor, Tensor]:
     """The block's output, and in training the hidden map before its first Hardswish."""
     w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project, residual = operands
     if _fuses(x, w_expand.shape[0], w_project.shape[0], training):
         return _block(x, *operands, training)
-    hidden = as_map(matmul(pixel_rows(x), w_expand.flatten(1).T, b_expand), x)
-    filtered = pixel_rows(_hidden_forward(hidden, w_depthwise, b_depthwise))
-    out = as_map(matmul(filtered, w_project.flatten(1).T, b_project), x)
+    hidden = _pointwise(x, w_expand, b_expand)
+    out = _pointwise(_hidden_forward(hidden, w_depthwise, b_depthwise), w_project, b_project)
     # Detached, the output is no longer a view, which a caller could not change in place.
     return (out if residual is None else out.add_(residual)).detach(), hidden
 
