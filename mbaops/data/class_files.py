@@ -27,8 +27,18 @@ FILE_NAMES = (
     "labels.txt",
     "codes.txt",
 )
-_NAME_HEADINGS = ("name", "names", "classname", "classnames", "labelname", "class", "classes")
-_NAME_HEADINGS += ("label", "labels", "category")
+_NAME_HEADINGS = (
+    "name",
+    "names",
+    "classname",
+    "classnames",
+    "labelname",
+    "class",
+    "classes",
+    "label",
+    "labels",
+    "category",
+)
 _ID_HEADINGS = ("pixelvalue", "value", "id", "idx", "index", "classid", "labelid")
 _COLOR_HEADINGS = (("r", "g", "b"), ("red", "green", "blue"))
 _WHOLE_NUMBER = re.compile(r"[+-]?\d{1,9}([.,]0+)?")

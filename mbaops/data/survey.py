@@ -19,7 +19,8 @@ from mbaops.models.config import Task
 from mbaops.progress import track
 
 MAX_COLORS = 1024
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @dataclass
@@ -57,7 +58,8 @@ def take_survey(
         except InputError as error:
             return str(error)
 
-    survey, trained_on, copies = Survey(), {}, []
+    survey, copies = Survey(), []
+    trained_on: dict[bytes, Sample] = {}
     for split, samples in splits.items():
         findings = track(read_ahead(inspect, samples), f"checking {split}", len(samples), progress)
         for finding, sample in zip(findings, samples, strict=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -68,7 +69,7 @@ def save_confusion(counts: np.ndarray, names: Sequence[str], path: Path) -> None
     axes = figure.add_subplot(xlabel="prediction", ylabel="truth")
     figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), shrink=0.7)
     if len(names) <= _MOST_NAMED_CLASSES:
-        text = {"parse_math": False, "fontsize": 9 if len(names) < 60 else 6}
+        text: dict[str, Any] = {"parse_math": False, "fontsize": 9 if len(names) < 60 else 6}
         axes.set_xticks(range(len(columns)), [name[:30] for name in columns], rotation=90, **text)
         axes.set_yticks(range(len(names)), [name[:30] for name in names], **text)
     if len(names) <= _MOST_NUMBERED_CLASSES:

@@ -56,7 +56,7 @@ def _scene(side: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarr
         corners = 3 if CLASSES[label] == "triangle" else 32
         angles = random.uniform(0, 2 * np.pi) + np.arange(corners) * 2 * np.pi / corners
         outline = radius * np.column_stack([np.cos(angles), np.sin(angles)])
-        sizes = {"disc": [1], "triangle": [1.3], "ring": [1, 0.5]}[CLASSES[label]]
+        sizes = {"disc": [1.0], "triangle": [1.3], "ring": [1.0, 0.5]}[CLASSES[label]]
         cv2.fillPoly(
             shape, [np.rint(centre + size * outline).astype(np.int32) for size in sizes], 1
         )

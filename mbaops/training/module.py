@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
 
 from mbaops.inference.preprocessing import normalize
@@ -36,9 +36,13 @@ class TrainingModule(LightningModule):
         self.loss, self.config, self.steps_per_epoch = loss, config, steps_per_epoch
         self.progress = Progress(**checkpoint["progress"]) if checkpoint else Progress()
         self.learning_rate = 0.0
+        self.callbacks: list[Callback] = []
         self._checkpoint = checkpoint
         self._model_config = config_of(model)
         self._caps = CAPSchedule(model, config.cap_reset)
+
+    def configure_callbacks(self) -> list[Callback]:
+        return self.callbacks
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         optimizer = build_optimizer(self.model, self.config)

@@ -13,7 +13,8 @@ _POLY_POWER = 0.9
 
 def build_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
     """Each parameter group has a `scale` by which its learning rate differs from the schedule's."""
-    head, backbone = [], []
+    head: list[nn.Parameter] = []
+    backbone: list[nn.Parameter] = []
     for name, parameter in model.named_parameters():
         (backbone if name.startswith("backbone.") else head).append(parameter)
     groups = [{"params": head, "scale": 1.0}]

@@ -133,7 +133,7 @@ def _run(
                 draw_samples(dataset, config, run.path / "samples.jpg")
             if verbose:
                 _announce(config, dataset, module)
-            trainer.callbacks.append(Monitor(module, dataset, run, resources, verbose))
+            module.callbacks.append(Monitor(module, dataset, run, resources, verbose))
             _fit(trainer, module, dataset, run)
             progress = module.progress
     return TrainingResult(run.path, progress.step, progress.best_step, progress.best_score, is_main)

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -104,18 +105,27 @@ def test_the_demo_writes_overlays(tmp_path):
     assert len(list((tmp_path / "demo" / "overlays").iterdir())) == evaluation.result.images
 
 
-@pytest.mark.skipif(os.name != "posix", reason="kills a process group")
-def test_two_processes_survive_kill_9(data, tmp_path):
-    command = [sys.executable, "-m", "mbaops", "train"]
-    flags = [*TINY, "--data", data, "--devices", "2", "--steps", "40", "--checkpoint-seconds", "0"]
-    whole, killed = tmp_path / "whole", RunFolder(tmp_path / "killed")
-    subprocess.run([*command, *flags, "--checkpoint-seconds", "99", "--out", whole], check=True)
-    with subprocess.Popen([*command, *flags, "--out", killed.path], start_new_session=True) as job:
-        while job.poll() is None and not (killed.last / "config.json").exists():
-            time.sleep(0.05)
-        time.sleep(0.2)
-        os.killpg(job.pid, signal.SIGKILL)
-    assert killed.read_checkpoint()["progress"]["step"] < 40
-    subprocess.run([*command, "--resume", killed.path, "--checkpoint-seconds", "99"], check=True)
-    ours, theirs = (mbaops.load(run / "last").state_dict() for run in (whole, killed.path))
+@pytest.mark.skipif(os.name != "posix", reason="halts a process group")
+def test_two_processes_resume_from_any_moment(data, tmp_path):
+    """A copy of the folder, taken while the run is halted, is what kill -9 would leave."""
+    flags = [*TINY, "--data", data, "--devices", "2", "--steps", "20", "--checkpoint-seconds", "0"]
+    whole, killed = RunFolder(tmp_path / "whole"), RunFolder(tmp_path / "killed")
+    command = [sys.executable, "-m", "mbaops", "train", *flags, "--out", whole.path]
+    with subprocess.Popen(command, start_new_session=True) as job:
+        while job.poll() is None and not (whole.last / "config.json").exists():
+            time.sleep(0.02)
+        time.sleep(0.1)
+        os.killpg(job.pid, signal.SIGSTOP)
+        try:
+            time.sleep(0.2)
+            shutil.copytree(whole.path, killed.path)
+        finally:
+            os.killpg(job.pid, signal.SIGCONT)
+    assert job.returncode == 0
+    assert killed.read_checkpoint()["progress"]["step"] < 20
+
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    resume = ["--local-addr=127.0.0.1", "-m", "mbaops", "train", "--resume", killed.path]
+    subprocess.run([*torchrun, *resume, "--checkpoint-seconds", "99"], check=True)
+    ours, theirs = (mbaops.load(run.last).state_dict() for run in (whole, killed))
     assert all(torch.equal(ours[key], theirs[key]) for key in ours)

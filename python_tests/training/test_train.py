@@ -2,6 +2,7 @@ import csv
 import errno
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -131,6 +132,31 @@ def test_a_full_disk_leaves_the_last_checkpoint(run, tmp_path, monkeypatch):
         resume(folder, steps=4, verbose=False)
     resume(folder, steps=4, verbose=False)
     assert same_weights(folder / "last", run("whole", steps=4) / "last")
+
+
+def test_sigterm_saves_the_step_and_fails(run, tmp_path, monkeypatch):
+    original = TrainingModule.training_step
+
+    def training_step(self, *arguments):
+        if self.progress.step == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return original(self, *arguments)
+
+    monkeypatch.setattr(TrainingModule, "training_step", training_step)
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit, match="143"):
+        run(steps=6)
+    signal.signal(signal.SIGTERM, handler)
+    assert RunFolder(tmp_path / "run").read_checkpoint()["progress"]["step"] == 2
+
+
+def test_loading_processes_change_nothing(run):
+    assert same_weights(run("inline") / "last", run("workers", workers=1) / "last")
+
+
+def test_mixed_precision_gives_nearly_the_same_loss(run):
+    full, mixed = (logged(run(name, steps=1, precision=name))[0] for name in ("32", "bf16"))
+    assert float(mixed["loss"]) == pytest.approx(float(full["loss"]), rel=0.05)
 
 
 def test_a_diverged_run_stops_and_keeps_its_best_model(run, tmp_path, monkeypatch):

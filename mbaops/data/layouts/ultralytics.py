@@ -92,7 +92,7 @@ def _masks(images: list[Path], folder_name: str) -> dict[Path, Annotation]:
     by_folder: dict[Path, list[Path]] = {}
     for image in dict.fromkeys(images):
         by_folder.setdefault(image.parent, []).append(image)
-    labels = {}
+    labels: dict[Path, Annotation] = {}
     for folder, paths in by_folder.items():
         place = _beside(paths[0], folder_name).parent
         if place == folder:
