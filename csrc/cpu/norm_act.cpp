@@ -20,8 +20,8 @@ namespace {
 
 // Sums move from vectors to doubles after this many planar values.
 constexpr int64_t kRun = 4096;
-// Threads share out a plane in runs of this many values.
-constexpr int64_t kLeastRun = 128;
+// With nothing to sum, threads share out a plane of at least kLeastSharedPlane values in runs.
+constexpr int64_t kLeastSharedPlane = 2048, kLeastRun = 128;
 // Interleaved pixels that share one load of the coefficients; each is a stream to prefetch.
 constexpr int64_t kStripPixels = 8;
 constexpr int64_t kMostChunks = 128, kLeastChunkPixels = 64;
@@ -236,6 +236,16 @@ void run_planar(const NormAct& p, Pass& pass, Device& device) {
     return Strip{
         image * stride + start, image * out_stride + start, images, stride, out_stride, length};
   };
+  if (!pass.reduces && p.pixels < kLeastSharedPlane) {
+    return parallel(
+        device, p.batch * p.channels, p.batch * stride, [&](int64_t begin, int64_t end) {
+          for (int64_t left = end - begin, image = begin / p.channels, c = begin % p.channels;
+               left > 0; --left) {
+            pass.template map<Planar>(strip(c, image, 1, 0, p.pixels), c);
+            if (++c == p.channels) c = 0, ++image;
+          }
+        });
+  }
   if (!pass.reduces) {
     // A thread takes the same pixels of every channel, as it does in the convolutions around this
     // op.

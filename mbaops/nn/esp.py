@@ -111,7 +111,7 @@ class ESP(nn.Module):
 
 
 class FrozenESP(nn.Module):
-    """`ESP` for inference. It checks only its input: on small maps the checks outlast the kernels."""
+    """`ESP` for inference. It checks its input alone, since checks can outlast the kernels."""
 
     def __init__(
         self, reduce: nn.Conv2d, weights: list[Tensor], tail: NormAct, residual: bool
