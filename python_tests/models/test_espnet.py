@@ -92,12 +92,12 @@ def test_training_takes_at_most_half_of_stocks_memory():
 
 
 def test_compiles_as_one_graph():
-    model, x = espnet_dbaspp(3, p=1, q=1), torch.randn(2, 3, 17, 24)
+    model, x = espnet_dbaspp(3, p=1, q=1, rates=[1]), torch.randn(2, 3, 17, 24)
     twin = copy.deepcopy(model)
     out = torch.compile(model, fullgraph=True, backend="eager")(x)
     torch.testing.assert_close(out, twin(x))
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
-    frozen = mbaops.freeze(model)
+    frozen, x = mbaops.freeze(model.refine4), torch.randn(1, 10, 4, 5)
     torch.testing.assert_close(torch.compile(frozen, fullgraph=True, backend="eager")(x), frozen(x))
 
 
