@@ -135,7 +135,7 @@ class Forward {
         taps_(arena.take<float>(9 * kSlice * kPanel)),
         inputs_(arena, blocks_.row_block * kSlice),
         filters_(arena, kSlice * kPanel),
-        sums_(arena, blocks_.row_block * blocks_.col_block),
+        sums_(arena, blocks_.row_block * (p_.in_channels > kSlice ? blocks_.col_block : kPanel)),
         upcoming_(arena) {}
 
   void prepare() {}
@@ -166,18 +166,17 @@ class Forward {
           if (next_tile + t >= p_.tiles) break;
           upcoming_.add_input(p_, d_.x + (last ? begin : in + slice), next_tile + t, slice);
         }
+        // With a single slice, no panel's sums outlive its turn.
+        const int64_t place = p_.in_channels > kSlice ? o * tiles : 0;
         Lookahead ahead = upcoming_.take(tiles);
         for (int point = 0; point < kPoints; ++point) {
           multiply({tiles, round_up(cols, kFloats), depth, Matrix{inputs_.at(point), kSlice, 1},
-                    filters_.at(point), sums_.at(point, o * tiles), kPanel, in > begin},
+                    filters_.at(point), sums_.at(point, place), kPanel, in > begin},
                    &ahead);
         }
-      }
-    }
-    for (int64_t o = 0; o < outs; o += kPanel) {
-      for (int64_t t = 0; t < tiles; ++t) {
-        write_tile(part, first_tile + t, first_out + o, std::min<int64_t>(kPanel, outs - o),
-                   o * tiles + t * kPanel);
+        for (int64_t t = 0; last && t < tiles; ++t) {
+          write_tile(part, first_tile + t, first_out + o, cols, place + t * kPanel);
+        }
       }
     }
   }
@@ -257,9 +256,10 @@ class WeightGradient {
         d_(plan.data),
         blocks_(plan.blocks),
         grad_width_(round_up(blocks_.row_block, kFloats)),
-        grads_(arena, kSlice * grad_width_),
-        inputs_(arena, kSlice * kPanel),
-        sums_(arena, blocks_.row_block * blocks_.col_block),
+        slice_(block_size(p_.tiles, kSlice)),
+        grads_(arena, slice_ * grad_width_),
+        inputs_(arena, slice_ * kPanel),
+        sums_(arena, blocks_.row_block * (slice_ < p_.tiles ? blocks_.col_block : kPanel)),
         upcoming_(arena) {}
 
   void prepare() {}
@@ -269,32 +269,32 @@ class WeightGradient {
     const int64_t outs = std::min(blocks_.row_block, p_.out_channels - first_out);
     const int64_t first_in = task % blocks_.col_blocks * blocks_.col_block;
     const int64_t ins = std::min(blocks_.col_block, p_.in_channels - first_in);
-    const int64_t slice = block_size(p_.tiles, kSlice);
-    for (int64_t first_tile = 0; first_tile < p_.tiles; first_tile += slice) {
-      const int64_t depth = std::min(slice, p_.tiles - first_tile);
+    for (int64_t first_tile = 0; first_tile < p_.tiles; first_tile += slice_) {
+      const int64_t depth = std::min(slice_, p_.tiles - first_tile);
       for (int64_t t = 0; t < depth; ++t) transform_gradient(first_tile + t, first_out, outs, t);
       for (int64_t i = 0; i < ins; i += kPanel) {
         const int64_t cols = std::min<int64_t>(kPanel, ins - i);
         for (int64_t t = 0; t < depth; ++t) {
           transform_input(p_, d_.x, first_tile + t, first_in + i, cols, inputs_, t, kPanel);
           const bool last = i + kPanel >= ins;
-          if (const int64_t next = first_tile + t + (last ? slice : 0); next < p_.tiles) {
+          if (const int64_t next = first_tile + t + (last ? slice_ : 0); next < p_.tiles) {
             upcoming_.add_input(p_, d_.x + first_in + (last ? 0 : i + kPanel), next, kPanel);
           }
         }
+        // With a single slice, no panel's sums outlive its turn.
+        const int64_t place = slice_ < p_.tiles ? i * outs : 0;
         Lookahead ahead = upcoming_.take(outs);
         for (int point = 0; point < kPoints; ++point) {
           multiply({outs, round_up(cols, kFloats), depth, Matrix{grads_.at(point), 1, grad_width_},
-                    inputs_.at(point), sums_.at(point, i * outs), kPanel, first_tile > 0},
+                    inputs_.at(point), sums_.at(point, place), kPanel, first_tile > 0},
                    &ahead);
         }
-      }
-    }
-    for (int64_t i = 0; i < ins; i += kPanel) {
-      for (int64_t o = 0; o < outs; ++o) {
-        for (int64_t c = 0; c < kPanel && i + c < ins; c += kFloats) {
-          write_filters(first_out + o, first_in + i + c, std::min<int64_t>(kFloats, ins - i - c),
-                        i * outs + o * kPanel + c);
+        if (first_tile + depth < p_.tiles) continue;
+        for (int64_t o = 0; o < outs; ++o) {
+          for (int64_t c = 0; c < cols; c += kFloats) {
+            write_filters(first_out + o, first_in + i + c, std::min<int64_t>(kFloats, cols - c),
+                          place + o * kPanel + c);
+          }
         }
       }
     }
@@ -329,7 +329,7 @@ class WeightGradient {
   const Tiling& p_;
   const WinogradWeightGradient& d_;
   const Blocks blocks_;
-  const int64_t grad_width_;
+  const int64_t grad_width_, slice_;
   Planes grads_, inputs_, sums_;
   Upcoming upcoming_;
 };
