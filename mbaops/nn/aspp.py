@@ -44,7 +44,7 @@ class Pyramid(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         check_operand(type(self).__name__, "x", x, ("N", self.in_channels, "H", "W"), x)
-        if not runs_fused(x) or self._is_hooked():
+        if not runs_fused(x) or self._is_hooked() or _is_few_half_pixels(x):
             outputs = [branch(x) for branch in self.branches]
             return self.aggregator(
                 torch.cat(outputs, 1) if self.caps is None else self.caps(outputs)
@@ -171,6 +171,11 @@ class MBAASPP(MASPP):
             pool_size,
             transformer_channels,
         )
+
+
+def _is_few_half_pixels(x: Tensor) -> bool:
+    """There oneDNN's set-up for each branch's product costs more than the concatenation."""
+    return x.is_cpu and x.dtype.itemsize == 2 and x.numel() <= 32 * x.shape[1]
 
 
 def _conv_branches(in_channels: int, out_channels: int, rates: Sequence[int]) -> list[nn.Module]:
