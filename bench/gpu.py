@@ -30,6 +30,8 @@ SHARES = {
     "compile": 60,
     "compiled": 60,
 }
+#: These print a table. They have more rows than time, so running out of it is no failure.
+TIMING = ("tiles", "benchmarks", "compile", "compiled")
 
 
 @dataclass
@@ -52,7 +54,12 @@ def commands(stage: str, out: Path, seconds: float, rehearse: bool) -> list[Comm
         chosen = "test_side_stream and cap" if rehearse else "(gpu or cuda) and not emulator"
         split = ["-n", "0" if rehearse else str(workers)]
         environment = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-        return [Command([*pytest, *tests, "-k", chosen, *split], environment)]
+        # The huge tensors take turns in one process, or together they would not fit.
+        huge = "argmax and emulator" if rehearse else "gpu"
+        return [
+            Command([*pytest, *tests, "-k", f"{chosen} and not 2_to_the_31", *split], environment),
+            Command([*pytest, tests[-1], "-k", f"{huge} and 2_to_the_31"]),
+        ]
     if stage == "sanitizer":
         backend = "emulator_forward and argmax" if rehearse else "gpu"
         tests = [*pytest, "python_tests/ops/test_contract.py", "-k"]
@@ -68,9 +75,11 @@ def commands(stage: str, out: Path, seconds: float, rehearse: bool) -> list[Comm
         ]
     measure = [*python, "bench.gpu_stages", stage, str(out), f"--seconds={seconds:.0f}"]
     measure += ["--rehearse"] * rehearse
-    environment = {"TORCHINDUCTOR_CACHE_DIR": str(ROOT / "build" / "inductor")}
-    if rehearse:
-        environment = {}
+    environment = {"TORCHINDUCTOR_CACHE_DIR": str(out / "inductor")}
+    if stage == "compiled":
+        # Triton chose these while other processes used the GPU, so it must choose again.
+        for choice in (out / "inductor").rglob("*.best_config"):
+            choice.unlink()
     if stage != "compile":
         return [Command(measure, environment)]
     environment |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
@@ -124,7 +133,7 @@ def main() -> int:
     out.mkdir(parents=True, exist_ok=True)
     summary_path = out / "stages.json"
     summary = json.loads(summary_path.read_text()) if summary_path.exists() else {}
-    deadline = time.monotonic() + 60 * options.minutes - 5
+    deadline, failed = time.monotonic() + 60 * options.minutes - 5, False
     for index, stage in enumerate(stages):
         start, log = time.monotonic(), out / f"{stage}.log"
         # Nothing else can run without the build, so it may take more than its share.
@@ -135,10 +144,13 @@ def main() -> int:
         status = run_stage(commands(stage, out, seconds, options.rehearse), log, seconds)
         summary[stage] = {"status": status, "seconds": round(time.monotonic() - start, 1)}
         summary_path.write_text(json.dumps(summary, indent=1) + "\n")
-        tail = log.read_text(errors="replace").splitlines()[-3 if status == "passed" else -15 :]
+        lines = log.read_text(errors="replace").splitlines()
+        if stage not in (*TIMING, "training") or stage == "compile":
+            lines = lines[-3 if status == "passed" else -15 :]
         print(f"{stage}: {status} after {summary[stage]['seconds']} s ({log})")
-        print(*(f"    {line[:200]}" for line in tail), sep="\n", flush=True)
-    return int(any(summary[stage]["status"] != "passed" for stage in stages))
+        print(*(f"    {line[:200]}" for line in lines), sep="\n", flush=True)
+        failed |= status == "failed" or (status != "passed" and stage not in TIMING)
+    return int(failed)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ import argparse
 import copy
 import ctypes
 import json
-import os
 import sys
 import time
 import traceback
@@ -26,7 +25,7 @@ from mbaops import native
 from mbaops.benchmarks.case import Case, Workload, select
 from mbaops.benchmarks.contenders import Setting, our_steps, peer_steps
 from mbaops.benchmarks.harness import measure
-from mbaops.benchmarks.suite import describe_machine, format_row
+from mbaops.benchmarks.suite import describe_machine
 from mbaops.benchmarks.tiles import chosen_tile, tile_choices
 from mbaops.benchmarks.timing import time_in_turns
 
@@ -162,7 +161,10 @@ def benchmark(job: Job, quick: bool) -> Row:
     result = measure(job.case.name, job.build(), job.setting, quick)
     result.target = TARGETS.get(family(job.case))
     of_floor = result.floor / min(result.ours.values())
-    line = f"{format_row(result).removeprefix(result.name).strip()}  {of_floor:.0%} of the limit"
+    line = (
+        f"{min(result.ours.values()):.3g} ms, {result.ratio:.2f}x {result.fastest_peer} "
+        f"(target {result.target or 1:g}x), {of_floor:.0%} of the hardware's limit"
+    )
     return {"line": line, "ratio": result.ratio, "share_of_limit": of_floor, **asdict(result)}
 
 
@@ -187,10 +189,6 @@ def compile_peers(options: argparse.Namespace) -> Tasks:
 
 def compiled(options: argparse.Namespace) -> Tasks:
     """Beside torch.compile too."""
-    if not options.rehearse and "TORCHINDUCTOR_CACHE_DIR" in os.environ:
-        # Triton chose these while other processes used the GPU, so it chooses again.
-        for choice in Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).rglob("*.best_config"):
-            choice.unlink()
     for job in jobs(options.rehearse):
         yield str(job), partial(benchmark, job, quick=options.rehearse)
 

@@ -80,7 +80,7 @@ struct WeightSplit {
 // A warp owns up to nine taps over one split of the output's pixels. Its lanes take 32 channels if
 // those are adjacent in memory, and else 32 pixels of one channel.
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, 1)
     depthwise_any_weight_kernel(const Geometry g, const WeightSplit split, const T* grad_out,
                                 const T* x, Wide<T>* tables) {
   int64_t warp = global_thread() / kWarpSize;

@@ -22,7 +22,6 @@ Tunable strip_rows("upsample_cross_entropy.strip_rows", {8, 4, 16});
 
 constexpr int kThreads = 128;
 constexpr int kRows = 4;                  // that share the loads of one thread
-constexpr int kClassesAtOnce = 4;         // between two rescalings of the running sum of exps
 constexpr int kOwnLanes = kWarpSize - 1;  // lane 0 repeats the previous warp's last cell
 constexpr int kMaxClassGroups = 4;        // in a block of the gradient
 
@@ -192,6 +191,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
     upsample_loss_kernel(const Resizing<Wide<T>> g, const T* logits, const Labels<Wide<T>> labels,
                          PixelSoftmax<Wide<T>>* softmaxes, Wide<T>* block_totals) {
   using A = Wide<T>;
+  constexpr int kClassesAtOnce = sizeof(A) == 4 ? 4 : 1;  // between rescalings of the sum of exps
   A totals[kTotals] = {};
 #pragma unroll 1
   for (Column<T> column(g, logits); column.row < column.end; column.row += kRows * g.row_groups) {

@@ -3,9 +3,11 @@
 #   mbaops_emulator            a back end for torch's CPU dispatch key, with the planted bugs
 #   mbaops_emulator_sanitized  the same under AddressSanitizer and UndefinedBehaviorSanitizer
 
+find_program(nvcc_on_path nvcc NO_CACHE)
 find_path(MBAOPS_CUDA_INCLUDE_DIR crt/host_defines.h
           HINTS ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ENV CUDA_HOME ENV CUDA_PATH
-          PATHS /usr/local/cuda PATH_SUFFIXES include)
+          PATHS /usr/local/cuda ${nvcc_on_path}/../..
+          PATH_SUFFIXES include targets/x86_64-linux/include targets/sbsa-linux/include)
 if(NOT MBAOPS_CUDA_INCLUDE_DIR)
   return()
 endif()
