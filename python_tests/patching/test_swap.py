@@ -1,7 +1,6 @@
 import copy
 import pickle
 
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -218,6 +217,7 @@ def test_a_patched_model_compiles_as_one_graph(x):
 
 
 def test_a_patched_model_exports_to_standard_onnx(x):
+    onnxruntime = pytest.importorskip("onnxruntime")
     stock, patched = pair(block().eval())
     proto = torch.onnx.export(
         patched, (x,), input_names=["x"], dynamo=True, verbose=False
