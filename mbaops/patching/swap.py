@@ -1,5 +1,6 @@
 """Finds the layers of a model that can be patched, and swaps their classes."""
 
+from typing import Any
 
 from torch import nn
 
@@ -11,7 +12,7 @@ from mbaops.patching.convolution import PatchedConv2d
 from mbaops.patching.linear import PatchedLinear
 from mbaops.patching.report import PatchReport
 
-_PATCHES: tuple[type[Patch], ...] = (
+_PATCHES: tuple[Any, ...] = (
     PatchedConv2d,
     PatchedLinear,
     PatchedNormAct,
@@ -66,7 +67,7 @@ def _patch_tree(name: str, module: nn.Module, report: PatchReport, seen: set[nn.
             report.skipped[name] = str(reason)
             return
         if description is not None:
-            module.__class__ = patched_class(candidate, type(module))
+            module.__class__ = patched_class(candidate, module.__class__)
             report.replaced[name] = description
             return
 
