@@ -67,7 +67,7 @@ def _patch_tree(name: str, module: nn.Module, report: PatchReport, seen: set[nn.
             report.skipped[name] = str(reason)
             return
         if description is not None:
-            module.__class__ = patched_class(candidate, module.__class__)
+            module.__class__ = patched_class(candidate, type(module))  # type: ignore[arg-type]
             report.replaced[name] = description
             return
 
