@@ -30,22 +30,34 @@ struct Runs {
       : widths(p.widths),
         width(std::accumulate(widths.begin(), widths.end(), int64_t{0})),
         elements(p.rows * width),
-        tasks(ceil_div(elements, kTaskElements)) {}
+        narrow(width > 0 && width < 64 * std::ssize(widths)),
+        length(narrow ? ceil_div(kTaskElements / 8, width) * width : kTaskElements),
+        tasks(ceil_div(elements, length)) {}
 
-  // Calls f(branch, offset in the branch, offset in the output, length) on each piece of a task.
+  // Calls f(branch, offset in the branch, offset in the output, length, rows) on each piece of a
+  // task.
   template <class F>
   void for_each(int64_t task, const F& f) const {
-    const int64_t begin = task * kTaskElements, end = std::min(begin + kTaskElements, elements);
+    const int64_t begin = task * length, end = std::min(begin + length, elements);
+    if (narrow) {  // whole rows, a branch at a time, to keep the bookkeeping out of the short
+                   // pieces
+      for (int64_t i = 0, start = begin; i < std::ssize(widths); start += widths[i++]) {
+        f(i, begin / width * widths[i], start, widths[i], (end - begin) / width);
+      }
+      return;
+    }
     for (int64_t row = begin / width, start = row * width; start < end; ++row) {
       for (size_t i = 0; i < widths.size(); start += widths[i++]) {
         const int64_t from = std::max(start, begin), to = std::min(start + widths[i], end);
-        if (from < to) f(i, row * widths[i] + from - start, from, to - from);
+        if (from < to) f(i, row * widths[i] + from - start, from, to - from, 1);
       }
     }
   }
 
   const std::vector<int64_t>& widths;
-  int64_t width, elements, tasks;
+  int64_t width, elements;
+  bool narrow;
+  int64_t length, tasks;
 };
 
 template <class T>
@@ -54,12 +66,18 @@ void forward(const CapConcat& p, const CapConcatForward& data, Device& device) {
   const Runs runs(p);
   parallel(device, runs.tasks, runs.elements, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
-      runs.for_each(task, [&](size_t i, int64_t from, int64_t to, int64_t n) {
+      runs.for_each(task, [&](size_t i, int64_t from, int64_t to, int64_t n, int64_t rows) {
         const T* branch = static_cast<const T*>(data.branches[i]) + from;
         T* out = static_cast<T*>(data.out) + to;
         const Acc<T> scale = scales[i];
-        for (int64_t k = 0; k < n; k += kLanes<T>) {
-          store(out + k, load(branch + k, n - k) * scale, n - k);
+        // Partial vectors that overlap in memory wait for one another.
+        for (; sizeof(T) > 2 && n <= 4 && rows > 0; --rows, branch += n, out += runs.width) {
+          for (int64_t k = 0; k < n; ++k) store_scalar(out + k, load_scalar(branch + k) * scale);
+        }
+        for (const int64_t width = runs.width; rows > 0; --rows, branch += n, out += width) {
+          for (int64_t k = 0; k < n; k += kLanes<T>) {
+            store(out + k, load(branch + k, n - k) * scale, n - k);
+          }
         }
       });
     }
@@ -75,16 +93,19 @@ void backward(const CapConcat& p, const CapConcatBackward& data, Device& device)
   std::vector<double> partial(runs.tasks * count);
   parallel(device, runs.tasks, runs.elements, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
-      runs.for_each(task, [&](size_t i, int64_t from, int64_t to, int64_t n) {
+      runs.for_each(task, [&](size_t i, int64_t from, int64_t to, int64_t n, int64_t rows) {
         const T* branch = static_cast<const T*>(data.branches[i]) + from;
         const T* grad = static_cast<const T*>(data.grad_out) + to;
         T* grad_branch = static_cast<T*>(data.grad_branches[i]) + from;
         const A scale = scales[i];
         Vec<A> dot{};
-        for (int64_t k = 0; k < n; k += kLanes<T>) {
-          const Vec<A> g = load(grad + k, n - k);
-          dot += g * load(branch + k, n - k);
-          store(grad_branch + k, g * scale, n - k);
+        for (const int64_t width = runs.width; rows > 0;
+             --rows, branch += n, grad_branch += n, grad += width) {
+          for (int64_t k = 0; k < n; k += kLanes<T>) {
+            const Vec<A> g = load(grad + k, n - k);
+            dot += g * load(branch + k, n - k);
+            store(grad_branch + k, g * scale, n - k);
+          }
         }
         partial[task * count + i] += sum(dot);
       });
