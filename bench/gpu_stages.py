@@ -42,8 +42,13 @@ TARGETS = {
     "espnet_dbaspp": 2.0,
     "mba_aspp": 1.3,
 }
-#: The cases that time an op's tile choices, where they are not named after it.
-SWEPT_ON = {"upsample_cross_entropy": "loss", "norm_act": "norm_prelu"}
+#: The cases that time a tile choice, or all of an op's, where they are not named after the op.
+SWEPT_ON = {
+    "depthwise.strided_strip_rows": "depthwise/8x96x112x112",
+    "mrb_hidden": "mrb",
+    "upsample_cross_entropy": "loss",
+    "norm_act": "norm_prelu",
+}
 REHEARSED_CASE = "depthwise/1x16x16x16"
 
 Row = dict[str, Any]
@@ -138,7 +143,8 @@ def sweep(library: ctypes.CDLL, choice: str, job: Job) -> Row:
 
 def swept_jobs(choice: str, rehearse: bool) -> list[Job]:
     op = choice.split(".")[0]
-    return [job for job in jobs(rehearse) if job.case.name.startswith(SWEPT_ON.get(op, op))]
+    prefix = SWEPT_ON.get(choice) or SWEPT_ON.get(op, op)
+    return [job for job in jobs(rehearse) if job.case.name.startswith(prefix)]
 
 
 def tiles(options: argparse.Namespace) -> Tasks:
