@@ -20,7 +20,6 @@ LAYERS = [
     {"evaluation", "export"},
     {"training"},
     {"benchmarks"},
-    {"demo"},
     {"cli", "__main__", "__init__"},
 ]
 HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer}

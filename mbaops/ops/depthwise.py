@@ -94,6 +94,16 @@ class _Depthwise(torch.autograd.Function):
         )
 
 
+def _cudnn_wins(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+    """cuDNN has tuned kernels for the undilated windows that ours serve with a plain one."""
+    if not x.is_cuda or x.dtype == torch.float64 or geometry[4:] != (1, 1):
+        return False
+    window = tuple(weight.shape[2:])
+    if geometry[:2] == (2, 2):
+        return window not in ((3, 3), (5, 5))
+    return window not in ((3, 3), (5, 5), (7, 7)) or geometry[:4] != (1, 1, *[window[0] // 2] * 2)
+
+
 def _pad_by_name(
     x: Tensor, weight: Tensor, name: str, stride: tuple[int, int], dilation: tuple[int, int]
 ) -> tuple[Tensor, tuple[int, int]]:
@@ -143,7 +153,7 @@ def depthwise_activated(
             f"large as the kernel, {tuple(weight.shape[2:])} with dilation {dilation}"
         )
 
-    if not dispatch.runs_native("depthwise_forward", x):
+    if not dispatch.runs_native("depthwise_forward", x) or _cudnn_wins(x, weight, geometry):
         return activate(_reference(x, weight, bias, geometry), activation)
     if dispatch.needs_grad(x, weight, bias):
         return activate(_Depthwise.apply(x, weight, bias, geometry), activation)
