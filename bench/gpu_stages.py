@@ -48,6 +48,8 @@ SWEPT_ON = {
     "mrb_hidden": "mrb",
     "upsample_cross_entropy": "loss",
     "norm_act": "norm_prelu",
+    "esp_pyramid": "esp/",
+    "mrb.rows": "mrb/1x64",
 }
 REHEARSED_CASE = "depthwise/1x16x16x16"
 

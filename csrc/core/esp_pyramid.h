@@ -21,6 +21,8 @@ struct EspPyramid {
   Parameter weights[kEspArms];
   // Dense (channels, 3, 3) where separable, else absent.
   Parameter depthwise[kEspArms];
+  // Whether a GPU may round fp32 operands to TF32.
+  bool tf32;
 
   MBAOPS_HOST_DEVICE int64_t arm_channels(int arm) const { return arm ? channels : first_channels; }
   // The output channel at which an arm's slice starts.

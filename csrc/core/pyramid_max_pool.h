@@ -1,5 +1,5 @@
 // Where adaptive max pooling finds its values, for several grids at once. Window i of b covers
-// [floor(i * size / b), ceil((i + 1) * size / b)) on each axis. Only the CPU has this op.
+// [floor(i * size / b), ceil((i + 1) * size / b)) on each axis.
 #pragma once
 
 #include <vector>

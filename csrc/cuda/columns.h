@@ -9,31 +9,36 @@ namespace mbaops::cuda {
 
 template <class A>
 constexpr int64_t column_sum_bytes(int threads, int lanes, int columns_per_lane) {
-  return int64_t{sizeof(A)} * (threads / kWarpSize) * lanes * columns_per_lane;
+  return int64_t{sizeof(A)} * (threads / kWarpSize) * lanes * (3 * columns_per_lane / 2);
 }
 
 // Calls use(lane, k, sum of values[k] over that lane's threads) once for each column, in some
 // thread. The whole block calls this. `shared` holds column_sum_bytes, and is free again on return.
-template <class A, int K, class Use>
+// Adjacent threads get a lane's columns kRun at a time, and then the next lane's.
+template <int kRun, class A, int K, class Use>
 __device__ __forceinline__ void sum_columns(Pack<A, K> values, int lanes, A* shared, Use use) {
 #pragma unroll 1
   for (int bit = lanes; bit < kWarpSize; bit *= 2) {
 #pragma unroll
     for (int k = 0; k < K; ++k) values[k] += __shfl_xor_sync(kWholeWarp, values[k], bit);
   }
-  const int lane = threadIdx.x % kWarpSize, columns = lanes * K;
-  A* own = shared + threadIdx.x / kWarpSize * columns + lane;
+  constexpr int kPitch = kRun | 1;  // an odd pitch spreads the lanes over the banks
+  const int lane = threadIdx.x % kWarpSize, warp_pitch = lanes * (K / kRun) * kPitch;
+  A* own = shared + threadIdx.x / kWarpSize * warp_pitch + lane * kPitch;
 #pragma unroll
-  for (int k = 0; k < K; ++k) store_shared(own + k * lanes, values[k], lane < lanes);
+  for (int k = 0; k < K; ++k) {
+    store_shared(own + k / kRun * lanes * kPitch + k % kRun, values[k], lane < lanes);
+  }
   __syncthreads();
 #pragma unroll 1
-  for (int column = threadIdx.x; column < columns; column += blockDim.x) {
+  for (int column = threadIdx.x; column < lanes * K; column += blockDim.x) {
+    const int run = column / kRun, in_run = column % kRun;
     A sum = 0;
 #pragma unroll 1
     for (unsigned warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
-      sum += load_shared(shared + warp * columns + column);
+      sum += load_shared(shared + warp * warp_pitch + run * kPitch + in_run);
     }
-    use(column & (lanes - 1), column >> __popc(lanes - 1), sum);
+    use(run & (lanes - 1), (run >> __popc(lanes - 1)) * kRun + in_run, sum);
   }
   __syncthreads();
 }

@@ -20,7 +20,7 @@
 namespace mbaops::cuda {
 namespace {
 
-Tunable tile_kib("mrb_hidden.tile_kib", {44, 30, 62});
+Tunable tile_kib("mrb_hidden.tile_kib", {64, 44, 30});
 
 constexpr int kLanes = 16, kColumns = 16, kThreads = kLanes * kColumns;
 constexpr int kSums = 11;  // for each channel: nine taps, the bias, and grad_hidden
@@ -83,10 +83,13 @@ struct Tile {
     const int64_t channel = slab + lane_channel;
     ColumnFilter<Wide<T>, V> filter;
 #pragma unroll
-    for (int tap = 0; tap < 9; ++tap) {
-      filter.weights[tap] = widen(gather<V>(weight + channel * 9 + tap, 9, count));
+    for (int first = 0; first < 9 * V; first += V) {
+      const auto run =
+          widen(load_run<V>(weight + channel * 9 + first, 9 * min(count, V) - first, t.packed));
+#pragma unroll
+      for (int i = 0; i < V; ++i) filter.weights[(first + i) % 9][(first + i) / 9] = run[i];
     }
-    filter.bias = bias ? widen(gather<V>(bias + channel, 1, count)) : Pack<Wide<T>, V>{};
+    filter.bias = bias ? widen(load_run<V>(bias + channel, count, t.packed)) : Pack<Wide<T>, V>{};
     return filter;
   }
 
@@ -198,7 +201,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
   }
   __syncthreads();
 
-  sum_columns(own_sums, kLanes, shared_memory<A>(), [&](int lane, int k, A total) {
+  sum_columns<V>(own_sums, kLanes, shared_memory<A>(), [&](int lane, int k, A total) {
     const int channel = tile.slab + lane * V + k % V;
     store(sums + (int64_t{tile.part} * kSums + k / V) * t.channels + channel, total,
           channel < t.channels);
@@ -239,7 +242,10 @@ std::pair<Tiling, Grid> plan(const MrbHidden& p, int lane_width, bool backward) 
     return pixels * slab * int64_t{sizeof(T)};
   };
   const int64_t strips = p.batch * t.slabs * t.tiles_across;
-  const int64_t fitting = (tile_kib * 1024 - bytes(0)) / (bytes(1) - bytes(0));
+  // The backward pass has the wider halo, and its pixels grow with the type. Two blocks fit.
+  const int budget =
+      std::min(tile_kib * (backward && sizeof(T) > 2 ? 1700 : 1024), gpu::max_shared_bytes() / 2);
+  const int64_t fitting = (budget - bytes(0)) / (bytes(1) - bytes(0));
   const int64_t spread = ceil_div(p.height, ceil_div(2 * gpu::multiprocessors(), strips));
   t.tile_height = even_piece(p.height, std::min(fitting, std::max<int64_t>(spread, 4)));
   t.tiles_down = Divisor(ceil_div(p.height, t.tile_height));
@@ -252,7 +258,7 @@ std::pair<Tiling, Grid> plan(const MrbHidden& p, int lane_width, bool backward) 
 template <class T>
 void run_forward(const MrbHidden& p, const MrbHiddenForward& data, Device& device) {
   auto [tiling, grid] = plan<T>(p, kForwardWidth<T>, false);
-  tiling.packed &= are_aligned(data.hidden, data.out);
+  tiling.packed &= are_aligned(data.hidden, data.weight, data.bias, data.out);
   launch(mrb_hidden_forward_kernel<T>, grid, device.stream(), tiling,
          static_cast<const T*>(data.hidden), static_cast<const T*>(data.weight),
          static_cast<const T*>(data.bias), static_cast<T*>(data.out));
@@ -262,7 +268,8 @@ template <class T>
 void run_backward(const MrbHidden& p, const MrbHiddenBackward& data, Device& device) {
   using A = Wide<T>;
   auto [tiling, grid] = plan<T>(p, kBackwardWidth, true);
-  tiling.packed &= are_aligned(data.grad_out, data.hidden, data.out, data.grad_hidden);
+  tiling.packed &=
+      are_aligned(data.grad_out, data.hidden, data.weight, data.bias, data.out, data.grad_hidden);
   const int64_t tiles = grid.blocks / tiling.slabs;
   A* sums = device.scratch_array<A>(tiles * kSums * p.channels);
   launch(mrb_hidden_backward_kernel<T>, grid, device.stream(), tiling, data, sums);

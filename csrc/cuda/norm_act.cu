@@ -69,7 +69,7 @@ struct Channels {
 
   template <class Use>
   __device__ __forceinline__ void sum(const Pack<A, K>& values, Use use) const {
-    sum_columns(values, at.lanes, cell(kRows, 0, 0), use);
+    sum_columns<K>(values, at.lanes, cell(kRows, 0, 0), use);
   }
 
   // Block sums have the shape (parts, 3, channels).
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kNormThreads, 2)
   }
   A count = 0;
 #pragma unroll 1
-  for (int64_t item = at.first_item; item < walk.items; item += kMomentPieces * at.step) {
+  for (int64_t item = at.first_item; item < at.end; item += kMomentPieces * at.step) {
     Piece pieces[kMomentPieces];
     Pack<T, N> packs[kMomentPieces];
 #pragma unroll
@@ -133,8 +133,9 @@ __global__ void __launch_bounds__(kNormThreads, 2)
     squares[k] -= sum[k] * sum[k] * share;
     weighted[k] = mean[k] * count;
   }
-  sum_columns(Pack<A, 1>{{count}}, at.lanes, channels.cell(kRows, 0, 0),
-              [&](int lane, int, A total) { store_shared(channels.cell(kScale, lane, 0), total); });
+  sum_columns<1>(
+      Pack<A, 1>{{count}}, at.lanes, channels.cell(kRows, 0, 0),
+      [&](int lane, int, A total) { store_shared(channels.cell(kScale, lane, 0), total); });
   channels.sum(weighted, [&](int lane, int k, A total) {
     const A block_count = load_shared(channels.cell(kScale, lane, 0));
     const A block_mean = block_count > 0 ? total / block_count : 0;
@@ -181,7 +182,7 @@ __global__ void __launch_bounds__(kNormThreads, 2)
   const auto mean = channels.own(kMean), scale = channels.own(kScale), bias = channels.own(kBias),
              slope = channels.own(kSlope);
 #pragma unroll 1
-  for (int64_t item = at.first_item; item < walk.items; item += kForwardPieces * at.step) {
+  for (int64_t item = at.first_item; item < at.end; item += kForwardPieces * at.step) {
     Piece pieces[kForwardPieces];
     Pack<T, N> packs[kForwardPieces], added[kForwardPieces] = {};
 #pragma unroll
@@ -258,7 +259,7 @@ __global__ void __launch_bounds__(kNormThreads, 2)
   Pack<A, K> offset{}, tilt{}, grad_slope{};
   if (!kSums) offset = channels.own(kOffset), tilt = channels.own(kTilt);
 #pragma unroll 1
-  for (int64_t item = at.first_item; item < walk.items; item += kPieces * at.step) {
+  for (int64_t item = at.first_item; item < at.end; item += kPieces * at.step) {
     Piece pieces[kPieces];
     Pack<T, N> packs[kPieces], grads[kPieces], added[kPieces] = {};
 #pragma unroll

@@ -26,6 +26,7 @@ struct Piece {
 
 struct NormWalk {
   int64_t items;  // the pieces that hold any one channel
+  int64_t span;   // those of one block
   int channels, out_channels, pixels;
   Divisor slots;   // pieces in a plane or a pixel
   Divisor groups;  // blocks side by side over the channels
@@ -61,9 +62,10 @@ struct NormWalk {
     walk.items = interleaved ? p.batch * p.pixels : int{Divisor(p.batch * walk.slots)};
     walk.threads =
         power_of_two(ceil_div(walk.items, pieces_per_turn) * walk.lanes, kWarpSize, kNormThreads);
-    const int64_t turns = ceil_div(walk.items, walk.threads / walk.lanes * pieces_per_turn);
+    const int turn = walk.threads / walk.lanes * pieces_per_turn;
     const int64_t most = ceil_div(blocks_per_multiprocessor * gpu::multiprocessors(), walk.groups);
-    walk.parts = static_cast<int>(ceil_div(turns, ceil_div(turns, most)));
+    walk.span = round_up(ceil_div(walk.items, most), turn);
+    walk.parts = static_cast<int>(ceil_div(walk.items, walk.span));
     return walk;
   }
 
@@ -82,9 +84,10 @@ struct NormWalker {
       : walk(walk), lanes(kInterleaved ? walk.lanes : 1), part(blockIdx.x) {
     group = walk.groups.peel(part);
     lane = threadIdx.x & (lanes - 1);
-    const int shift = __popc(lanes - 1), rows = blockDim.x >> shift;
-    first_item = int64_t{part} * rows + (threadIdx.x >> shift);
-    step = walk.parts * rows;
+    const int shift = __popc(lanes - 1);
+    first_item = part * walk.span + (threadIdx.x >> shift);
+    end = min((part + 1) * walk.span, walk.items);
+    step = blockDim.x >> shift;
     if (kInterleaved) {
 #pragma unroll
       for (int k = 0; k < N; ++k) own_channels += exists(lane, k);
@@ -109,9 +112,9 @@ struct NormWalker {
     if (kInterleaved) {
       const int first = channel(lane, 0);
       return {item * walk.channels + first, item * walk.out_channels + first, 0,
-              item < walk.items ? own_channels : 0};
+              item < end ? own_channels : 0};
     }
-    int image = static_cast<int>(item < walk.items ? item : 0);
+    int image = static_cast<int>(item < end ? item : 0);
     const int slot = walk.slots.peel(image);
     const int64_t plane = (int64_t{image} * walk.channels + group) * walk.pixels;
     const int first =
@@ -119,7 +122,7 @@ struct NormWalker {
     const int left = walk.pixels - first;
     const int high = walk.packed ? min(left, N) : walk.slots.quotient(left - 1) + 1;
     return {plane + first, (int64_t{image} * walk.out_channels + group) * walk.pixels + first,
-            max(-first, 0), item < walk.items ? max(high, 0) : 0};
+            max(-first, 0), item < end ? max(high, 0) : 0};
   }
 
   __device__ __forceinline__ bool is_partial(const Piece& piece) const {
@@ -154,7 +157,7 @@ struct NormWalker {
   const NormWalk& walk;
   const int lanes;
   int part, group, lane, step, own_channels = 0;
-  int64_t first_item;
+  int64_t first_item, end;
 };
 
 }  // namespace mbaops::cuda

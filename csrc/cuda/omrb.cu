@@ -157,10 +157,11 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll 1
     for (int row = 0; row < (kBackward ? 4 : 0); ++row) {
       A* target = sums + (int64_t{blockIdx.x} * 4 + row) * p.channels + first_channel;
-      sum_columns(grads[0], p.lanes, shared_memory<A>() + kRows * p.block_pixels,
-                  [&](int lane, int k, A total) {
-                    store(target + lane * N + k, total, first_channel + lane * N + k < p.channels);
-                  });
+      sum_columns<N>(grads[0], p.lanes, shared_memory<A>() + kRows * p.block_pixels,
+                     [&](int lane, int k, A total) {
+                       store(target + lane * N + k, total,
+                             first_channel + lane * N + k < p.channels);
+                     });
 #pragma unroll
       for (int next = 1; next < 4; ++next) grads[next - 1] = grads[next];
     }

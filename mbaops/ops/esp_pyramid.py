@@ -11,12 +11,14 @@ from mbaops.ops import dispatch, norm_act
 from mbaops.ops.channels_last import in_layout_of
 from mbaops.ops.checks import check_map, check_operand
 from mbaops.ops.narrow_conv import fuses_tail
+from mbaops.ops.tensor_cores import convolutions_use_tf32
 from mbaops.reference.esp_pyramid import RATES
 from mbaops.reference.esp_pyramid import esp_pyramid as _reference
 from mbaops.reference.norm_act import NormAct
 
 _OP = "esp_pyramid"
 _ARMS = len(RATES)
+_WIDEST_ON_CUDA = 64  # wider arms are plain convolutions, and go to cuDNN
 
 
 def _output_shape(x: Tensor, weights: Sequence[Tensor]) -> tuple[int, int, int, int]:
@@ -24,7 +26,7 @@ def _output_shape(x: Tensor, weights: Sequence[Tensor]) -> tuple[int, int, int, 
     return n, weights[0].shape[0] + (_ARMS - 1) * channels, h, w
 
 
-def _fake_backward(grad: Tensor, x: Tensor, weights: list[Tensor]) -> list[Tensor]:
+def _fake_backward(grad: Tensor, x: Tensor, weights: list[Tensor], tf32: bool) -> list[Tensor]:
     dtype = dispatch.accumulator(x.dtype)
     return [x.new_empty(x.shape), *(x.new_empty(weight.shape, dtype=dtype) for weight in weights)]
 
@@ -34,17 +36,30 @@ def _flops(x: Sequence[int], weights: Sequence[Sequence[int]]) -> int:
 
 
 # `weights` holds the five dense or pointwise weights, then the depthwise ones if there are any.
-raw_forward = dispatch.define(
-    f"esp_pyramid_forward(Tensor x, Tensor[] weights, Tensor? residual, {norm_act.TAIL_SCHEMA})"
-    " -> Tensor",
+_forward_op = dispatch.define(
+    f"esp_pyramid_forward(Tensor x, Tensor[] weights, Tensor? residual, {norm_act.TAIL_SCHEMA},"
+    " bool tf32) -> Tensor",
     lambda x, weights, *_: x.new_empty(_output_shape(x, weights)),
     lambda x, weights, *_, out_shape: _flops(x, weights),
 )
-_backward = dispatch.define(
-    "esp_pyramid_backward(Tensor grad, Tensor x, Tensor[] weights) -> Tensor[]",
+_backward_op = dispatch.define(
+    "esp_pyramid_backward(Tensor grad, Tensor x, Tensor[] weights, bool tf32) -> Tensor[]",
     _fake_backward,
-    lambda grad, x, weights, out_shape: 2 * _flops(x, weights),
+    lambda grad, x, weights, _, out_shape: 2 * _flops(x, weights),
 )
+
+
+def _uses_tf32(x: Tensor) -> bool:
+    return x.is_cuda and convolutions_use_tf32()
+
+
+def raw_forward(x: Tensor, *operands: Any) -> Tensor:
+    """The kernel, without checks or autograd: the weights, the residual, then a tail's fields."""
+    return _forward_op(x, *operands, _uses_tf32(x))
+
+
+def _backward(grad: Tensor, x: Tensor, weights: list[Tensor]) -> list[Tensor]:
+    return _backward_op(grad, x, weights, _uses_tf32(x))
 
 
 class _Pyramid(torch.autograd.Function):
@@ -158,7 +173,8 @@ def esp_pyramid(
     if tail is not None:
         norm_act.check_tail(_OP, tail, shape, x)
 
-    if not dispatch.runs_native("esp_pyramid_forward", x):
+    too_wide = x.is_cuda and x.shape[1] > _WIDEST_ON_CUDA
+    if too_wide or not dispatch.runs_native("esp_pyramid_forward", x):
         out = _reference(x, weights, depthwise, residual)
         return out if tail is None else norm_act.norm_act(out, tail)
     weights = [*weights, *depthwise]

@@ -10,6 +10,7 @@ from mbaops.ops import dispatch
 from mbaops.ops.channels_last import as_map, in_layout_of, pixel_rows, to_channels_last
 from mbaops.ops.checks import check_map, check_operand
 from mbaops.ops.linear import matmul
+from mbaops.ops.tensor_cores import has_half_products
 from mbaops.reference.mrb import mrb as reference_mrb
 from mbaops.reference.mrb import mrb_hidden as reference_hidden
 
@@ -63,7 +64,16 @@ def _fuses(x: Tensor, hidden_channels: int, out_channels: int, training: bool) -
         return False
     if x.is_cpu and dispatch.runs_native("gemm", x):
         return x.dtype == torch.float32
-    return not training and x.dtype in (torch.float16, torch.bfloat16)
+    # The kernel's registers hold 128 channels. One block walks the whole hidden width, so a wide
+    # one needs enough pixels to occupy the GPU; cuBLAS splits it among blocks.
+    pixels = x.shape[0] * x.shape[2] * x.shape[3]
+    return (
+        not training
+        and x.dtype in (torch.float16, torch.bfloat16)
+        and max(x.shape[1], out_channels) <= 128
+        and (hidden_channels <= 256 or pixels >= 16 * hidden_channels)
+        and (not x.is_cuda or has_half_products(x.device.index))
+    )
 
 
 def _pointwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -111,6 +111,8 @@ def check_parts(op: str, x: Tensor | Sequence[Tensor]) -> list[Tensor]:
     parts: list[Any] = list(x) if isinstance(x, (list, tuple)) else [x]
     if not parts:
         raise ValueError(f"{op}: x must hold at least one map, got none")
+    if len({getattr(part, "dtype", None) for part in parts}) > 1:
+        parts = list(dispatch.autocast(*parts))
     first = parts[0]
     check_map(op, "x", first)
     for i in range(1, len(parts)):
@@ -163,8 +165,6 @@ def norm_act(x: Tensor | Sequence[Tensor], tail: NormAct, residual: Tensor | Non
         tail: the norm and the activation. Its tensors are (C,), in x's dtype or in float32.
         residual: shaped like the output.
     """
-    if isinstance(x, (list, tuple)) and len({getattr(part, "dtype", None) for part in x}) > 1:
-        x = dispatch.autocast(*x)
     parts = check_parts(_OP, x)
     first, shape = parts[0], _joined_shape(parts)
     check_tail(_OP, tail, shape, first)

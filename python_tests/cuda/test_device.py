@@ -6,6 +6,12 @@ import pytest
 import torch
 
 from mbaops import ops
+from mbaops.ops.esp_pyramid import esp_pyramid
+from mbaops.ops.mrb import mrb_hidden
+from mbaops.ops.norm_act import norm_act
+from mbaops.ops.omrb import omrb_paths
+from mbaops.reference.activation import RELU
+from mbaops.reference.norm_act import NormAct
 from python_tests.backends import use_backend
 from python_tests.emulator.library import emulated
 from python_tests.ops.contract import CHANNELS_LAST, all_specs, differentiable, prepare, run
@@ -65,6 +71,11 @@ def filtered(**options):
     return lambda x: ops.depthwise_conv2d(x, x.new_ones(x.shape[1], 1, 3, 3), **options)
 
 
+def inferred(op, *weight_shapes):
+    """The forward pass alone, where the backward one has sums that the emulator cannot skip."""
+    return lambda x: op(x.detach(), *(x.new_full(shape, 0.125) for shape in weight_shapes))
+
+
 #: An op, and the shapes of one image of its inputs.
 HUGE = {
     "depthwise": (filtered(padding=2, dilation=2), [(8, 16, 16)]),
@@ -74,12 +85,35 @@ HUGE = {
     "carafe": (lambda x, logits: ops.carafe_from_logits(x, logits, 3), [(64, 4, 4), (36, 4, 4)]),
     "carafe_any": (lambda x, masks: ops.carafe(x, masks, 1), [(64, 4, 4), (1, 8, 8)]),
     "cap_concat": (lambda x: ops.cap_concat([x], x.new_ones(1).float()), [(8, 16, 16)]),
+    "norm_act": (lambda x: norm_act(x, NormAct(activation=RELU)), [(9, 15, 15)]),
+    "pyramid_max_pool": (lambda x: torch.ops.mbaops.pyramid_argmax(x.detach(), [2]), [(2, 32, 32)]),
+    "esp_pyramid": (inferred(lambda x, w: esp_pyramid(x, [w] * 5), (16, 16, 3, 3)), [(16, 4, 7)]),
     "argmax": (lambda x: ops.upsample_argmax(x, (3, 3)), [(8, 16, 16)]),
+    "omrb": (
+        inferred(lambda z, w: omrb_paths(z, NormAct(), w, w, 1e-6, 0)[0], (64,)),
+        [(64, 4, 8)],
+    ),
+    "mrb_hidden": (inferred(mrb_hidden, (32, 1, 3, 3), (32,)), [(32, 8, 8)]),
+    "mrb": (
+        inferred(ops.mrb, (32, 32, 1, 1), (32,), (32, 1, 3, 3), (32,), (32, 32, 1, 1), (32,)),
+        [(32, 8, 8)],
+    ),
 }
+#: These ops copy a map of the other layout first.
+ONLY_LAYOUT = dict.fromkeys(["omrb", "mrb_hidden", "mrb"], "nhwc") | dict.fromkeys(
+    ["esp_pyramid", "pyramid_max_pool"], "nchw"
+)
 
 
-@pytest.mark.parametrize("name", HUGE)
-@pytest.mark.parametrize("layout", [torch.contiguous_format, CHANNELS_LAST], ids=["nchw", "nhwc"])
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        pytest.param(name, layout, id=f"{name}-{label}")
+        for name in HUGE
+        for label, layout in {"nchw": torch.contiguous_format, "nhwc": CHANNELS_LAST}.items()
+        if ONLY_LAYOUT.get(name, label) == label
+    ],
+)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_last_image_of_more_than_2_to_the_31_elements(name, layout, backend):
     """The emulator runs only the grid's two ends, so that most pages are never touched."""
@@ -99,12 +133,12 @@ def test_the_last_image_of_more_than_2_to_the_31_elements(name, layout, backend)
         torch.manual_seed(0)
         inputs = [ending_in(torch.randn(1, *shape), batch).requires_grad_() for shape in shapes]
         results = [out := op(*inputs)]
-        if out.is_floating_point():
+        if out.requires_grad:
             results += torch.autograd.grad(
                 out, inputs, ending_in(torch.randn(out[-1:].shape), batch)
             )
         return [result[-1].detach().clone() for result in results]
 
-    with nullcontext() if device == "cuda" else emulated(edge_blocks=20, multiprocessors=10**6):
+    with nullcontext() if device == "cuda" else emulated(edge_blocks=50, multiprocessors=10**6):
         torch.testing.assert_close(last_results(batch), last_results(1))
     torch.cuda.empty_cache()

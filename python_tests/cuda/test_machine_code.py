@@ -13,6 +13,7 @@ from mbaops import native
 
 HALF, FLOAT = "(__half|__nv_bfloat16)", "(float|__half|__nv_bfloat16)"
 COPY_128, LOAD_128, STORE_128 = r"LDGSTS\.E\.BYPASS\S*\.128", r"LDG\.E\.128", r"STG\.E\.128"
+MMA_HALF, MMA_TF32 = r"HMMA\.16816\.F32", r"HMMA\.1688\.F32\.TF32"
 
 #: Patterns of kernels, and of the instructions that each of them has on sm_80 and later.
 EXPECTED = {
@@ -24,6 +25,15 @@ EXPECTED = {
     "carafe_(forward|input_gradient)_kernel<float": [COPY_128, r"LDS\.128", STORE_128],
     f"carafe_(forward|input_gradient)_kernel<{HALF}": [r"LDGSTS\S*\.64", r"LDS\.64", r"STG\.E\.64"],
     "carafe_mask_gradient_kernel<float": [COPY_128, LOAD_128, r"LDS\.128", r"MUFU\.EX2"],
+    "norm_act_moments_kernel": [LOAD_128],
+    "norm_act_(forward|backward)_kernel": [LOAD_128, STORE_128],
+    "omrb_kernel": [LOAD_128, STORE_128],
+    "mrb_hidden_(forward|backward)_kernel": [COPY_128],
+    f"::mrb_kernel<{HALF}": [COPY_128, LOAD_128, r"LDSM\.16\.M88\.4", MMA_HALF, STORE_128],
+    f"esp_pyramid_kernel<{HALF}, true": [LOAD_128, MMA_HALF, STORE_128],
+    "esp_pyramid_kernel<float, true": [LOAD_128, MMA_TF32, STORE_128],
+    f"esp_pyramid_taps_kernel<{HALF}, true": [MMA_HALF],
+    "esp_pyramid_taps_kernel<float, true": [MMA_TF32],
     "cap_concat_kernel": [LOAD_128, STORE_128],
     f"upsample_(loss|gradient)_kernel<{FLOAT}": [r"MUFU\.EX2"],
 }

@@ -52,7 +52,8 @@ def test_every_candidate_of_every_tile_choice(layout):
         for choice, candidates in tile_choices(load()).items():
             *_, spec = (s for name, s in SPECS.items() if name.startswith(choice.split(".")[0]))
             for index, value in enumerate(candidates):
-                dtype = (torch.bfloat16, torch.float32)[index % 2]
+                half = index % 2 == 0 and torch.bfloat16 in spec.dtypes
+                dtype = torch.bfloat16 if half else torch.float32
                 with chosen_tile(load(), choice, value):
                     for example in LARGE.get(spec.name, spec.examples[-1:]):
                         check(spec, example(), dtype, "cpu", layout)

@@ -9,6 +9,12 @@ from dataclasses import dataclass
 import torch
 
 from mbaops import ops
+from mbaops.ops.esp_pyramid import esp_pyramid
+from mbaops.ops.mrb import mrb_hidden
+from mbaops.ops.norm_act import norm_act
+from mbaops.ops.omrb import omrb_paths
+from mbaops.reference.activation import PRELU
+from mbaops.reference.norm_act import NormAct
 from python_tests.emulator.library import emulated
 
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
@@ -41,6 +47,29 @@ def depthwise(height, width, rate, window=3, stride=1):
     )
 
 
+def norm_prelu(training):
+    def op(x, *learned):
+        statistics = torch.zeros(64), torch.ones(64)
+        return norm_act(x, NormAct(*statistics, *learned, 1e-3, PRELU, training))
+
+    return Case(
+        f"BN + PReLU, 33x33, {'batch' if training else 'running'} statistics",
+        op,
+        lambda: [torch.randn(2, 64, 33, 33), *torch.randn(3, 64)],
+        memory_bound=not training,
+        wide=(1, 2, 3),
+    )
+
+
+def both_omrb_paths(z, *learned):
+    paths = omrb_paths(z, NormAct(None, None, *learned[:2]), *learned[2:], 1e-6, 0)
+    return torch.stack([path.permute(0, 2, 3, 1) for path in paths])
+
+
+def mrb_layers(*shapes):
+    return [t for shape in shapes for t in (torch.randn(shape), torch.randn(shape[0]))]
+
+
 CASES = [
     depthwise(33, 33, 12),
     depthwise(65, 65, 1),
@@ -52,6 +81,45 @@ CASES = [
         lambda weights, *branches: ops.cap_concat(branches, weights),
         lambda: [torch.randn(4), *(torch.randn(2, 64, 33, 33) for _ in range(4))],
         wide=(0,),
+    ),
+    norm_prelu(training=False),
+    norm_prelu(training=True),
+    Case(
+        "OMRB's two norms, 256x33x33",
+        both_omrb_paths,
+        lambda: [torch.randn(1, 256, 33, 33), *torch.randn(4, 256)],
+        layouts=("nhwc",),
+        wide=(1, 2, 3, 4),
+    ),
+    Case(
+        "MRB between its products, 33x33",
+        mrb_hidden,
+        lambda: [torch.randn(1, 128, 33, 33), *mrb_layers((128, 1, 3, 3))],
+        layouts=("nhwc",),
+    ),
+    Case(
+        "fused MRB, 64x36x48",
+        ops.mrb,
+        lambda: [
+            torch.randn(1, 64, 36, 48),
+            *mrb_layers((256, 64, 1, 1), (256, 1, 3, 3), (64, 256, 1, 1)),
+        ],
+        memory_bound=False,
+        dtypes=(torch.bfloat16,),
+        layouts=("nhwc",),
+        backward=False,
+    ),
+    Case(
+        "ESP pyramid, 128x45x60",
+        lambda x, residual, *weights: esp_pyramid(x, weights, residual=residual),
+        lambda: [
+            torch.randn(1, 25, 45, 60),
+            torch.randn(1, 128, 45, 60),
+            *(torch.randn(outputs, 25, 3, 3) for outputs in (28, 25, 25, 25, 25)),
+        ],
+        memory_bound=False,
+        dtypes=(torch.bfloat16,),
+        layouts=("nchw",),
     ),
     Case(
         "CARAFE from logits, 25x42, window 5",
