@@ -55,7 +55,7 @@ class ESPNet(nn.Module):
         self.down8 = ESP(131, 128, stride=2, separable=separable)
         self.blocks8 = nn.Sequential(*(ESP(128, separable=separable) for _ in range(q)))
         self.fuse8 = NormPReLU(128 + 128)
-        self.context = context
+        self.context: nn.Module | None = context
 
         width = max(num_classes, 5)  # an ESP block has five arms
         skip_channels = 16 if decoder == "cityscapes" else 19
@@ -78,8 +78,10 @@ class ESPNet(nn.Module):
         skip2, skip4, y = self._encode(to_planar(x))
         if self.context is None:
             y = convolve(self.score8, [y], self.norm8)
-        else:
+        elif isinstance(self.context, DBASPP):
             y = norm_act(self.context.project(y, self.score8), self.norm8)
+        else:
+            y = convolve(self.score8, [self.context(y)], self.norm8)
         y = convolve(self.up8, [y], size=skip4.shape[2:])
         y = self.refine4(self.merge4(skip4, y))
         y = self.refine2(self.up4(y, size=skip2.shape[2:]), skip2)

@@ -45,7 +45,7 @@ class ConvAggregator(nn.Module):
         return self.blocks(self.dropout(norm_act(z, self.norm, RELU)))
 
     def frozen(self) -> nn.Module:
-        if self.norm is not None and can_fold(self.norm):
+        if self.norm is not None and can_fold(self.conv, self.norm):
             self.conv, self.norm = fold_norm(self.conv, self.norm), None
         return self
 

@@ -7,11 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from mbaops.errors import InputError
-from mbaops.nn.aggregators import AggregatorName, create_aggregator
+from mbaops.nn.aggregators import AggregatorName, ConvAggregator, create_aggregator
 from mbaops.nn.cap import CAPConcat
 from mbaops.nn.conv_block import ConvBlock, init_kaiming
+from mbaops.nn.dense_conv import is_plain_pointwise
 from mbaops.nn.global_pooling import CARAFEPooling, GlobalPooling, Pooling
-from mbaops.nn.norm_act import is_plain
+from mbaops.nn.mrb import MRB
+from mbaops.nn.omrb import OMRB
+from mbaops.nn.plain import is_plain
 from mbaops.nn.pooling_transformer import PoolingTransformer
 from mbaops.ops.channels_last import in_layout_of, runs_fused, to_channels_last
 from mbaops.ops.checks import check_operand
@@ -44,7 +47,7 @@ class Pyramid(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         check_operand(type(self).__name__, "x", x, ("N", self.in_channels, "H", "W"), x)
-        if not runs_fused(x) or self._is_hooked() or _is_few_half_pixels(x):
+        if not runs_fused(x) or not self._entry_is_plain() or _is_few_half_pixels(x):
             outputs = [branch(x) for branch in self.branches]
             return self.aggregator(
                 torch.cat(outputs, 1) if self.caps is None else self.caps(outputs)
@@ -52,15 +55,18 @@ class Pyramid(nn.Module):
         return in_layout_of(x, self.aggregator.refine(self._merge(to_channels_last(x))))
 
     def frozen(self) -> nn.Module:
-        self.aggregator.entry.weight.copy_(self._branch_weights().flatten(1)[..., None, None])
-        self.caps = None
+        if self.caps is not None and self._entry_is_plain():
+            weight = self._branch_weights().flatten(1)[..., None, None]
+            self.aggregator.entry.weight, self.caps = nn.Parameter(weight), None
         return self
 
-    def _is_hooked(self) -> bool:
-        """Whether a user has hooked a module that the shortcuts would not call."""
-        skipped: list[nn.Module | None] = [self.aggregator, self.aggregator.entry, self.caps]
-        skipped += [branch for branch in self.branches if isinstance(branch, GlobalPooling)]
-        return any(part is not None and not is_plain(part, type(part)) for part in skipped)
+    def _entry_is_plain(self) -> bool:
+        """Whether the CAPs and the aggregator's first convolution may go uncalled."""
+        return (
+            (self.caps is None or is_plain(self.caps, CAPConcat))
+            and is_plain(self.aggregator, ConvAggregator, MRB, OMRB)
+            and is_plain_pointwise(self.aggregator.entry)
+        )
 
     def _branch_weights(self) -> Tensor:
         """The aggregator's first weight with the CAP scales folded in: (out, branch, channel)."""
@@ -69,22 +75,22 @@ class Pyramid(nn.Module):
 
     def _merge(self, x: Tensor) -> Tensor:
         """The aggregator's 1x1 convolution of the concatenation, as a sum over the branches."""
-        pairs = list(zip(self.branches, self._branch_weights().unbind(1), strict=True))
-        masks, vectors = [], []
-        for branch, weight in pairs:
-            if isinstance(branch, GlobalPooling):
+        masks, vectors, others = [], [], []
+        for branch, weight in zip(self.branches, self._branch_weights().unbind(1), strict=True):
+            if isinstance(branch, GlobalPooling) and branch.has_factors():
                 vector, mask = branch.factors(x)
                 masks.append(mask.flatten(1))
                 vectors.append(linear(vector, weight))
+            else:
+                others.append((branch, weight))
         total = None
         if masks:
             total = torch.stack(masks, 2) @ torch.stack(vectors, 1)
             total = total.unflatten(1, x.shape[2:])
         bias = self.aggregator.entry.bias
-        for branch, weight in pairs:
-            if not isinstance(branch, GlobalPooling):
-                total = linear(branch(x).permute(0, 2, 3, 1), weight, bias, total)
-                bias = None
+        for branch, weight in others:
+            total = linear(branch(x).permute(0, 2, 3, 1), weight, bias, total)
+            bias = None
         assert total is not None
         return total.permute(0, 3, 1, 2)
 

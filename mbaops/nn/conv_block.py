@@ -28,7 +28,7 @@ class ConvBlock(nn.Module):
         return norm_act(self.conv(x), self.norm, RELU)
 
     def frozen(self) -> nn.Module:
-        if not can_fold(self.norm):
+        if type(self) is not ConvBlock or not can_fold(self.conv, self.norm):
             return self
         return FrozenConv2d(fold_norm(self.conv, self.norm), relu=True)
 

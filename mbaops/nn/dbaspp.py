@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from mbaops.nn.depthwise import DepthwiseConv2d
 from mbaops.nn.gridding import GriddingWarning, gridding_report
-from mbaops.nn.norm_act import is_plain
-from mbaops.nn.prelu_layers import ConvPReLU, is_plain_conv, to_planar
+from mbaops.nn.plain import is_plain, is_pointwise
+from mbaops.nn.prelu_layers import ConvPReLU, to_planar
 from mbaops.ops.channels_last import in_layout_of, runs_fused
 from mbaops.ops.checks import check_operand
 from mbaops.ops.narrow_conv import narrow_conv2d
@@ -92,9 +92,8 @@ class DBASPP(nn.Module):
 
     def project(self, x: Tensor, conv: nn.Conv2d) -> Tensor:
         """`conv(self(x))`. A bias-free 1x1 needs no concat, and reads the grids unresized."""
-        pointwise = is_plain_conv(conv) and conv.weight.shape[1:] == (self.out_channels, 1, 1)
-        pointwise = pointwise and (conv.stride, conv.padding) == ((1, 1), (0, 0))
-        if not (pointwise and conv.bias is None and is_plain(self, DBASPP) and runs_fused(x)):
+        pointwise = is_plain(conv, nn.Conv2d) and is_pointwise(conv) and conv.bias is None
+        if not (pointwise and is_plain(self, DBASPP) and runs_fused(x)):
             return conv(self(x))
         maps, grids = self._branches(x)
         widths = [sum([part.shape[1] for part in maps]), *(grid.shape[1] for grid in grids)]

@@ -1,5 +1,7 @@
 """The decoder of DeepLabV3+: upsample, concatenate with a skip map, and convolve."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,6 +9,7 @@ from torch import Tensor, nn
 from mbaops.nn.conv_block import ConvBlock
 from mbaops.nn.dense_conv import FrozenConv2d
 from mbaops.nn.freeze import can_fold, fold_norm
+from mbaops.nn.plain import is_same_3x3
 from mbaops.ops import dispatch
 from mbaops.ops.dense_conv import dense_conv2d
 
@@ -22,7 +25,8 @@ class Decoder(ConvBlock):
         return super().forward(_join(skip, context))
 
     def frozen(self) -> nn.Module:
-        if not can_fold(self.norm):
+        conv = self.conv
+        if type(self) is not Decoder or not can_fold(conv, self.norm) or not is_same_3x3(conv):
             return self
         return FrozenDecoder(fold_norm(self.conv, self.norm), self.skip_channels)
 
@@ -46,6 +50,7 @@ class FrozenDecoder(nn.Module):
             not dispatch.runs_native("gemm", context)
             or dispatch.needs_grad(context)
             or context.dtype != torch.float32
+            or torch.is_autocast_enabled("cpu")
         ):
             return self.conv(_join(skip, context))
         batch, _, height, width = context.shape
@@ -66,15 +71,16 @@ def _enlarge(taps: Tensor, size: int) -> Tensor:
     Gives (outer, size, inner, C), each row of which is a weighted sum of six rows of `taps`.
     """
     outer, length, inner, _, channels = taps.shape
-    tap = torch.arange(3)
-    position = torch.arange(size)[:, None] + tap - 1
+    arange = partial(torch.arange, device=taps.device)
+    tap = arange(3)
+    position = arange(size)[:, None] + tap - 1
     source = ((position + 0.5) * (length / size) - 0.5).clamp(0, length - 1)
     before = source.long()
     fraction = (source - before).float()
     inside = ((position >= 0) & (position < size))[..., None]
     weights = torch.stack([1 - fraction, fraction], 2) * inside
     rows = torch.stack([before, (before + 1).clamp(max=length - 1)], 2) * 3 * inner + tap[:, None]
-    origins = 3 * (torch.arange(outer)[:, None] * length * inner + torch.arange(inner))
+    origins = 3 * (arange(outer)[:, None] * length * inner + arange(inner))
     rows = origins.view(outer, 1, inner, 1) + rows.view(size, 1, 6)
     weights = weights.view(size, 1, 6).expand(rows.shape).reshape(-1, 6)
     table = taps.reshape(-1, channels)

@@ -3,12 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from mbaops.nn.plain import is_plain, is_pointwise, stock_type
 from mbaops.ops.dense_conv import dense_conv2d
-
-
-def stock_type(module: nn.Module | None) -> type:
-    """The class of `module`, or the one that it had before `mbaops.patch`."""
-    return getattr(type(module), "unpatched_class", type(module))
 
 
 def is_dense(conv: nn.Module) -> bool:
@@ -20,6 +16,13 @@ def is_dense(conv: nn.Module) -> bool:
         and conv.padding_mode == "zeros"
         and not isinstance(conv.padding, str)
     )
+
+
+def is_plain_pointwise(conv: nn.Module) -> bool:
+    """Whether a matrix product with the weight of `conv` may stand in for calling it."""
+    if is_plain(conv, FrozenConv2d):
+        return not conv.relu and is_pointwise(conv)
+    return is_plain(conv, nn.Conv2d, DenseConv2d) and is_pointwise(conv)
 
 
 class DenseConv2d(nn.Conv2d):
@@ -44,7 +47,7 @@ class FrozenConv2d(nn.Module):
         super().__init__()
         assert not isinstance(conv.padding, str)
         self.stride, self.padding, self.dilation = conv.stride, conv.padding, conv.dilation
-        self.relu = relu
+        self.kernel_size, self.groups, self.relu = conv.kernel_size, 1, relu
         weight = conv.weight.detach().contiguous(memory_format=torch.channels_last)
         self.weight = nn.Parameter(weight, requires_grad=False)
         self.bias = None if conv.bias is None else nn.Parameter(conv.bias, requires_grad=False)

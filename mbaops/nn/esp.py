@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mbaops.nn.norm_act import fuses, is_plain, norm_act, tail_of
-from mbaops.nn.prelu_layers import NORM_EPS, convolve, is_plain_conv, to_planar
+from mbaops.nn.norm_act import fuses, norm_act, tail_of
+from mbaops.nn.plain import is_plain
+from mbaops.nn.prelu_layers import NORM_EPS, convolve, is_narrow_conv, to_planar
 from mbaops.ops import dispatch
 from mbaops.ops.channels_last import in_layout_of
 from mbaops.ops.checks import check_operand
@@ -84,7 +85,7 @@ class ESP(nn.Module):
 
     def frozen(self) -> nn.Module:
         weights, norm, act = self._arm_weights(), self.norm, self.act
-        plain = is_plain(self, ESP) and is_plain_conv(self.reduce) and self.reduce.bias is None
+        plain = is_plain(self, ESP) and is_narrow_conv(self.reduce) and self.reduce.bias is None
         if weights is None or not (plain and fuses(norm, act)) or norm.training:
             return self
         tail = tail_of(norm, act, (1, self.out_channels, 1, 1))
@@ -96,15 +97,16 @@ class ESP(nn.Module):
         """The dense or 1x1 weights, and the depthwise ones; None if an arm was altered."""
         weights, depthwise = [], []
         arms: Any = self.arms
+        width = self.out_channels // len(RATES)
         for arm, rate in zip(arms, RATES, strict=True):
             if self.separable:
                 if not is_plain(arm, nn.Sequential) or len(arm) != 2:
                     return None
                 spatial, arm = arm
-                if not _is_arm(spatial, rate):
+                if not _is_arm(spatial, 3, rate, width):
                     return None
                 depthwise.append(spatial.weight)
-            if not _is_arm(arm, 1 if self.separable else rate):
+            if not (_is_arm(arm, 1, 1) if self.separable else _is_arm(arm, 3, rate)):
                 return None
             weights.append(arm.weight)
         return weights, depthwise
@@ -119,13 +121,13 @@ class FrozenESP(nn.Module):
         super().__init__()
         self.stride, self.padding = reduce.stride[0], int(reduce.padding[0])
         self.eps, self.activation, self.residual = tail.eps, tail.activation, residual
-        names = ["reduce", *NormAct._fields[:5], *(f"arm_{i}" for i in range(len(weights)))]
-        for name, tensor in zip(names, [reduce.weight, *tail[:5], *weights], strict=True):
+        self.names = ["reduce", *NormAct._fields[:5], *(f"arm_{i}" for i in range(len(weights)))]
+        for name, tensor in zip(self.names, [reduce.weight, *tail[:5], *weights], strict=True):
             kept = None if tensor is None else nn.Parameter(tensor.contiguous(), False)
             self.register_parameter(name, kept)
 
     def forward(self, x: Tensor) -> Tensor:
-        tensors: list[Any] = list(self._parameters.values())
+        tensors = [getattr(self, name) for name in self.names]
         planar, weights = to_planar(x), tensors[6:]
         reduced = narrow_conv2d(planar, tensors[0], self.stride, self.padding)
         residual = planar if self.residual else None
@@ -139,8 +141,12 @@ class FrozenESP(nn.Module):
         return out if planar is x else in_layout_of(x, out)
 
 
-def _is_arm(conv: nn.Module, rate: int) -> bool:
-    return is_plain_conv(conv) and conv.dilation == (rate, rate) and conv.bias is None
+def _is_arm(conv: nn.Module, size: int, rate: int, groups: int = 1) -> bool:
+    if not is_plain(conv, nn.Conv2d) or conv.bias is not None or conv.padding_mode != "zeros":
+        return False
+    padding = rate if size == 3 else 0
+    geometry = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups)
+    return geometry == ((size, size), (1, 1), (padding, padding), (rate, rate), groups)
 
 
 def _arm(in_channels: int, out_channels: int, rate: int, separable: bool) -> nn.Module:

@@ -3,12 +3,15 @@
 import copy
 import itertools
 import operator
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from mbaops.nn.dense_conv import DenseConv2d, FrozenConv2d, is_dense, stock_type
+from mbaops.nn.dense_conv import DenseConv2d, FrozenConv2d, is_dense
 from mbaops.nn.depthwise import DepthwiseConv2d
+from mbaops.nn.plain import is_observed, is_plain, stock_type
 
 _BATCH_NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm)
 
@@ -24,9 +27,14 @@ def freeze(module: nn.Module) -> nn.Module:
         return _freeze(copy.deepcopy(module).eval()).eval().requires_grad_(False)
 
 
-def can_fold(norm: nn.Module | None) -> bool:
+def is_fixed_norm(norm: nn.Module | None) -> bool:
     """Whether `norm` is a BatchNorm, and no more, that has running statistics."""
     return type(_after_norm(norm)) is nn.Identity
+
+
+def can_fold(conv: nn.Module, norm: nn.Module | None) -> bool:
+    """Whether `FrozenConv2d(fold_norm(conv, norm))` does all that the two layers do."""
+    return _is_conv(conv) and is_dense(conv) and is_fixed_norm(norm)
 
 
 def norm_as_affine(norm: nn.Module) -> tuple[Tensor, Tensor]:
@@ -41,24 +49,38 @@ def norm_as_affine(norm: nn.Module) -> tuple[Tensor, Tensor]:
     return scale, shift if norm.bias is None else shift + norm.bias
 
 
+def folded_parameters(conv: nn.Conv2d, norm: nn.Module) -> tuple[Tensor, Tensor]:
+    """The weight and bias with which `conv` equals `norm(conv(x))` in evaluation."""
+    scale, shift = norm_as_affine(norm)
+    weight, bias = conv.weight, conv.bias
+    if bias is not None:
+        shift = shift + bias * scale
+    return (weight * scale.view(-1, 1, 1, 1)).to(weight.dtype), shift.to(weight.dtype)
+
+
 def fold_norm(conv: nn.Conv2d, norm: nn.Module) -> nn.Conv2d:
     """A copy of `conv` that equals `norm(conv(x))` in evaluation."""
-    scale, shift = norm_as_affine(norm)
-    if conv.bias is not None:
-        shift = shift + conv.bias * scale
     folded = copy.deepcopy(conv)
-    dtype = conv.weight.dtype
-    folded.weight = nn.Parameter((conv.weight * scale.view(-1, 1, 1, 1)).to(dtype))
-    folded.bias = nn.Parameter(shift.to(dtype))
+    folded.weight, folded.bias = map(nn.Parameter, folded_parameters(conv, norm))
     return folded
+
+
+def fold_norms(parent: nn.Module, names: Iterable[str]) -> nn.Module:
+    """Folds each norm into the convolution before it, among children that run in this order."""
+    layers: dict[str, Any] = parent._modules
+    for first, second in itertools.pairwise(names):
+        conv, norm = layers[first], layers[second]
+        if _is_conv(conv) and (rest := _after_norm(norm)) is not None:
+            layers[first], layers[second] = fold_norm(conv, norm), rest
+    return parent
 
 
 def _freeze(module: nn.Module) -> nn.Module:
     if callable(frozen := getattr(module, "frozen", None)):
-        if all(_is_plain(part) for part in (module, *module.children())):
+        if not any(is_observed(part) for part in (module, *module.children())):
             module = frozen()
     elif type(module) is nn.Sequential:
-        _fuse_sequence(module)
+        fold_norms(module, module._modules)
     elif _is_timm_extractor(module):
         module = _fuse_graph(module)
     for name, child in module._modules.items():
@@ -67,34 +89,21 @@ def _freeze(module: nn.Module) -> nn.Module:
     return module
 
 
-def _is_plain(module: nn.Module) -> bool:
-    """Hooks, such as weight normalisation's, would be lost or misled by fusing."""
-    return not module._forward_hooks and not module._forward_pre_hooks
-
-
-def _is_conv(module: nn.Module | None) -> bool:
-    plain_types = (nn.Conv2d, DenseConv2d, DepthwiseConv2d)
-    return module is not None and stock_type(module) in plain_types and _is_plain(module)
+def _is_conv(module: Any) -> bool:
+    return is_plain(module, nn.Conv2d, DenseConv2d, DepthwiseConv2d) and (
+        "weight" in module._parameters
+    )
 
 
 def _after_norm(norm: nn.Module | None) -> nn.Module | None:
     """What remains of `norm` once its statistics are folded away; None if they cannot be."""
-    if not isinstance(norm, _BATCH_NORMS) or norm.running_var is None or not _is_plain(norm):
+    if not isinstance(norm, _BATCH_NORMS) or norm.running_var is None or is_observed(norm):
         return None
     if stock_type(norm) in _BATCH_NORMS:
         return nn.Identity()
     if stock_type(norm).__module__ == "timm.layers.norm_act":
         return norm.get_submodule("act")
     return None
-
-
-def _fuse_sequence(sequence: nn.Sequential) -> None:
-    layers = sequence._modules
-    for first, second in itertools.pairwise(layers):
-        conv, norm = layers[first], layers[second]
-        if _is_conv(conv) and (rest := _after_norm(norm)) is not None:
-            assert isinstance(conv, nn.Conv2d) and norm is not None
-            layers[first], layers[second] = fold_norm(conv, norm), rest
 
 
 def _is_timm_extractor(module: nn.Module) -> bool:
@@ -112,7 +121,7 @@ class _Tracer(fx.Tracer):
 
 def _fuse_graph(module: nn.Module) -> nn.Module:
     """Rewrites each chain conv, [norm], [sum], [ReLU] of a traceable module as one layer."""
-    if not all(_is_plain(part) for part in module.modules()):
+    if any(is_observed(part) for part in module.modules()):
         return module
     try:
         traced = fx.GraphModule(module, _Tracer().trace(module))

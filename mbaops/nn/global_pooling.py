@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from mbaops.nn.adaptive_pool import adaptive_avg_pool
 from mbaops.nn.carafe import CARAFEPack
 from mbaops.nn.conv_block import ConvBlock, init_kaiming
+from mbaops.nn.dense_conv import is_plain_pointwise
+from mbaops.nn.plain import is_plain, is_same_3x3
 from mbaops.ops.carafe import carafe_from_logits
 from mbaops.ops.channels_last import in_layout_of
 
@@ -32,7 +34,7 @@ class GlobalPooling(nn.Module):
         self, in_channels: int, out_channels: int, pooling: Pooling = "avg", kernel_size: int = 33
     ) -> None:
         super().__init__()
-        self.pooling = pooling
+        self.pooling, self.kernel_size = pooling, kernel_size
         if pooling == "conv":
             self.pool = nn.Conv2d(
                 in_channels, in_channels, kernel_size, groups=in_channels, bias=False
@@ -43,13 +45,17 @@ class GlobalPooling(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self._vector(x).expand(-1, -1, *x.shape[2:])
 
+    def has_factors(self) -> bool:
+        """Whether `factors` may stand in for calling the branch."""
+        return is_plain(self, GlobalPooling)
+
     def factors(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The vector (N, C) and the mask (N, H, W) whose product is `forward(x)`."""
         vector = self._vector(x).flatten(1)
         return vector, vector.new_ones(x.shape[0], *x.shape[2:])
 
     def frozen(self) -> nn.Module:
-        if self.pooling == "conv":
+        if self.pooling == "conv" and is_plain(self.pool, nn.Conv2d):
             channels_innermost = self.pool.weight.permute(1, 2, 3, 0).contiguous()
             self.pool.weight = nn.Parameter(channels_innermost.permute(3, 0, 1, 2))
         return self
@@ -62,10 +68,13 @@ class GlobalPooling(nn.Module):
             pools = x.is_cpu and x.requires_grad and not torch.compiler.is_exporting()
             pooled = F.adaptive_max_pool2d(x, 1) if pools else x.amax((2, 3), keepdim=True)
         else:
-            # A convolution with one output position is a weighted sum, which runs far faster.
-            weight = in_layout_of(x, self.pool.weight.transpose(0, 1))
-            weighted = adaptive_avg_pool(x, *self.pool.kernel_size) * weight
-            pooled = weighted.sum((2, 3), keepdim=True)
+            pooled = adaptive_avg_pool(x, self.kernel_size, self.kernel_size)
+            if is_plain(self.pool, nn.Conv2d) and self.pool.bias is None:
+                # A convolution with one output position is a weighted sum, which runs far faster.
+                weight = in_layout_of(x, self.pool.weight.transpose(0, 1))
+                pooled = (pooled * weight).sum((2, 3), keepdim=True)
+            else:
+                pooled = self.pool(pooled)
         return self.project(pooled)
 
 
@@ -86,6 +95,18 @@ class CARAFEPooling(GlobalPooling):
         height, width = x.shape[2:]
         half = self._vector(x).expand(-1, -1, (height + 1) // 2, (width + 1) // 2)
         return self.upsample(half).narrow(2, 0, height).narrow(3, 0, width)
+
+    def has_factors(self) -> bool:
+        upsample = self.upsample
+        return (
+            is_plain(self, CARAFEPooling)
+            and is_plain(upsample, CARAFEPack)
+            and (upsample.scale_factor, upsample.up_kernel) == (2, _DISTINCT_ROWS)
+            and upsample.up_group == 1
+            and is_plain_pointwise(upsample.channel_compressor)
+            and is_plain(upsample.content_encoder, nn.Conv2d)
+            and is_same_3x3(upsample.content_encoder)
+        )
 
     def factors(self, x: Tensor) -> tuple[Tensor, Tensor]:
         vector = self._vector(x)

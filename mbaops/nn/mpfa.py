@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from mbaops.errors import InputError
 from mbaops.nn.conv_block import ConvBlock
-from mbaops.nn.dense_conv import DenseConv2d, FrozenConv2d
+from mbaops.nn.dense_conv import DenseConv2d, FrozenConv2d, is_plain_pointwise
 from mbaops.nn.depthwise import DepthwiseConv2d
-from mbaops.nn.freeze import can_fold, fold_norm
-from mbaops.nn.norm_act import is_plain, norm_act
+from mbaops.nn.freeze import can_fold, fold_norm, is_fixed_norm
+from mbaops.nn.norm_act import norm_act
+from mbaops.nn.plain import is_plain
 from mbaops.ops.channels_last import in_layout_of, runs_fused, to_channels_last
 from mbaops.ops.checks import check_operand
 from mbaops.ops.dense_conv import dense_conv2d
@@ -51,10 +52,19 @@ class InvertedResidual(nn.Module):
 
 def _folds(block: InvertedResidual) -> bool:
     """Whether `block` is as it was built, with statistics to fold into its convolutions."""
-    return is_plain(block, InvertedResidual) and all(
-        can_fold(child) if name.endswith("norm") else is_plain(child, DenseConv2d, DepthwiseConv2d)
-        for name, child in block.named_children()
+    return (
+        is_plain(block, InvertedResidual)
+        and _joins(block.reduce, block.reduce_norm)
+        and can_fold(block.expand, block.expand_norm)
+        and is_plain(block.depthwise, DepthwiseConv2d)
+        and block.depthwise.padding_mode == "zeros"
+        and is_fixed_norm(block.depthwise_norm)
+        and can_fold(block.project, block.project_norm)
     )
+
+
+def _joins(conv: nn.Module, norm: nn.Module) -> bool:
+    return can_fold(conv, norm) and is_plain_pointwise(conv)
 
 
 class FrozenBottleneck(nn.Module):
@@ -64,12 +74,13 @@ class FrozenBottleneck(nn.Module):
         super().__init__()
         self.expand = FrozenConv2d(fold_norm(block.expand, block.expand_norm))
         depthwise = fold_norm(block.depthwise, block.depthwise_norm)
-        self.weight, self.bias, self.rate = depthwise.weight, depthwise.bias, depthwise.dilation
+        self.weight, self.bias = depthwise.weight, depthwise.bias
+        self.geometry = (depthwise.stride, depthwise.padding, depthwise.dilation)
         self.project = FrozenConv2d(fold_norm(block.project, block.project_norm))
 
     def forward(self, x: Tensor) -> Tensor:
         hidden = F.relu6(self.expand(x), inplace=True)
-        hidden = depthwise_activated(hidden, self.weight, self.bias, 1, self.rate, self.rate, RELU6)
+        hidden = depthwise_activated(hidden, self.weight, self.bias, *self.geometry, RELU6)
         return self.project(hidden, x)
 
 
@@ -134,7 +145,7 @@ class MPFA(nn.Module):
         projection: Any = self.projection
         if self.entry is not None or not is_plain(projection, ConvBlock):
             return self
-        if not (can_fold(projection.norm) and all(_folds(block) for block in blocks)):
+        if not (_joins(projection.conv, projection.norm) and all(_folds(block) for block in blocks)):
             return self
         convs = [fold_norm(block.reduce, block.reduce_norm) for block in blocks]
         convs.append(fold_norm(projection.conv, projection.norm))
@@ -154,7 +165,9 @@ class MPFA(nn.Module):
             outs = [block(to_channels_last(share)) for block, share in pairs]
             return outs, self.projection(projected)
         if not runs_fused(x) or not all(
-            is_plain(block, InvertedResidual) and is_plain(block.reduce, DenseConv2d)
+            is_plain(block, InvertedResidual)
+            and is_plain_pointwise(block.reduce)
+            and block.reduce.bias is None
             for block in blocks
         ):
             return [block(x) for block in blocks], self.projection(x)

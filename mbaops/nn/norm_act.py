@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from mbaops.nn.plain import is_plain
 from mbaops.ops import norm_act as fused
 from mbaops.reference import activation as codes
 from mbaops.reference.norm_act import NormAct, concatenate
@@ -19,16 +20,6 @@ _CODES: dict[type, int] = {
     nn.Hardswish: codes.HARDSWISH,
     nn.SiLU: codes.SILU,
 }
-
-
-def is_plain(module: nn.Module, *types: type) -> bool:
-    """Whether fusing may stand in for calling `module`: it is one of `types` and has no hooks."""
-    return type(module) in types and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
 
 
 def activation_code(act: Activation) -> int | None:
@@ -104,8 +95,7 @@ def norm_act(
     if norm is not None and not fuses(norm, None):
         x, norm = norm(concatenate(x)), None
     parts = fused.check_parts("norm_act", x)
-    n, _, h, w = parts[0].shape
-    shape = (n, sum([part.shape[1] for part in parts]), h, w)
+    shape = fused.joined_shape(parts)
     if residual is not None and (residual.dtype != parts[0].dtype or residual.shape != shape):
         # The sum promotes or broadcasts.
         return norm_act(norm_act(parts, norm) + residual, None, act)
@@ -113,4 +103,4 @@ def norm_act(
         return act(norm_act(parts, norm, None, residual))
     if norm is None and residual is None and activation_code(act) == codes.NONE:
         return concatenate(parts)
-    return fused.norm_act(parts, tail_of(norm, act, shape), residual)
+    return fused.norm_act_of_parts(parts, tail_of(norm, act, shape), residual)

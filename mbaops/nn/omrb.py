@@ -1,16 +1,18 @@
 """The overlap MobileNetV2 residual block (OMRB), which merges the branches of MBA-ASPP."""
 
+from typing import cast
+
 from torch import Tensor, nn
 
 from mbaops.nn.dense_conv import DenseConv2d
-from mbaops.nn.freeze import can_fold, norm_as_affine
+from mbaops.nn.freeze import is_fixed_norm, norm_as_affine
 from mbaops.nn.mrb import MRB
 from mbaops.nn.norm_act import fuses, norm_act, tail_of
+from mbaops.nn.plain import is_plain
 from mbaops.ops.channels_last import in_layout_of, to_channels_last
 from mbaops.ops.omrb import omrb_paths
 from mbaops.reference.activation import RELU
 from mbaops.reference.norm_act import NormAct
-from mbaops.reference.omrb import channel_layer_norm
 
 
 class ChannelAffine(nn.Module):
@@ -54,19 +56,23 @@ class OMRB(nn.Module):
 
     def refine(self, z: Tensor) -> Tensor:
         """All that follows the overlap convolution."""
-        norm = self.batch_norm
-        layer_norm = (self.layer_norm.weight, self.layer_norm.bias, self.layer_norm.eps)
-        if isinstance(norm, ChannelAffine):
-            tail = NormAct(weight=norm.scale, bias=norm.shift)
-        elif fuses(norm, None):
+        norm, layer_norm, dropout = self.batch_norm, self.layer_norm, self.dropout
+        plain = is_plain(layer_norm, nn.LayerNorm) and layer_norm.bias is not None
+        plain = plain and is_plain(dropout, nn.Dropout)
+        if plain and is_plain(norm, ChannelAffine):
+            tail = NormAct(weight=cast(Tensor, norm.scale), bias=cast(Tensor, norm.shift))
+        elif plain and fuses(norm, None):
             tail = tail_of(norm, None, z.shape)
-        else:  # a SyncBatchNorm at work, or a norm that the user has hooked or replaced
-            vertical = self.dropout(norm_act(z, norm, RELU))
-            return self.mrb(channel_layer_norm(z, *layer_norm), vertical)
-        dropout = self.dropout.p if self.dropout.training else 0
-        return self.mrb(*omrb_paths(z, tail, *layer_norm, dropout))
+        else:  # a SyncBatchNorm at work, or a layer that the user has hooked or replaced
+            normed = layer_norm(z.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+            return self.mrb(normed) + dropout(norm_act(z, norm, RELU))
+        affine = (layer_norm.weight, layer_norm.bias, layer_norm.eps)
+        normed, vertical = omrb_paths(z, tail, *affine, dropout.p if dropout.training else 0)
+        if is_plain(self.mrb, MRB):
+            return self.mrb(normed, vertical)
+        return self.mrb(normed) + vertical
 
     def frozen(self) -> nn.Module:
-        if can_fold(self.batch_norm):
+        if is_fixed_norm(self.batch_norm):
             self.batch_norm = ChannelAffine(*norm_as_affine(self.batch_norm))
         return self

@@ -13,6 +13,7 @@ from mbaops.nn.dense_conv import DenseConv2d
 from mbaops.nn.depthwise import DepthwiseConv2d
 from mbaops.nn.global_pooling import Pooling
 from mbaops.nn.mrb import MRB
+from mbaops.nn.plain import is_plain
 from mbaops.ops.attention import attention
 from mbaops.ops.linear import linear
 
@@ -82,11 +83,14 @@ class PoolingTransformer(nn.Module):
         tokens = self.embed_norm(_as_tokens(self.embed(x)))
         embedded = _as_map(tokens, size)
         pooled = torch.cat([_as_tokens(level(embedded)) for level in self.levels], 1)
-        query = linear(tokens, self.query.weight, self.query.bias)
-        key_value = linear(self.level_norm(pooled), self.key_value.weight, self.key_value.bias)
-        attended = attention(query, key_value, self.heads)
-        attended = linear(attended, self.project.weight, self.project.bias)
+        query = _call_linear(self.query, tokens)
+        key_value = _call_linear(self.key_value, self.level_norm(pooled))
+        attended = _call_linear(self.project, attention(query, key_value, self.heads))
         return self.mrb(_as_map(self.project_norm(attended), size))
+
+
+def _call_linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    return linear(x, layer.weight, layer.bias) if is_plain(layer, nn.Linear) else layer(x)
 
 
 def _as_tokens(x: Tensor) -> Tensor:

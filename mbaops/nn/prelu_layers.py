@@ -4,15 +4,13 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from mbaops.nn.dense_conv import stock_type
-from mbaops.nn.norm_act import fuses, is_plain, norm_act, tail_of
+from mbaops.nn.norm_act import fuses, norm_act, tail_of
+from mbaops.nn.plain import is_plain
 from mbaops.ops.channels_last import runs_fused
 from mbaops.ops.narrow_conv import narrow_conv2d, output_size
 from mbaops.reference.norm_act import NormAct, concatenate
 
 NORM_EPS = 1e-3
-
-_CONVS = (nn.Conv2d, nn.ConvTranspose2d)
 
 
 def to_planar(x: Tensor) -> Tensor:
@@ -20,15 +18,13 @@ def to_planar(x: Tensor) -> Tensor:
     return x.contiguous() if runs_fused(x) else x
 
 
-def is_plain_conv(conv: nn.Module) -> bool:
-    """Whether a kernel may replace `conv`: a stock, zero-padded convolution without hooks."""
-    return (
-        stock_type(conv) in _CONVS and is_plain(conv, type(conv)) and conv.padding_mode == "zeros"
-    )
-
-
-def _is_narrow(conv: nn.Conv2d | nn.ConvTranspose2d) -> bool:
+def is_narrow_conv(conv: nn.Conv2d | nn.ConvTranspose2d) -> bool:
+    """Whether `narrow_conv2d` may stand in for calling `conv`."""
+    if not is_plain(conv, nn.Conv2d, nn.ConvTranspose2d) or conv.padding_mode != "zeros":
+        return False
     kernel, stride, padding = conv.kernel_size, conv.stride, conv.padding
+    if isinstance(padding, str):
+        return False
     square = kernel[0] == kernel[1] and stride[0] == stride[1] and padding[0] == padding[1]
     return square and conv.groups == 1 and conv.dilation == (1, 1) and not any(conv.output_padding)
 
@@ -44,7 +40,7 @@ def convolve(
 
     `size` crops the convolution's result at the bottom and right.
     """
-    plain = is_plain_conv(conv) and _is_narrow(conv) and parts[0].dim() == 4
+    plain = is_narrow_conv(conv) and parts[0].dim() == 4
     if not plain or (norm is not None and conv.bias is not None):
         x = conv(concatenate(parts))
         return norm_act(x if size is None else x[:, :, : size[0], : size[1]], norm, act)

@@ -23,19 +23,22 @@ TAIL_SCHEMA = (
 NO_TAIL = (None, None, None, None, None, 0.0, NONE)
 
 
-def _joined_shape(parts: Sequence[Tensor]) -> tuple[int, int, int, int]:
-    n, _, h, w = parts[0].shape
-    return n, sum(part.shape[1] for part in parts), h, w
+def joined_shape(parts: Sequence[Tensor]) -> tuple[int, int, int, int]:
+    """The shape of the maps' concatenation."""
+    n, channels, h, w = parts[0].shape
+    for part in parts[1:]:
+        channels += part.shape[1]
+    return n, channels, h, w
 
 
 def _fake_vectors(parts: Sequence[Tensor], count: int, wanted: bool) -> list[Tensor]:
-    size, dtype = _joined_shape(parts)[1] if wanted else 0, dispatch.accumulator(parts[0].dtype)
+    size, dtype = joined_shape(parts)[1] if wanted else 0, dispatch.accumulator(parts[0].dtype)
     return [parts[0].new_empty(size, dtype=dtype) for _ in range(count)]
 
 
 def _fake_forward(parts: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
     batch_statistics, channels_last = rest[-2:]
-    out = dispatch.new_map(parts[0], _joined_shape(parts), channels_last)
+    out = dispatch.new_map(parts[0], joined_shape(parts), channels_last)
     return out, *_fake_vectors(parts, 2, batch_statistics)
 
 
@@ -107,11 +110,14 @@ class _NormAct(torch.autograd.Function):
 
 
 def check_parts(op: str, x: Tensor | Sequence[Tensor]) -> list[Tensor]:
-    """Requires a map, or several that differ in their channels alone, and returns them."""
+    """Requires a map, or several that differ in their channels alone, and returns them.
+
+    Autocast settles their dtype where they differ in that too.
+    """
     parts: list[Any] = list(x) if isinstance(x, (list, tuple)) else [x]
     if not parts:
         raise ValueError(f"{op}: x must hold at least one map, got none")
-    if len({getattr(part, "dtype", None) for part in parts}) > 1:
+    if len(parts) > 1 and len({getattr(part, "dtype", None) for part in parts}) > 1:
         parts = list(dispatch.autocast(*parts))
     first = parts[0]
     check_map(op, "x", first)
@@ -124,9 +130,15 @@ def check_parts(op: str, x: Tensor | Sequence[Tensor]) -> list[Tensor]:
 def check_tail(op: str, tail: NormAct, shape: Sequence[int], like: Tensor) -> None:
     """Requires a tail that fits a map of ``shape``, with the dtype and device of ``like``."""
     dtypes, channels = (like.dtype, dispatch.accumulator(like.dtype)), (shape[1],)
-    for name, tensor in zip(NormAct._fields[:5], tail[:5], strict=True):
-        if tensor is not None:
-            check_operand(op, name, tensor, channels, like, dtypes)
+    device = like.device
+    for i, tensor in enumerate(tail[:5]):
+        if tensor is not None and not (
+            isinstance(tensor, Tensor)
+            and tensor.shape == channels
+            and tensor.dtype in dtypes
+            and tensor.device == device
+        ):
+            check_operand(op, NormAct._fields[i], tensor, channels, like, dtypes)
     if (tail.running_mean is None) != (tail.running_var is None):
         raise ValueError(f"{op}: running_mean and running_var must be given together, got one")
     check_int(op, "activation", tail.activation, NONE, SILU)
@@ -165,8 +177,12 @@ def norm_act(x: Tensor | Sequence[Tensor], tail: NormAct, residual: Tensor | Non
         tail: the norm and the activation. Its tensors are (C,), in x's dtype or in float32.
         residual: shaped like the output.
     """
-    parts = check_parts(_OP, x)
-    first, shape = parts[0], _joined_shape(parts)
+    return norm_act_of_parts(check_parts(_OP, x), tail, residual)
+
+
+def norm_act_of_parts(parts: list[Tensor], tail: NormAct, residual: Tensor | None) -> Tensor:
+    """``norm_act`` of what ``check_parts`` has returned."""
+    first, shape = parts[0], joined_shape(parts)
     check_tail(_OP, tail, shape, first)
     if residual is not None:
         if getattr(residual, "dtype", None) != first.dtype:
@@ -174,7 +190,9 @@ def norm_act(x: Tensor | Sequence[Tensor], tail: NormAct, residual: Tensor | Non
             first = parts[0]
         check_operand(_OP, "residual", residual, shape, first)
 
-    if not dispatch.runs_native("norm_act_forward", first) or not all(p.shape[1] for p in parts):
+    if not dispatch.runs_native("norm_act_forward", first) or (
+        len(parts) > 1 and not all(part.shape[1] for part in parts)
+    ):
         return _reference(parts, tail, residual)
     if residual is not None and len(parts) > 1:
         parts = [torch.cat(parts, 1)]

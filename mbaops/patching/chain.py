@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from mbaops.nn.dense_conv import stock_type
-from mbaops.nn.freeze import norm_as_affine
+from mbaops.nn.freeze import folded_parameters
 from mbaops.nn.norm_act import activation_code, batch_norm_tail
+from mbaops.nn.plain import is_depthwise, is_observed, is_pointwise, is_same_3x3, stock_type
 from mbaops.ops.channels_last import in_layout_of, to_channels_last
 from mbaops.ops.mrb import mrb
 from mbaops.ops.norm_act import norm_act
@@ -74,8 +74,8 @@ def is_inverted_residual(stages: Sequence[Stage]) -> bool:
     if expand is None or depthwise is None or project is None:
         return False
     return (
-        _is_pointwise(expand)
-        and _is_pointwise(project)
+        is_pointwise(expand)
+        and is_pointwise(project)
         and depthwise.groups > max(expand.in_channels, project.out_channels)
     )
 
@@ -90,7 +90,7 @@ def own_activation(norm: nn.Module) -> int | None:
     if not isinstance(norm, NormWithActivation):
         return NONE if type(norm) is nn.BatchNorm2d else None
     drop, act = norm._modules["drop"], norm._modules["act"]
-    if type(drop) is not nn.Identity or act is None or _is_observed(drop) or _has_global_hooks():
+    if type(drop) is not nn.Identity or act is None or is_observed(drop) or _has_global_hooks():
         return None
     return _fusable_activation(act)
 
@@ -107,7 +107,7 @@ def _extend(stages: list[Stage], layers: Iterable[nn.Module]) -> None:
     for layer in layers:
         # The last stage can take this layer unless it has ended in an activation.
         conv, norm = stages[-1][1:3] if stages and not stages[-1].activation else (None, None)
-        if _is_observed(layer):
+        if is_observed(layer):
             stages.append(Stage([layer]))
         elif isinstance(layer, PatchedConv2d) or type(layer) is nn.Conv2d:
             stages.append(Stage([layer], layer))
@@ -173,54 +173,32 @@ def _folding_pays(stage: Stage, conv: nn.Conv2d, x: Tensor) -> bool:
 def _folded(stage: Stage) -> tuple[Tensor, Tensor | None]:
     """The weight and bias of one convolution that does the work of the stage's norm too."""
     assert stage.conv is not None
-    weight, bias = stage.conv.weight, stage.conv.bias
     if stage.norm is None:
-        return weight, bias
-    scale, shift = norm_as_affine(stage.norm)
-    if bias is not None:
-        shift = shift + bias * scale
-    return (weight * scale.view(-1, 1, 1, 1)).to(weight.dtype), shift.to(weight.dtype)
+        return stage.conv.weight, stage.conv.bias
+    return folded_parameters(stage.conv, stage.norm)
 
 
 def _is_mrb(stages: Sequence[Stage]) -> bool:
     """Whether an inverted residual block is exactly what `mrb` computes."""
     if [stage.activation for stage in stages] != [HARDSWISH, HARDSWISH, NONE]:
         return False
-    conv = stages[1].conv
-    assert conv is not None
-    geometry = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.padding_mode)
     return (
-        geometry == ((3, 3), (1, 1), (1, 1), (1, 1), "zeros")
-        and conv.groups == conv.out_channels
+        is_same_3x3(stages[1].conv)
+        and is_depthwise(stages[1].conv)
         and all(type(stage.layers[0].weight) is nn.Parameter for stage in stages)
         and all(_can_fold(stage.norm) for stage in stages)
     )
 
 
 def _fusable_activation(layer: nn.Module) -> int | None:
-    code = None if "forward" in layer.__dict__ else activation_code(layer)
+    code = activation_code(layer)
     return None if code == PRELU else code
-
-
-def _is_pointwise(conv: nn.Conv2d) -> bool:
-    return (conv.kernel_size, conv.stride, conv.padding, conv.groups) == ((1, 1), (1, 1), (0, 0), 1)
 
 
 def _is_layout_neutral(stage: Stage) -> bool:
     layer = stage.layers[0]
     known = (type(layer).__module__, type(layer).__name__) in _LAYOUT_NEUTRAL
-    return known and not _is_observed(layer)
-
-
-def _is_observed(layer: nn.Module) -> bool:
-    """Whether calling `layer` does more than run its class's `forward`."""
-    return bool(
-        layer._forward_hooks
-        or layer._forward_pre_hooks
-        or layer._backward_hooks
-        or layer._backward_pre_hooks
-        or "forward" in layer.__dict__
-    )
+    return known and not is_observed(layer)
 
 
 def _has_global_hooks() -> bool:

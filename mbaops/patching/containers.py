@@ -1,12 +1,10 @@
 """Modules that call their children in a known order: sequences, and timm's norms and blocks."""
 
-import itertools
-from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
-from mbaops.nn.freeze import fold_norm
+from mbaops.nn.freeze import fold_norms
 from mbaops.nn.norm_act import activation_code
 from mbaops.patching.base import (
     Patch,
@@ -60,7 +58,7 @@ class PatchedSequential(Patch, nn.Sequential):
         return run_chain(self, input) if runs_on_kernels(input) else super().forward(input)
 
     def frozen(self) -> nn.Module:
-        return _with_norms_folded(self, self._modules)
+        return fold_norms(self, self._modules)
 
 
 class PatchedNormAct(Patch, NormWithActivation):
@@ -103,7 +101,7 @@ class PatchedTimmBlock(Patch):
         return self.drop_path(out) + x if self.has_skip else out
 
     def frozen(self) -> nn.Module:
-        return _with_norms_folded(self, self._layer_names())
+        return fold_norms(self, self._layer_names())
 
     def _layer_names(self) -> tuple[str, ...]:
         names = _TIMM_BLOCKS[
@@ -120,15 +118,3 @@ def _require_known_forward(base: Any, names: tuple[str, ...]) -> None:
     """Compares the attributes that `forward` uses, in order, with those that the patch expects."""
     if base.forward.__code__.co_names[-len(names) :] != names:
         raise Unsuitable(f"{base.__name__} is written differently in this version of timm")
-
-
-def _with_norms_folded(parent: nn.Module, names: Iterable[str]) -> nn.Module:
-    children: dict[str, Any] = parent._modules
-    for first, second in itertools.pairwise(names):
-        conv, norm = children[first], children[second]
-        stages = split_into_stages([conv, norm])
-        fused = len(stages) == 1 and stages[0].conv is conv and stages[0].norm is norm
-        if fused and norm.running_var is not None:
-            children[first] = fold_norm(conv, norm)
-            children[second] = norm.act if isinstance(norm, NormWithActivation) else nn.Identity()
-    return parent

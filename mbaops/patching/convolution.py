@@ -5,6 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from mbaops.nn.plain import is_depthwise
 from mbaops.ops import dispatch
 from mbaops.ops.dense_conv import dense_conv2d, may_beat_stock
 from mbaops.ops.depthwise import depthwise_activated
@@ -27,7 +28,7 @@ class PatchedConv2d(Patch, nn.Conv2d):
         require_plain_weight(module)
         if module.padding_mode != "zeros":
             raise Unsuitable(f"padding mode {module.padding_mode!r}")
-        if is_depthwise(module):
+        if module.groups > 1 and is_depthwise(module):
             return "depthwise convolution"
         if module.groups > 1:
             raise Unsuitable("grouped, but not one filter for each channel")
@@ -41,16 +42,12 @@ class PatchedConv2d(Patch, nn.Conv2d):
         return super()._conv_forward(input, weight, bias)
 
 
-def is_depthwise(conv: nn.Conv2d) -> bool:
-    return 1 < conv.groups == conv.in_channels == conv.out_channels
-
-
 def has_kernel(conv: nn.Conv2d, x: Tensor) -> bool:
     """Whether `convolve` takes this layer and input, and may be faster than stock PyTorch."""
     if conv.padding_mode != "zeros":
         return False
     if conv.groups > 1 or not x.is_cpu:
-        return is_depthwise(conv)
+        return conv.groups > 1 and is_depthwise(conv)
     if conv.kernel_size == (1, 1) and not dispatch.is_channels_last(x):
         return False
     return _dense_padding(conv) is not None

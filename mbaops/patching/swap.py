@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from mbaops.nn.dense_conv import stock_type
+from mbaops.nn.plain import stock_type
 from mbaops.patching.base import Patch, Unsuitable, patched_class
 from mbaops.patching.carafe import PatchedCARAFE, PatchedCARAFEPack
 from mbaops.patching.containers import PatchedNormAct, PatchedSequential, PatchedTimmBlock
