@@ -17,6 +17,7 @@ from mbaops.nn.dense_conv import is_plain_pointwise
 from mbaops.nn.plain import is_plain, is_same_3x3
 from mbaops.ops.carafe import carafe_from_logits
 from mbaops.ops.channels_last import in_layout_of
+from mbaops.reference.crop import crop
 
 Pooling = Literal["avg", "max", "conv"]
 
@@ -94,7 +95,7 @@ class CARAFEPooling(GlobalPooling):
     def forward(self, x: Tensor) -> Tensor:
         height, width = x.shape[2:]
         half = self._vector(x).expand(-1, -1, (height + 1) // 2, (width + 1) // 2)
-        return self.upsample(half).narrow(2, 0, height).narrow(3, 0, width)
+        return crop(self.upsample(half), (height, width))
 
     def has_factors(self) -> bool:
         upsample = self.upsample

@@ -145,7 +145,9 @@ class MPFA(nn.Module):
         projection: Any = self.projection
         if self.entry is not None or not is_plain(projection, ConvBlock):
             return self
-        if not (_joins(projection.conv, projection.norm) and all(_folds(block) for block in blocks)):
+        if not (
+            _joins(projection.conv, projection.norm) and all(_folds(block) for block in blocks)
+        ):
             return self
         convs = [fold_norm(block.reduce, block.reduce_norm) for block in blocks]
         convs.append(fold_norm(projection.conv, projection.norm))

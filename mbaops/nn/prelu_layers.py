@@ -8,6 +8,7 @@ from mbaops.nn.norm_act import fuses, norm_act, tail_of
 from mbaops.nn.plain import is_plain
 from mbaops.ops.channels_last import runs_fused
 from mbaops.ops.narrow_conv import narrow_conv2d, output_size
+from mbaops.reference.crop import crop
 from mbaops.reference.norm_act import NormAct, concatenate
 
 NORM_EPS = 1e-3
@@ -42,8 +43,7 @@ def convolve(
     """
     plain = is_narrow_conv(conv) and parts[0].dim() == 4
     if not plain or (norm is not None and conv.bias is not None):
-        x = conv(concatenate(parts))
-        return norm_act(x if size is None else x[:, :, : size[0], : size[1]], norm, act)
+        return norm_act(crop(conv(concatenate(parts)), size), norm, act)
     stride, padding, bias = conv.stride[0], int(conv.padding[0]), conv.bias
     fused, tail = fuses(norm, act), None
     if fused and (norm is not None or act is not None):

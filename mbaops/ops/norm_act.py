@@ -98,7 +98,9 @@ class _NormAct(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[3:]
         grads: Sequence[Tensor | None]
-        if torch.is_grad_enabled():
+        if saved[5] is None and not any(wanted[:3]) and not any(wanted[4:]):
+            grads = [None] * len(wanted)
+        elif torch.is_grad_enabled():
             grads = dispatch.reference_gradients(
                 lambda *t: _reference(t[6:], saved_tail(t, ctx.settings), t[5]), saved, grad
             )[2:]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
+from mbaops.reference.crop import crop
 from mbaops.reference.norm_act import NormAct, concatenate, norm_act
 
 
@@ -20,7 +21,5 @@ def narrow_conv2d(
     """``tail(conv(cat(x)))``. ``size`` crops the convolution's result at the bottom and right."""
     x = concatenate(x)
     convolve = F.conv_transpose2d if transposed else F.conv2d
-    out = convolve(x, weight.to(x.dtype), None, stride, padding)
-    if size is not None:
-        out = out[:, :, : size[0], : size[1]]
+    out = crop(convolve(x, weight.to(x.dtype), None, stride, padding), size)
     return out if tail is None else norm_act(out, tail)

@@ -126,3 +126,16 @@ def test_bad_options(options, message):
 def test_a_grey_image_is_named():
     with pytest.raises(ValueError, match="x must have 3 channels"):
         espnet(3)(torch.randn(1, 1, 8, 8))
+
+
+def test_exports_for_sizes_of_any_parity():
+    model, size = espnet(3, p=1, q=1).eval(), torch.export.Dim.DYNAMIC
+    example = (torch.randn(1, 3, 40, 48),)
+    exported = torch.export.export(model, example, dynamic_shapes=({2: size, 3: size},)).module()
+    for x in (torch.randn(1, 3, 37, 43), torch.randn(1, 3, 50, 33)):
+        torch.testing.assert_close(exported(x), model(x))
+
+
+def test_the_reference_path_runs_under_autocast():
+    with mbaops.use_reference(), torch.autocast("cpu", torch.bfloat16):
+        assert espnet_dbaspp(3, p=1, q=1)(torch.randn(2, 3, 16, 16)).dtype == torch.bfloat16

@@ -98,3 +98,17 @@ def test_a_second_batch_leaves_the_first_graph_valid():
     out = norm_act(x[:1, :, :1, :1], norm).sum() + norm_act(x, norm).square().sum()
     out.backward()
     assert x.grad.isfinite().all()
+
+
+def test_autocast_joins_maps_of_two_dtypes():
+    norm, parts = nn.BatchNorm2d(4), [torch.randn(2, 2, 3, 3).bfloat16(), torch.randn(2, 2, 3, 3)]
+    with torch.autocast("cpu", torch.bfloat16):
+        out = norm_act(parts, norm)
+    torch.testing.assert_close(out, norm(torch.cat(parts, 1).bfloat16()))
+
+
+def test_a_differentiable_gradient_of_the_residual_alone():
+    norm, x = nn.BatchNorm2d(2).requires_grad_(False), torch.randn(2, 2, 3, 3)
+    residual = torch.randn_like(x, requires_grad=True)
+    out = norm_act(x, norm, residual=residual)
+    torch.testing.assert_close(torch.autograd.grad(out, residual, x, create_graph=True)[0], x)
