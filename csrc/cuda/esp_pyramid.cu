@@ -61,18 +61,38 @@ __device__ __forceinline__ void lay_out_map(const Preparation& job) {
     const int channels = static_cast<int>(kArms == 1 ? p.channels : p.arm_channels(arm));
     slices[arm] = gather<N>(source + p.arm_start(arm) * plane, plane, channels - channel);
   }
+  const int64_t tile = job.plan.tile, in_tile = channel & (tile - 1);
+  U* target = static_cast<U*>(job.operands) + (channel - in_tile) * job.plan.pixels + pixel * tile +
+              in_tile;
   Pack<Wide<T>, N> sum{};
 #pragma unroll
   for (int arm = kArms - 1; arm >= 0; --arm) {
 #pragma unroll
     for (int i = 0; i < N; ++i) sum[i] = widen(slices[arm][i]) + (arm ? sum[i] : 0);
-    const int64_t row = int64_t{arm} * job.plan.pixels + pixel;
-    store(as_pack<N>(static_cast<U*>(job.operands) + row * job.depth + channel),
+    store(as_pack<N>(target + int64_t{arm} * job.depth * job.plan.pixels),
           to_operands<T, kTensor>(sum));
   }
 }
 
-// The weights become (arms, taps, rows, depth).
+// Where a (tile, tile) matrix of weights keeps row r's entry k. For the tensor cores it is a series
+// of whole fragments, 16 bytes for each lane, whose order of k is that of the lanes' loads of
+// pixels.
+template <class U, bool kTensor>
+__device__ __forceinline__ int weight_position(int tile, int r, int k) {
+  if constexpr (kTensor) {
+    constexpr int kPerWord = 4 / sizeof(U);
+    const int pair = k / kPerWord / 2;
+    const bool short_loads = tile * sizeof(U) == 32;  // one pair of words for each lane, not two
+    const int t = short_loads ? pair : pair / 2 % 4,
+              product = short_loads ? 0 : pair / 8 * 2 + pair % 2;
+    const int lane = (product * (tile / 16) + r / 16) * kWarpSize + r % 8 * 4 + t;
+    return (lane * 4 + k / kPerWord % 2 * 2 + r / 8 % 2) * kPerWord + k % kPerWord;
+  } else {
+    return r * tile + k;
+  }
+}
+
+// The weights become (row tiles, arms, depth tiles, taps) matrices.
 template <class T, bool kTensor>
 __global__ void __launch_bounds__(kPrepareThreads, 2)
     esp_pyramid_prepare_kernel(const __grid_constant__ Preparation job) {
@@ -91,7 +111,12 @@ __global__ void __launch_bounds__(kPrepareThreads, 2)
     weight[0] = read<T>(p.weights[arm], p.separable ? pair : pair * 9 + tap) *
                 read<T>(p.depthwise[arm], in * 9 + tap, 1);
   }
-  store(static_cast<Operand<T, kTensor>*>(job.weights) + index, to_operands<T, kTensor>(weight)[0]);
+  using U = Operand<T, kTensor>;
+  const int tile = job.plan.tile, r = row & (tile - 1), in_tile = k & (tile - 1);
+  const int position = ((row - r) * kEspArms + arm * tile) * job.depth * 9 +
+                       ((k - in_tile) * 9 + rest % 9 * tile) * tile +
+                       weight_position<U, kTensor>(tile, r, in_tile);
+  store(static_cast<U*>(job.weights) + position, to_operands<T, kTensor>(weight)[0]);
   if (job.affines && index < p.out_channels()) {
     const auto affine = bit_cast<Pack<Wide<T>, 4>>(read_affine<T>(job.transform, index));
     scatter(static_cast<Wide<T>*>(job.affines) + 4 * index, 1, 4, affine);
@@ -149,38 +174,42 @@ struct Lane {
     return kTensor ? warp_pixel<T>(g / 2, 2 * j + g % 2) : warp_pixel<T>(t, j);
   }
 
-  // One step of one tap. Both pointers are at this lane's channels of its first row.
-  __device__ __forceinline__ void add_tap(const Products& p, const U* weights, const U* operands,
-                                          int down, int across) {
-    Pack<U, kLoad> w[kRows], x[kPixels];
-    operands += (int64_t{down} * p.plan.width + across) * p.depth;
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) w[r] = load(as_pack<kLoad>(weights + 8 * r * p.depth));
+  using Pixels = Pack<U, kLoad>[kPixels];
+
+  __device__ __forceinline__ void load_tap(const Products& p, const U* operands, int down,
+                                           int across, Pixels& x) const {
+    operands += (int64_t{down} * p.plan.width + across) * kTile;
 #pragma unroll
     for (int j = 0; j < kPixels; ++j) {
-      x[j] = load(as_pack<kLoad>(operands + warp_pixel<T>(0, kTensor ? 2 * j : j) * p.depth),
-                  within(row[j] + down, p.plan.height) && within(col[j] + across, p.plan.width));
+      x[j] = load(as_pack<kLoad>(operands + warp_pixel<T>(0, kTensor ? 2 * j : j) * kTile),
+                  within(row[j] + down, p.plan.height) & within(col[j] + across, p.plan.width));
     }
+  }
+
+  // One step of one tap. `weights` is at this lane's first load.
+  __device__ __forceinline__ void add_tap(const U* weights, const Pixels& x) {
+    if constexpr (kTensor) {
+      constexpr int kWords = kLoad * sizeof(U) / 4;
 #pragma unroll
-    for (int j = 0; j < kPixels; ++j) {
-      if constexpr (kTensor) {
-        constexpr int kWords = kLoad * sizeof(U) / 4;
-        using Words = Pack<uint32_t, kWords>;
-        const auto b = bit_cast<Words>(x[j]);
+      for (int fragment = 0; fragment < kWords / 2 * kRows / 2; ++fragment) {
+        const int r = fragment % (kRows / 2) * 2, i = fragment / (kRows / 2) * 2;
+        const auto a =
+            load(reinterpret_cast<const Pack<uint32_t, 4>*>(weights) + fragment * kWarpSize);
 #pragma unroll
-        for (int r = 0; r < kRows; r += 2) {
-          const auto upper = bit_cast<Words>(w[r]), lower = bit_cast<Words>(w[r + 1]);
-#pragma unroll
-          for (int i = 0; i < kWords; i += 2) {
-            mma<T>(sums[r][2 * j], sums[r][2 * j + 1], sums[r + 1][2 * j], sums[r + 1][2 * j + 1],
-                   {{upper[i], lower[i], upper[i + 1], lower[i + 1]}}, {{b[i], b[i + 1]}});
-          }
+        for (int j = 0; j < kPixels; ++j) {
+          const auto b = bit_cast<Pack<uint32_t, kWords>>(x[j]);
+          mma<T>(sums[r][2 * j], sums[r][2 * j + 1], sums[r + 1][2 * j], sums[r + 1][2 * j + 1], a,
+                 {{b[i], b[i + 1]}});
         }
-      } else {
+      }
+    } else {
 #pragma unroll
-        for (int r = 0; r < kRows; ++r) {
+      for (int r = 0; r < kRows; ++r) {
+        const auto w = load(as_pack<kLoad>(weights + 8 * r * kTile));
 #pragma unroll
-          for (int i = 0; i < kLoad; ++i) sums[r][j] += w[r][i] * x[j][i];
+        for (int j = 0; j < kPixels; ++j) {
+#pragma unroll
+          for (int i = 0; i < kLoad; ++i) sums[r][j] += w[i] * x[j][i];
         }
       }
     }
@@ -188,17 +217,21 @@ struct Lane {
 
   __device__ __forceinline__ void add_arm(const Products& p, const U* weights, const U* operands,
                                           int rate) {
-    const int64_t tap_stride = int64_t{p.row_tiles} * kTile * p.depth;
+    constexpr int kTapsAtOnce = kTensor ? 3 : 1;
 #pragma unroll 1
     for (int first = 0; first < p.used_depth; first += kStep) {
-      const int channel = first + (kTensor ? t * kLoad : 0);
+      const int in_tile = first % kTile, before = first - in_tile;
+      const U* matrix = weights + before * 9 * kTile + in_tile * (kTensor ? kTile : 1);
+      const U* pixels = operands + int64_t{before} * p.plan.pixels + in_tile;
 #pragma unroll 1
-      for (int tap = 0; tap < 9; tap += kTensor ? 3 : 1) {
+      for (int tap = 0; tap < 9; tap += kTapsAtOnce, matrix += kTapsAtOnce * kTile * kTile) {
+        Pixels x[kTapsAtOnce];  // all on their way before the first product waits
 #pragma unroll
-        for (int i = 0; i < (kTensor ? 3 : 1); ++i) {
-          add_tap(p, weights + (tap + i) * tap_stride + channel, operands + channel,
-                  (tap / 3 - 1) * rate, ((kTensor ? i : tap % 3) - 1) * rate);
+        for (int i = 0; i < kTapsAtOnce; ++i) {
+          load_tap(p, pixels, (tap / 3 - 1) * rate, ((kTensor ? i : tap % 3) - 1) * rate, x[i]);
         }
+#pragma unroll
+        for (int i = 0; i < kTapsAtOnce; ++i) add_tap(matrix + i * kTile * kTile, x[i]);
       }
     }
   }
@@ -227,9 +260,11 @@ __global__ void __launch_bounds__(kProductThreads, sizeof(T) == 8 || kTile == 32
     lane.row[j] = first_pixel + lane.pixel(j);
     lane.col[j] = p.plan.width.peel(lane.row[j]);
   }
-  const U* operands =
-      static_cast<const U*>(p.operands) + (image * plane + first_pixel + lane.pixel(0)) * p.depth;
-  const U* weights = static_cast<const U*>(p.weights) + int64_t{first_row + lane.g} * p.depth;
+  const U* operands = static_cast<const U*>(p.operands) +
+                      (image * plane + first_pixel + lane.pixel(0)) * kTile +
+                      (kTensor ? lane.t * lane.kLoad : 0);
+  const U* weights = static_cast<const U*>(p.weights) + first_row * kEspArms * 9 * p.depth +
+                     (kTensor ? (4 * lane.g + lane.t) * kPackSize<U> : lane.g * kTile);
 
 #pragma unroll 1
   for (int arm = 0; arm < kEspArms; ++arm) {
@@ -258,8 +293,7 @@ __global__ void __launch_bounds__(kProductThreads, sizeof(T) == 8 || kTile == 32
             load_pixels(static_cast<const T*>(p.residual) + offset(r, run), count(r, run), p.grain);
       }
     }
-    lane.add_arm(p, weights + int64_t{arm} * 9 * p.row_tiles * kTile * p.depth,
-                 operands + arm * p.arm_stride, 1 << arm);
+    lane.add_arm(p, weights + arm * 9 * kTile * p.depth, operands + arm * p.arm_stride, 1 << arm);
     if (backward && arm < kEspArms - 1) continue;
 
 #pragma unroll

@@ -1,6 +1,6 @@
 // What the ESP pyramid's kernels share. All of them multiply operands that a first launch has laid
-// out as (pixels, channels), with the channels padded by zeros to whole tiles of 16 or 32. A tap is
-// then a shift by whole rows of that matrix, so lanes load their matrix fragments straight from it
+// out as a (pixels, tile) matrix for each tile of 16 or 32 channels, the last one padded with
+// zeros. A tap is then a shift by whole rows, so lanes load their matrix fragments straight from it
 // at any dilation and any odd width.
 //
 // Separable arms run as dense ones whose weight is pointwise * depthwise. On tensor cores the extra
@@ -42,8 +42,8 @@ void visit_plan(DType dtype, const PyramidPlan& plan, Visitor visit) {
   });
 }
 
-// Writes the gradients of all weights from the operands of the reduced map, (pixels,
-// reduced_depth), and of the arms' gradients, (arms, pixels, arm_depth).
+// Writes the gradients of all weights from the operands of the reduced map, and those of each arm's
+// gradient in turn.
 void pyramid_weight_gradients(const EspPyramid& problem, const PyramidPlan& plan,
                               const void* reduced, const void* arm_grads,
                               const EspPyramidBackward& data, Device& device);

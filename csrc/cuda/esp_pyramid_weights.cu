@@ -49,8 +49,11 @@ __global__ void __launch_bounds__(kTapThreads, 2)
   const int first_out = ranges.out_tiles.peel(range) * kTile;
   const int down = (tap / 3 - 1) * (1 << arm), across = (tap % 3 - 1) * (1 << arm);
   const int begin = range * ranges.length, end = begin + min(ranges.length, plan.pixels - begin);
-  arm_grads += (int64_t{arm} * plan.pixels + begin) * plan.arm_depth + first_out + V * g;
-  reduced += (begin + int64_t{down} * plan.width + across) * plan.reduced_depth + first_in +
+  const int first_pixel = kTensor ? t : 0;
+  arm_grads += (int64_t{arm} * plan.arm_depth + first_out) * plan.pixels +
+               (int64_t{begin} + first_pixel) * kTile + V * g;
+  reduced += int64_t{first_in} * plan.pixels +
+             (begin + first_pixel + int64_t{down} * plan.width + across) * kTile +
              (kTensor ? V * g : 2 * V * t);
 
   Pack<Wide<U>, V> sums[V][2] = {};
@@ -61,18 +64,18 @@ __global__ void __launch_bounds__(kTapThreads, 2)
     const unsigned inside =
         __ballot_sync(kWholeWarp, first + lane < end && within(row + down, plan.height) &&
                                       within(col + across, plan.width));
-    const auto pixel_of = [&](const U* matrix, int depth, int pixel) {
-      return load(as_pack<V>(matrix + pixel * depth), inside >> pixel & 1);
+    const auto pixel_of = [&](const U* matrix, int pixel) {
+      return load(as_pack<V>(matrix + pixel * kTile), inside >> first_pixel >> pixel & 1);
     };
     if constexpr (kTensor) {
       constexpr int kPixels = 8 / sizeof(U);  // a lane's share of one product's
-#pragma unroll 2
+#pragma unroll
       for (int step = 0; step < kWarpSize; step += 4 * kPixels) {
         Pack<U, V> a[kPixels], b[kPixels];
 #pragma unroll
         for (int q = 0; q < kPixels; ++q) {
-          a[q] = pixel_of(arm_grads, plan.arm_depth, step + 4 * q + t);
-          b[q] = pixel_of(reduced, plan.reduced_depth, step + 4 * q + t);
+          a[q] = pixel_of(arm_grads, step + 4 * q);
+          b[q] = pixel_of(reduced, step + 4 * q);
         }
 #pragma unroll
         for (int i = 0; i < V * V / 2; ++i) {
@@ -85,17 +88,17 @@ __global__ void __launch_bounds__(kTapThreads, 2)
     } else {
 #pragma unroll 2
       for (int pixel = 0; pixel < kWarpSize; ++pixel) {
-        const auto a = pixel_of(arm_grads, plan.arm_depth, pixel);
+        const auto a = pixel_of(arm_grads, pixel);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const auto b = pixel_of(reduced + half * V, plan.reduced_depth, pixel);
+          const auto b = pixel_of(reduced + half * V, pixel);
 #pragma unroll
           for (int i = 0; i < V * V; ++i) sums[i / V][half][i % V] += a[i / V] * b[i % V];
         }
       }
     }
-    arm_grads += kWarpSize * plan.arm_depth;
-    reduced += kWarpSize * plan.reduced_depth;
+    arm_grads += kWarpSize * kTile;
+    reduced += kWarpSize * kTile;
   }
 
   const int64_t row = ((int64_t{range} * kEspArms + arm) * 9 + tap) * plan.arm_depth + first_out;
