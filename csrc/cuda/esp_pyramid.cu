@@ -142,13 +142,11 @@ __device__ __forceinline__ int warp_pixel(int t, int slot) {
 }
 
 template <class T>
-__device__ __forceinline__ Pack<T, kPackSize<T>> load_pixels(const T* address, int count,
-                                                             int grain) {
-  constexpr int N = kPackSize<T>;
-  if (sizeof(T) != 2 || grain != 8) return load_run<N>(address, count, grain == 16);
-  const Pack<Pack<T, N / 2>, 2> halves{
-      {load(as_pack<N / 2>(address), count > 0), load(as_pack<N / 2>(address) + 1, count > N / 2)}};
-  return bit_cast<Pack<T, N>>(halves);
+__device__ __forceinline__ Words load_pixels(const T* address, int count, int grain) {
+  if (sizeof(T) != 2 || grain != 8) return load_words(address, count, grain == 16);
+  const auto* halves = reinterpret_cast<const Pack<uint32_t, 2>*>(address);
+  const auto low = load(halves, count > 0), high = load(halves + 1, count > 4);
+  return {{low[0], low[1], high[0], high[1]}};
 }
 
 template <class T, int N>
@@ -193,8 +191,7 @@ struct Lane {
 #pragma unroll
       for (int fragment = 0; fragment < kWords / 2 * kRows / 2; ++fragment) {
         const int r = fragment % (kRows / 2) * 2, i = fragment / (kRows / 2) * 2;
-        const auto a =
-            load(reinterpret_cast<const Pack<uint32_t, 4>*>(weights) + fragment * kWarpSize);
+        const auto a = load(reinterpret_cast<const Words*>(weights) + fragment * kWarpSize);
 #pragma unroll
         for (int j = 0; j < kPixels; ++j) {
           const auto b = bit_cast<Pack<uint32_t, kWords>>(x[j]);
@@ -284,7 +281,7 @@ __global__ void __launch_bounds__(kProductThreads, sizeof(T) == 8 || kTile == 32
     };
 
     // The residual travels while the products run.
-    Pack<T, N> residual[kRows][kRuns] = {};
+    Words residual[kRows][kRuns] = {};
     if (p.residual) {
 #pragma unroll
       for (int i = 0; i < kRows * kRuns; ++i) {
@@ -309,7 +306,7 @@ __global__ void __launch_bounds__(kProductThreads, sizeof(T) == 8 || kTile == 32
       }
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        Pack<A, N> values = widen(residual[r][run]);
+        Pack<A, N> values = unpack<T>(residual[r][run]);
 #pragma unroll
         for (int i = 0; i < N; ++i) {
           A& sum = lane.sums[r][run * N + i];

@@ -109,6 +109,21 @@ __device__ __forceinline__ Pack<T, N> load_run(const T* address, int count, bool
   return packed ? load(as_pack<N>(address), count > 0) : gather<N>(address, 1, count);
 }
 
+// A whole pack that is still on its way from memory. Where branches join, the compiler splits a
+// pack of a half type into its elements, and so waits for the load; it leaves words alone.
+using Words = Pack<uint32_t, 4>;
+
+template <class T>
+__device__ __forceinline__ Words load_words(const T* address, int count, bool packed) {
+  if (packed) return load(reinterpret_cast<const Words*>(address), count > 0);
+  return bit_cast<Words>(gather<kPackSize<T>>(address, 1, count));
+}
+
+template <class T>
+__device__ __forceinline__ Pack<Wide<T>, kPackSize<T>> unpack(const Words& words) {
+  return widen(bit_cast<Pack<T, kPackSize<T>>>(words));
+}
+
 template <class T, int N>
 __device__ __forceinline__ void store_run(T* address, int count, bool packed,
                                           const Pack<T, N>& pack) {

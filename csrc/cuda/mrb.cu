@@ -25,8 +25,6 @@ Tunable tile_rows("mrb.rows", {12, 6});
 constexpr int kThreads = 256, kChunk = 32, kMaxChannels = 128;
 constexpr int kTileColumns = 16, kTilePixels = 192, kHaloPixels = 256;
 
-using Words = Pack<uint32_t, 4>;
-
 struct Tiling {
   int height, width, in_channels, hidden_channels, out_channels, tile_height;
   Divisor tile_width, halo_width, tiles_across, tiles_down;
@@ -207,9 +205,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
     for (int s = 0; s < kWidth / 32; ++s) {
       const int channel = 32 * s + lane_channel;
-      x[r][s] = bit_cast<Words>(
-          load_run<8>(static_cast<const T*>(data.x) + pixel * t.in_channels + channel,
-                      pixel >= 0 ? t.in_channels - channel : 0, t.packed));
+      x[r][s] = load_words(static_cast<const T*>(data.x) + pixel * t.in_channels + channel,
+                           pixel >= 0 ? t.in_channels - channel : 0, t.packed);
     }
   }
   wait_copies();
@@ -238,17 +235,17 @@ __global__ void __launch_bounds__(kThreads, 1)
     const auto added =
         bias ? widen(load_run<8>(bias + channel, channels, t.packed)) : Pack<float, 8>{};
     int64_t pixels[6];
-    Pack<T, 8> residuals[6] = {};
+    Words residuals[6] = {};
 #pragma unroll
     for (int r = 0; r < 6; ++r) {
       pixels[r] = pixel_at(warp / 2 * 48 + 8 * r + g, 0);
       if (!residual) continue;
-      residuals[r] = load_run<8>(residual + pixels[r] * t.out_channels + channel,
-                                 pixels[r] >= 0 ? channels : 0, t.packed);
+      residuals[r] = load_words(residual + pixels[r] * t.out_channels + channel,
+                                pixels[r] >= 0 ? channels : 0, t.packed);
     }
 #pragma unroll
     for (int r = 0; r < 6; ++r) {
-      Pack<float, 8> values = widen(residuals[r]);
+      Pack<float, 8> values = unpack<T>(residuals[r]);
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] += sums[r][s][i] + added[i];
       store_run(static_cast<T*>(data.out) + pixels[r] * t.out_channels + channel,

@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kNormThreads, 2)
   const Piece start = at.piece(at.first_item);
   Pack<A, K> pivot, sum{}, squares{};
   if constexpr (kInterleaved) {
-    pivot = widen(at.read(x + start.offset, start));
+    pivot = unpack<T>(at.read(x + start.offset, start));
   } else {
     const int64_t plane = int64_t{at.group} * walk.pixels;
     pivot[0] = widen(load(x + (start.high > start.low ? start.offset + start.low : plane)));
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kNormThreads, 2)
 #pragma unroll 1
   for (int64_t item = at.first_item; item < at.end; item += kMomentPieces * at.step) {
     Piece pieces[kMomentPieces];
-    Pack<T, N> packs[kMomentPieces];
+    Words packs[kMomentPieces];
 #pragma unroll
     for (int j = 0; j < kMomentPieces; ++j) {
       pieces[j] = at.piece(item + j * at.step);
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kNormThreads, 2)
     }
 #pragma unroll
     for (int j = 0; j < kMomentPieces; ++j) {
-      const Pack<A, N> values = widen(packs[j]);
+      const Pack<A, N> values = unpack<T>(packs[j]);
       const int low = pieces[j].low, high = pieces[j].high;
       count += kInterleaved ? high > 0 : max(high - low, 0);
 #pragma unroll
@@ -184,7 +184,7 @@ __global__ void __launch_bounds__(kNormThreads, 2)
 #pragma unroll 1
   for (int64_t item = at.first_item; item < at.end; item += kForwardPieces * at.step) {
     Piece pieces[kForwardPieces];
-    Pack<T, N> packs[kForwardPieces], added[kForwardPieces] = {};
+    Words packs[kForwardPieces], added[kForwardPieces] = {};
 #pragma unroll
     for (int j = 0; j < kForwardPieces; ++j) {
       pieces[j] = at.piece(item + j * at.step);
@@ -193,8 +193,8 @@ __global__ void __launch_bounds__(kNormThreads, 2)
     }
 #pragma unroll
     for (int j = 0; j < kForwardPieces; ++j) {
-      auto z = widen(packs[j]);
-      const auto extra = widen(added[j]);
+      auto z = unpack<T>(packs[j]);
+      const auto extra = unpack<T>(added[j]);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         const int k = Walker::channel_of(i);
@@ -261,7 +261,7 @@ __global__ void __launch_bounds__(kNormThreads, 2)
 #pragma unroll 1
   for (int64_t item = at.first_item; item < at.end; item += kPieces * at.step) {
     Piece pieces[kPieces];
-    Pack<T, N> packs[kPieces], grads[kPieces], added[kPieces] = {};
+    Words packs[kPieces], grads[kPieces], added[kPieces] = {};
 #pragma unroll
     for (int j = 0; j < kPieces; ++j) {
       pieces[j] = at.piece(item + j * at.step);
@@ -271,7 +271,7 @@ __global__ void __launch_bounds__(kNormThreads, 2)
     }
 #pragma unroll
     for (int j = 0; j < kPieces; ++j) {
-      auto centred = widen(packs[j]), z = widen(added[j]), g = widen(grads[j]);
+      auto centred = unpack<T>(packs[j]), z = unpack<T>(added[j]), g = unpack<T>(grads[j]);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         const int k = Walker::channel_of(i);

@@ -130,16 +130,16 @@ struct NormWalker {
   }
 
   // Elements that do not exist are zero.
-  __device__ __forceinline__ Pack<T, N> read(const T* address, const Piece& piece) const {
+  __device__ __forceinline__ Words read(const T* address, const Piece& piece) const {
     const bool partial = is_partial(piece);
-    Pack<T, N> pack = load(as_pack<N>(address), piece.high > 0 && !partial);
-    if (partial) {
+    const Words whole = load(reinterpret_cast<const Words*>(address), piece.high > 0 && !partial);
+    if (!partial) return whole;
+    Pack<T, N> pack;
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        pack[i] = load(address + i * walk.stride, i >= piece.low && i < piece.high);
-      }
+    for (int i = 0; i < N; ++i) {
+      pack[i] = load(address + i * walk.stride, i >= piece.low && i < piece.high);
     }
-    return pack;
+    return bit_cast<Words>(pack);
   }
 
   __device__ __forceinline__ void write(T* address, const Piece& piece,

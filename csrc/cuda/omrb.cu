@@ -28,8 +28,8 @@ struct Paths {
   Wide<T> eps, share;  // share = 1 / channels
   bool packed;
 
-  __device__ __forceinline__ auto read(const T* map, int64_t offset, int count) const {
-    return load_run<kPackSize<T>>(map + offset, count, packed);
+  __device__ __forceinline__ Words read(const T* map, int64_t offset, int count) const {
+    return load_words(map + offset, count, packed);
   }
 
   // One thread's channels of a row of `affine`.
@@ -65,12 +65,10 @@ __device__ __forceinline__ void find_pixel_means(const Paths<T>& p, int64_t firs
     for (int channel = threadIdx.x % kPixelLanes * N; channel < channels;
          channel += kPixelLanes * N) {
       const int count = channels - channel;
-      const auto z = widen(p.read(p.z, start + channel, count));
-      Pack<A, N> grad{}, weight{};
-      if (kBackward) {
-        grad = widen(p.read(p.grad_normed, start + channel, count));
-        weight = p.coefficients(0, channel);
-      }
+      const Words packed_z = p.read(p.z, start + channel, count);
+      const Words packed_grad = kBackward ? p.read(p.grad_normed, start + channel, count) : Words{};
+      const auto weight = kBackward ? p.coefficients(0, channel) : Pack<A, N>{};
+      const auto z = unpack<T>(packed_z), grad = unpack<T>(packed_grad);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         const A deviation = i < count ? z[i] - pivot : 0, h = grad[i] * weight[i];
@@ -120,8 +118,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     for (int index = threadIdx.x >> shift_of_lanes; index < pixels;
          index += kThreads >> shift_of_lanes) {
       const int64_t offset = (first_pixel + index) * p.channels + channel;
-      Pack<T, N> kept{}, grad_normed{}, grad_vertical{};
-      const Pack<T, N> packed_z = p.read(p.z, offset, count);
+      Words kept{}, grad_normed{}, grad_vertical{};
+      const Words packed_z = p.read(p.z, offset, count);
       if (p.dropout) kept = p.read(p.dropout, offset, count);
       if (kBackward) {
         grad_normed = p.read(p.grad_normed, offset, count);
@@ -133,8 +131,8 @@ __global__ void __launch_bounds__(kThreads, 2)
       const A mean = of_pixel(kMean), inverse = of_pixel(kInverseDeviation);
       const A mean_h = kBackward ? of_pixel(kMeanOfH) : 0;
       const A mean_h_unit = kBackward ? of_pixel(kMeanOfHUnit) : 0;
-      const auto z = widen(packed_z), keep = widen(kept);
-      auto first = widen(grad_normed), second = widen(grad_vertical);
+      const auto z = unpack<T>(packed_z), keep = unpack<T>(kept);
+      auto first = unpack<T>(grad_normed), second = unpack<T>(grad_vertical);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         const A unit = (z[i] - mean) * inverse, level = z[i] * scale[i] + shift[i];

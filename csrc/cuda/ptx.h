@@ -106,8 +106,8 @@ bool has_mma([[maybe_unused]] Kernel* kernel) {
 // A sum does not depend on the order of its terms, so any order of words that a and b share will
 // do.
 template <class T>
-__device__ __forceinline__ void mma(float& d0, float& d1, float& d2, float& d3,
-                                    const Pack<uint32_t, 4>& a, const Pack<uint32_t, 2>& b) {
+__device__ __forceinline__ void mma(float& d0, float& d1, float& d2, float& d3, const Words& a,
+                                    const Pack<uint32_t, 2>& b) {
 #if defined(MBAOPS_EMULATOR)
   if (gpu::architecture() < 80) emulator::fail("this mma.sync needs sm_80");
   constexpr int kPerWord = 4 / sizeof(T);
@@ -152,10 +152,10 @@ __device__ __forceinline__ void mma(float& d0, float& d1, float& d2, float& d3,
 
 // ldmatrix.x4: the whole warp loads four matrices of eight 16-byte rows from shared memory. Lane
 // 8i + r gives the address of row r of matrix i; lane 4g + t gets word t of each one's row g.
-MBAOPS_ACCESS Pack<uint32_t, 4> load_matrices(const void* row) {
-  Pack<uint32_t, 4> words;
+MBAOPS_ACCESS Words load_matrices(const void* row) {
+  Words words;
 #if defined(MBAOPS_EMULATOR)
-  const auto* rows = emulator::exchange(load_shared(static_cast<const Pack<uint32_t, 4>*>(row)));
+  const auto* rows = emulator::exchange(load_shared(static_cast<const Words*>(row)));
   for (int i = 0; i < 4; ++i) words[i] = rows[8 * i + emulator::lane() / 4][emulator::lane() % 4];
 #else
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -88,3 +88,11 @@ def test_the_tf32_switch_follows_the_newer_setting_too():
         for precision in ("ieee", "tf32"):
             torch.backends.cudnn.conv.fp32_precision = precision
             assert convolutions_use_tf32() == (precision == "tf32")
+
+
+def test_torch_compile_reads_the_tf32_switch_without_a_graph_break():
+    @torch.compile(fullgraph=True, backend="eager")
+    def add_switch(x):
+        return x + convolutions_use_tf32()
+
+    assert add_switch(torch.zeros(())) == convolutions_use_tf32()

@@ -5,8 +5,6 @@
 namespace mbaops::cuda {
 namespace {
 
-using Words = Pack<uint32_t, 4>;
-
 template <class T>
 __global__ void mma_kernel(const Words* a, const Pack<uint32_t, 2>* b, Pack<float, 4>* sums) {
   Pack<float, 4>& d = sums[threadIdx.x];
