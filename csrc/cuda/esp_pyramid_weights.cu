@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kTapThreads, 2)
     };
     if constexpr (kTensor) {
       constexpr int kPixels = 8 / sizeof(U);  // a lane's share of one product's
-#pragma unroll
+#pragma unroll 2
       for (int step = 0; step < kWarpSize; step += 4 * kPixels) {
         Pack<U, V> a[kPixels], b[kPixels];
 #pragma unroll
