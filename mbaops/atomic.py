@@ -1,10 +1,19 @@
-"""Writing a file so that a crash or a full disk leaves its old content in place."""
+"""Writing files so that neither a crash, a full disk nor an oversight loses their old content."""
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from mbaops.errors import InputError
+
+
+def require_absent(paths: Iterable[Path], overwrite: bool) -> None:
+    """Refuses to replace any of `paths`, unless the user asked for that."""
+    for path in () if overwrite else paths:
+        if path.exists():
+            raise InputError(f"{path} exists; choose another --out, or pass --overwrite")
 
 
 @contextmanager

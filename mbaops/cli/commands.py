@@ -4,6 +4,7 @@ import json
 import sys
 from argparse import Namespace
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from mbaops.cli.allocator import keep_freed_memory
@@ -79,8 +80,10 @@ def train(arguments: Namespace) -> None:
     """Train a model, or resume a run."""
     require("train", *_TRAINING)
     settings = _settings(arguments, TrainConfig)
-    if arguments.resume and (arguments.config or arguments.out not in (None, arguments.resume)):
-        raise InputError("--resume continues a run in its own folder, without --out or --config")
+    if arguments.resume:
+        folders = {Path(folder).resolve() for folder in (arguments.resume, arguments.out) if folder}
+        if arguments.config or len(folders) > 1:
+            raise InputError("--resume continues a run in its own folder, with its own config")
     from mbaops.training.train import resume, train
 
     keep_freed_memory()

@@ -1,6 +1,7 @@
 """Lists of classes: names alone, or tables with ids and colours, as tools and people write them."""
 
 import csv
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -75,7 +76,7 @@ def find_class_file(folders: Iterable[Path]) -> Path | None:
 def read_class_file(path: Path) -> list[ClassEntry]:
     """The classes that a text, CSV, JSON or YAML file lists, in the order of their ids."""
     if path.suffix.lower() in (".json", ".yaml", ".yml"):
-        content = read_yaml(path)
+        content = _read_json(path) if path.suffix.lower() == ".json" else read_yaml(path)
         names = content.get("names", content) if isinstance(content, dict) else content
         return entries_from_names(names, path)
     lines = [line.replace("\xa0", " ") for line in read_text(path).splitlines()]
@@ -89,7 +90,7 @@ def read_class_file(path: Path) -> list[ClassEntry]:
 
 
 def read_yaml(path: Path) -> Any:
-    """YAML or JSON with every scalar left as text, so that a class `no` or `007` keeps its name."""
+    """YAML with every scalar left as text, so that a class `no` or `007` keeps its name."""
     try:
         return yaml.load(read_text(path), yaml.BaseLoader)
     except yaml.YAMLError as error:
@@ -108,6 +109,13 @@ def entries_from_names(names: Any, path: Path) -> list[ClassEntry]:
         raise InputError("class names must be a list, or a mapping between ids and names")
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path), parse_int=str, parse_float=str)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}: not valid JSON: {error}") from error
 
 
 def _parse_lines(lines: list[str], is_csv: bool) -> list[ClassEntry]:
@@ -132,8 +140,8 @@ def _parse_lines(lines: list[str], is_csv: bool) -> list[ClassEntry]:
     else:
         names = [line.strip(" \t,;").strip('"') for line in lines]
     headings = [row for row, name in enumerate(names[:3]) if _heading(name) in _NAME_HEADINGS]
-    # In a plain list, "label" or "class" may well be a class.
-    if headings and (is_csv or (headings[0] == 0 and "name" in _heading(names[0]))):
+    # Further down a plain list, "label" or "name" may well be a class.
+    if headings and (is_csv or headings[0] == 0):
         names = names[headings[0] + 1 :]
     return [ClassEntry(name) for name in names]
 

@@ -11,6 +11,11 @@ def color_code(color: Color) -> int:
     return _COLOR_OFFSET | color[0] << 16 | color[1] << 8 | color[2]
 
 
+def spellings(value: int) -> list[int]:
+    """The codes that a value may have: its own, and that of the grey at its level."""
+    return [value, color_code((value, value, value))] if 0 <= value < 256 else [value]
+
+
 def is_color(code: int) -> bool:
     return code >= _COLOR_OFFSET
 

@@ -90,9 +90,10 @@ class Dataset:
         return {
             "codes": {codes.to_text(code): index for code, index in self.scheme.classes.items()},
             "ignore": self.options.ignore,
+            "saw_255": bool(self.survey.holders_of(USUAL_IGNORE)),
             "exif": self.options.exif,
             "own_class_file": self.options.class_file is not None,
-            "held_out": {sample.name: sample.size_in_bytes for sample in self.held_out},
+            "held_out": sorted(sample.fingerprint for sample in self.held_out),
         }
 
     def require_usable(self) -> None:
@@ -150,7 +151,7 @@ def open_for_scoring(
     notes = list(layout.notes)
     split = split_named(split) or split
     split_notes: list[str] = []
-    splits = for_scoring(layout.splits, record.get("held_out", {}), options, split_notes)
+    splits = for_scoring(layout.splits, set(record.get("held_out", ())), options, split_notes)
     if split not in splits:
         raise InputError(f"{layout.root} has no split {split!r}; choose from: {', '.join(splits)}")
     notes += split_notes if split == "val" else []
@@ -167,6 +168,8 @@ def open_for_scoring(
     if not layout.classes:
         options = replace(options, classes=options.classes or model.num_classes)
     survey = take_survey(splits, layout.task, options.exif, Sample.read, progress)
+    if _is_white_a_class(model, survey, options):
+        trained_with = None
     deduction = Deduction(layout, options, survey)
     scheme = _in_order_of(model, deduction.scheme(trained_with), layout, notes)
     notes += deduction.notes
@@ -220,15 +223,27 @@ def _scheme_of_training(
     if "codes" not in record or options.class_file or layout.task != "segmentation":
         return None
     if layout.classes and not record.get("own_class_file"):
-        plain = [ClassEntry(name) for name in model.class_names]
-        numbered = [ClassEntry(name, index) for index, name in enumerate(model.class_names)]
-        if layout.remap or layout.classes not in (plain, numbered):
+        if layout.remap or not _are_classes_of(model, layout.classes):
             return None
     classes = {index: index for index in range(model.num_classes)}
     classes |= {codes.from_text(text): index for text, index in record["codes"].items()}
     if options.ignore is not None:
         classes[options.ignore] = IGNORED
     return LabelScheme(model.class_names, model.palette, classes, model.ignore_index)
+
+
+def _are_classes_of(model: ModelConfig, entries: list[ClassEntry]) -> bool:
+    return tuple(entry.name for entry in entries) == model.class_names and all(
+        entry.value in (None, index) and entry.color in (None, model.palette[index])
+        for index, entry in enumerate(entries)
+    )
+
+
+def _is_white_a_class(model: ModelConfig, survey: Survey, options: DataOptions) -> bool:
+    """Whether a binary model that learnt from masks of 0 and 1 now meets masks of 0 and 255."""
+    saw_255 = model.metadata.get("data", {}).get("saw_255", True)
+    is_open = model.num_classes == 2 and options.ignore is None and not saw_255
+    return is_open and bool(survey.holders_of(USUAL_IGNORE))
 
 
 def _in_order_of(

@@ -51,7 +51,10 @@ class Deduction:
             scheme = scheme.with_grey_colors()
         self._report_strays(scheme)
         if not fixed:
+            if contradiction := self.survey.palettes.contradiction(scheme.classes):
+                self.problems.append(contradiction)
             self._report_mixed_binary_masks(scheme, seen)
+            self._report_speckled_binary_masks(scheme, seen)
         return scheme
 
     def _one_id_each(self, entries: list[ClassEntry]) -> LabelScheme:
@@ -152,14 +155,16 @@ class Deduction:
         return max(dense, default=0) + 1
 
     def _from_colors(self, colors: list[int]) -> LabelScheme:
-        areas = self.survey.largest_area
+        areas, ignore = self.survey.largest_area, self.options.ignore
+        ignored = {} if ignore is None else dict.fromkeys(codes.spellings(ignore), IGNORED)
+        colors = [code for code in colors if code not in ignored]
         least = min(_LEAST_AREA, max(areas.values()) / 4)
         by_area = sorted(colors, key=lambda code: (-areas[code], code))
         count = self.options.classes or sum(areas[code] >= least for code in colors)
         kept = sorted(by_area[:count])
         self.notes.append("each colour of the masks is a class; a class file can name them")
         entries = [ClassEntry(codes.to_text(code), color=codes.color_of(code)) for code in kept]
-        return _scheme(entries, {code: index for index, code in enumerate(kept)}, None)
+        return _scheme(entries, ignored | {code: index for index, code in enumerate(kept)}, None)
 
     def _report_strays(self, scheme: LabelScheme) -> None:
         strays: dict[Sample, list[int]] = defaultdict(list)
@@ -180,11 +185,28 @@ class Deduction:
         is_ambiguous = seen == {0, 1, USUAL_IGNORE} and len(scheme.names) == 2
         if not is_ambiguous or self.options.ignore is not None:
             return
-        ones, whites = (self.survey.holders.get(value, []) for value in (1, USUAL_IGNORE))
+        ones, whites = map(self.survey.holders_of, (1, USUAL_IGNORE))
         if ones and whites and set(ones).isdisjoint(whites):
             self.problems.append(
                 f"{whites[0].label_source}: holds 0 and 255, where {ones[0].label_source} holds 0 "
                 "and 1; save all masks one way, or pass --ignore 255 if 255 means unlabelled"
+            )
+
+    def _report_speckled_binary_masks(self, scheme: LabelScheme, seen: set[int]) -> None:
+        """A few stray pixels in masks of 0 and 255 would pass for the classes, and 255 for void."""
+        specks = seen - {0, USUAL_IGNORE}
+        is_assumed = self.options.ignore is None and scheme.classes.get(USUAL_IGNORE) == IGNORED
+        if not is_assumed or not specks or _any_color(seen):
+            return
+
+        def area(value: int) -> int:
+            return max(self.survey.largest_area[code] for code in codes.spellings(value))
+
+        if max(map(area, specks)) < _LEAST_AREA and area(USUAL_IGNORE) >= _LEAST_AREA**2:
+            self.problems.append(
+                f"{self.survey.holders_of(min(specks))[0].label_source}: a few pixels hold "
+                f"{min(specks)}, where the masks are otherwise 0 and 255; save them with those "
+                "two values only, or pass --ignore 255 if 255 means unlabelled"
             )
 
 

@@ -1,6 +1,7 @@
 """Finding and decoding image and mask files."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -8,28 +9,39 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image
 
+from mbaops.data import codes
 from mbaops.errors import InputError
+from mbaops.models.config import Color
 
 MAX_PIXELS = 170_000_000
+# Pillow cannot read HEIF by itself. Such photos are listed so that they are reported, not missed.
 IMAGE_SUFFIXES = frozenset(
-    {".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+    {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"}
+    | {".pbm", ".pgm", ".png", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
 )
 
 
-def is_image(path: Path) -> bool:
-    """Whether the name is that of an image, and not of a hidden file such as `._x.png`."""
-    return path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith(".")
-
-
-def list_images(folder: Path, recursive: bool = False) -> list[Path]:
-    """The images in a folder, sorted; hidden files and folders are left out."""
+def list_images(
+    folder: Path,
+    recursive: bool = False,
+    suffixes: Set[str] = IMAGE_SUFFIXES,
+    skipped: Set[Path] = frozenset(),
+) -> list[Path]:
+    """The images in a folder, sorted, but for hidden ones and those in the `skipped` folders."""
+    # Skipping the folders on the way here ends any loop of symbolic links.
+    skipped = {*skipped, folder.resolve()}
     found = []
     for entry in sorted(folder.iterdir()):
-        if is_image(entry) and not entry.is_dir():
+        if entry.suffix.lower() in suffixes and entry.name[0] != "." and not entry.is_dir():
             found.append(entry)
-        elif recursive and is_visible_folder(entry):
-            found += list_images(entry, recursive=True)
+        elif recursive and is_visible_folder(entry) and entry.resolve() not in skipped:
+            found += list_images(entry, recursive, suffixes, skipped)
     return found
+
+
+def absolute(path: Path) -> Path:
+    """Links stay unresolved: a file's labels and results go by the link, not by its target."""
+    return Path(os.path.normpath(path.absolute()))
 
 
 def is_visible_folder(path: Path) -> bool:
@@ -45,6 +57,8 @@ def open_image(path: Path) -> Iterator[Image.Image]:
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise InputError(f"{image.width}x{image.height} is {too_large}")
+            if _is_stack(image):
+                raise InputError("is a stack of several images; save each as a file of its own")
             yield image
     except Image.DecompressionBombError as error:
         raise InputError(f"{path}: {too_large}") from error
@@ -87,6 +101,8 @@ def read_stored_mask(path: Path) -> tuple[np.ndarray, int]:
             values = np.asarray(image)[..., 0]
         elif len(image.getbands()) > 1:
             values = np.asarray(image.convert("RGB"))
+            if image.mode == "RGBA":
+                _refuse_hidden_paint(values, np.asarray(image.getchannel("A")) > 0)
         else:
             values = np.asarray(image)
         if values.dtype.kind == "f" and not np.array_equal(values, np.rint(values)):
@@ -94,6 +110,13 @@ def read_stored_mask(path: Path) -> tuple[np.ndarray, int]:
         if values.dtype != np.uint8:
             values = values.astype(np.int32)
         return values, _orientation(image)
+
+
+def read_palette(path: Path) -> list[Color]:
+    """The colours of a palette file's indices; none for any other file."""
+    with open_image(path) as image:
+        levels = image.getpalette() if image.mode == "P" else None
+    return list(zip(*[iter(levels or [])] * 3, strict=True))
 
 
 def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -105,6 +128,29 @@ def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
     if orientation in (3, 4, 7, 8):
         pixels = pixels[::-1]
     return np.ascontiguousarray(pixels)
+
+
+def _is_stack(image: Image.Image) -> bool:
+    """Further pages of a TIFF that are smaller than the first are only previews of it."""
+    if image.format != "TIFF" or not getattr(image, "is_animated", False):
+        return False
+    size = image.size
+    image.seek(1)
+    is_stack = image.size == size
+    image.seek(0)
+    return is_stack
+
+
+def _refuse_hidden_paint(colors: np.ndarray, is_visible: np.ndarray) -> None:
+    """An eraser may only make pixels transparent, and leave their colour in the file."""
+    if is_visible.all() or not is_visible.any():
+        return
+    shown, hidden = (codes.count(colors[where][None]) for where in (is_visible, ~is_visible))
+    if both := shown.keys() & hidden.keys() - {codes.color_code((0, 0, 0))}:
+        raise InputError(
+            f"the {codes.describe(min(both))} is transparent in some pixels and not in others; "
+            "flatten the mask onto its background colour"
+        )
 
 
 def _two_levels(pixels: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """An image with its labels, and reading the two so that they are aligned."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,9 +52,13 @@ class Sample:
         return image, values
 
     @property
-    def size_in_bytes(self) -> int:
-        """Tells this image from one of the same name in another data set."""
-        return self.image.stat().st_size if isinstance(self.image, Path) else self.image.nbytes
+    def fingerprint(self) -> str:
+        """Stands for the image in a model, which may be published, without giving its name away.
+
+        The file's size tells it from an image of the same name in another data set.
+        """
+        size = self.image.stat().st_size if isinstance(self.image, Path) else self.image.nbytes
+        return hashlib.sha256(f"{size}/{self.name}".encode()).hexdigest()[:16]
 
     @property
     def label_source(self) -> str:

@@ -45,8 +45,7 @@ class LabelScheme:
 
     def with_grey_colors(self) -> "LabelScheme":
         """The same scheme for masks that repeat each value in red, green and blue."""
-        bytes_only = {value: index for value, index in self.classes.items() if 0 <= value < 256}
-        greys = {codes.color_code((v, v, v)): index for v, index in bytes_only.items()}
+        greys = {c: index for v, index in self.classes.items() for c in codes.spellings(v)[1:]}
         return replace(self, classes=self.classes | greys)
 
     @cached_property

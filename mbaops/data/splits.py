@@ -1,7 +1,7 @@
 """Keeping validation images out of training, and holding some out where a set has none."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection
 
 from mbaops.data.layouts.layout import UNSPLIT
 from mbaops.data.options import DataOptions
@@ -40,19 +40,19 @@ def for_training(given: Splits, options: DataOptions, notes: list[str]) -> tuple
 
 
 def for_scoring(
-    given: Splits, held_out: Mapping[str, int], options: DataOptions, notes: list[str]
+    given: Splits, held_out: Collection[str], options: DataOptions, notes: list[str]
 ) -> Splits:
-    """The splits on which to score a model whose training held out the images `held_out`, by size.
+    """The splits on which to score a model whose training held out the fingerprints `held_out`.
 
     A set with no splits that is not the model's own is all unseen, so all of it is val.
     """
     everything = list({s.name: s for samples in given.values() for s in samples}.values())
     pool = given.get(UNSPLIT, []) + given.get("train", [])
-    val = [s for s in pool if s.name in held_out and s.size_in_bytes == held_out[s.name]]
+    val = [sample for sample in pool if held_out and sample.fingerprint in held_out]
     is_val_distinct = "val" in given and {*_names(pool)} - {*_names(given["val"])}
     if val and not is_val_distinct:
         notes.append(f"val is the {len(val)} images that training held out; --split all takes all")
-        train = [sample for sample in pool if sample.name not in held_out]
+        train = [sample for sample in pool if sample.fingerprint not in held_out]
         splits = given | {"train": train or val, "val": val}
     elif "val" in given or "train" in given:
         splits = given if "val" in given else for_training(given, options, notes)[0]
@@ -76,7 +76,7 @@ def _draw(samples: list[Sample], options: DataOptions) -> list[Sample]:
         strata.setdefault(stratum, set()).add(_original(sample))
 
     def rank(name: str) -> bytes:
-        return hashlib.sha256(f"{options.split_seed}/{name}".encode(errors="replace")).digest()
+        return hashlib.sha256(f"{options.split_seed}/{name}".encode()).digest()
 
     drawn: set[str] = set()
     for names in strata.values():

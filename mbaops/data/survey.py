@@ -1,26 +1,23 @@
 """One pass over a data set that decodes every file, and keeps only counts and complaints."""
 
 import hashlib
-import os
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import numpy as np
 
 from mbaops.data import codes
-from mbaops.data.annotations import Unusable
+from mbaops.data.annotations import MaskFile, Unusable
+from mbaops.data.images import read_palette
+from mbaops.data.lookahead import read_ahead
 from mbaops.data.options import ExifPolicy
+from mbaops.data.palettes import Palettes
 from mbaops.data.samples import Reader, Sample
 from mbaops.errors import InputError
-from mbaops.models.config import Task
+from mbaops.models.config import Color, Task
 from mbaops.progress import track
 
 MAX_COLORS = 1024
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
 
 
 @dataclass
@@ -34,8 +31,13 @@ class Survey:
     sizes: dict[str, Counter[tuple[int, int]]] = field(default_factory=lambda: defaultdict(Counter))
     holders: dict[int, list[Sample]] = field(default_factory=lambda: defaultdict(list))
     largest_area: Counter[int] = field(default_factory=Counter)
+    palettes: Palettes = field(default_factory=Palettes)
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def holders_of(self, value: int) -> list[Sample]:
+        """The samples that hold a value, by itself or as equal red, green and blue."""
+        return [sample for code in codes.spellings(value) for sample in self.holders.get(code, [])]
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class _Finding:
     size: tuple[int, int]
     digest: bytes
     counts: dict[int, int]
+    palette: list[Color]
 
 
 def take_survey(
@@ -66,6 +69,8 @@ def take_survey(
             if isinstance(finding, str):
                 survey.problems.append(finding)
                 continue
+            if conflict := survey.palettes.add(sample.label_source, finding.palette, finding.counts):
+                survey.problems.append(conflict)
             survey.pixels[split].update(finding.counts)
             survey.sizes[split][finding.size] += 1
             for code, area in finding.counts.items():
@@ -84,19 +89,6 @@ def take_survey(
     return survey
 
 
-def read_ahead(read: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-    """As `map`, on threads, holding only as many results as there are threads."""
-    threads = min(8, os.cpu_count() or 1)
-    pending: deque[Future[_Result]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        for item in items:
-            pending.append(pool.submit(read, item))
-            if len(pending) > threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-
-
 def _inspect(sample: Sample, image: np.ndarray, values: np.ndarray, task: Task) -> _Finding:
     if task == "multilabel":
         areas = (values == 1).sum(axis=(0, 1)).tolist()
@@ -109,4 +101,6 @@ def _inspect(sample: Sample, image: np.ndarray, values: np.ndarray, task: Task) 
             "or a mask that was smoothed or compressed"
         )
     digest = hashlib.sha1(np.ascontiguousarray(image).data, usedforsecurity=False).digest()
-    return _Finding((image.shape[0], image.shape[1]), digest, counts)
+    label = sample.label
+    palette = read_palette(label.path) if isinstance(label, MaskFile) and not label.ids else []
+    return _Finding((image.shape[0], image.shape[1]), digest, counts, palette)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mbaops.atomic import require_absent
 from mbaops.data.augment import augment
 from mbaops.data.dataset import Dataset, open_for_training
 from mbaops.data.options import Augmentation, DataOptions
@@ -31,8 +32,7 @@ def check(
     path = None if sheet is None else Path(sheet)
     if path and path.suffix.lower() not in (".jpg", ".jpeg", ".png"):
         raise InputError(f"the sheet is a .jpg or .png file, got {path}")
-    if path and path.exists() and not overwrite:
-        raise InputError(f"{path} exists; pass --overwrite or choose another --out")
+    require_absent([path] if path else [], overwrite)
     dataset = open_for_training(data, options or DataOptions(), with_test=True, progress=progress)
     if dataset.problems:
         return dataset, None

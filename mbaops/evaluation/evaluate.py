@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from mbaops.atomic import require_absent
 from mbaops.data.dataset import Dataset, open_for_scoring
 from mbaops.data.options import DataOptions
 from mbaops.data.tables import text_cell
@@ -80,10 +81,8 @@ def evaluate(
     with _launched_processes():
         is_main = not is_distributed() or dist.get_rank() == 0
         folder = Path(out) if out is not None and is_main else None
-        if folder and not overwrite:
-            for path in (folder / name for name in _REPORT_FILES):
-                if path.exists():
-                    raise InputError(f"{path} exists; pass --overwrite or choose another --out")
+        if folder:
+            require_absent((folder / name for name in _REPORT_FILES), overwrite)
         if device == "auto" and is_distributed() and torch.cuda.is_available():
             device = f"cuda:{os.environ.get('LOCAL_RANK', torch.cuda.current_device())}"
         predictor = Predictor(model, device, tile)

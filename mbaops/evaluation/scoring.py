@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from mbaops.data.dataset import Dataset
+from mbaops.data.lookahead import read_ahead
 from mbaops.data.samples import Sample
-from mbaops.data.survey import read_ahead
 from mbaops.evaluation.metrics import ConfusionMatrix, MultilabelCounts, Scores
 from mbaops.inference.predictor import Predictor
 from mbaops.inference.preprocessing import preprocess

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mbaops.atomic import atomic_write
+from mbaops.atomic import atomic_write, require_absent
 from mbaops.errors import InputError
 from mbaops.extras import require
 from mbaops.inference.preprocessing import preprocess
@@ -100,8 +100,7 @@ def export_onnx(
     out = Path(out)
     if out.is_dir():
         raise InputError(f"{out} is a folder; --out names a file, such as {out / 'model.onnx'}")
-    if out.exists() and not overwrite:
-        raise InputError(f"{out} exists; choose another --out, or pass --overwrite")
+    require_absent([out], overwrite)
     if size is not None and (min(size) < 1 or size[0] * size[1] > LARGEST_FIXED_PIXELS):
         raise InputError(f"size must hold 1 to {LARGEST_FIXED_PIXELS:,} pixels, got {size}")
     model = copy.deepcopy(model) if isinstance(model, nn.Module) else load(model)

@@ -13,17 +13,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import Progress
 from torch import nn
 
 from mbaops.data.images import read_image
+from mbaops.data.lookahead import started_ahead
 from mbaops.errors import InputError
 from mbaops.inference.overlay import overlay
 from mbaops.inference.plan import Source, find_sources
 from mbaops.inference.predictor import Predictor
 from mbaops.inference.results import ResultFolder
 from mbaops.inference.video import VideoReader, VideoWriter, write_video
+from mbaops.progress import progress_bar
 
 
 @dataclass
@@ -64,12 +65,10 @@ def predict(
     sources = find_sources([inputs] if isinstance(inputs, str | os.PathLike) else inputs, out)
     predictor = Predictor(model, device, tile)
     results = ResultFolder(out, predictor.config, overlays)
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     started = time.perf_counter()
     try:
         results.claim(sources, overwrite)
-        with Progress(*columns, console=console, refresh_per_second=2, disable=not progress) as bar:
+        with progress_bar(progress) as bar:
             run = _Run(predictor, results, bar)
             run.predict_all(sources)
     except OSError as error:
@@ -102,13 +101,7 @@ class _Background:
 
     def ahead(self, jobs: Iterable[Callable[[], Any]]) -> Iterator[Future[Any]]:
         """The jobs' futures in order, each started before it is asked for."""
-        started: deque[Future[Any]] = deque()
-        for job in jobs:
-            started.append(self._pool.submit(job))
-            if len(started) > self._limit:
-                yield started.popleft()
-        while started:
-            yield started.popleft()
+        return started_ahead(self._pool, jobs, self._limit)
 
 
 class _Run:

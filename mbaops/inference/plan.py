@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mbaops.data.images import is_image, is_visible_folder
+from mbaops.data.images import IMAGE_SUFFIXES, absolute, list_images
 from mbaops.errors import InputError
 
 VIDEO_SUFFIXES = frozenset(
     {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv"}
+    | {".3gp", ".flv", ".m2ts", ".ogv"}
 )
 
 
@@ -37,12 +38,12 @@ def find_sources(inputs: Sequence[str | os.PathLike[str]], out: Path) -> list[So
     for given in map(Path, inputs):
         root, paths = given.parent, [given]
         if given.is_dir():
-            root, paths = given, _media_below(given, results)
+            root, paths = given, list_images(given, True, IMAGE_SUFFIXES | VIDEO_SUFFIXES, results)
             if not paths:
                 raise InputError(f"{given} holds no images or videos")
         for path in paths:
             name = path.relative_to(root).with_name(path.stem).as_posix()
-            found.setdefault(_absolute(path), Source(path, name))
+            found.setdefault(absolute(path), Source(path, name))
     if not found:
         raise InputError("give at least one image, video or folder")
     for path in found:
@@ -51,23 +52,10 @@ def find_sources(inputs: Sequence[str | os.PathLike[str]], out: Path) -> list[So
     return _with_distinct_names(list(found.values()))
 
 
-def _media_below(folder: Path, skipped: set[Path]) -> list[Path]:
-    # Skipping the folders on the way here ends any loop of symbolic links.
-    skipped = skipped | {folder.resolve()}
-    paths = []
-    for entry in sorted(folder.iterdir()):
-        if is_visible_folder(entry):
-            if entry.resolve() not in skipped:
-                paths += _media_below(entry, skipped)
-        elif is_image(entry) or (entry.suffix.lower() in VIDEO_SUFFIXES and entry.name[0] != "."):
-            paths.append(entry)
-    return paths
-
-
 def _with_distinct_names(sources: list[Source]) -> list[Source]:
     renamed = {}
     for rivals in _name_clashes(sources):
-        paths = [_absolute(source.path) for source in rivals]
+        paths = [absolute(source.path) for source in rivals]
         common = os.path.commonpath([path.parent for path in paths])
         same_folder = all(path.parent == paths[0].parent for path in paths)
         for source, path in zip(rivals, paths, strict=True):
@@ -90,7 +78,3 @@ def _name_clashes(sources: list[Source]) -> list[list[Source]]:
     for source in sources:
         by_name[source.name.casefold()].append(source)
     return [rivals for rivals in by_name.values() if len(rivals) > 1]
-
-
-def _absolute(path: Path) -> Path:
-    return Path(os.path.normpath(path.absolute()))

@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from mbaops.atomic import atomic_write
+from mbaops.atomic import atomic_write, require_absent
 from mbaops.data.tables import text_cell
 from mbaops.errors import InputError
 from mbaops.inference.plan import Source
@@ -46,12 +46,9 @@ class ResultFolder:
         rows = [{"id": i, "name": name, "color": color} for i, (name, color) in enumerate(classes)]
         lines = ",\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
         legend = f"[\n{lines}\n]\n".encode()
-        if not overwrite:
-            taken = next((path for path in self._targets(sources) if path.exists()), None)
-            if taken is None and self._legend.exists() and self._legend.read_bytes() != legend:
-                taken = self._legend
-            if taken is not None:
-                raise InputError(f"{taken} exists; choose another --out, or pass --overwrite")
+        require_absent(self._targets(sources), overwrite)
+        if self._legend.is_file() and self._legend.read_bytes() != legend:
+            require_absent([self._legend], overwrite)
         self.root.mkdir(parents=True, exist_ok=True)
         with atomic_write(self._legend, durable=False) as draft:
             draft.write_bytes(legend)

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mbaops import extras
 from mbaops.errors import InputError
 from mbaops.patching import patch
 
+_LARGEST_STRIDE = 16
 _SUITABLE = "Families that work include resnet, resnext, regnet, efficientnet and mobilenetv3."
 
 
@@ -58,13 +59,32 @@ def create_backbone(
     return trunk, trunk.feature_info.channels()
 
 
+def trunk_features(trunk: Any, x: Tensor) -> list[Tensor]:
+    """Calls a trunk from `create_backbone` on images of any size, in any mode.
+
+    A lone small image shrinks to one value per channel, which has no variance. The norms then use
+    their running statistics, even in training.
+    """
+    if not trunk.training or x.shape[0] != 1 or max(x.shape[2:]) > _LARGEST_STRIDE:
+        return trunk(x)
+    norms = [m for m in trunk.modules() if isinstance(m, nn.BatchNorm2d) and m.training]
+    try:
+        for norm in norms:
+            norm.training = False
+        return trunk(x)
+    finally:
+        for norm in norms:
+            norm.training = True
+
+
 def _create_pretrained(name: str, source: bool | str | Path, options: dict[str, Any]) -> nn.Module:
     import timm
 
     if source is True:
         failure = (
             f"could not download pretrained weights for backbone {name!r}. Check the network, or "
-            "set pretrained_backbone to a local weights file, or to false to start from scratch"
+            "set --pretrained (pretrained_backbone in create_model) to a local weights file, "
+            "or to false to start from scratch"
         )
     else:
         if not Path(str(source)).is_file():

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mbaops.errors import InputError
-from mbaops.models.backbone import create_backbone
+from mbaops.models.backbone import create_backbone, trunk_features
 from mbaops.nn.aggregators import AggregatorName
 from mbaops.nn.aspp import ASPP, EXTRA_BRANCHES, MBAASPP, BranchName, Pyramid
 from mbaops.nn.conv_block import ConvBlock, init_kaiming
@@ -51,7 +51,7 @@ class DeepLabV3Plus(nn.Module):
 
     def logits(self, x: Tensor) -> Tensor:
         """Logits at a quarter of the size of `x`."""
-        shallow, deep = self.backbone(to_channels_last(x))
+        shallow, deep = trunk_features(self.backbone, to_channels_last(x))
         features = self.decoder(self.skip(shallow), self.pyramid(deep))
         return in_layout_of(x, self.classifier(features))
 

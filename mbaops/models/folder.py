@@ -13,7 +13,7 @@ from mbaops.atomic import atomic_write
 from mbaops.errors import InputError
 from mbaops.extras import require
 from mbaops.models.config import ModelConfig, config_of
-from mbaops.models.registry import create_model
+from mbaops.models.registry import check_options, create_model
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -107,9 +107,8 @@ def first_difference(given: Mapping[str, Tensor], expected: Mapping[str, Tensor]
 
 
 def _build(config: ModelConfig) -> nn.Module:
-    reserved = sorted({"name", "num_classes", "pretrained_backbone"} & set(config.options))
-    if reserved:
-        raise InputError(f"{reserved[0]} cannot be among a saved model's options")
+    # An option named as one of create_model's own arguments would be taken for it.
+    check_options(config.architecture, config.options)
     with torch.random.fork_rng(devices=[]):
         model = create_model(config.architecture, config.num_outputs, **config.options)
     model.config = config  # type: ignore[assignment]

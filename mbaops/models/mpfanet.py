@@ -5,7 +5,7 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mbaops.models.backbone import create_backbone
+from mbaops.models.backbone import create_backbone, trunk_features
 from mbaops.nn.dense_conv import DenseConv2d
 from mbaops.nn.mpfa import MPFA
 from mbaops.ops.channels_last import in_layout_of, to_channels_last
@@ -33,7 +33,7 @@ class MPFANet(nn.Module):
 
     def logits(self, x: Tensor) -> Tensor:
         """Logits at the trunk's output stride."""
-        (features,) = self.backbone(to_channels_last(x))
+        (features,) = trunk_features(self.backbone, to_channels_last(x))
         return in_layout_of(x, self.classifier(self.mpfa(features)))
 
 

@@ -5,7 +5,7 @@ import inspect
 import json
 import operator
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from importlib import import_module
 from typing import Any, get_type_hints
 
@@ -39,17 +39,9 @@ def create_model(
     `pretrained_backbone` is True to download the backbone's ImageNet weights, or the path of a
     file that holds them. `model_options(name)` lists the options.
     """
-    builder, defaults = _builder(name), model_options(name)
-    annotations = get_type_hints(builder)
-    for option, value in options.items():
-        if option not in defaults:
-            raise InputError(f"{name} has no option {option!r}{_choices(option, defaults)}")
-        if not matches(value, annotations[option]):
-            expected = describe(annotations[option])
-            raise InputError(f"{name}: {option} must be {expected}, got {value!r}")
-
+    check_options(name, options)
     # Defaults are recorded too, so that a saved model outlives a change of default.
-    recorded = json.loads(json.dumps(defaults | options))
+    recorded = json.loads(json.dumps(model_options(name) | options))
     num_classes = operator.index(num_classes)
     if name == "googlenet":
         cifar = Preprocessing(size=(32, 32))
@@ -62,7 +54,7 @@ def create_model(
 
     if isinstance(pretrained_backbone, os.PathLike):
         pretrained_backbone = os.fspath(pretrained_backbone)
-    model = builder(num_classes, pretrained_backbone=pretrained_backbone, **options)
+    model = _builder(name)(num_classes, pretrained_backbone=pretrained_backbone, **options)
     model.config = config
     return model
 
@@ -75,6 +67,17 @@ def model_options(name: str) -> dict[str, Any]:
         for option, parameter in parameters.items()
         if option not in ("num_classes", "pretrained_backbone")
     }
+
+
+def check_options(name: str, options: Mapping[str, Any]) -> None:
+    """Refuses an unknown model, an option that it lacks, and a value of the wrong type."""
+    known, annotations = model_options(name), get_type_hints(_builder(name))
+    for option, value in options.items():
+        if option not in known:
+            raise InputError(f"{name} has no option {option!r}{_choices(option, known)}")
+        if not matches(value, annotations[option]):
+            expected = describe(annotations[option])
+            raise InputError(f"{name}: {option} must be {expected}, got {value!r}")
 
 
 def _builder(name: str) -> Callable[..., Any]:

@@ -74,5 +74,9 @@ class TrainConfig(DataOptions, Augmentation):
                 raise InputError(f"there is no loss {name!r}; choose from: {', '.join(LOSSES)}")
 
     @property
+    def model_options(self) -> dict[str, Any]:
+        return self.options | ({"backbone": self.backbone} if self.backbone else {})
+
+    @property
     def loss_terms(self) -> list[str]:
         return [name.strip() for name in self.loss.split("+")]

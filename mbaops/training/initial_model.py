@@ -15,8 +15,7 @@ def initial_model(
     config: TrainConfig, dataset: Dataset, source: nn.Module | None, notes: list[str]
 ) -> nn.Module:
     """`source` is the model to fine-tune. Its layers are kept wherever their shapes still fit."""
-    options = config.options | ({"backbone": config.backbone} if config.backbone else {})
-    pretrained = config.pretrained
+    options, pretrained = config.model_options, config.pretrained
     if source is not None:
         options, pretrained = config_of(source).options | options, False
     elif pretrained is True:

@@ -22,7 +22,7 @@ from mbaops.errors import InputError
 from mbaops.evaluation.data_check import draw_samples
 from mbaops.models import ModelConfig, config_of, load
 from mbaops.models.folder import assemble
-from mbaops.models.registry import model_options
+from mbaops.models.registry import check_options
 from mbaops.progress import plain_console
 from mbaops.training.batches import Batches, steps_per_epoch
 from mbaops.training.config import TrainConfig
@@ -35,8 +35,8 @@ from mbaops.training.settings import given_settings, resolve, typed
 from mbaops.training.trainer import adapt_norms, build_trainer, lean_libraries, loading_processes
 
 _RESUMABLE_SETTINGS = (
-    *("steps", "horizon", "data", "accelerator", "devices", "nodes", "precision", "workers"),
-    *("val_every", "log_every", "checkpoint_seconds"),
+    *("steps", "horizon", "data", "class_file", "accelerator", "devices", "nodes", "precision"),
+    *("workers", "val_every", "log_every", "checkpoint_seconds"),
 )
 _MOST_VALIDATIONS = 20
 # Scoring a pixel costs about a third of training on it, so validation takes under a tenth.
@@ -89,23 +89,26 @@ def resume(
     """Continues a run from its checkpoint, to the weights that it would have reached unbroken.
 
     `overrides` may lengthen it, say where its data has moved, or change its hardware and logging.
+    The run's other settings may be repeated, but not changed.
     """
     run = RunFolder(Path(folder).expanduser())
     if not run.config.is_file():
         raise InputError(f"{run.path} is not a run: it has no {run.config.name}")
-    if fixed := [name for name in typed(overrides) if name not in _RESUMABLE_SETTINGS]:
-        raise InputError(
-            f"a resumed run keeps its {fixed[0]}; to change that, start a new one with "
-            f"--init-from {run.last}"
-        )
-    config = resolve(given_settings(run.config, overrides))
+    saved = resolve(given_settings(run.config, {}))
+    config = _with_absolute_paths(resolve(given_settings(run.config, overrides)))
+    for name in typed(overrides):
+        if name not in _RESUMABLE_SETTINGS and getattr(config, name) != getattr(saved, name):
+            remedy = f"to change that, start a new one with --init-from {run.last}"
+            if name == "epochs":
+                remedy = f"they came to {saved.steps} steps, and --steps lengthens it"
+            raise InputError(f"a resumed run keeps its {name}; {remedy}")
     return _run(config, run, None, is_new=False, verbose=verbose)
 
 
 def _run(
     config: TrainConfig, run: RunFolder, source: nn.Module | None, is_new: bool, verbose: bool
 ) -> TrainingResult:
-    model_options(config.model)  # Refuses an unknown model before the data is read.
+    check_options(config.model, config.model_options)
     with lean_libraries(), ExitStack() as resources:
         trainer = build_trainer(config)
         is_main = trainer.is_global_zero
@@ -163,12 +166,16 @@ def _completed(config: TrainConfig, dataset: Dataset) -> TrainConfig:
         scored_pixels = len(dataset.splits["val"]) * pixels_per_step // config.batch
     affordable = math.ceil(_TRAINED_PER_SCORED_PIXEL * scored_pixels / pixels_per_step)
     val_every = config.val_every or max(affordable, steps // _MOST_VALIDATIONS, config.log_every)
+    return replace(_with_absolute_paths(config), steps=steps, epochs=None, val_every=val_every)
+
+
+def _with_absolute_paths(config: TrainConfig) -> TrainConfig:
     paths: dict[str, Any] = {
         name: str(Path(value).expanduser().resolve())
         for name in ("data", "class_file", "init_from", "pretrained")
         if isinstance(value := getattr(config, name), str) and Path(value).expanduser().exists()
     }
-    return replace(config, steps=steps, epochs=None, val_every=val_every, **paths)
+    return replace(config, **paths)
 
 
 def _module(

@@ -16,6 +16,8 @@ from mbaops.training.demo import run_demo, write_shapes
 from mbaops.training.run_folder import RunFolder
 
 TINY = ["--model", "espnet", "--options", "p=1", "q=1", "--batch", "2", "--accelerator", "cpu"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+TORCHRUN += ["--local-addr=127.0.0.1", "-m", "mbaops"]
 
 
 @pytest.fixture
@@ -71,6 +73,14 @@ def test_from_training_to_prediction(call, data, tmp_path):
     code, _, error = call("predict", model, data / "images" / "val", "no.png", "--out", tmp_path)
     assert code == 1 and "no.png" in error
     assert (tmp_path / "masks" / "002.png").exists()
+    assert call("train", "--resume", model.parent, "--out", f"{model.parent}/", *TINY)[0] == 0
+
+
+def test_eval_under_torchrun_prints_one_object(call, data, tmp_path):
+    mbaops.save(mbaops.create_model("espnet", 4, p=1, q=1), tmp_path / "model")
+    flags = ["eval", tmp_path / "model", "--data", data, "--device", "cpu", "--json"]
+    shared = json.loads(subprocess.check_output([*TORCHRUN, *flags], text=True))
+    assert shared == json.loads(call(*flags)[1])
 
 
 @pytest.mark.parametrize(
@@ -80,6 +90,7 @@ def test_from_training_to_prediction(call, data, tmp_path):
         ("train --model espnt --data {data} --out {out}", "did you mean 'espnet'"),
         ("train --model espnet --data {data} --out {out} --options r=1", "no option 'r'"),
         ("train --model espnet --data {data} --out {out} --batch 3 --devices 2", "shared equally"),
+        ("train --model espnet --data {data} --out {out} --options num_classes=3", "no option"),
         ("train --model espnet --data {data}", "needs --out"),
         ("train --resume {data}", "is not a run"),
         ("eval {data} --data {data}", "not a model folder"),
@@ -124,8 +135,7 @@ def test_two_processes_resume_from_any_moment(data, tmp_path):
     assert job.returncode == 0
     assert killed.read_checkpoint()["progress"]["step"] < 20
 
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    resume = ["--local-addr=127.0.0.1", "-m", "mbaops", "train", "--resume", killed.path]
-    subprocess.run([*torchrun, *resume, "--checkpoint-seconds", "99"], check=True)
+    resume = ["train", "--resume", killed.path, "--checkpoint-seconds", "99"]
+    subprocess.run([*TORCHRUN, *resume], check=True)
     ours, theirs = (mbaops.load(run.last).state_dict() for run in (whole, killed))
     assert all(torch.equal(ours[key], theirs[key]) for key in ours)

@@ -22,6 +22,8 @@ NAMES = ["sky", "road sign", "forêt"]
         ("csv", "name,id\nforêt,2.0\nsky,0.0\nroad sign,1.0\n"),
         ("csv", "class,\nsky,\nroad sign,\nforêt,\n"),
         ("json", '{"sky": 0, "road sign": 1, "forêt": 2}'),
+        ("json", '{\n\t"0": "sky",\n\t"1": "road sign",\n\t"2": "for\\u00eat"\n}'),
+        ("txt", "Class\nsky\nroad sign\nforêt"),
         ("yaml", "names: [sky, road sign, forêt]"),
     ],
 )

@@ -60,3 +60,18 @@ def test_listing_skips_hidden_files(tmp_path):
     for name in ["b é.JPG", "a.png", "._a.png", ".DS_Store", "notes.txt"]:
         (tmp_path / name).touch()
     assert [path.name for path in list_images(tmp_path)] == ["a.png", "b é.JPG"]
+
+
+def test_a_stack_is_refused_and_a_preview_page_is_not(tmp_path):
+    page, path = Image.new("L", (8, 6), 7), tmp_path / "scan.tif"
+    page.save(path, save_all=True, append_images=[Image.new("L", (4, 3))])
+    assert np.array_equal(read_image(path), np.full((6, 8, 3), 7))
+    page.save(path, save_all=True, append_images=[page])
+    with pytest.raises(InputError, match=r"scan\.tif: is a stack"):
+        read_image(path)
+
+
+def test_listing_ends_at_a_loop_of_links_and_misses_no_photo(put, tmp_path):
+    photos = [put("a/1.jfif", format="JPEG"), put("a/2.HEIC", b"")]
+    (tmp_path / "a" / "loop").symlink_to(tmp_path)
+    assert list_images(tmp_path, recursive=True) == photos

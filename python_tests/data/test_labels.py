@@ -154,3 +154,63 @@ def test_a_mask_per_class_may_overlap(put, stripes, opened, labels_of):
 def test_ordinary_masks_can_be_read_as_multilabel(put_masks, stripes, opened, labels_of):
     put_masks(stripes(0, 1, 255))
     assert labels_of(opened(multilabel=True))[:3] == [[1, 0], [0, 1], [IGNORED, IGNORED]]
+
+
+BLACK, RED, GREEN = [0, 0, 0], [200, 0, 0], [0, 200, 0]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "complaint"),
+    [
+        (BLACK + RED + GREEN, BLACK + GREEN + RED, "has the index 1, but 2"),
+        (BLACK + RED, BLACK + GREEN, "the index 1 is"),
+    ],
+)
+def test_palettes_numbered_file_by_file_are_refused(put, stripes, opened, first, second, complaint):
+    for name, palette in (("a", first), ("b", second)):
+        put(f"images/{name}.png")
+        put(f"masks/{name}.png", stripes(*range(len(palette) // 3)), palette)
+    with pytest.raises(InputError, match=rf"b\.png: .*{complaint}.*a\.png"):
+        opened()
+
+
+def test_two_tools_may_paint_the_same_ids_differently(put, stripes, opened, labels_of):
+    for name, palette in (("a", BLACK + RED + RED + RED), ("b", BLACK + GREEN + GREEN + GREEN)):
+        put(f"images/{name}.png")
+        put(f"masks/{name}.png", stripes(0, 1), palette)
+    assert labels_of(opened(), "b.png")[:2] == [0, 1]
+
+
+def test_a_palette_must_agree_with_the_class_files_colours(put, stripes, opened):
+    put("images/a.png")
+    put("masks/a.png", stripes(0, 1, 2), BLACK + GREEN + RED)
+    put("classes.csv", "soil,0,0,0\nleaf,0,200,0\nfruit,200,0,0")
+    opened()
+    put("classes.csv", "soil,0,0,0\nfruit,200,0,0\nleaf,0,200,0")
+    with pytest.raises(InputError, match=r"a\.png: the index 1 .* different classes"):
+        opened()
+
+
+def test_specks_do_not_turn_white_into_void(put, opened):
+    mask = np.zeros((64, 64))
+    mask[:32], mask[40, :3] = 255, 2
+    put("images/a.png", np.zeros((64, 64)))
+    put("masks/a.png", mask)
+    with pytest.raises(InputError, match=r"a\.png: a few pixels hold 2"):
+        opened()
+    assert len(opened(ignore=255).scheme.names) == 3
+
+
+def test_erased_paint_is_not_taken_for_a_label(put, stripes, opened, labels_of):
+    put("images/a.png")
+    put("masks/a.png", stripes([*BLACK, 0], [*RED, 255], [*BLACK, 255]))
+    assert labels_of(opened())[:3] == [0, 1, 0]
+    put("masks/a.png", stripes([*BLACK, 0], [*RED, 255], [*RED, 0]))
+    with pytest.raises(InputError, match=r"a\.png: the colour \(200, 0, 0\).* transparent"):
+        opened()
+
+
+def test_ignore_names_a_grey_among_colours(put, stripes, opened, labels_of):
+    put("images/a.png")
+    put("masks/a.png", stripes(BLACK, RED, [255] * 3))
+    assert labels_of(opened(ignore=255))[:3] == [0, 1, IGNORED]

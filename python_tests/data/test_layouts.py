@@ -200,3 +200,24 @@ def test_real_sets(shared_data, name, classes, first, train, val):
     assert dataset.problems == []
     assert (len(dataset.scheme.names), dataset.scheme.names[0]) == (classes, first)
     assert [len(dataset.splits[split]) for split in ("train", "val")] == [train, val]
+
+
+@pytest.mark.parametrize(
+    ("lists", "train", "left_out"),
+    [
+        ({"train.txt": "a\nb", "val.txt": "c"}, "ab", True),
+        ({"val.txt": "c"}, "abd", False),
+        ({"train.csv": "sep=;\r\nImage;Mask\r\na.png;a.png", "val.csv": "file_name\nc"}, "a", True),
+    ],
+)
+def test_split_lists(put, stripes, opened, lists, train, left_out):
+    for name in "abcd":
+        put(f"images/{name}.png")
+        put(f"masks/{name}.png", stripes(0, 1))
+    put("other-tool.yaml", "{{ not ours")
+    for name, text in lists.items():
+        put(name, text)
+    dataset = opened()
+    stems = {split: "".join(s.image.stem for s in found) for split, found in dataset.splits.items()}
+    assert stems == {"train": train, "val": "c"}
+    assert any("in no list" in note for note in dataset.notes) == left_out

@@ -58,8 +58,9 @@ def test_classes_are_matched_by_name(tmp_path):
         evaluate(BrightestChannel(), tmp_path)
 
 
-def test_masks_are_read_as_in_training(tmp_path):
-    write_set(tmp_path, [(2, 2)])
+@pytest.mark.parametrize("colors", [("", "", ""), ("\t#000000", "\t#800000", "\t#008000")])
+def test_masks_are_read_as_in_training(tmp_path, colors):
+    write_set(tmp_path, [(2, 2)], names=map(str.__add__, NAMES, colors))
     Image.fromarray(np.array([[0, 0], [255, 255]], np.uint8)).save(tmp_path / "masks" / "0.png")
     model = BrightestChannel()
     record = {"codes": {"0": 0, "128": 1, "255": 2}}

@@ -144,7 +144,7 @@ def test_a_config_saved_on_windows_opens(folder):
         ('"segmentation"', '"detection"', "task must be one of"),
         ('"espnet"', '"unet"', "no model 'unet'"),
         ('"q": 1', '"q": 2', r"blocks8\.1\.reduce\.weight is missing"),
-        ('"q": 1', '"pretrained_backbone": true', "pretrained_backbone cannot be"),
+        ('"q": 1', '"pretrained_backbone": true', "no option .pretrained_backbone"),
         ('"num_outputs": 3', '"num_outputs": 4', r"classifier\.weight has shape"),
         ("[7, 8, 9]", "[7, 8, 0]", "std positive"),
         (", [4, 5, 6]", "", "1 palette colours for 2 classes"),

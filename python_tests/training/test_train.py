@@ -1,8 +1,10 @@
 import csv
 import errno
 import json
+import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -251,3 +253,36 @@ def test_classification(run, data, tmp_path):
     assert (scores["class_names"], scores["support"]) == (["few", "many"], [2, 5])
     with pytest.raises(InputError, match="classification data"):
         run("mismatched", data=tmp_path / "set")
+
+
+@pytest.mark.parametrize("model", ["deeplabv3plus", "mpfanet"])
+def test_a_trunk_trains_on_one_image_of_one_pixel(model):
+    network = mbaops.create_model(model, 2, backbone="test_resnet").train()
+    network(torch.randn(1, 3, 1, 1)).sum().backward()
+    assert all(layer.training for layer in network.modules())
+    assert all(parameter.grad.isfinite().all() for parameter in network.parameters())
+
+
+def test_resuming_takes_the_first_commands_settings_again(run, data):
+    folder = run(lr=0.01)
+    assert resume(folder, **TINY | {"steps": 3}, data=data, lr="1e-2", verbose=False).steps == 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such file names")
+def test_file_names_of_any_encoding_train_and_stay_out_of_the_model(run, tmp_path):
+    write_shapes(tmp_path / "set", {".": 2}, side=32)
+    for path in list((tmp_path / "set").rglob("*.png")):
+        path.rename(path.with_name(os.fsdecode(b"patient-Ren\xe9-") + path.name))
+    model = run(data=tmp_path / "set") / "model"
+    assert "patient" not in (model / "config.json").read_text()
+    assert evaluate(model, tmp_path / "set").result.images == 1
+
+
+def test_a_binary_model_is_scored_on_masks_of_1_or_of_255(run, data, tmp_path):
+    for white in (1, 255):
+        shutil.copytree(data, tmp_path / str(white), ignore=shutil.ignore_patterns("classes.txt"))
+        for path in (tmp_path / str(white) / "masks").rglob("*.png"):
+            Image.fromarray((np.asarray(Image.open(path)) > 0) * np.uint8(white)).save(path)
+    model = run(data=tmp_path / "1") / "model"
+    ones, whites = (evaluate(model, tmp_path / name).result.counts for name in ("1", "255"))
+    assert np.array_equal(ones, whites)

@@ -23,7 +23,8 @@ from mbaops.errors import InputError
 _IMAGE_WORDS = ("images", "image", "imgs", "img", "img_dir", "jpegimages", "701_stillsraw_full")
 _MASK_WORDS = (
     *("masks", "mask", "annotations", "annotation", "annot", "ann_dir", "ann", "labels", "label"),
-    *("gt", "ground_truth", "segmentations", "segmentation", "labeledapproved_full"),
+    *("gt", "gts", "ground_truth", "groundtruth", "ground truth", "targets"),
+    *("segmentations", "segmentation", "segs", "seg", "labeledapproved_full"),
 )
 _BESIDE_ITS_IMAGE = re.compile(r"[_.-](mask|label|gt|seg)$", re.IGNORECASE)
 _CAMVID_SEQUENCE = re.compile(r"(0001TP|0006R0|0016E5|Seq05VD)_")
@@ -114,8 +115,7 @@ def _from_folders(root: Path, folders: Folders) -> Layout | None:
         if class_names:
             layout.splits[split] = _multilabel_samples(root, images, masks.folder, class_names)
         elif lists:
-            for listed, path in lists.items():
-                layout.splits[listed] = listed_samples(root, [path], images, [masks])
+            layout.splits = _listed_splits(root, lists, images, masks, layout.notes)
         else:
             layout.splits[split] = pair(root, images, masks, layout.notes)
     if class_names:
@@ -134,8 +134,26 @@ def _from_folders(root: Path, folders: Folders) -> Layout | None:
 def _split_lists(root: Path) -> dict[str, Path]:
     inner = subfolders(root)
     places = [root, *(inner[name] for name in ("splits", "lists", "imagesets") if name in inner)]
-    files = (path for place in places for path in sorted(place.glob("*.[tT][xX][tT]")))
-    return {split: path for path in files if (split := split_named(path.stem))}
+    files = [path for place in places for path in sorted(place.iterdir())]
+
+    def lists(suffix: str) -> dict[str, Path]:
+        found = (path for path in files if path.suffix.lower() == suffix)
+        return {split: path for path in found if (split := split_named(path.stem))}
+
+    # A train.csv without a val.csv is more often a table of annotations than a split.
+    return lists(".txt") or (lists(".csv") if "val" in lists(".csv") else {})
+
+
+def _listed_splits(
+    root: Path, lists: dict[str, Path], images: FilesByStem, masks: FilesByStem, notes: list[str]
+) -> dict[str, list[Sample]]:
+    """Without a list for training, the images that no other list names are its share."""
+    splits = {split: listed_samples(root, [path], images, [masks]) for split, path in lists.items()}
+    listed = {sample.name for samples in splits.values() for sample in samples}
+    rest = [sample for sample in pair(root, images, masks, []) if sample.name not in listed]
+    if rest and "train" in splits:
+        notes.append(f"images in no list are left out: {len(rest)}, such as {rest[0].name}")
+    return {"train": rest} | splits
 
 
 def _class_folders(images: FilesByStem, masks: FilesByStem) -> list[str]:

@@ -1,5 +1,6 @@
 """Matching images to masks by name, and picking them by list files."""
 
+import os
 import re
 import unicodedata
 from collections import defaultdict
@@ -13,6 +14,7 @@ from mbaops.data.samples import Sample
 from mbaops.data.tables import read_text
 
 MASK_ENDING = re.compile(r"[_.-](masks?|labels?|gt|seg|segmentation|l|p)$", re.IGNORECASE)
+_HEADING = re.compile(r'(image|img|file)?[ _]?(s|name|id|path|stem)?s?("?[\t,;]|$)', re.IGNORECASE)
 
 
 def subfolders(folder: Path) -> dict[str, Path]:
@@ -28,7 +30,9 @@ def split_folders(folder: Path) -> dict[str, Path]:
 def name_within(root: Path, path: Path) -> str:
     """A path as it identifies a sample, the same on every system."""
     relative = path.relative_to(root) if path.is_relative_to(root) else path
-    return unicodedata.normalize("NFC", relative.as_posix())
+    # Archives from other systems unpack to names that are not UTF-8, which no text file could hold.
+    text = os.fsencode(relative.as_posix()).decode(errors="backslashreplace")
+    return unicodedata.normalize("NFC", text)
 
 
 def without_image_suffix(name: str) -> str:
@@ -85,7 +89,7 @@ def read_list(path: Path) -> list[str]:
     """The distinct entries of a list file, with forward slashes."""
     lines = (line.strip(" \t\xa0,;").strip('"') for line in read_text(path).splitlines())
     entries = (unicodedata.normalize("NFC", line.replace("\\", "/")) for line in lines)
-    return list(dict.fromkeys(entry for entry in entries if entry and not entry.startswith("# ")))
+    return list(dict.fromkeys(entry for entry in entries if entry and not entry.startswith(("# ", "sep="))))
 
 
 def listed_samples(
@@ -94,8 +98,10 @@ def listed_samples(
     """The samples that list files name by stem, by file name or by path."""
     samples: dict[str, Sample] = {}
     for path in lists:
-        for entry in read_list(path):
+        for row, entry in enumerate(read_list(path)):
             stem = _stem_of_entry(entry, images)
+            if stem is None and row == 0 and _HEADING.match(entry):
+                continue
             if stem is None:
                 missing = Unusable(path, f"lists {entry!r}, which is not in {images.folder}")
                 samples[entry] = Sample(entry, path, missing)

@@ -1,12 +1,11 @@
 """A data set described by an Ultralytics YAML file, with masks or with polygons."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 from mbaops.data.annotations import Annotation, YoloPolygons
 from mbaops.data.class_files import ClassEntry, entries_from_names, read_yaml
-from mbaops.data.images import list_images
+from mbaops.data.images import absolute, list_images
 from mbaops.data.layouts.layout import IGNORED, Layout
 from mbaops.data.layouts.pairing import FilesByStem, annotation_for, name_within, read_list
 from mbaops.data.samples import Sample
@@ -17,7 +16,9 @@ def recognise(path: Path) -> Layout | None:
     """`path` is the YAML file or its folder. The file's `download` script is never run."""
     if path.is_file():
         return _read(path, read_yaml(path)) if path.suffix.lower() in (".yaml", ".yml") else None
-    contents = {file: read_yaml(file) for file in sorted(path.glob("[!.]*.y*ml"))}
+    # Another program's YAML file is no concern of ours, even if it is damaged.
+    files = [file for file in sorted(path.glob("[!.]*.y*ml")) if b"names" in file.read_bytes()]
+    contents = {file: read_yaml(file) for file in files}
     found = [file for file, content in contents.items() if _describes_data(content)]
     if len(found) > 1:
         raise InputError(f"both {found[0]} and {found[1]} describe a data set; pass one of them")
@@ -31,8 +32,8 @@ def _describes_data(content: Any) -> bool:
 def _read(file: Path, content: Any) -> Layout:
     if not _describes_data(content):
         raise InputError(f"{file}: a data set's YAML has the keys names, and train or val")
-    root = _absolute(file.parent / str(content.get("path", "")).replace("\\", "/"))
-    root = root if root.is_dir() else _absolute(file.parent)
+    root = absolute(file.parent / str(content.get("path", "")).replace("\\", "/"))
+    root = root if root.is_dir() else absolute(file.parent)
     images = {
         split: _images(file, root, content[split])
         for split in ("train", "val", "test")
@@ -53,24 +54,19 @@ def _read(file: Path, content: Any) -> Layout:
     return layout
 
 
-def _absolute(path: Path) -> Path:
-    """Links stay unresolved: the labels lie beside the link, not beside its target."""
-    return Path(os.path.normpath(path.absolute()))
-
-
 def _images(file: Path, root: Path, sources: Any) -> list[Path]:
     images = []
     for source in sources if isinstance(sources, list) else [sources]:
         relative = str(source).replace("\\", "/")
         # Roboflow writes ../train/images for a folder that lies beside the YAML file.
         candidates = (root / relative.removeprefix("../"), root / relative)
-        path = next((_absolute(path) for path in candidates if path.exists()), None)
+        path = next((absolute(path) for path in candidates if path.exists()), None)
         if path is None:
             raise InputError(f"{file}: {root / relative} does not exist")
         if path.is_dir():
             images += list_images(path, recursive=True)
         else:
-            images += [_absolute(path.parent / entry) for entry in read_list(path)]
+            images += [absolute(path.parent / entry) for entry in read_list(path)]
     return list(dict.fromkeys(images))
 
 

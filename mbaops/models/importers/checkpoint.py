@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from mbaops.atomic import require_absent
 from mbaops.errors import InputError
 from mbaops.extras import require
 from mbaops.models.folder import CONFIG_FILE, WEIGHTS_FILE, first_difference
@@ -78,8 +79,7 @@ def fill(model: nn.Module, weights: Mapping[str, Tensor], renames: Renames) -> N
 
 
 def check_unused(out: str | os.PathLike[str], overwrite: bool) -> None:
-    if not overwrite and any((Path(out) / name).exists() for name in (CONFIG_FILE, WEIGHTS_FILE)):
-        raise InputError(f"{out} already holds a model; choose another --out, or pass --overwrite")
+    require_absent((Path(out) / name for name in (CONFIG_FILE, WEIGHTS_FILE)), overwrite)
 
 
 def look_up(presets: Mapping[str, Preset], name: str) -> Preset:

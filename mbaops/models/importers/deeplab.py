@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Literal
 
 from mbaops.errors import InputError
+from mbaops.models import labels
 from mbaops.models.config import ModelConfig, config_of
 from mbaops.models.folder import save
-from mbaops.models.importers import labels
 from mbaops.models.importers.checkpoint import (
     check_unused,
     fill,

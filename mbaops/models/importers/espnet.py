@@ -9,9 +9,9 @@ from typing import Literal
 from torch import Tensor
 
 from mbaops.errors import InputError
+from mbaops.models import labels
 from mbaops.models.config import Color, ModelConfig, Preprocessing, config_of
 from mbaops.models.folder import save
-from mbaops.models.importers import labels
 from mbaops.models.importers.checkpoint import (
     check_unused,
     fill,

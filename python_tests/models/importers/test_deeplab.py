@@ -7,7 +7,9 @@ from torch import nn
 from torchvision.models.segmentation.deeplabv3 import ASPP
 
 import mbaops
+from mbaops.cli import main
 from mbaops.errors import InputError
+from mbaops.models.folder import read_config
 from mbaops.models.importers import import_deeplabv3plus
 
 
@@ -56,7 +58,9 @@ def test_an_imported_checkpoint_gives_the_same_logits(tmp_path):
         "best_score": np.float64(0.77),
     }
     torch.save(checkpoint, file)
-    config = import_deeplabv3plus(file, tmp_path / "model", preset="voc")
+    flags = ["--preset", "voc", "--out", str(tmp_path / "model")]
+    assert main(["import", "deeplabv3plus", str(file), *flags]) == 0
+    config = read_config(tmp_path / "model")
     assert (config.class_names[15], config.options["output_stride"]) == ("person", 8)
 
     x = torch.randn(1, 3, 113, 40)

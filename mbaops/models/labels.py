@@ -1,4 +1,4 @@
-"""Class names and customary colours of the data sets that published checkpoints were trained on."""
+"""Class names and customary colours of public data sets, in the order of their training ids."""
 
 from mbaops.models.config import Color, default_palette
 
