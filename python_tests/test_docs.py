@@ -44,7 +44,9 @@ def a_model_and_a_photo(monkeypatch):
 def a_short_run(monkeypatch):
     write_shapes(Path("camvid"), {"train": 2, "val": 1}, side=32)
     train = training.train
-    monkeypatch.setattr(training, "train", lambda **given: train(**given | {"steps": 1, "crop": 32}))
+    monkeypatch.setattr(
+        training, "train", lambda **given: train(**given | {"steps": 1, "crop": 32})
+    )
 
 
 # What a page takes for granted. Each function may return names that its examples use.

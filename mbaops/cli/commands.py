@@ -46,6 +46,8 @@ def bench(arguments: Namespace) -> None:
     """Time ops and models against their fastest peers."""
     from mbaops import benchmarks
 
+    if arguments.json:
+        arguments.json.parent.mkdir(parents=True, exist_ok=True)
     benchmarks.run(
         arguments.names,
         quick=arguments.quick,

@@ -28,7 +28,10 @@ _LARGEST_DEFAULT_CROP = {"segmentation": 512, "multilabel": 512, "classification
 
 @dataclass(frozen=True)
 class Dataset:
-    """`held_out` holds the validation images, where the data did not come with any."""
+    """`held_out` holds the validation images, where the data did not come with any.
+
+    `has_own_classes` says that the user's options took the place of the classes that the set names.
+    """
 
     layout: Layout
     options: DataOptions
@@ -40,6 +43,7 @@ class Dataset:
     notes: list[str]
     problems: list[str]
     read: Reader
+    has_own_classes: bool = False
 
     def load(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
         """The image, and labels in which `IGNORED` marks what is left out.
@@ -92,7 +96,7 @@ class Dataset:
             "ignore": self.options.ignore,
             "saw_255": bool(self.survey.holders_of(USUAL_IGNORE)),
             "exif": self.options.exif,
-            "own_class_file": self.options.class_file is not None,
+            "own_classes": self.has_own_classes,
             "held_out": sorted(sample.fingerprint for sample in self.held_out),
         }
 
@@ -128,8 +132,9 @@ def open_for_training(
     held_out = splits["val"] if is_drawn else []
     notes += survey.notes + deduction.notes
     problems = survey.problems + deduction.problems
+    is_own = options.class_file is not None or deduction.dropped_names
     dataset = Dataset(
-        layout, options, task, splits, held_out, scheme, survey, notes, problems, read
+        layout, options, task, splits, held_out, scheme, survey, notes, problems, read, is_own
     )
     if not problems:
         _check_there_is_something_to_learn(dataset)
@@ -222,9 +227,9 @@ def _scheme_of_training(
     record = model.metadata.get("data", {})
     if "codes" not in record or options.class_file or layout.task != "segmentation":
         return None
-    if layout.classes and not record.get("own_class_file"):
-        if layout.remap or not _are_classes_of(model, layout.classes):
-            return None
+    named = None if record.get("own_classes") else layout.classes
+    if named and (layout.remap or not _are_classes_of(model, named)):
+        return None
     classes = {index: index for index in range(model.num_classes)}
     classes |= {codes.from_text(text): index for text, index in record["codes"].items()}
     if options.ignore is not None:

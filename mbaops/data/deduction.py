@@ -35,6 +35,7 @@ class Deduction:
     survey: Survey
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    dropped_names: bool = False
 
     def scheme(self, fixed: LabelScheme | None = None) -> LabelScheme:
         """`fixed` is the scheme that a model was trained with, where that must be kept."""
@@ -70,6 +71,7 @@ class Deduction:
         scheme = self._remapped(entries) if self.layout.remap else self._listed(entries, seen)
         if self.options.classes in (None, len(scheme.names)):
             return scheme
+        self.dropped_names = True
         self.notes.append(
             f"the data names {len(scheme.names)} classes, not {self.options.classes}, "
             "so those names are not used"

@@ -69,7 +69,9 @@ def take_survey(
             if isinstance(finding, str):
                 survey.problems.append(finding)
                 continue
-            if conflict := survey.palettes.add(sample.label_source, finding.palette, finding.counts):
+            if conflict := survey.palettes.add(
+                sample.label_source, finding.palette, finding.counts
+            ):
                 survey.problems.append(conflict)
             survey.pixels[split].update(finding.counts)
             survey.sizes[split][finding.size] += 1

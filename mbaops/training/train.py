@@ -243,7 +243,7 @@ def _fit(trainer: Trainer, module: TrainingModule, dataset: Dataset, run: RunFol
         trainer.fit(module, loader)
     except OSError as error:
         raise InputError(f"training stopped: {error}. Once that is put right, {advice}") from error
-    except torch.OutOfMemoryError as error:
+    except (torch.OutOfMemoryError, MemoryError) as error:
         raise InputError("the device ran out of memory; lower --batch or --crop") from error
     except SystemExit as stop:
         # Lightning turns Ctrl-C and SIGTERM into exits, and the latter into a successful one.

@@ -139,3 +139,10 @@ def test_two_processes_resume_from_any_moment(data, tmp_path):
     subprocess.run([*TORCHRUN, *resume], check=True)
     ours, theirs = (mbaops.load(run.last).state_dict() for run in (whole, killed))
     assert all(torch.equal(ours[key], theirs[key]) for key in ours)
+
+
+def test_bench_writes_its_json_into_a_new_folder(call, tmp_path):
+    file = tmp_path / "results" / "cpu.json"
+    flags = ["--quick", "--modes", "forward", "--device", "cpu", "--json", file]
+    code, output, _ = call("bench", "cap_concat", *flags)
+    assert code == 0 and "cap_concat/" in output and "cap_concat/" in file.read_text()

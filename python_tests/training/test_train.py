@@ -286,3 +286,12 @@ def test_a_binary_model_is_scored_on_masks_of_1_or_of_255(run, data, tmp_path):
     model = run(data=tmp_path / "1") / "model"
     ones, whites = (evaluate(model, tmp_path / name).result.counts for name in ("1", "255"))
     assert np.array_equal(ones, whites)
+
+
+def test_eval_numbers_the_classes_as_training_was_told_to(run, data, tmp_path):
+    ade = shutil.copytree(data, tmp_path / "ade", ignore=shutil.ignore_patterns("classes.txt"))
+    (ade / "objectInfo150.txt").write_text("Idx\tName\n1\tdisc\n2\ttriangle\n3\tring")
+    folder = run(data=ade, classes=4, ignore=0)
+    scores = evaluate(folder / "model", ade).result.scores
+    assert scores.support[0] == 0
+    assert scores.miou == float(logged(folder)[-1]["miou"])

@@ -89,7 +89,9 @@ def read_list(path: Path) -> list[str]:
     """The distinct entries of a list file, with forward slashes."""
     lines = (line.strip(" \t\xa0,;").strip('"') for line in read_text(path).splitlines())
     entries = (unicodedata.normalize("NFC", line.replace("\\", "/")) for line in lines)
-    return list(dict.fromkeys(entry for entry in entries if entry and not entry.startswith(("# ", "sep="))))
+    return list(
+        dict.fromkeys(entry for entry in entries if entry and not entry.startswith(("# ", "sep=")))
+    )
 
 
 def listed_samples(

@@ -48,7 +48,7 @@ def test_explicit_preprocessing_and_classes(camvid_file, tmp_path):
     assert mbaops.load(tmp_path).config == config
     assert config.preprocessing.mean == pytest.approx((0.2, 0.4, 1))
     assert (config.num_classes, config.void_id) == (11, 255)
-    with pytest.raises(InputError, match="exists.*--overwrite"):
+    with pytest.raises(InputError, match=r"exists.*--overwrite"):
         import_espnet(camvid_file, tmp_path, preset="camvid")
 
 
