@@ -76,7 +76,7 @@ class _Pyramid(torch.autograd.Function):
                 lambda x, *w: _reference(x, w[:_ARMS], w[_ARMS:]), saved, grad
             )
         else:
-            grads = _backward(grad, x, weights)
+            grads = tuple(_backward(grad, x, weights))
         return grad if ctx.needs_input_grad[0] else None, *grads
 
 
