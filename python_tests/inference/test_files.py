@@ -1,5 +1,6 @@
 import csv
 import json
+import tracemalloc
 from pathlib import Path
 
 import cv2
@@ -153,3 +154,16 @@ def test_a_truncated_video_is_reported(toy, tmp_path):
     report = predict(toy(), clip, tmp_path / "out")
     assert 0 < report.frames < 60
     assert f"only {report.frames} of its 60 frames" in report.failures[0]
+
+
+def test_twenty_megapixels_are_predicted_a_tile_at_a_time(toy, tmp_path, monkeypatch):
+    height, width, sides, forward = 3648, 5472, [], toy.forward
+    monkeypatch.setattr(toy, "forward", lambda self, x: sides.extend(x.shape) or forward(self, x))
+    Image.new("RGB", (width, height), "blue").save(tmp_path / "large.jpg")
+    tracemalloc.start()
+    predict(toy(), tmp_path / "large.jpg", tmp_path / "out", device="cpu")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert max(sides) <= 1024 and peak < 12 * height * width
+    with Image.open(tmp_path / "out" / "masks" / "large.png") as mask:
+        assert (mask.size, mask.getextrema()) == ((width, height), (2, 2))
