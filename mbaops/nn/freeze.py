@@ -75,18 +75,48 @@ def fold_norms(parent: nn.Module, names: Iterable[str]) -> nn.Module:
     return parent
 
 
-def _freeze(module: nn.Module) -> nn.Module:
-    if callable(frozen := getattr(module, "frozen", None)):
+def _freeze(module: nn.Module, taken_apart: bool = False) -> nn.Module:
+    if taken_apart:
+        pass  # its layers must each keep their own result
+    elif callable(frozen := getattr(module, "frozen", None)):
         if not any(is_observed(part) for part in (module, *module.children())):
             module = frozen()
     elif type(module) is nn.Sequential:
         fold_norms(module, module._modules)
     elif _is_timm_extractor(module):
         module = _fuse_graph(module)
+    opened = _sequences_taken_apart(module)
     for name, child in module._modules.items():
         if child is not None:
-            module._modules[name] = _freeze(child)
+            module._modules[name] = _freeze(child, name in opened)
     return module
+
+
+class _ShallowTracer(fx.Tracer):
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return True
+
+
+def _sequences_taken_apart(parent: nn.Module) -> set[str]:
+    """The sequences with a norm that `parent` cannot be shown to call whole, and only whole.
+
+    One that walks a sequence, as a perceptual loss does, may read a convolution before its norm.
+    """
+    names = {
+        name
+        for name, child in parent._modules.items()
+        if isinstance(child, nn.Sequential) and any(isinstance(p, _BATCH_NORMS) for p in child)
+    }
+    if not names or stock_type(parent) in (nn.Sequential, nn.ModuleList, nn.ModuleDict):
+        return set()
+    # Tracing runs the user's code, which may leave state behind.
+    twin = copy.deepcopy(parent, {id(tensor): tensor for tensor in parent.parameters()})
+    try:
+        nodes = _ShallowTracer().trace(twin).nodes
+    except Exception:
+        return names
+    called = {str(node.target) for node in nodes if node.op == "call_module"}
+    return (names - called) | (names & {path.split(".")[0] for path in called if "." in path})
 
 
 def _is_conv(module: Any) -> bool:
@@ -136,6 +166,7 @@ def _fuse_graph(module: nn.Module) -> nn.Module:
             _fuse_chain(traced, node, f"fused_{index}")
     traced.delete_all_unused_submodules()
     traced.recompile()
+    traced.feature_info = module.feature_info
     return traced
 
 

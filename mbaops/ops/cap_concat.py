@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mbaops import reference
 from mbaops.ops import dispatch
 from mbaops.ops.checks import FLOATS, check_map, check_operand
-from mbaops import reference
 
 _OP = "cap_concat"
 

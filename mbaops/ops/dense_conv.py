@@ -79,6 +79,14 @@ def may_beat_stock(weight_shape: Sequence[int], stride: Sequence[int]) -> bool:
     return kernel == [3, 3] and tuple(stride) == (1, 1) and ins >= 16 and outs >= 16
 
 
+def product_wins(x: Tensor, pixels: int, outs: int) -> bool:
+    """Whether a 1x1 convolution of ``x`` that gives so many pixels should be a matrix product."""
+    batch, ins, height, width = x.shape
+    if batch > 1 and height * width == 1:  # stock takes oneDNN, whose set-up outlasts the product
+        return x.dtype == torch.float32
+    return dispatch.is_channels_last(x) and gemm_wins(x, pixels, outs, ins)
+
+
 def _winograd_wins(
     x: Tensor, outs: int, size: Sequence[int], geometry: Geometry, training: bool
 ) -> bool:
@@ -133,7 +141,7 @@ def dense_conv2d(
     x, weight, bias, residual = dispatch.autocast(x, weight, bias, residual)
     check_map(_OP, "x", x)
     check_operand(_OP, "weight", weight, ("out", x.shape[1], "kH", "kW"), x)
-    outs, ins, kernel_size, _ = weight.shape
+    outs, _, kernel_size, _ = weight.shape
     if bias is not None:
         check_operand(_OP, "bias", bias, (outs,), x)
     stride = check_pair(_OP, "stride", stride, 1)
@@ -165,17 +173,20 @@ def dense_conv2d(
         if (
             kernel_size == 1
             and padding == (0, 0)
-            and dispatch.is_channels_last(x)
-            and gemm_wins(x, x.shape[0] * size[0] * size[1], outs, ins)
+            and product_wins(x, x.shape[0] * size[0] * size[1], outs)
         ):
             x = x if stride == (1, 1) else x[:, :, :: stride[0], :: stride[1]]
             if fuses:
                 added = None if residual is None else pixel_rows(residual)
-                return as_map(matmul(pixel_rows(x), weight.flatten(1).T, bias, added, relu), x)
-            return _finish(
-                as_map(linear(pixel_rows(x), weight.flatten(1), bias), x), residual, relu
-            )
+                return _like(x, matmul(pixel_rows(x), weight.flatten(1).T, bias, added, relu))
+            return _finish(_like(x, linear(pixel_rows(x), weight.flatten(1), bias)), residual, relu)
     return reference_conv2d(x, weight, bias, stride, padding, dilation, residual, relu)
+
+
+def _like(x: Tensor, rows: Tensor) -> Tensor:
+    """Even a 1x1 map has a memory format, which the layers after it adopt."""
+    planar = x.shape[2:] == (1, 1) and not dispatch.is_channels_last(x)
+    return rows[:, :, None, None] if planar else as_map(rows, x)
 
 
 def _finish(out: Tensor, residual: Tensor | None, relu: bool) -> Tensor:

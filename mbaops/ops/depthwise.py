@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mbaops import reference
 from mbaops.ops import dispatch
 from mbaops.ops.checks import check_map, check_operand, check_pair
-from mbaops import reference
 from mbaops.reference.activation import NONE, activate
 
 _OP = "depthwise_conv2d"

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mbaops import reference
 from mbaops.ops import dispatch
 from mbaops.ops.checks import FLOATS, check_int, check_map, check_operand, check_pair
-from mbaops import reference
 
 _LABELS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 

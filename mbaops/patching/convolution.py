@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mbaops.nn.plain import is_depthwise
-from mbaops.ops import dispatch
-from mbaops.ops.dense_conv import dense_conv2d, may_beat_stock
+from mbaops.ops.dense_conv import dense_conv2d, may_beat_stock, product_wins
 from mbaops.ops.depthwise import depthwise_activated
 from mbaops.patching.base import (
     Patch,
@@ -48,7 +47,9 @@ def has_kernel(conv: nn.Conv2d, x: Tensor) -> bool:
         return False
     if conv.groups > 1 or not x.is_cpu:
         return conv.groups > 1 and is_depthwise(conv)
-    if conv.kernel_size == (1, 1) and not dispatch.is_channels_last(x):
+    if conv.kernel_size == (1, 1) and not product_wins(
+        x, x.numel() // x.shape[1], conv.out_channels
+    ):
         return False
     return _dense_padding(conv) is not None
 

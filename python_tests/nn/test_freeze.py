@@ -51,6 +51,7 @@ def test_a_timm_trunk_loses_all_its_norms(name):
     trunk = with_statistics(create_backbone(name, (4, 16))[0]).eval()
     frozen = freeze(trunk)
     assert count(frozen, nn.BatchNorm2d) == 0 and count(frozen, FrozenConv2d) > 0
+    assert frozen.feature_info.channels() == trunk.feature_info.channels()
     x = torch.randn(1, 3, 45, 38).contiguous(memory_format=torch.channels_last)
     with torch.no_grad():
         for found, expected in zip(frozen(x), trunk(x), strict=True):
@@ -69,3 +70,33 @@ def test_a_sequence_folds_only_what_is_safe():
     frozen, x = freeze(with_statistics(module)), torch.randn(2, 4, 5, 5)
     assert count(frozen, nn.BatchNorm2d) == 2
     torch.testing.assert_close(frozen(x), module.eval()(x), atol=1e-4, rtol=1e-4)
+
+
+class Reader(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.read = read
+        self.layers = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU())
+
+    def forward(self, x):
+        return self.read(self.layers, x)
+
+
+@pytest.mark.parametrize("patched", [False, True])
+@pytest.mark.parametrize(
+    ("read", "norms"),
+    [
+        (lambda layers, x: layers(x) + x, 0),
+        (lambda layers, x: layers(x) + layers[0](x), 1),
+        (lambda layers, x: layers[:1](x), 1),
+        (lambda layers, x: layers[0](x) if x.shape[0] > 1 else layers(x), 1),
+    ],
+    ids=["whole", "indexed", "sliced", "untraceable"],
+)
+def test_a_convolution_read_before_its_norm_keeps_its_result(read, norms, patched):
+    module, x = with_statistics(Reader(read)).eval(), torch.randn(2, 4, 5, 5)
+    if patched:
+        mbaops.patch(module)
+    frozen = freeze(module)
+    assert count(frozen, nn.BatchNorm2d) == norms
+    torch.testing.assert_close(frozen(x), module(x))

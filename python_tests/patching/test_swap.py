@@ -241,3 +241,22 @@ def test_a_patched_model_trains_under_ddp(x):
     torch.testing.assert_close(patched[3].weight.grad, stock[3].weight.grad, rtol=1e-3, atol=1e-3)
     synchronised = nn.SyncBatchNorm.convert_sync_batchnorm(patched).eval()
     assert_close(synchronised(x), stock.eval()(x))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_pooled_map_keeps_its_values_and_memory_format(layout):
+    stock, patched = pair(nn.Sequential(nn.Conv2d(32, 16, 1), nn.ReLU(inplace=True)))
+    x = torch.empty(3, 32, 1, 1, memory_format=layout).normal_().requires_grad_()
+    assert_close(*(torch.autograd.grad(m(x).sum(), [x, *m.parameters()]) for m in (patched, stock)))
+    for mode in (torch.enable_grad, torch.no_grad):
+        with mode():
+            assert_close(patched(x), stock(x))
+            assert patched(x).stride() == stock(x).stride()
+
+
+def test_a_block_whose_middle_is_grouped_is_no_mrb(x):
+    layers = [nn.Conv2d(16, 64, 1), nn.Conv2d(64, 32, 3, padding=1, groups=32), nn.Conv2d(32, 8, 1)]
+    stock, patched = pair(
+        nn.Sequential(layers[0], nn.Hardswish(), layers[1], nn.Hardswish(), layers[2])
+    )
+    assert_close(patched(x), stock(x))
