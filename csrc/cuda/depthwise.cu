@@ -161,7 +161,8 @@ std::optional<PartialSums> run_tiled(const Depthwise& p, const Stencil& stencil,
   };
   if (p.dtype == DType::f64 || (window != 3 && window != 5 && window != 7)) return {};
   if (window != 7 && halves_size(p.rows) && halves_size(p.cols)) {
-    return stencil_strided(p, stencil, device);
+    const auto partial = stencil_halving(p, stencil, device);
+    return partial ? partial : stencil_strided(p, stencil, device);
   }
   if (!keeps_size(p.rows) || !keeps_size(p.cols)) return {};
   return p.layout == Layout::planar ? stencil_planar(p, stencil, device)

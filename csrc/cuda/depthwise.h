@@ -36,7 +36,8 @@ std::optional<PartialSums> stencil_planar(const Depthwise&, const Stencil&, Devi
 std::optional<PartialSums> stencil_interleaved(const Depthwise&, const Stencil&, Device&);
 
 // For stride 2, with the same arguments. There the backward pass is no stencil, and `flipped` picks
-// its own kernel.
+// its own kernel. The first serves the commonest case in NCHW, and the second the rest.
+std::optional<PartialSums> stencil_halving(const Depthwise&, const Stencil&, Device&);
 std::optional<PartialSums> stencil_strided(const Depthwise&, const Stencil&, Device&);
 
 // Calls visit(T{}, K, kWeightGradient), the last two as integral constants.

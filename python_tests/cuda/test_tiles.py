@@ -37,6 +37,7 @@ LARGE = {
         lambda: same_size((1, 1, 61, 203), 3, (1, 2)),
         lambda: same_size((2, 72, 19, 21), 3, (4, 1)),
         lambda: depthwise.arguments((2, 12, 53, 20), 3, 2, 1),
+        lambda: depthwise.arguments((3, 7, 67, 88), 3, 2, 1),
     ],
     "carafe_from_logits": [
         lambda: carafe.arguments("logits", (1, 136, 5, 7), 5, 1, 2),
@@ -108,7 +109,7 @@ def test_depthwise_at_stride_two(layout, window):
 @pytest.mark.parametrize("name", ["RELU", "RELU6", "HARDSWISH", "SILU"])
 def test_depthwise_activations(layout, name):
     code = getattr(activation, name)
-    for width, stride in [(16, 1), (15, 1), (15, 2), (15, 3)]:
+    for width, stride in [(16, 1), (15, 1), (16, 2), (15, 2), (15, 3)]:
         x = 3 * torch.randn(1, 8, 9, width).contiguous(memory_format=layout)
         x[0, 0, 4, 4] = float("nan")
         arguments = (x, torch.randn(8, 1, 3, 3), torch.randn(8), stride, 1, 1, code)
