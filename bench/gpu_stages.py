@@ -44,6 +44,7 @@ TARGETS = {
 }
 #: The cases that time a tile choice, or all of an op's, where they are not named after the op.
 SWEPT_ON = {
+    "depthwise.halving_strip_rows": "depthwise/8x96x112x112",
     "depthwise.strided_strip_rows": "depthwise/8x96x112x112",
     "mrb_hidden": "mrb",
     "upsample_cross_entropy": "loss",
@@ -135,8 +136,10 @@ def training(options: argparse.Namespace) -> Tasks:
 
 def sweep(library: ctypes.CDLL, choice: str, job: Job) -> Row:
     steps, times = our_steps(job.build(), job.setting), {}
+    emulator = Path(library._name) if job.setting.device == "cpu" else None
     for value in tile_choices(library)[choice]:
-        with chosen_tile(library, choice, value):
+        backend = native.attached(emulator) if emulator else nullcontext()
+        with backend, chosen_tile(library, choice, value):
             seconds = time_in_turns(steps, job.setting.device, 0)
         times[value] = {layout: round(1e3 * time, 4) for layout, time in seconds.items()}
     cells = (f"{value}: {'/'.join(map(str, ms.values()))}" for value, ms in times.items())
@@ -158,11 +161,10 @@ def tiles(options: argparse.Namespace) -> Tasks:
     else:
         path = native.library_path("cuda")
     library = ctypes.CDLL(path)
-    with native.attached(path) if options.rehearse else nullcontext():
-        for rank in range(8):
-            for choice in tile_choices(library):
-                for job in swept_jobs(choice, options.rehearse)[rank : rank + 1]:
-                    yield f"{choice} on {job}", partial(sweep, library, choice, job)
+    for rank in range(8):
+        for choice in tile_choices(library):
+            for job in swept_jobs(choice, options.rehearse)[rank : rank + 1]:
+                yield f"{choice} on {job}", partial(sweep, library, choice, job)
 
 
 def benchmark(job: Job, quick: bool) -> Row:
@@ -210,12 +212,23 @@ STAGES = {
 }
 
 
+def gpu_is_usable() -> bool:
+    """After a fault in a kernel, every CUDA call of the process fails."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
 def run(tasks: Tasks, path: Path, machine: str, seconds: float) -> bool:
     """Runs the unfinished tasks while time lasts, past any that fails. Returns whether none did."""
     deadline, skipped = time.monotonic() + seconds, 0
     saved = json.loads(path.read_text()) if path.exists() else {}
     rows = saved["rows"] if saved.get("machine") == machine else {}
-    for name, task in tasks:
+    # Earlier failures go last, because one may leave the GPU unusable to this process.
+    for name, task in sorted(tasks, key=lambda named: named[0] in rows):
         if name in rows and not rows[name].get("failed"):
             continue
         if time.monotonic() > deadline:
@@ -226,6 +239,7 @@ def run(tasks: Tasks, path: Path, machine: str, seconds: float) -> bool:
         except Exception as error:
             traceback.print_exc()
             rows[name] = {"line": f"FAILED: {error!r}"[:300], "failed": True}
+            deadline = deadline if gpu_is_usable() else 0
         print(f"{name}: {rows[name]['line']}")
         partial_path = path.with_suffix(".part")  # the stage may be killed at any time
         partial_path.write_text(json.dumps({"machine": machine, "rows": rows}, indent=1) + "\n")

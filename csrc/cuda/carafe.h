@@ -93,6 +93,11 @@ struct SharedTile {
   Divisor fetch_lanes;  // adjacent threads that fetch the packs of one pixel
   bool packed;
 
+  __device__ __forceinline__ int slot(int row, int col) const {
+    const int phase = phases.peel(col);
+    return row * row_pitch + phase * phase_pitch + col;
+  }
+
   // `first` points at the tile's first channel in its image, after which `channels` are wanted.
   template <class T>
   __device__ __forceinline__ void fetch(const Map<int>& map, const T* first, int channels, int top,
@@ -106,9 +111,7 @@ struct SharedTile {
       const int lane = fetch_lanes.peel(row), col = cols.peel(row);
       const bool inside = within(top + row, map.height) && within(left + col, map.width);
       const T* pixel = first + map.offset(0, top + row, left + col);
-      int place = col;
-      const int phase = phases.peel(place);
-      Channels<T>* slot = shared + (row * row_pitch + phase * phase_pitch + place);
+      Channels<T>* slot = shared + this->slot(row, col);
       if (packed) {
 #pragma unroll 1
         for (int pack = lane; pack < count; pack += fetch_lanes) {

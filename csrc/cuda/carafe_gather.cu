@@ -19,6 +19,7 @@ namespace {
 Tunable block_threads("carafe.gather_threads", {kCarafeThreads, 128});
 
 constexpr int kPatch = 2, kPatchPixels = kPatch * kPatch;
+constexpr int kRun = 4;
 
 struct Tiling {
   Divisor splits, tiles_across, tiles_down, groups;
@@ -37,7 +38,47 @@ __device__ __forceinline__ float trade(float first, float second, int bit) {
   return (upper ? second : first) + __shfl_xor_sync(kWholeWarp, upper ? first : second, bit);
 }
 
-template <class T, int K>
+// SharedTile::fetch for an NCHW tile of two phases, whole packs, and aligned runs of kRun pixels. A
+// thread loads a run of each of four channels, and turns that square in its registers. Adjacent
+// threads take adjacent packs, which start in different banks.
+template <class T>
+__device__ __forceinline__ void fetch_runs(const SharedTile& tile, const Map<int>& map,
+                                           const T* first, int channels, int top, int left,
+                                           Channels<T>* shared) {
+  constexpr int kLanes = 2, kInFlight = 2;
+  const int packs = min(tile.packs, channels / kCarafeChannels);
+#pragma unroll 1
+  for (int item = threadIdx.x; item < tile.rows * tile.cols / kRun * kLanes; item += blockDim.x) {
+    int row = item / kLanes * kRun;
+    const int col = tile.cols.peel(row);
+    const bool inside = within(top + row, map.height) && within(left + col, map.width);
+    const int run = pinned(map.offset(0, top + row, left + col));
+    const int slot = pinned(row * tile.row_pitch + col / 2);
+#pragma unroll 1
+    for (int start = item % kLanes; start < packs; start += kInFlight * kLanes) {
+      auto pack = [&](int k) { return min(start + k * kLanes, packs - 1); };
+      Pack<T, kRun> runs[kInFlight][kCarafeChannels] = {};
+      if (inside) {
+#pragma unroll
+        for (int i = 0; i < kInFlight * kCarafeChannels; ++i) {
+          const int k = i / kCarafeChannels, c = i % kCarafeChannels;
+          const int offset = pinned(run + (pack(k) * kCarafeChannels + c) * map.channel_stride);
+          runs[k][c] = load(as_pack<kRun>(first + offset));
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight * kRun; ++i) {
+        const int k = i / kRun, j = i % kRun;
+        store_shared(shared + (slot + pack(k) * tile.pack_pitch + j % 2 * tile.phase_pitch) + j / 2,
+                     Channels<T>{{runs[k][0][j], runs[k][1][j], runs[k][2][j], runs[k][3][j]}},
+                     start + k * kLanes < packs);
+      }
+    }
+  }
+}
+
+// kInRuns promises what fetch_runs() needs: NCHW at scale 2, where every lane of a patch has work.
+template <class T, int K, bool kInRuns>
 __global__ void __launch_bounds__(kCarafeThreads, 2)
     carafe_input_gradient_kernel(const Reassembly<int> g, const Tiling t, const T* grad_out,
                                  const T* all_masks, const Normaliser<float>* normalisers,
@@ -104,7 +145,7 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
     const int i = pixel / kPatch, j = pixel % kPatch;
     wanted = wanted && in_tile && row + i < g.in.height && col + j < g.in.width;
     T* target = grad_x + g.in.offset(channel, i, j);
-    if (t.packed) {
+    if (!kInRuns && t.packed) {
       store(as_pack<kCarafeChannels>(target), narrow<T>(sums), wanted);
     } else {
       scatter(target, g.in.channel_stride, wanted ? channels - channel : 0, narrow<T>(sums));
@@ -114,8 +155,13 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
 #pragma unroll 1
   for (int done = 0; done < channels; done += t.grad.packs * kCarafeChannels) {
     if (done > 0) __syncthreads();
-    t.grad.fetch(g.out, grad_out + done * g.out.channel_stride, channels - done,
-                 (top - R) * g.scale, (left - R) * g.scale, shared);
+    const T* first = grad_out + done * g.out.channel_stride;
+    const int out_top = (top - R) * g.scale, out_left = (left - R) * g.scale;
+    if constexpr (kInRuns) {
+      fetch_runs(t.grad, g.out, first, channels - done, out_top, out_left, shared);
+    } else {
+      t.grad.fetch(g.out, first, channels - done, out_top, out_left, shared);
+    }
     __syncthreads();
     const int end = min(channels, done + t.grad.packs * kCarafeChannels);
     const Channels<T>* window = shared + span;
@@ -136,7 +182,7 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
             sums[pixel][c] += masks[pixel][i * K + j] * grads[c];
         }
       }
-      if (t.lanes == 1) {
+      if (!kInRuns && t.lanes == 1) {
 #pragma unroll
         for (int pixel = 0; pixel < kPatchPixels; ++pixel) write(channel, pixel, sums[pixel], true);
         continue;
@@ -145,9 +191,16 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
       Channels<float> total;
 #pragma unroll
       for (int c = 0; c < kCarafeChannels; ++c) {
-        auto own = [&](int pixel) { return active ? sums[pixel][c] : 0.0f; };
+        auto own = [&](int pixel) { return kInRuns || active ? sums[pixel][c] : 0.0f; };
         const float upper = trade(own(0), own(1), 1), lower = trade(own(2), own(3), 1);
-        total[c] = warp_sum(trade(upper, lower, 2), kPatchPixels, t.lanes);
+        total[c] = trade(upper, lower, 2);
+      }
+#pragma unroll 1
+      for (int bit = kPatchPixels; !kInRuns && bit < t.lanes; bit *= 2) {
+#pragma unroll
+        for (int c = 0; c < kCarafeChannels; ++c) {
+          total[c] += __shfl_xor_sync(kWholeWarp, total[c], bit);
+        }
       }
       write(channel, lane % kPatchPixels, total, lane < kPatchPixels);
     }
@@ -177,6 +230,9 @@ bool carafe_input_gradient_tiled(const Carafe& p, const CarafeBackward& data,
   t.splits = Divisor(ceil_div(packs, split_packs));
   t.split_channels = Divisor(split_packs * kCarafeChannels);
   t.packed = has_packed_channels(p, data.grad_x);
+  const bool in_runs = p.layout == Layout::planar && p.kernel == 5 && scale == 2 &&
+                       p.width % 2 == 0 && p.channels / p.groups % kCarafeChannels == 0 &&
+                       are_aligned(data.grad_out);
 
   // The columns of one phase lie side by side, where patches take every other slot. An odd pitch
   // between rows, and half a wavefront between phases, put a patch's lanes in the gaps;
@@ -192,7 +248,9 @@ bool carafe_input_gradient_tiled(const Carafe& p, const CarafeBackward& data,
                                    std::min(packs, split_packs), 1, t.grad)};
   if (grid.shared_bytes > gpu::max_shared_bytes()) return false;
   visit_narrow_dtype(p.dtype, [&]<class T>(T) {
-    launch(p.kernel == 3 ? carafe_input_gradient_kernel<T, 3> : carafe_input_gradient_kernel<T, 5>,
+    launch(in_runs         ? carafe_input_gradient_kernel<T, 5, true>
+           : p.kernel == 5 ? carafe_input_gradient_kernel<T, 5, false>
+                           : carafe_input_gradient_kernel<T, 3, false>,
            grid, device.stream(), Reassembly<int>(p), t, static_cast<const T*>(data.grad_out),
            static_cast<const T*>(data.masks), static_cast<const Normaliser<float>*>(normalisers),
            static_cast<T*>(data.grad_x));

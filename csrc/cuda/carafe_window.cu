@@ -1,7 +1,7 @@
 // CARAFE's forward pass and mask gradient for 3x3 and 5x5 windows, with t a tap and P an output
 // pixel:
-//   out[c,P] = sum_t mask[t,P] * x[c, P/s + t],    grad_mask[t,P] = sum_c grad_out[c,P] * x[c, P/s
-//   + t]
+//   out[c,P] = sum_t mask[t,P] * x[c, P/s + t]
+//   grad_mask[t,P] = sum_c grad_out[c,P] * x[c, P/s + t]
 //
 // A thread owns a quad: 2x2 output pixels that share one window of x, or a single pixel at an odd
 // scale. Their masks, or the masks' gradients, stay in its registers while it walks the channels;

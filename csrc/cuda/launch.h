@@ -13,9 +13,12 @@ constexpr int kWarpSize = 32;
 constexpr int kDefaultSharedBytes = 48 << 10;  // what a block gets without opting in
 
 inline void check(cudaError_t status) {
-  if (status != cudaSuccess) {
-    throw std::runtime_error(std::string("mbaops: CUDA error: ") + cudaGetErrorString(status));
+  if (status == cudaSuccess) return;
+  std::string message = std::string("mbaops: CUDA error: ") + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
+    message += ". Install mbaops again on this machine, or name this GPU in TORCH_CUDA_ARCH_LIST";
   }
+  throw std::runtime_error(message);
 }
 
 // The current device. Each call reads a table in the runtime and does not reach the GPU.

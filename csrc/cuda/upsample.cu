@@ -1,5 +1,4 @@
-// Argmax and cross-entropy of z, the bilinear resizing of logits (N, C, h, w) to (H, W), which
-// exists only in registers. A cell is the set of resized pixels that blend the same four logits.
+// The argmax and cross-entropy of upsample.h: the choice of kernel, and the kernels for any sizes.
 //
 // Argmax and loss: a thread owns up to four rows of one column of a cell, so that four loads give
 // four z. The loss leaves two numbers for each pixel, from which the gradient recovers its softmax.
@@ -9,11 +8,10 @@
 #include <algorithm>
 #include <cfloat>
 
-#include "core/upsample.h"
-#include "cuda/map.h"
 #include "cuda/ptx.h"
 #include "cuda/reduce.h"
 #include "cuda/tunable.h"
+#include "cuda/upsample.h"
 
 namespace mbaops::cuda {
 namespace {
@@ -27,16 +25,6 @@ constexpr int kMaxClassGroups = 4;        // in a block of the gradient
 
 template <class T>
 constexpr int kGroupClasses = sizeof(Wide<T>) == 4 ? 8 : 4;
-
-template <class A>
-struct Shares {
-  A low, high;
-
-  // Explicit, so that every kernel rounds a given z alike.
-  __device__ __forceinline__ A mix(A at_low, A at_high) const {
-    return fma(high, at_high, low * at_low);
-  }
-};
 
 // ResizeAxis::blend in 32 bits and without its division. An axis that keeps its size blends each
 // position with itself, half and half: that is exact, also for infinities, and spreads no NaN.
@@ -161,30 +149,11 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
 }
 
-template <class A>
-struct Labels {
-  const int64_t* target;
-  const A* weights;
-  int64_t ignore_index;
-  int classes;
-
-  __device__ __forceinline__ bool counts(int64_t label) const {
-    return label != ignore_index && static_cast<uint64_t>(label) < static_cast<uint64_t>(classes);
-  }
-
-  __device__ __forceinline__ A weight(int64_t label, bool active = true) const {
-    return weights ? load(weights + (active ? label : 0), active) : A(active);
-  }
-};
-
 // A pixel's weighted softmax is exp(z - largest) * factor.
 template <class A>
 struct alignas(2 * sizeof(A)) PixelSoftmax {
   A largest, factor;
 };
-
-// A block's sums: the weighted losses, the weights, and the labels that are out of range.
-constexpr int kTotals = 3;
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
@@ -381,21 +350,17 @@ __global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, sizeof(T) == 8 ? 2
 }
 
 template <class T>
-void run_cross_entropy(const Upsample& p, const UpsampleCrossEntropy& data, Device& device) {
+BlockTotals<Wide<T>> loss_in_columns(const Upsample& p, const UpsampleCrossEntropy& data,
+                                     Device& device) {
   using A = Wide<T>;
   const Resizing<A> g(p);
   const T* logits = static_cast<const T*>(data.logits);
-  const Labels<A> labels{data.target, static_cast<const A*>(data.weight), data.ignore_index,
-                         g.logits.channels};
-  const int64_t blocks = ceil_div(g.threads, kThreads);
-  A* block_totals = device.scratch_array<A>(kTotals * blocks);
+  const Labels<A> labels(p, data);
+  const BlockTotals<A> totals(ceil_div(g.threads, kThreads), device);
   auto* softmaxes = data.grad_sum ? device.scratch_array<PixelSoftmax<A>>(g.pixels.size) : nullptr;
-  launch(upsample_loss_kernel<T>, {blocks, kThreads, kWarpSize * sizeof(A)}, device.stream(), g,
-         logits, labels, softmaxes, block_totals);
-  const unsigned summers = power_of_two(blocks / 2, kWarpSize, 1024);
-  launch(upsample_totals_kernel<A>, {1, summers, kWarpSize * sizeof(double)}, device.stream(),
-         block_totals, blocks, static_cast<A*>(data.totals));
-  if (!data.grad_sum) return;
+  launch(upsample_loss_kernel<T>, {totals.blocks, kThreads, kWarpSize * sizeof(A)}, device.stream(),
+         g, logits, labels, softmaxes, totals.sums);
+  if (!data.grad_sum) return totals;
 
   // Each strip repeats the row of cells above it, so strips are short only to fill the GPU.
   const int64_t groups = ceil_div(p.classes, kGroupClasses<T>);
@@ -412,6 +377,14 @@ void run_cross_entropy(const Upsample& p, const UpsampleCrossEntropy& data, Devi
                   block_groups * kWarpSize * (kGroupClasses<T> + 1) * int{sizeof(A)}};
   launch(upsample_gradient_kernel<T>, grid, device.stream(), g, strips, logits, labels, softmaxes,
          static_cast<A*>(data.grad_sum));
+  return totals;
+}
+
+template <class A>
+void add_up(const BlockTotals<A>& totals, void* out, Device& device) {
+  const unsigned summers = power_of_two(totals.blocks / 2, kWarpSize, 1024);
+  launch(upsample_totals_kernel<A>, {1, summers, kWarpSize * sizeof(double)}, device.stream(),
+         totals.sums, totals.blocks, static_cast<A*>(out));
 }
 
 }  // namespace
@@ -421,11 +394,16 @@ namespace mbaops {
 
 void upsample_cross_entropy(const Upsample& problem, const UpsampleCrossEntropy& data,
                             Device& device) {
-  cuda::visit_dtype(problem.dtype,
-                    [&]<class T>(T) { cuda::run_cross_entropy<T>(problem, data, device); });
+  if (const auto totals = cuda::loss_in_patches(problem, data, device)) {
+    return cuda::add_up(*totals, data.totals, device);
+  }
+  cuda::visit_dtype(problem.dtype, [&]<class T>(T) {
+    cuda::add_up(cuda::loss_in_columns<T>(problem, data, device), data.totals, device);
+  });
 }
 
 void upsample_argmax(const Upsample& problem, const void* logits, int64_t* out, Device& device) {
+  if (cuda::argmax_in_patches(problem, logits, out, device)) return;
   cuda::visit_dtype(problem.dtype, [&]<class T>(T) {
     const cuda::Resizing<cuda::Wide<T>> g(problem);
     cuda::launch(cuda::upsample_argmax_kernel<T>,

@@ -42,8 +42,12 @@ LARGE = {
     "carafe_from_logits": [
         lambda: carafe.arguments("logits", (1, 136, 5, 7), 5, 1, 2),
         lambda: carafe.arguments("logits", (1, 8, 19, 23), 5, 1, 2),
+        lambda: carafe.arguments("logits", (1, 28, 15, 22), 5, 1, 2),
     ],
-    "upsample_cross_entropy": [lambda: upsample.loss_arguments((2, 41, 40, 70), (50, 90))],
+    "upsample_cross_entropy": [
+        lambda: upsample.loss_arguments((2, 41, 40, 70), (50, 90)),
+        lambda: upsample.loss_arguments((1, 5, 30, 21), (117, 81)),
+    ],
 }
 
 
@@ -126,3 +130,58 @@ def test_carafe_scales(layout, scale):
         for window, operand, name in [(3, "masks", "carafe"), (5, "logits", "carafe_from_logits")]:
             arguments = carafe.arguments(operand, (1, 12, 7, 9), window, 1 + scale % 2, scale)
             check(SPECS[name], arguments, torch.float32, "cpu", layout)
+
+
+@layouts
+@pytest.mark.parametrize(
+    ("shape", "size"),
+    [
+        ((2, 8, 31, 30), (62, 60)),
+        ((1, 3, 33, 17), (129, 65)),
+        ((1, 6, 14, 15), (112, 57)),
+        ((1, 1, 15, 15), (53, 60)),
+        ((1, 2, 10, 20), (120, 80)),
+        ((1, 151, 10, 20), (40, 80)),
+    ],
+    ids=str,
+)
+def test_upsampling_in_patches(layout, shape, size):
+    """Both patch sizes, several patches to a cell, and tiles that the classes make smaller."""
+    with emulated(reverse=shape[1] % 2) as counters:
+        for dtype in (torch.float32, torch.float16):
+            arguments = upsample.loss_arguments(shape, size)
+            check(SPECS["upsample_cross_entropy"], arguments, dtype, "cpu", layout)
+        arguments = upsample.argmax_arguments(shape, size)
+        check(SPECS["upsample_argmax"], arguments, torch.float32, "cpu", layout)
+        counters.launches = 0
+        logits, target = arguments["logits"].requires_grad_(), torch.zeros(shape[0], *size).long()
+        target[-1, -1, -1] = 2**32
+        with pytest.raises(ValueError, match="got 4294967296"):
+            mbaops.ops.upsample_cross_entropy(logits, target)
+        assert counters.launches == 2, "the kernels for any size ran instead"
+
+
+@pytest.mark.parametrize("pixel", [(0, 0), (3, 4), (9, 11)], ids=str)
+def test_patches_keep_a_logit_of_minus_infinity_harmless(pixel):
+    logits, target = torch.randn(1, 3, 10, 12), torch.randint(2, (1, 40, 48))
+    logits[0, 2][pixel] = -torch.inf
+    with emulated():
+        loss = mbaops.ops.upsample_cross_entropy(logits.requires_grad_(), target)
+        labels = mbaops.ops.upsample_argmax(logits, (40, 48))
+    finite = logits.detach().clamp(min=-1e6).requires_grad_()
+    expected = mbaops.reference.upsample_cross_entropy(finite, target)
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(*torch.autograd.grad(loss + expected, (logits, finite)))
+    assert torch.equal(labels, mbaops.reference.upsample_argmax(finite, (40, 48)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_depthwise_halving(dtype):
+    spec = SPECS["depthwise_conv2d"]
+    with emulated():
+        for shape in [(1, 1, 1, 8), (5, 3, 2, 8), (2, 5, 9, 24), (1, 2, 14, 280)]:
+            check(spec, depthwise.arguments(shape, 3, 2, 1), dtype, "cpu", LAYOUTS["nchw"])
+        given = prepare(spec, depthwise.arguments((2, 5, 9, 24), 3, 2, 1), dtype, "cpu")
+        for name in ("x[0]", "weight[0]"):
+            expected = exact(spec, given, only=name)
+            assert_accurate(run(spec, spec.op, given, only=name), expected, dtype)
