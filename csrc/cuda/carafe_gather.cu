@@ -45,32 +45,38 @@ template <class T>
 __device__ __forceinline__ void fetch_runs(const SharedTile& tile, const Map<int>& map,
                                            const T* first, int channels, int top, int left,
                                            Channels<T>* shared) {
-  constexpr int kLanes = 2, kInFlight = 2;
+  constexpr int kLanes = 2;
+#if __CUDA_ARCH__ == 750
+  constexpr int kInFlight = 1;  // its code has no registers left for more
+#else
+  constexpr int kInFlight = 2;
+#endif
   const int packs = min(tile.packs, channels / kCarafeChannels);
 #pragma unroll 1
   for (int item = threadIdx.x; item < tile.rows * tile.cols / kRun * kLanes; item += blockDim.x) {
     int row = item / kLanes * kRun;
     const int col = tile.cols.peel(row);
     const bool inside = within(top + row, map.height) && within(left + col, map.width);
-    const int run = pinned(map.offset(0, top + row, left + col));
-    const int slot = pinned(row * tile.row_pitch + col / 2);
+    const int run = (top + row) * map.row_stride + left + col;
+    const int slot = row * tile.row_pitch + col / 2;
 #pragma unroll 1
     for (int start = item % kLanes; start < packs; start += kInFlight * kLanes) {
-      auto pack = [&](int k) { return min(start + k * kLanes, packs - 1); };
-      Pack<T, kRun> runs[kInFlight][kCarafeChannels] = {};
+      auto pack = [&](int k) { return k == 0 ? start : min(start + k * kLanes, packs - 1); };
+      Bits<Pack<T, kRun>> runs[kInFlight][kCarafeChannels] = {};  // two halves to a register
       if (inside) {
 #pragma unroll
         for (int i = 0; i < kInFlight * kCarafeChannels; ++i) {
           const int k = i / kCarafeChannels, c = i % kCarafeChannels;
           const int offset = pinned(run + (pack(k) * kCarafeChannels + c) * map.channel_stride);
-          runs[k][c] = load(as_pack<kRun>(first + offset));
+          runs[k][c] = load(reinterpret_cast<const Bits<Pack<T, kRun>>*>(first + offset));
         }
       }
 #pragma unroll
       for (int i = 0; i < kInFlight * kRun; ++i) {
         const int k = i / kRun, j = i % kRun;
+        auto value = [&](int c) { return bit_cast<Pack<T, kRun>>(runs[k][c])[j]; };
         store_shared(shared + (slot + pack(k) * tile.pack_pitch + j % 2 * tile.phase_pitch) + j / 2,
-                     Channels<T>{{runs[k][0][j], runs[k][1][j], runs[k][2][j], runs[k][3][j]}},
+                     Channels<T>{{value(0), value(1), value(2), value(3)}},
                      start + k * kLanes < packs);
       }
     }
@@ -202,7 +208,7 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
           total[c] += __shfl_xor_sync(kWholeWarp, total[c], bit);
         }
       }
-      write(channel, lane % kPatchPixels, total, lane < kPatchPixels);
+      write(channel, threadIdx.x % kPatchPixels, total, kInRuns || lane < kPatchPixels);
     }
   }
 }

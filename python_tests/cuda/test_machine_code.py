@@ -22,8 +22,16 @@ EXPECTED = {
     "depthwise_interleaved_kernel<float, 3, true": [COPY_128, r"LDS\.128", STORE_128],
     f"depthwise_interleaved_kernel<{HALF}, 3, true": [COPY_128, r"LDS\.64", r"STG\.E\.64"],
     "depthwise_strided_(backward_)?kernel<float, 3, 4": [LOAD_128, STORE_128],
-    "carafe_(forward_kernel<float|input_gradient_kernel<float, ., false)": [COPY_128, r"LDS\.128", STORE_128],
-    f"carafe_(forward_kernel<{HALF}|input_gradient_kernel<{HALF}, ., false)": [r"LDGSTS\S*\.64", r"LDS\.64", r"STG\.E\.64"],
+    "carafe_(forward_kernel<float|input_gradient_kernel<float, ., false)": [
+        COPY_128,
+        r"LDS\.128",
+        STORE_128,
+    ],
+    f"carafe_(forward_kernel<{HALF}|input_gradient_kernel<{HALF}, ., false)": [
+        r"LDGSTS\S*\.64",
+        r"LDS\.64",
+        r"STG\.E\.64",
+    ],
     "carafe_mask_gradient_kernel<float": [COPY_128, LOAD_128, r"LDS\.128", r"MUFU\.EX2"],
     "norm_act_moments_kernel": [LOAD_128],
     "norm_act_(forward|backward)_kernel": [LOAD_128, STORE_128],

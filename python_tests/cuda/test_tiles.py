@@ -141,7 +141,7 @@ def test_carafe_scales(layout, scale):
         ((1, 6, 14, 15), (112, 57)),
         ((1, 1, 15, 15), (53, 60)),
         ((1, 2, 10, 20), (120, 80)),
-        ((1, 151, 10, 20), (40, 80)),
+        ((1, 151, 9, 20), (36, 80)),
     ],
     ids=str,
 )
@@ -154,7 +154,7 @@ def test_upsampling_in_patches(layout, shape, size):
         arguments = upsample.argmax_arguments(shape, size)
         check(SPECS["upsample_argmax"], arguments, torch.float32, "cpu", layout)
         counters.launches = 0
-        logits, target = arguments["logits"].requires_grad_(), torch.zeros(shape[0], *size).long()
+        logits, target = torch.randn(shape, requires_grad=True), torch.zeros(shape[0], *size).long()
         target[-1, -1, -1] = 2**32
         with pytest.raises(ValueError, match="got 4294967296"):
             mbaops.ops.upsample_cross_entropy(logits, target)
