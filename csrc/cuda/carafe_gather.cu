@@ -45,12 +45,7 @@ template <class T>
 __device__ __forceinline__ void fetch_runs(const SharedTile& tile, const Map<int>& map,
                                            const T* first, int channels, int top, int left,
                                            Channels<T>* shared) {
-  constexpr int kLanes = 2;
-#if __CUDA_ARCH__ == 750
-  constexpr int kInFlight = 1;  // its code has no registers left for more
-#else
-  constexpr int kInFlight = 2;
-#endif
+  constexpr int kLanes = 2, kInFlight = 4 / sizeof(T);  // the masks leave no registers for more
   const int packs = min(tile.packs, channels / kCarafeChannels);
 #pragma unroll 1
   for (int item = threadIdx.x; item < tile.rows * tile.cols / kRun * kLanes; item += blockDim.x) {

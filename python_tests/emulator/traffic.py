@@ -192,22 +192,23 @@ def count(case, dtype, layout):
 
 
 def table():
-    yield "| Case | Type | Layout | Memory | L2 | Requests | 128-bit | Conflicts |"
-    yield "|---|---|---|---|---|---|---|---|"
+    """Each figure is the worst among the case's types."""
+    yield "| Case | Layout | Memory | L2 | Requests | 128-bit | Conflicts |"
+    yield "|---|---|---|---|---|---|---|"
     for case in CASES:
-        for dtype in case.dtypes:
-            for layout in case.layouts:
-                counts = count(case, dtype, layout).values()
-                cells = [
-                    *(
-                        [f"{c.ratio(f'{level}_sectors'):.2f}" for c in counts]
-                        for level in ("launch", "block", "request")
-                    ),
-                    [f"{c.wide_share:.0%}" for c in counts],
-                    [f"{c.conflict_share:.0%}" for c in counts],
-                ]
-                head = [case.name, str(dtype).removeprefix("torch."), layout]
-                yield "| " + " | ".join([*head, *map(" / ".join, cells)]) + " |"
+        for layout in case.layouts:
+            by_type = [count(case, dtype, layout).values() for dtype in case.dtypes]
+            passes = list(zip(*by_type, strict=True))
+            cells = [
+                *(
+                    [f"{max(c.ratio(f'{level}_sectors') for c in p):.2f}" for p in passes]
+                    for level in ("launch", "block", "request")
+                ),
+                [f"{min(c.wide_share for c in p):.0%}" for p in passes],
+                [f"{max(c.conflict_share for c in p):.0%}" for p in passes],
+            ]
+            name = case.name if layout == case.layouts[0] else ""
+            yield "| " + " | ".join([name, layout, *map(" / ".join, cells)]) + " |"
 
 
 if __name__ == "__main__":
