@@ -51,13 +51,16 @@ def commands(stage: str, out: Path, seconds: float, rehearse: bool) -> list[Comm
         return [Command([*python, "pip", "install", *offline, cuda, "-e", "."])]
     if stage == "contract":
         tests = ["python_tests/ops", "python_tests/nn", "python_tests/cuda/test_device.py"]
+        tiles = "python_tests/cuda/test_tiles.py::test_many_tiles"
         chosen = "test_side_stream and cap" if rehearse else "(gpu or cuda) and not emulator"
         split = ["-n", "0" if rehearse else str(workers)]
         environment = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         # The huge tensors take turns in one process, or together they would not fit.
         huge = "argmax and emulator" if rehearse else "gpu"
         return [
-            Command([*pytest, *tests, "-k", f"{chosen} and not 2_to_the_31", *split], environment),
+            Command(
+                [*pytest, *tests, tiles, "-k", f"{chosen} and not 2_to_the_31", *split], environment
+            ),
             Command([*pytest, tests[-1], "-k", f"{huge} and 2_to_the_31"]),
         ]
     if stage == "sanitizer":

@@ -249,6 +249,8 @@ std::optional<Plan> plan(const Upsample& p, const void* logits, int overlap) {
   const int64_t most_logits = (budget - block_threads * thread_bytes) / sizeof(Classes) / packs - 1;
   const int64_t row_parts = ceil_div(p.rows.out, p.rows.in * patch);
   const int64_t most_cells = block_threads / row_parts / ceil_div(p.cols.out, p.cols.in * patch);
+  // So many classes that two blocks on a multiprocessor would have under eight warps.
+  if (most_logits * block_threads < most_cells * 4 * kWarpSize) return {};
 
   // Tiles are as square as the map allows, for the smallest overlap.
   const auto side = static_cast<int64_t>(std::min(sqrt(most_cells), sqrt(most_logits + 1) - 1));

@@ -9,6 +9,7 @@ import mbaops
 from mbaops.benchmarks.tiles import chosen_tile, tile_choices
 from mbaops.ops.depthwise import depthwise_activated
 from mbaops.reference import activation
+from python_tests.backends import use_backend
 from python_tests.emulator.library import emulated, load
 from python_tests.ops.contract import (
     CHANNELS_LAST,
@@ -47,6 +48,11 @@ LARGE = {
     "upsample_cross_entropy": [
         lambda: upsample.loss_arguments((2, 41, 40, 70), (50, 90)),
         lambda: upsample.loss_arguments((1, 5, 30, 21), (117, 81)),
+        lambda: upsample.loss_arguments((1, 4, 31, 30), (62, 60)),
+    ],
+    "upsample_argmax": [
+        lambda: upsample.argmax_arguments((1, 5, 30, 21), (117, 81)),
+        lambda: upsample.argmax_arguments((1, 4, 31, 30), (62, 60)),
     ],
 }
 
@@ -62,6 +68,16 @@ def test_every_candidate_of_every_tile_choice(layout):
                 with chosen_tile(load(), choice, value):
                     for example in LARGE.get(spec.name, spec.examples[-1:]):
                         check(spec, example(), dtype, "cpu", layout)
+
+
+@layouts
+@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize("backend", ["emulator_forward", *["gpu"] * torch.cuda.is_available()])
+def test_many_tiles(name, layout, backend):
+    with use_backend(backend) as device:
+        for example in LARGE[name]:
+            for dtype in (torch.bfloat16, *[torch.float32] * (backend == "gpu")):
+                check(SPECS[name], example(), dtype, device, layout)
 
 
 def test_an_unknown_tile_choice_is_refused():

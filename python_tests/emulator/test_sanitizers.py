@@ -61,3 +61,9 @@ def test_contract_suite(run_sanitized):
         "-m", "pytest", "-qx", "--capture=sys", "python_tests/ops/test_contract.py", "-k", chosen
     )
     assert status == 0, output
+
+
+def test_many_tiles(run_sanitized):
+    test = "python_tests/cuda/test_tiles.py::test_many_tiles"
+    status, output = run_sanitized("-m", "pytest", "-qx", "--capture=sys", test, "-k", "emulator")
+    assert status == 0, output
