@@ -22,6 +22,17 @@ constexpr int64_t kHugePage = 2 << 20;
   return true;
 }();
 
+// glibc aligns a block by splitting slivers off its ends. If those stay in the thread's cache of
+// small chunks, the block, once freed, is too small for the same request, and outputs rotate
+// through several blocks, each cold in the processor's cache. With that cache full, the slivers
+// rejoin it.
+void fill_small_chunk_cache() {
+  constexpr int kSizes = 6, kDepth = 7;
+  void* volatile chunks[kSizes * kDepth];
+  for (int i = 0; i < kSizes * kDepth; ++i) chunks[i] = std::malloc(24 + 16 * (i / kDepth));
+  for (void* chunk : chunks) std::free(chunk);
+}
+
 void* data_at(AtenTensorHandle tensor) {
   void* data = nullptr;
   aoti_torch_get_data_ptr(tensor, &data);
@@ -29,7 +40,8 @@ void* data_at(AtenTensorHandle tensor) {
 }
 
 AtenTensorHandle allocate_fresh(const Shape& shape, const Shape& strides, int32_t dtype,
-                                [[maybe_unused]] int64_t bytes) {
+                                int64_t bytes) {
+  if (bytes >= kHugePage / 4) fill_small_chunk_cache();
   AtenTensorHandle tensor;
   if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype,
                                aoti_torch_device_type_cpu(), -1, &tensor) != AOTI_TORCH_SUCCESS) {

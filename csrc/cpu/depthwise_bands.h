@@ -19,10 +19,9 @@ struct Bands {
   static constexpr int L = kLanes<A>;
   static constexpr int64_t kBandBytes = 24 << 10;  // half of a first-level cache
 
-  // As many rows as fit in registers beside the weights.
-  static constexpr int run_length(int chain) {
-    return chain == 0 || (chain == 3 && kRegisters < 32) ? 4 : 7;
-  }
+  // Long chains need more accumulators to hide their FMAs' latency. More than four rows of a 3x3
+  // would outrun the hardware's prefetching of the output.
+  static constexpr int run_length(int chain) { return chain > 3 ? 7 : 4; }
 
   Bands(const Stencil& rows, const Stencil& cols, DType dtype)
       : cols(cols), dtype(dtype), runs(rows, chain_of(rows, cols, dtype), 0) {

@@ -73,6 +73,14 @@ struct Sweep {
   Runs rows, cols;
 };
 
+// Hides a pointer's origin. The compiler then steps it, and does not keep a table of every sample's
+// offset on the stack.
+template <class T>
+MBAOPS_INLINE T* stepped(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 // The pixels of one run of rows and one run of columns. `Whole` promises that none is absent and,
 // for 3x3, that no sample is padding.
 template <int K, class T, bool Narrow, bool Whole>
@@ -83,8 +91,18 @@ struct Tile {
   MBAOPS_INLINE bool has(int pixel) const {
     return Whole || (pixel / P < row_run.count && pixel % P < column_run.count);
   }
-  MBAOPS_INLINE int64_t offset(int pixel) const {
-    return first + pixel / P * row_step + pixel % P * column_step;
+  // Calls f(pixel, its address) for each pixel of the tile in a map of the output's shape.
+  template <class U, class F>
+  MBAOPS_INLINE void for_each_pixel(U* map, const F& f) const {
+    U* row = stepped(map + first);
+    MBAOPS_UNROLL
+    for (int y = 0; y < R; ++y, row = stepped(row + row_step)) {
+      U* pixel = row;
+      MBAOPS_UNROLL
+      for (int x = 0; x < P; ++x, pixel += column_step) {
+        if (has(y * P + x)) f(y * P + x, pixel);
+      }
+    }
   }
   MBAOPS_INLINE int64_t lanes() const { return Narrow ? channels : kLanes<T>; }
 
@@ -97,11 +115,12 @@ struct Tile {
         MBAOPS_UNROLL
         for (int q = 0; q < P + 2; ++q) {
           if (!Whole && columns[q] < 0) continue;
-          const T* column = image + (Whole ? first_sample + q * column_step : columns[q]);
+          const T* column = stepped(image + (Whole ? first_sample + q * column_step : columns[q]));
           MBAOPS_UNROLL
           for (int r = 0; r < R + 2; ++r) {
             if (!Whole && rows[r] < 0) continue;
-            const V v = in_register(load(column + (Whole ? r * sample_step : rows[r]), lanes()));
+            if (Whole && r) column = stepped(column + sample_step);
+            const V v = in_register(load(column + (Whole ? 0 : rows[r]), lanes()));
             MBAOPS_UNROLL
             for (int tap = 0; tap < 9; ++tap) {
               const int y = r - tap / 3, x = q - tap % 3;
@@ -149,13 +168,14 @@ struct Tile {
 // Calls f(tile, image) along one run of rows. `index` counts the runs of the whole batch.
 template <class T, class F>
 void for_each_tile(const Sweep& sweep, int64_t index, int64_t channels, const void* in,
-                   const F& f) {
+                   const F& given) {
   const Stencil &vertical = sweep.rows.axis, &horizontal = sweep.cols.axis;
   const int64_t n = index / sweep.runs(), out_row = horizontal.out * channels;
   const Run row_run = sweep.rows.list[index % sweep.runs()];
   const int64_t* rows = sweep.rows.table.data() + row_run.table;
   const T* image = static_cast<const T*>(in) + n * vertical.in * horizontal.in * channels;
   with_chain<Acc<T>>(sweep.chain, [&](auto k) {
+    const F f = given;  // a local copy, which no store can alias
     for (const Run& run : sweep.cols.list) {
       const int64_t* columns = sweep.cols.table.data() + run.table;
       auto visit = [&]<bool Narrow, bool Whole>() MBAOPS_LAMBDA {
@@ -197,10 +217,9 @@ void correlate(const Sweep& sweep, int64_t index, const Slots<A> slots, const vo
             visit([&](int p, int j, Vec<A> v) MBAOPS_LAMBDA { acc[p] += v * w[j]; });
           });
           activate_all(activation, acc);
-          MBAOPS_UNROLL
-          for (int p = 0; p < N; ++p) {
-            if (tile.has(p)) store(static_cast<T*>(out) + c + tile.offset(p), acc[p], tile.lanes());
-          }
+          tile.for_each_pixel(static_cast<T*>(out) + c, [&](int p, T* pixel) MBAOPS_LAMBDA {
+            store(pixel, acc[p], tile.lanes());
+          });
         }
       });
 }
@@ -216,11 +235,9 @@ void accumulate(const Sweep& sweep, int64_t index, const Slots<A> slots, const v
           const int64_t c = slots.first_channel(slot);
           Vec<A>* sums = all_sums + slot * slots.taps;
           Vec<A> g[N] = {}, total{};
-          MBAOPS_UNROLL
-          for (int p = 0; p < N; ++p) {
-            if (tile.has(p))
-              total += g[p] = load(static_cast<const T*>(grad) + c + tile.offset(p), tile.lanes());
-          }
+          tile.for_each_pixel(static_cast<const T*>(grad) + c,
+                              [&](int p, const T* pixel)
+                                  MBAOPS_LAMBDA { total += g[p] = load(pixel, tile.lanes()); });
           sums[slots.taps - 1] += total;
           tile.for_each_group(image + c, [&](auto n, int64_t tap, const auto& visit) MBAOPS_LAMBDA {
             Vec<A> acc[n] = {};

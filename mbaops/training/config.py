@@ -24,7 +24,7 @@ class TrainConfig(DataOptions, Augmentation):
     steps: int = option(3000, "optimiser steps")
     epochs: int | None = option(None, "passes over the training images, in place of steps")
     batch: int = option(8, "images in a step, over all devices")
-    optimizer: Literal["adamw", "adam", "sgd"] = option("adamw", "optimiser")
+    optimizer: Literal["adamw", "adam", "sgd", "muon"] = option("adamw", "optimiser")
     lr: float = option(1e-3, "peak learning rate")
     backbone_lr_scale: float = option(1.0, "the backbone's learning rate relative to lr")
     backbone_bn_momentum: float | None = option(None, "momentum of the backbone's BatchNorm")

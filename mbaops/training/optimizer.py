@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from mbaops.training.config import TrainConfig
+from mbaops.training.muon import Muon
 
 _POLY_POWER = 0.9
 
@@ -23,7 +24,7 @@ def build_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.Optimi
     shared: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
     if config.optimizer == "sgd":
         return torch.optim.SGD(groups, momentum=config.momentum, foreach=True, **shared)
-    kind = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
+    kind = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "muon": Muon}[config.optimizer]
     return kind(groups, betas=(config.momentum, 0.999), fused=True, **shared)
 
 

@@ -17,7 +17,13 @@ from mbaops.training.config import TrainConfig
 
 RECIPES = Path(__file__).parent / "recipes"
 
-_FROM_SCRATCH = {"lr": 0.015, "scale": (0.8, 1.25), "color": 0.1}
+_FROM_SCRATCH = {
+    "optimizer": "muon",
+    "lr": 0.015,
+    "weight_decay": 0.02,
+    "scale": (0.8, 1.25),
+    "color": 0.1,
+}
 _ON_A_BACKBONE = {"lr": 1e-3, "backbone_lr_scale": 0.5}
 _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "espnet": _FROM_SCRATCH,
@@ -28,7 +34,7 @@ _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "mpfanet": _ON_A_BACKBONE,
     "googlenet": {"batch": 64, "weight_decay": 0.05, "crop": 32, "scale": (1.0, 1.0), "shift": 4},
 }
-_FINE_TUNING = {"lr": 1e-3, "backbone_lr_scale": 0.1}
+_FINE_TUNING = {"optimizer": "adamw", "lr": 1e-3, "backbone_lr_scale": 0.1}
 
 
 def recipe_names() -> list[str]:
