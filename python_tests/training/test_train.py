@@ -69,7 +69,7 @@ def break_at(patch, step, error):
 
 
 def test_a_run_learns_and_leaves_its_records(run, data):
-    folder = run(steps=40, batch=4, lr=0.02, val_every=20, plots=True)
+    folder = run(steps=40, batch=4, optimizer="adamw", lr=0.02, val_every=20, plots=True)
     rows = logged(folder)
     assert float(rows[-1]["loss"]) < 0.7 * float(rows[0]["loss"])
     best = max(float(row["miou"]) for row in rows if row["miou"])
@@ -295,3 +295,8 @@ def test_eval_numbers_the_classes_as_training_was_told_to(run, data, tmp_path):
     scores = evaluate(folder / "model", ade).result.scores
     assert scores.support[0] == 0
     assert scores.miou == float(logged(folder)[-1]["miou"])
+
+
+def test_the_default_optimiser_learns(run):
+    rows = logged(run(steps=80, batch=4, lr=0.03))
+    assert float(rows[-1]["loss"]) < 0.7 * float(rows[0]["loss"])
