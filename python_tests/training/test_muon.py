@@ -8,7 +8,7 @@ def test_singular_values_end_near_one_and_directions_stay():
         u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
         core = u.mT @ orthogonalize(matrices) @ vh.mT
         values = core.diagonal(dim1=1, dim2=2)
-        assert 0.6 < values.min() and values.max() < 1.25
+        assert values.min() > 0.6 and values.max() < 1.25
         torch.testing.assert_close(core, values.diag_embed(), atol=1e-4, rtol=0)
 
 
