@@ -49,7 +49,7 @@ def _ms(time: float) -> str:
 
 def speed_table(results: list[Result]) -> str:
     return _table(
-        "Case | Mode | NCHW | channels_last | Fastest peer | Ratio | Target | Floor | MB, ours / eager",
+        "Case | Mode | NCHW | NHWC | Fastest peer | Ratio | Target | Floor | MB, ours / eager",
         (
             (
                 f"`{r.name}`",

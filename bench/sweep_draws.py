@@ -17,7 +17,7 @@ from mbaops.benchmarks.case import Workload
 #: Takes the random source and a budget of multiply-adds; gives a description and the workload.
 Draw = Callable[[Random, float], tuple[str, Workload]]
 
-# (channels, side, kernel, stride, rate): MobileNetV2 and V3, EfficientNet, ConvNeXt, Xception, ESPNet
+# (channels, side, kernel, stride, rate): MobileNets, EfficientNet, ConvNeXt, Xception, ESPNet
 _REAL_DEPTHWISE = [
     (32, 112, 3, 1, 1),
     (96, 112, 3, 2, 1),

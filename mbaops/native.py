@@ -52,24 +52,23 @@ def _choose_instruction_set() -> str:
 
 
 def _load_cuda() -> str:
-    """Loads the CUDA kernels without touching the driver. Returns why not, or an empty string."""
+    """Loads the CUDA kernels without initialising CUDA. Returns why not, or an empty string."""
     if not _C.cuda_architectures:
         return f"not built: {_C.cuda_off_reason}"
     if torch.version.cuda is None:
         return f"torch {torch.__version__} has no CUDA"
-    if torch.version.cuda.split(".")[0] < _C.cuda_version.split(".")[0] and (
-        0 < _C.driver_version() // 1000 < int(_C.cuda_version.split(".")[0])
-    ):
+    built, torchs = (int(v.split(".")[0]) for v in (_C.cuda_version, torch.version.cuda))
+    if torchs < built and 0 < _C.driver_version() // 1000 < built:
         return f"built with CUDA {_C.cuda_version}, which this driver is too old for"
     try:
-        _attach(ctypes.CDLL(library_path("cuda")), "cuda")
+        _attach(ctypes.CDLL(str(library_path("cuda"))), "cuda")
     except OSError as error:
         return f"its library does not load: {error}"
     return ""
 
 
 instruction_set = _choose_instruction_set()
-_cpu = ctypes.CDLL(library_path(f"cpu_{instruction_set}"))
+_cpu = ctypes.CDLL(str(library_path(f"cpu_{instruction_set}")))
 _attach(_cpu, "cpu")
 cuda_off_reason = _load_cuda()
 
@@ -78,7 +77,7 @@ cuda_off_reason = _load_cuda()
 def attached(path: Path) -> Iterator[None]:
     """Runs CPU tensors on another library: that of another instruction set, or the emulator."""
     global _cpu
-    previous, library = _cpu, ctypes.CDLL(path)
+    previous, library = _cpu, ctypes.CDLL(str(path))
     previous.mbaops_detach()
     _attach(_cpu := library, "cpu")
     try:

@@ -98,8 +98,10 @@ def our_steps(workload: Workload, setting: Setting) -> dict[str, Step]:
 def _compiled(function: Function, setting: Setting) -> Function:
     options: dict[str, Any] = {"triton.cudagraphs": setting.device != "cpu"}
     compiled = torch.compile(function, dynamic=False, options=options)
-    # Dynamo must see the freezing switch too, or it passes the weights as inputs.
-    return torch._inductor.config.patch(freezing=not setting.train)(compiled.__call__)
+    # Dynamo must see the freezing switch too, or it passes the weights as inputs. Only the call
+    # that compiles pays for setting it.
+    first = [torch._inductor.config.patch(freezing=not setting.train)(lambda *x: compiled(*x))]
+    return lambda *inputs: (first.pop() if first else compiled)(*inputs)
 
 
 def _onnx_steps(workload: Workload) -> Iterator[tuple[str, Step]]:

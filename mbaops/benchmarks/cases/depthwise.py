@@ -1,6 +1,7 @@
 """Depthwise convolutions of segmentation heads and of mobile backbones."""
 
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -11,7 +12,7 @@ from mbaops.benchmarks.case import Case, Workload
 def _build(shape: tuple[int, ...], kernel: int, stride: int, rate: int) -> Workload:
     x = torch.randn(shape, requires_grad=True)
     weight = torch.randn(shape[1], 1, kernel, kernel, requires_grad=True)
-    options = {"stride": stride, "padding": rate * (kernel // 2), "dilation": rate}
+    options: dict[str, Any] = {"stride": stride, "padding": rate * (kernel // 2), "dilation": rate}
     return Workload(
         partial(ops.depthwise_conv2d, **options),
         partial(reference.depthwise_conv2d, **options),
