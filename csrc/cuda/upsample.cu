@@ -10,17 +10,15 @@
 
 #include "cuda/ptx.h"
 #include "cuda/reduce.h"
-#include "cuda/tunable.h"
 #include "cuda/upsample.h"
 
 namespace mbaops::cuda {
 namespace {
 
-Tunable strip_rows("upsample_cross_entropy.strip_rows", {8, 4, 16});
-
 constexpr int kThreads = 128;
 constexpr int kRows = 4;                  // that share the loads of one thread
 constexpr int kOwnLanes = kWarpSize - 1;  // lane 0 repeats the previous warp's last cell
+constexpr int kStripRows = 8;             // of cells, for a thread of the gradient
 constexpr int kMaxClassGroups = 4;        // in a block of the gradient
 
 template <class T>
@@ -368,7 +366,7 @@ BlockTotals<Wide<T>> loss_in_columns(const Upsample& p, const UpsampleCrossEntro
   const int block_groups = even_piece(groups, kMaxClassGroups);
   Strips strips;
   strips.rows = even_piece(
-      p.rows.in, std::min<int64_t>(strip_rows, warp_rows / (10 * gpu::multiprocessors())));
+      p.rows.in, std::min<int64_t>(kStripRows, warp_rows / (10 * gpu::multiprocessors())));
   strips.count = Divisor(ceil_div(p.rows.in, strips.rows));
   strips.class_blocks = Divisor(ceil_div(groups, block_groups));
   strips.threads = p.batch * strips.count * p.cols.in;

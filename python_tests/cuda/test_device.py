@@ -81,6 +81,7 @@ HUGE = {
     "depthwise": (filtered(padding=2, dilation=2), [(8, 16, 16)]),
     "depthwise_odd": (filtered(padding=1), [(9, 15, 15)]),
     "depthwise_strided": (filtered(stride=2), [(8, 16, 16)]),
+    "depthwise_halving": (filtered(stride=2, padding=1), [(8, 16, 16)]),
     "depthwise_any": (filtered(), [(8, 16, 16)]),
     "carafe": (lambda x, logits: ops.carafe_from_logits(x, logits, 3), [(64, 4, 4), (36, 4, 4)]),
     "carafe_any": (lambda x, masks: ops.carafe(x, masks, 1), [(64, 4, 4), (1, 8, 8)]),
@@ -88,6 +89,7 @@ HUGE = {
     "norm_act": (lambda x: norm_act(x, NormAct(activation=RELU)), [(9, 15, 15)]),
     "pyramid_max_pool": (lambda x: torch.ops.mbaops.pyramid_argmax(x.detach(), [2]), [(2, 32, 32)]),
     "esp_pyramid": (inferred(lambda x, w: esp_pyramid(x, [w] * 5), (16, 16, 3, 3)), [(16, 4, 7)]),
+    "argmax_patches": (lambda x: ops.upsample_argmax(x, (18, 18)), [(32, 9, 9)]),
     "argmax": (lambda x: ops.upsample_argmax(x, (3, 3)), [(8, 16, 16)]),
     "omrb": (
         inferred(lambda z, w: omrb_paths(z, NormAct(), w, w, 1e-6, 0)[0], (64,)),
