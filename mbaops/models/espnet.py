@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -165,7 +166,9 @@ def espnet_dbaspp(
 
 def _halve(image: Tensor) -> Tensor:
     """A 3x3 average at stride 2 that counts the padding. Stock has no SIMD for it in NCHW."""
-    if image.is_cpu and image.element_size() >= 4 and runs_fused(image):
+    # In torch 2.11, exported pooling holds only for sizes of the example's parity.
+    any_size = torch.compiler.is_exporting() and torch.SymInt in map(type, image.shape[2:])
+    if any_size or (image.is_cpu and image.element_size() >= 4 and runs_fused(image)):
         return depthwise_conv2d(image, image.new_full((3, 1, 3, 3), 1 / 9), stride=2, padding=1)
     return F.avg_pool2d(image, 3, stride=2, padding=1)
 
