@@ -35,6 +35,8 @@ class DepthwiseConv2d(nn.Conv2d):
         )
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.padding_mode != "zeros":
+            return super().forward(input)
         return depthwise_conv2d(
             input, self.weight, self.bias, self.stride, self.padding, self.dilation
         )

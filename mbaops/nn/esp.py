@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from mbaops.nn.norm_act import fuses, norm_act, tail_of
 from mbaops.nn.plain import is_plain
 from mbaops.nn.prelu_layers import NORM_EPS, convolve, is_narrow_conv, to_planar
-from mbaops.ops import dispatch
 from mbaops.ops.channels_last import in_layout_of
 from mbaops.ops.checks import check_operand
-from mbaops.ops.esp_pyramid import esp_pyramid, raw_forward
+from mbaops.ops.esp_pyramid import esp_pyramid, has_kernel, raw_forward
 from mbaops.ops.narrow_conv import fuses_tail, narrow_conv2d
 from mbaops.reference.esp_pyramid import RATES, merge_arms
 from mbaops.reference.norm_act import NormAct
@@ -134,7 +133,7 @@ class FrozenESP(nn.Module):
         mean, variance, weight, bias, slope = tensors[1:6]
         tail = NormAct(mean, variance, weight, bias, slope, self.eps, self.activation)
         unchanged = reduced.dtype == x.dtype and not reduced.requires_grad
-        if unchanged and dispatch.runs_native("esp_pyramid_forward", reduced):
+        if unchanged and has_kernel(reduced):
             out = raw_forward(reduced, weights, residual, *tail[:7])
         else:
             out = esp_pyramid(reduced, weights[: len(RATES)], weights[len(RATES) :], residual, tail)

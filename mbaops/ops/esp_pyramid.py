@@ -53,6 +53,12 @@ def _uses_tf32(x: Tensor) -> bool:
     return x.is_cuda and convolutions_use_tf32()
 
 
+def has_kernel(x: Tensor) -> bool:
+    """Whether the pyramid on ``x`` runs as one kernel."""
+    too_wide = x.is_cuda and x.shape[1] > _WIDEST_ON_CUDA
+    return not too_wide and dispatch.runs_native("esp_pyramid_forward", x)
+
+
 def raw_forward(x: Tensor, *operands: Any) -> Tensor:
     """The kernel, without checks or autograd: the weights, the residual, then a tail's fields."""
     return _forward_op(x, *operands, _uses_tf32(x))
@@ -173,8 +179,7 @@ def esp_pyramid(
     if tail is not None:
         norm_act.check_tail(_OP, tail, shape, x)
 
-    too_wide = x.is_cuda and x.shape[1] > _WIDEST_ON_CUDA
-    if too_wide or not dispatch.runs_native("esp_pyramid_forward", x):
+    if not has_kernel(x):
         out = _reference(x, weights, depthwise, residual)
         return out if tail is None else norm_act.norm_act(out, tail)
     weights = [*weights, *depthwise]

@@ -25,6 +25,9 @@ def carafe_from_logits(
     x: Tensor, logits: Tensor, kernel_size: int, groups: int = 1, scale_factor: int = 2
 ) -> Tensor:
     """``carafe`` with masks made by a pixel shuffle and a softmax over each window."""
-    shuffled = F.pixel_shuffle(logits, scale_factor).unflatten(1, (groups, kernel_size**2))
+    (n, _, h, w), s = logits.shape, scale_factor
+    # pixel_shuffle's backward pass fails on an empty batch.
+    shuffled = logits if n == 0 else F.pixel_shuffle(logits, s)
+    shuffled = shuffled.reshape(n, groups, kernel_size**2, h * s, w * s)
     masks = shuffled.softmax(2, dtype=torch.promote_types(logits.dtype, torch.float32))
     return carafe(x, masks.flatten(1, 2), kernel_size, groups, scale_factor)

@@ -18,6 +18,7 @@ from mbaops.errors import InputError
 from mbaops.training.config import TrainConfig
 
 _LOCK = ".lock"
+CHECKPOINT_FORMAT = 1
 
 
 @dataclass
@@ -85,7 +86,7 @@ class RunFolder:
     def write_checkpoint(self, content: dict[str, Any]) -> None:
         # Through memory, because torch.save reports a full disk as an obscure RuntimeError.
         buffer = io.BytesIO()
-        torch.save(content, buffer)
+        torch.save({"format_version": CHECKPOINT_FORMAT, **content}, buffer)
         with atomic_write(self.checkpoint) as draft:
             draft.write_bytes(buffer.getbuffer())
 
@@ -98,8 +99,15 @@ class RunFolder:
                 )
             return None
         try:
-            return torch.load(self.checkpoint, map_location="cpu", weights_only=True)
+            content = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
         except (RuntimeError, OSError, EOFError, LookupError, pickle.UnpicklingError) as error:
             raise InputError(
                 f"{self.checkpoint} is damaged; start a new run with --init-from {self.last}"
             ) from error
+        version = content.get("format_version") if isinstance(content, dict) else None
+        if version != CHECKPOINT_FORMAT:
+            raise InputError(
+                f"{self.checkpoint} has format version {version}, and this mbaops reads version "
+                f"{CHECKPOINT_FORMAT}; upgrade mbaops, or use --init-from {self.last}"
+            )
+        return content

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import mbaops
-from mbaops.nn import ASPP, DBASPP, ESP, MBAASPP, MPFA, MRB, OMRB, DepthwiseConv2d
+from mbaops.nn import ASPP, DBASPP, ESP, MBAASPP, MPFA, MRB, OMRB
 from mbaops.nn.decoder import Decoder
 from python_tests.nn.fused_paths import randomised
 
@@ -118,7 +118,7 @@ def test_parametrised_layers_freeze(module, x):
 
 def test_another_padding_mode_takes_effect(module, x):
     for conv in module.modules():
-        if isinstance(conv, nn.Conv2d) and not isinstance(conv, DepthwiseConv2d):
+        if isinstance(conv, nn.Conv2d):
             conv.padding_mode = "replicate"
     stock = copy.deepcopy(module)
     for conv in stock.modules():

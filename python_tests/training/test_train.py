@@ -300,3 +300,10 @@ def test_eval_numbers_the_classes_as_training_was_told_to(run, data, tmp_path):
 def test_the_default_optimiser_learns(run):
     rows = logged(run(steps=80, batch=4, lr=0.03))
     assert float(rows[-1]["loss"]) < 0.7 * float(rows[0]["loss"])
+
+
+def test_a_checkpoint_of_a_later_format_is_refused(run):
+    path = run(steps=1) / "checkpoint.pt"
+    torch.save(torch.load(path) | {"format_version": 2}, path)
+    with pytest.raises(InputError, match="format version 2"):
+        resume(path.parent, steps=2)
