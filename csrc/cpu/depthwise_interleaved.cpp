@@ -16,6 +16,9 @@ namespace {
 constexpr int tile_rows(int chain) { return chain != 3 ? 1 : kRegisters == 32 ? 4 : 2; }
 constexpr int tile_columns(int chain) { return chain == 3 ? 2 : 8; }
 
+// Larger maps come from memory, where the hardware loses track of a tile's many short streams.
+constexpr int64_t kCachedBytes = 24 << 20;
+
 // Channels are cut into slots of one vector. The last overlaps the one before it, so only maps
 // narrower than a vector need partial accesses. Weights and sums are stored as [slot][tap], with
 // the bias as the last tap.
@@ -60,7 +63,11 @@ struct Sweep {
   Sweep(const Depthwise& p, const Stencil& vertical, const Stencil& horizontal)
       : chain(chain_of(horizontal, vertical, p.dtype)),
         rows(vertical, chain == 3 ? 3 : 0, tile_rows(chain)),
-        cols(horizontal, chain, tile_columns(chain)) {
+        cols(horizontal, chain, tile_columns(chain)),
+        prefetch(horizontal.dilation * horizontal.spread == 1 &&
+                 p.batch * p.channels * bytes_of(p.dtype) *
+                         (vertical.in * horizontal.in + vertical.out * horizontal.out) >
+                     kCachedBytes) {
     const int64_t row = horizontal.in * p.channels;
     rows.add(0, vertical.out, [&](int64_t y) { return y < 0 ? -1 : y * row; });
     cols.add(0, horizontal.out, [&](int64_t x) { return x < 0 ? -1 : x * p.channels; });
@@ -71,6 +78,7 @@ struct Sweep {
 
   int chain;
   Runs rows, cols;
+  bool prefetch;
 };
 
 // Hides a pointer's origin. The compiler then steps it, and does not keep a table of every sample's
@@ -158,11 +166,25 @@ struct Tile {
     }
   }
 
+  // Asks for what the tile after the next one adds to this row's samples and outputs.
+  MBAOPS_INLINE void prefetch(const T* image, const T* outputs) const {
+    if (!ahead || (K == 3 && !Whole)) return;
+    for_each_pixel(outputs + 2 * P * channels,
+                   [](int, const T* pixel) MBAOPS_LAMBDA { __builtin_prefetch(pixel, 0, 2); });
+    const T* first_new = image + (column_run.first + 2 * P) * ahead * channels;
+    for (int64_t r = 0; r < (K == 3 ? R : std::min(ahead, row_run.entries)); ++r) {
+      const T* sample = first_new + (K == 3 ? rows[2 + r] : rows[2 * (row_run.entries - r) - 1]);
+      for (int64_t x = 0; x < (K == 3 ? P : P * ahead); ++x, sample += channels)
+        __builtin_prefetch(sample, 0, 2);
+    }
+  }
+
   Run row_run, column_run;
   const int64_t *rows, *columns;
   int64_t first, row_step, column_step;  // of the outputs
   int64_t first_sample, sample_step;     // of a whole 3x3 tile's samples
   int64_t channels, kernel_width;
+  int64_t ahead;  // the stride, where prefetching pays, and otherwise 0
 };
 
 // Calls f(tile, image) along one run of rows. `index` counts the runs of the whole batch.
@@ -179,13 +201,14 @@ void for_each_tile(const Sweep& sweep, int64_t index, int64_t channels, const vo
     for (const Run& run : sweep.cols.list) {
       const int64_t* columns = sweep.cols.table.data() + run.table;
       auto visit = [&]<bool Narrow, bool Whole>() MBAOPS_LAMBDA {
-        f(Tile<k, T, Narrow, Whole>{row_run, run, rows, columns,
-                                    (n * vertical.out + row_run.first) * out_row +
-                                        run.first * channels,
-                                    sweep.rows.step * out_row, sweep.cols.step * channels,
-                                    Whole ? rows[0] + columns[0] : 0, Whole ? rows[1] - rows[0] : 0,
-                                    channels, horizontal.kernel},
-          image);
+        f(
+            Tile<k, T, Narrow, Whole>{
+                row_run, run, rows, columns,
+                (n * vertical.out + row_run.first) * out_row + run.first * channels,
+                sweep.rows.step * out_row, sweep.cols.step * channels,
+                Whole ? rows[0] + columns[0] : 0, Whole ? rows[1] - rows[0] : 0, channels,
+                horizontal.kernel, sweep.prefetch && horizontal.stride < 3 ? horizontal.stride : 0},
+            image);
       };
       if (channels < kLanes<T>) {
         visit.template operator()<true, false>();
@@ -207,6 +230,7 @@ void correlate(const Sweep& sweep, int64_t index, const Slots<A> slots, const vo
         for (int64_t slot = 0; slot < slots.count; ++slot) {
           const int64_t c = slots.first_channel(slot);
           const Vec<A>* weight = weights + slot * slots.taps;
+          tile.prefetch(image + c, static_cast<const T*>(out) + c);
           Vec<A> acc[N];
           MBAOPS_UNROLL
           for (int p = 0; p < N; ++p) acc[p] = weight[slots.taps - 1];
@@ -234,6 +258,7 @@ void accumulate(const Sweep& sweep, int64_t index, const Slots<A> slots, const v
         for (int64_t slot = 0; slot < slots.count; ++slot) {
           const int64_t c = slots.first_channel(slot);
           Vec<A>* sums = all_sums + slot * slots.taps;
+          tile.prefetch(image + c, static_cast<const T*>(grad) + c);
           Vec<A> g[N] = {}, total{};
           tile.for_each_pixel(static_cast<const T*>(grad) + c,
                               [&](int p, const T* pixel)
