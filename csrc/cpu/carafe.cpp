@@ -44,21 +44,24 @@ __attribute__((noinline)) void multiply_tile(const Products<A>& given, int64_t m
   A* out = p.out + m0 * p.out_a_step + n0 * p.out_b_step;
   Vec<A> acc[M][N] = {};
   for (const Term* term = p.terms; term < p.end; ++term) {
+    const A *from_a = stepped(a + term->a), *from_b = stepped(b + term->b);
     Vec<A> right[N];
     MBAOPS_UNROLL
-    for (int n = 0; n < N; ++n) right[n] = in_register(load(b + term->b + n * p.b_step));
+    for (int n = 0; n < N; ++n) right[n] = in_register(load(from_b + n * p.b_step));
     MBAOPS_UNROLL
     for (int m = 0; m < M; ++m) {
-      const Vec<A> left = in_register(load(a + term->a + m * p.a_step));
+      const Vec<A> left = in_register(load(from_a + m * p.a_step));
       MBAOPS_UNROLL
       for (int n = 0; n < N; ++n) acc[m][n] += left * right[n];
     }
   }
-  MBAOPS_UNROLL
-  for (int i = 0; i < M * N; ++i) {
-    A* target = out + i / N * p.out_a_step + i % N * p.out_b_step;
-    store(target, p.add ? load(target) + acc[i / N][i % N] : acc[i / N][i % N]);
-  }
+  auto each_result = [&](const auto& f) MBAOPS_LAMBDA {
+    MBAOPS_UNROLL
+    for (int i = 0; i < M * N; ++i)
+      f(out + i / N * p.out_a_step + i % N * p.out_b_step, acc[i / N][i % N]);
+  };
+  if (p.add) each_result([](A* target, Vec<A>& sum) MBAOPS_LAMBDA { sum += load(target); });
+  each_result([](A* target, Vec<A> sum) MBAOPS_LAMBDA { store(target, sum); });
 }
 
 template <class A>
@@ -137,7 +140,7 @@ struct Plan {
         .select(n, group * count, count);
   }
 
-  static constexpr int64_t kCacheBytes = 384 << 10;
+  static constexpr int64_t kCacheBytes = 512 << 10;
   Carafe p;
   bool backward;
   int64_t r, taps, subs, group_channels, chunk;

@@ -81,14 +81,6 @@ struct Sweep {
   bool prefetch;
 };
 
-// Hides a pointer's origin. The compiler then steps it, and does not keep a table of every sample's
-// offset on the stack.
-template <class T>
-MBAOPS_INLINE T* stepped(T* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
-}
-
 // The pixels of one run of rows and one run of columns. `Whole` promises that none is absent and,
 // for 3x3, that no sample is padding.
 template <int K, class T, bool Narrow, bool Whole>

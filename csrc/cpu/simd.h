@@ -111,6 +111,14 @@ MBAOPS_INLINE V in_register(V v) {
   return v;
 }
 
+// Hides a pointer's origin. The compiler then steps it, and does not keep a table of every
+// offset on the stack.
+template <class T>
+MBAOPS_INLINE T* stepped(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 // {0, 1, 2, ...}
 template <class A>
 MBAOPS_INLINE Mask<A> lane_numbers() {
