@@ -29,9 +29,9 @@ FilterStrides strides_of(const Tensor& filter) {
   return {filter.stride(0), filter.stride(1), filter.stride(2), filter.stride(3)};
 }
 
-Tensor winograd_forward(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias,
-                        const std::optional<Tensor>& residual, const Shape& geometry, bool flip,
-                        bool relu) {
+template <auto Kernel>
+Tensor forward(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias,
+               const std::optional<Tensor>& residual, const Shape& geometry, bool flip, bool relu) {
   Call call("dense_conv2d", x);
   const float* filter = strided_floats(call, weight, 4);
   const Winograd p = problem_of(call, x, weight.size(0), geometry);
@@ -46,11 +46,13 @@ Tensor winograd_forward(const Tensor& x, const Tensor& weight, const std::option
   const Epilogue epilogue{floats(call, "bias", bias, {p.out_channels}),
                           floats(call, "residual", residual, result, kNhwc), relu};
   Tensor out = call.output(result, kNhwc);
-  mbaops::winograd_forward(
-      p, {floats(call, "x", x, shape_of(x), kNhwc), filter, strides, epilogue, floats_of(out)},
-      call);
+  Kernel(p, {floats(call, "x", x, shape_of(x), kNhwc), filter, strides, epilogue, floats_of(out)},
+         call);
   return out;
 }
+
+constexpr auto& winograd_forward = forward<mbaops::winograd_forward>;
+constexpr auto& direct_conv_forward = forward<mbaops::direct_conv_forward>;
 
 Tensor winograd_weight_gradient(const Tensor& grad_out, const Tensor& x, const Shape& geometry,
                                 bool channels_last) {
@@ -67,6 +69,7 @@ Tensor winograd_weight_gradient(const Tensor& grad_out, const Tensor& x, const S
 }
 
 MBAOPS_KERNEL(winograd_forward);
+MBAOPS_KERNEL(direct_conv_forward);
 MBAOPS_KERNEL(winograd_weight_gradient);
 
 }  // namespace

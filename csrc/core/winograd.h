@@ -26,6 +26,11 @@ struct WinogradForward {
   FilterStrides strides;
   Epilogue epilogue;
   float* out;
+
+  // The matrix (in, out) of one of the nine taps.
+  Matrix tap(int index) const {
+    return {weight + index / 3 * strides.row + index % 3 * strides.col, strides.in, strides.out};
+  }
 };
 
 struct WinogradWeightGradient {
@@ -36,6 +41,7 @@ struct WinogradWeightGradient {
 };
 
 void winograd_forward(const Winograd& problem, const WinogradForward& data, Device& device);
+void direct_conv_forward(const Winograd& problem, const WinogradForward& data, Device& device);
 void winograd_weight_gradient(const Winograd& problem, const WinogradWeightGradient& data,
                               Device& device);
 

@@ -76,9 +76,11 @@ MBAOPS_INLINE void multiply_tile(int64_t rows, int64_t cols, const Operands& til
 
 // Locality 3 fetches to the L1 cache, and 2 to the L2 cache.
 template <int Locality>
-MBAOPS_INLINE void prefetch_panel_row(const float* row) {
+MBAOPS_INLINE void prefetch_panel_row(const float* row, int64_t cols = kPanel) {
   MBAOPS_UNROLL
-  for (int c = 0; c < kPanel; c += kLine) __builtin_prefetch(row + c, 0, Locality);
+  for (int c = 0; c < kPanel; c += kLine) {
+    if (c < cols) __builtin_prefetch(row + c, 0, Locality);
+  }
 }
 
 // Applies the epilogue to the tile at (row, col) while it is in the L1 cache.
@@ -248,6 +250,13 @@ void pack(Matrix b, int64_t depth, int64_t cols, float* packed) {
   }
 }
 
+void finish(float* out, int64_t rows, int64_t cols, int64_t stride, Epilogue epilogue) {
+  const Product sums{rows, cols, 0, {}, nullptr, out, stride, false, epilogue};
+  for (int64_t row = 0; row < rows; row += kTileRows) {
+    finish_tile(sums, row, 0, std::min<int64_t>(kTileRows, rows - row), cols);
+  }
+}
+
 void multiply(const Product& p, Lookahead* ahead) {
   const Epilogue& e = p.epilogue;
   // While a strip meets each panel, a share of the next strip's rows is prefetched.
@@ -263,8 +272,8 @@ void multiply(const Product& p, Lookahead* ahead) {
                               p.a.at(row + kTileRows + fetched, 0),
                               fetched < kTileRows ? share : 0};
       for (int64_t r = 0; r < rows; ++r) {
-        prefetch_panel_row<3>(p.out + at + r * p.out_stride);
-        if (e.residual) prefetch_panel_row<3>(e.residual + at + r * p.out_stride);
+        prefetch_panel_row<3>(p.out + at + r * p.out_stride, cols);
+        if (e.residual) prefetch_panel_row<3>(e.residual + at + r * p.out_stride, cols);
       }
       if (ahead) {
         for (int64_t i = 0; i < ahead->per_tile && ahead->next != ahead->end; ++i) {

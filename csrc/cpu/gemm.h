@@ -51,4 +51,7 @@ struct Product {
 
 void multiply(const Product& product, Lookahead* ahead = nullptr);
 
+// Applies an epilogue to the finished sums (rows, cols).
+void finish(float* out, int64_t rows, int64_t cols, int64_t stride, Epilogue epilogue);
+
 }  // namespace mbaops::cpu

@@ -8,6 +8,13 @@
 
 namespace mbaops::cpu {
 
+// How many parts to make of a convolution's input channels: at most `most`, dividing `threads`.
+inline int64_t channel_parts(int64_t channels, int64_t threads, int64_t most = INT64_MAX) {
+  int64_t parts = std::clamp<int64_t>(std::min(most, threads), 1, ceil_div(channels, 256));
+  while (threads % parts) --parts;
+  return parts;
+}
+
 class SplitSum {
  public:
   SplitSum(Device& device, int64_t count, float* out, int64_t size, Epilogue epilogue)

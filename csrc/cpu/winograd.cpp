@@ -29,36 +29,55 @@ struct Planes {
   float* data;
 };
 
-// Transforms `count` channels of the Size x Size pixels at `sources`. They go to `offset` in each
-// plane.
-template <size_t Size, Line<6> (*Transform)(const Line<Size>&)>
-MBAOPS_INLINE void transform_pixels(const float* const* sources, int64_t count, Planes planes,
-                                    int64_t offset) {
-  auto step = [&](int64_t c, auto read) __attribute__((always_inline)) {
-    float* to = planes.at(0, offset + c);
-    transform<Size, 6, Transform>([&](int i, int j) { return read(sources[i * Size + j] + c); },
-                                  [&](int, int, Floats value) {
-                                    store(to, value);
-                                    to += planes.stride;
-                                  });
-  };
-  int64_t c = 0;
-  for (; c + kFloats <= count; c += kFloats) step(c, [](const float* p) { return load(p); });
-  if (c < count) step(c, [&](const float* p) { return load(p, count - c); });
-}
-
-// Writes channels [first, first + count) of a tile as row `row` of matrices `width` wide.
-void transform_input(const Tiling& p, const float* x, int64_t index, int64_t first, int64_t count,
-                     Planes planes, int64_t row, int64_t width) {
-  const Tile tile = p.tile(index);
-  const float* sources[36];
-  for (int i = 0; i < 6; ++i) {
-    for (int j = 0; j < 6; ++j) {
-      const int64_t offset = p.in_offset(tile, i, j);
-      sources[i * 6 + j] = offset < 0 ? kZeros : x + offset + first;
+// Writes `count` channels of `tiles` tiles from `first` on as the rows of matrices `width` wide.
+//
+// Columns are transformed first, so that a tile takes two of them over from its left neighbour.
+// That also reads just six pixels at a time: those of a wide map share a set of the L1 cache.
+void transform_inputs(const Tiling& p, const float* x, int64_t first, int64_t tiles, int64_t count,
+                      Planes planes, int64_t width) {
+  Line<6> ring[6][kSlice / kFloats];
+  Line<6>* columns[6] = {ring[0], ring[1], ring[2], ring[3], ring[4], ring[5]};
+  const int64_t vectors = ceil_div(count, kFloats);
+  for (int64_t t = 0; t < tiles; ++t) {
+    const Tile tile = p.tile(first + t);
+    const Span* cols = &tile.cols;
+    const bool overlaps = t > 0 && cols != p.col_spans.data() && cols[-1].in[4] == cols->in[0] &&
+                          cols[-1].in[5] == cols->in[1];
+    std::swap(columns[0], columns[4]);
+    std::swap(columns[1], columns[5]);
+    for (int j = overlaps ? 2 : 0; j < 6; ++j) {
+      const float* sources[6];
+      MBAOPS_UNROLL
+      for (int i = 0; i < 6; ++i) {
+        const int64_t offset = p.in_offset(tile, i, j);
+        sources[i] = offset < 0 ? kZeros : x + offset;
+      }
+      Line<6>* column = columns[j];
+      auto step = [&](int64_t c, int64_t n) MBAOPS_LAMBDA {
+        Line<6> pixels;
+        MBAOPS_UNROLL
+        for (int i = 0; i < 6; ++i) pixels[i] = load(sources[i] + c, n);
+        const Line<6> result = from_input(pixels);
+        MBAOPS_UNROLL
+        for (int i = 0; i < 6; ++i) (*column)[i] = result[i];
+        ++column;
+      };
+      int64_t c = 0;
+      for (; c + kFloats <= count; c += kFloats) step(c, kFloats);
+      if (c < count) step(c, count - c);
+    }
+    for (int i = 0; i < 6; ++i) {
+      float* to = planes.at(i * 6, t * width);
+      for (int64_t v = 0; v < vectors; ++v) {
+        Line<6> row;
+        MBAOPS_UNROLL
+        for (int j = 0; j < 6; ++j) row[j] = columns[j][v][i];
+        const Line<6> result = from_input(row);
+        MBAOPS_UNROLL
+        for (int j = 0; j < 6; ++j) store(to + j * planes.stride + v * kFloats, result[j]);
+      }
     }
   }
-  transform_pixels<6, from_input>(sources, count, planes, row * width);
 }
 
 // Collects what the next slice's transforms will read, for the products to prefetch.
@@ -94,7 +113,8 @@ class Upcoming {
 // Shares rows x cols of each product among the threads.
 struct Blocks {
   Blocks(int64_t rows, int64_t cols, int64_t threads) {
-    int64_t row_blocks = ceil_div(rows, kMostRows);
+    // Few columns leave room in the cache for more rows.
+    int64_t row_blocks = ceil_div(rows, cols <= 32 ? kMostRows * 3 / 2 : kMostRows);
     col_block = block_size(cols, kMostCols, kPanel);
     // Fewer rows mean more transforms of the other operand for each multiply, and so do fewer
     // columns; halve whichever side leaves the task more square.
@@ -150,15 +170,14 @@ class Forward {
     const int64_t slice = block_size(end - begin, kSlice, kFloats);
     for (int64_t in = begin; in < end; in += slice) {
       const int64_t depth = std::min(slice, end - in);
-      for (int64_t t = 0; t < tiles; ++t) {
-        transform_input(p_, d_.x, first_tile + t, in, depth, inputs_, t, kSlice);
-      }
+      transform_inputs(p_, d_.x + in, first_tile, tiles, depth, inputs_, kSlice);
       for (int64_t o = 0; o < outs; o += kPanel) {
         const int64_t cols = std::min<int64_t>(kPanel, outs - o);
         transform_filters(in, depth, first_out + o, cols);
         const bool same_slice = o + kPanel < outs, last = in + slice >= end;
         if (same_slice || !last) {
-          expect_filters(same_slice ? in : in + slice, first_out + (same_slice ? o + kPanel : 0));
+          expect_filters(same_slice ? in : in + slice, first_out + (same_slice ? o + kPanel : 0),
+                         std::min<int64_t>(outs, kPanel));
         }
         // After the last slice comes the first of, most likely, the next block of tiles.
         const int64_t next_tile = last ? first_tile + tiles : first_tile;
@@ -183,11 +202,11 @@ class Forward {
 
  private:
   // Knows the contiguous and the channels-last filter, and their transposes.
-  void expect_filters(int64_t in, int64_t out) {
+  void expect_filters(int64_t in, int64_t out, int64_t cols) {
     const FilterStrides s = d_.strides;
     const float* first = d_.weight + in * s.in + out * s.out;
     const bool by_out = s.out > s.in;
-    const int64_t lines = by_out ? kPanel : kSlice, length = by_out ? kSlice : kPanel;
+    const int64_t lines = by_out ? cols : kSlice, length = by_out ? kSlice : cols;
     const int64_t inner = std::min(s.in, s.out), outer = std::max(s.in, s.out);
     for (int64_t line = 0; line < lines; ++line, first += outer) {
       if (inner == 9) upcoming_.add(first + (s.col < 0 ? -8 : 0), 9 * length);
@@ -198,11 +217,9 @@ class Forward {
   }
 
   void transform_filters(int64_t in, int64_t depth, int64_t out, int64_t cols) {
-    const FilterStrides s = d_.strides;
     constexpr int64_t kStride = Planes::stride_for(kSlice * kPanel);
     for (int tap = 0; tap < 9; ++tap) {
-      const Matrix weights{d_.weight + tap / 3 * s.row + tap % 3 * s.col, s.in, s.out};
-      pack(weights.from(in, out), depth, cols, taps_ + tap * kSlice * kPanel);
+      pack(d_.tap(tap).from(in, out), depth, cols, taps_ + tap * kSlice * kPanel);
     }
     const float* taps = taps_;
     float* filters = filters_.data;
@@ -274,8 +291,8 @@ class WeightGradient {
       for (int64_t t = 0; t < depth; ++t) transform_gradient(first_tile + t, first_out, outs, t);
       for (int64_t i = 0; i < ins; i += kPanel) {
         const int64_t cols = std::min<int64_t>(kPanel, ins - i);
+        transform_inputs(p_, d_.x + first_in + i, first_tile, depth, cols, inputs_, kPanel);
         for (int64_t t = 0; t < depth; ++t) {
-          transform_input(p_, d_.x, first_tile + t, first_in + i, cols, inputs_, t, kPanel);
           const bool last = i + kPanel >= ins;
           if (const int64_t next = first_tile + t + (last ? slice_ : 0); next < p_.tiles) {
             upcoming_.add_input(p_, d_.x + first_in + (last ? 0 : i + kPanel), next, kPanel);
@@ -308,7 +325,18 @@ class WeightGradient {
       const int64_t offset = p_.out_offset(tile, pixel / 4, pixel % 4);
       sources[pixel] = offset < 0 ? kZeros : d_.grad_out + offset + first;
     }
-    transform_pixels<4, from_output>(sources, count, grads_, row * grad_width_);
+    const Planes planes = grads_;
+    auto step = [&](int64_t c, int64_t n) MBAOPS_LAMBDA {
+      float* to = planes.at(0, row * grad_width_ + c);
+      transform<4, 6, from_output>([&](int i, int j) { return load(sources[i * 4 + j] + c, n); },
+                                   [&](int, int, Floats value) {
+                                     store(to, value);
+                                     to += planes.stride;
+                                   });
+    };
+    int64_t c = 0;
+    for (; c + kFloats <= count; c += kFloats) step(c, kFloats);
+    if (c < count) step(c, count - c);
   }
 
   void write_filters(int64_t out, int64_t in, int64_t count, int64_t place) {
@@ -347,8 +375,7 @@ void mbaops::winograd_forward(const Winograd& problem, const WinogradForward& da
   const Tiling p(problem);
   // Where whole blocks are too few to go round, threads share out the input channels.
   const int64_t threads = device.threads(), whole = Blocks(p.tiles, p.out_channels, 1).tasks;
-  int64_t parts = std::clamp<int64_t>(threads / whole, 1, ceil_div(p.in_channels, 256));
-  while (threads % parts) --parts;
+  const int64_t parts = channel_parts(p.in_channels, threads, threads / whole);
   const SplitSum sum(device, parts, data.out, p.batch * p.rows.out * p.cols.out * p.out_channels,
                      data.epilogue);
   const Plan<WinogradForward> plan{p, data, Blocks(p.tiles, p.out_channels, threads / parts), &sum};

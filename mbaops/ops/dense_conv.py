@@ -27,11 +27,14 @@ def _fake_forward(
 
 
 # Operations are counted as a direct convolution's, so that counts compare with other models'.
-_forward = dispatch.define(
-    "winograd_forward(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, int[] geometry,"
-    " bool flip, bool relu) -> Tensor",
-    _fake_forward,
-    lambda x, *_, out_shape: 18 * x[1] * math.prod(out_shape),
+_forward, _direct = (
+    dispatch.define(
+        f"{name}(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, int[] geometry,"
+        " bool flip, bool relu) -> Tensor",
+        _fake_forward,
+        lambda x, *_, out_shape: 18 * x[1] * math.prod(out_shape),
+    )
+    for name in ("winograd_forward", "direct_conv_forward")
 )
 _weight_gradient = dispatch.define(
     "winograd_weight_gradient(Tensor grad, Tensor x, int[] geometry, bool channels_last) -> Tensor",
@@ -105,8 +108,22 @@ def _winograd_wins(
             taps *= 4 * out if dilation > 1 else 3 * out
         else:
             taps *= 3 * out - 2 * min(padding, out)
-    transforms = 24 / outs + 24 / x.shape[1]
+    transforms = 16 / outs + 32 / x.shape[1]
     return 36 * (tiles * (1.1 + transforms) + 8) < taps
+
+
+def _direct_wins(x: Tensor, weight: Tensor, size: Sequence[int], padding: Sequence[int]) -> bool:
+    """Whether products over the taps outside the padding beat stock: on long rows, few outputs."""
+    outs, ins = weight.shape[:2]
+    return (
+        x.dtype == torch.float32
+        and dispatch.runs_native("direct_conv_forward", x)
+        and dispatch.is_channels_last(weight)
+        and min(padding) > 1
+        and size[1] >= 24
+        and ins >= 128
+        and outs <= 64
+    )
 
 
 def dense_conv2d(
@@ -123,7 +140,8 @@ def dense_conv2d(
 
     In fp32 on the CPU, a 1x1 kernel on a channels-last map runs as a matrix product, and a 3x3
     kernel of stride 1 by Winograd's F(4x4, 3x3) where that takes less work. There a NaN or an
-    infinity makes all of the 4x4 outputs in each tile that reads it non-finite. All else is stock.
+    infinity makes all of the 4x4 outputs in each tile that reads it non-finite. In inference,
+    a widely dilated one with few outputs runs as a product for each tap. All else is stock.
 
     Args:
         x: (N, in, H, W) or (in, H, W). The output keeps its memory format.
@@ -163,13 +181,16 @@ def dense_conv2d(
             or (residual.shape == (x.shape[0], outs, *size) and residual.dtype == x.dtype)
         )
         geometry = (*padding, *dilation)
-        if kernel_size == 3 and min(size) > 0 and _winograd_wins(x, outs, size, geometry, training):
-            if fuses:
+        if kernel_size == 3 and min(size) > 0:
+            winograd = _winograd_wins(x, outs, size, geometry, training)
+            if fuses and (winograd or _direct_wins(x, weight, size, padding)):
+                run = _forward if winograd else _direct
                 added = None if residual is None else to_channels_last(residual)
-                out = _forward(to_channels_last(x), weight, bias, added, geometry, False, relu)
+                out = run(to_channels_last(x), weight, bias, added, geometry, False, relu)
                 return in_layout_of(x, out)
-            out = _Winograd.apply(to_channels_last(x), weight, bias, geometry)
-            return _finish(in_layout_of(x, out), residual, relu)
+            if winograd:
+                out = _Winograd.apply(to_channels_last(x), weight, bias, geometry)
+                return _finish(in_layout_of(x, out), residual, relu)
         if (
             kernel_size == 1
             and padding == (0, 0)

@@ -10,11 +10,15 @@ from mbaops.patching.carafe import PatchedCARAFE, PatchedCARAFEPack
 from mbaops.patching.containers import PatchedNormAct, PatchedSequential, PatchedTimmBlock
 from mbaops.patching.convolution import PatchedConv2d
 from mbaops.patching.linear import PatchedLinear
+from mbaops.patching.pooling import PatchedGlobalPool
 from mbaops.patching.report import PatchReport
+from mbaops.patching.resize import PatchedUpsample
 
 _PATCHES: tuple[Any, ...] = (
     PatchedConv2d,
     PatchedLinear,
+    PatchedUpsample,
+    PatchedGlobalPool,
     PatchedNormAct,
     PatchedSequential,
     PatchedTimmBlock,

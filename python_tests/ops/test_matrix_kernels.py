@@ -1,13 +1,14 @@
 """The fp32 CPU kernels at the edges of their blocks, whatever shapes the heuristics give them."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from mbaops import native
-from mbaops.ops import dense_conv, linear
+from mbaops.ops import dense_conv, linear, resize
 from mbaops.ops.attention import attention
 from mbaops.ops.channels_last import in_layout_of, to_channels_last
 from mbaops.ops.mrb import mrb
@@ -133,6 +134,42 @@ def test_winograd_with_any_padding_and_dilation():
         pairs = zip(dilation, padding, strict=True)
         size = [max(rng.randint(1, 20), 2 * (d - p) + 1) for d, p in pairs]
         check_winograd((2, 3, *size), 2, padding, dilation, torch.contiguous_format)
+
+
+@pytest.mark.usefixtures("threads")
+def test_direct_convolution_with_any_padding_and_dilation():
+    rng = random.Random(0)
+    for ins, outs in [(3, 2), (530, 21), (130, 70)] * 8:
+        dilation = rng.choices([1, 2, 7, 18], k=2)
+        padding = [rng.choice([0, 1, d, d, 2 * d + 1]) for d in dilation]
+        pairs = zip(dilation, padding, strict=True)
+        x = randn(2, ins, *(max(rng.randint(1, 20), 2 * (d - p) + 1) for d, p in pairs))
+        weight, bias = randn(outs, ins, 3, 3) / ins**0.5, randn(outs)
+        plain = F.conv2d(x, weight, bias, 1, padding, dilation)
+        residual = torch.randn_like(plain)
+        found = dense_conv._direct(x, weight, bias, residual, (*padding, *dilation), False, True)
+        assert error(found, (plain + residual).relu()) < 1e-5
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "size"),
+    [((2, 21, 16, 17), (64, 68)), ((1, 8, 1, 1), (5, 2)), ((3, 70, 6, 3), (7, 41))],
+)
+def test_resize(shape, size, align_corners):
+    def with_gradient(function):
+        def run(x):
+            out = function(x, size, align_corners=align_corners)
+            (grad,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+            return torch.cat([out.flatten(), grad.flatten()])
+
+        return run
+
+    x = randn(shape).clone(memory_format=torch.channels_last)
+    assert resize.resize_wins(x, size)
+    stock = partial(F.interpolate, mode="bilinear")
+    assert_matches(with_gradient(resize.resize), with_gradient(stock), x)
 
 
 @pytest.mark.parametrize("kernel", [1, 3])

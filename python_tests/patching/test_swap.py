@@ -101,6 +101,33 @@ def test_a_wide_linear_layer_runs_on_the_matrix_kernel():
     assert_close(*(torch.autograd.grad(m(x).sum(), [x, *m.parameters()]) for m in (patched, stock)))
 
 
+@pytest.mark.parametrize(
+    ("options", "is_ours"),
+    [
+        ({"scale_factor": 4, "align_corners": True}, True),
+        ({"scale_factor": (2, 3)}, True),
+        ({"scale_factor": 1.7}, False),
+        ({"size": (20, 30)}, False),
+    ],
+)
+def test_bilinear_upsampling_is_unchanged(x, options, is_ours):
+    stock, patched = pair(nn.Upsample(mode="bilinear", **options))
+    x = x.contiguous(memory_format=torch.channels_last).requires_grad_()
+    assert ("resize" in kernels_used(lambda: assert_close(patched(x), stock(x)))) == is_ours
+    assert patched(x).stride() == stock(x).stride()
+    assert_close(*(torch.autograd.grad(m(x).square().sum(), x) for m in (patched, stock)))
+
+
+def test_a_global_pool_keeps_its_gradient_channels_last(x):
+    stock, patched = pair(nn.AdaptiveAvgPool2d(1))
+    x = x.contiguous(memory_format=torch.channels_last).requires_grad_()
+    assert_close(patched(x), stock(x))
+    assert patched(x).stride() == stock(x).stride()
+    grads = [torch.autograd.grad(m(x).square().sum(), x)[0] for m in (patched, stock)]
+    assert_close(*grads)
+    assert grads[0].is_contiguous(memory_format=torch.channels_last)
+
+
 def test_a_global_hook_sees_every_layer(x):
     called = []
     with nn.modules.module.register_module_forward_hook(lambda *args: called.append(args[0])):

@@ -1,0 +1,26 @@
+#include "core/resize.h"
+
+#include "bindings/float32.h"
+
+namespace mbaops::bindings {
+namespace {
+
+Tensor resize(const Tensor& x, int64_t height, int64_t width, bool align_corners, bool transposed) {
+  Call call("resize", x);
+  const auto [n, c, h, w] = call.nchw(x);
+  call.check(x.numel() > 0 && height > 0 && width > 0, "a map is empty");
+  const float* from = floats(call, "x", x, shape_of(x), Layout::interleaved);
+  Tensor out = call.output({n, c, height, width}, Layout::interleaved);
+  auto axis = [&](int64_t given, int64_t wanted) {
+    return transposed ? ResizeAxis{wanted, given} : ResizeAxis{given, wanted};
+  };
+  mbaops::resize(
+      {n, c, axis(h, height), axis(w, width), align_corners, transposed, from, floats_of(out)},
+      call);
+  return out;
+}
+
+MBAOPS_KERNEL(resize);
+
+}  // namespace
+}  // namespace mbaops::bindings

@@ -1,0 +1,36 @@
+"""Bilinear `nn.Upsample` layers."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from mbaops.ops.resize import resize, resize_wins
+from mbaops.patching.base import Patch, Unsuitable, require_methods_of, runs_on_kernels
+
+
+class PatchedUpsample(Patch, nn.Upsample):
+    @classmethod
+    def match(cls, module: nn.Module) -> str | None:
+        if not isinstance(module, nn.Upsample) or module.mode != "bilinear":
+            return None
+        require_methods_of(nn.Upsample, module, "forward")
+        if _whole_factors(module) is None:
+            raise Unsuitable("does not enlarge by whole factors")
+        return "bilinear upsampling, on the CPU"
+
+    def forward(self, input: Tensor) -> Tensor:
+        if runs_on_kernels(input) and (factors := _whole_factors(self)):
+            size = input.shape[2] * factors[0], input.shape[3] * factors[1]
+            if resize_wins(input, size):
+                return resize(input, size, bool(self.align_corners))
+        return super().forward(input)
+
+
+def _whole_factors(layer: nn.Upsample) -> list[int] | None:
+    """At other factors, the positions sampled do not follow from the two sizes alone."""
+    factors: Any = layer.scale_factor
+    if layer.mode != "bilinear" or layer.size is not None or factors is None:
+        return None
+    factors = factors if isinstance(factors, (tuple, list)) else (factors, factors)
+    whole = len(factors) == 2 and all(factor == int(factor) for factor in factors)
+    return [int(factor) for factor in factors] if whole else None
