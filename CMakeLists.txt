@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.26)
 file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(mbaops VERSION ${version} LANGUAGES CXX)
@@ -10,6 +10,7 @@ endif()
 set(MBAOPS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for where nvcc exists")
 
 set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -23,7 +24,7 @@ include(cmake/backend.cmake)
 include(cmake/cpu.cmake)
 
 # Sets MBAOPS_CUDA_VERSION and MBAOPS_CUDA_ARCHITECTURES, or else MBAOPS_CUDA_OFF_REASON.
-include(cmake/cuda.cmake OPTIONAL)
+include(cmake/cuda.cmake)
 
 # The tests' CUDA emulator: built only when its target is named.
 if(EXISTS ${PROJECT_SOURCE_DIR}/python_tests/emulator/CMakeLists.txt)

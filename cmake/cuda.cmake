@@ -85,9 +85,9 @@ file(GLOB cuda_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/csrc/cuda/*.cu
      ${PROJECT_SOURCE_DIR}/csrc/cuda/*.cpp)
 mbaops_add_backend(mbaops_cuda DEVICE cuda SOURCES ${cuda_sources})
 set_target_properties(mbaops_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
-# CMake before 3.25.2 does not know that nvcc has C++20. Host code only plans launches.
+# Host code only plans launches.
 target_compile_options(mbaops_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;-Xcompiler=-O1;-Xptxas=-warn-spills>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-O1;-Xptxas=-warn-spills>")
 target_link_options(mbaops_cuda PRIVATE LINKER:--exclude-libs,ALL)
 
 # The library must ask for libtorch_cuda.so by name. Where torch has none, an empty one stands in
