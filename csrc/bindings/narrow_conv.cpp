@@ -36,11 +36,11 @@ Shape weight_shape(const NarrowConv& p) {
   return {total(p.coarse.channels), total(p.fine.channels), p.kernel, p.kernel};
 }
 
-// Returns a map of `size` for each of `channels`.
+// Returns a map of `size` for each of `channels`. `addends` has one for each too, or is empty.
 std::vector<Tensor> narrow_conv_forward(const std::vector<Tensor>& parts, const Tensor& filter,
                                         const Shape& geometry, bool transposed, const Shape& size,
-                                        const Shape& channels, const OptionalTensor& mean,
-                                        const OptionalTensor& variance,
+                                        const Shape& channels, const std::vector<Tensor>& addends,
+                                        const OptionalTensor& mean, const OptionalTensor& variance,
                                         const OptionalTensor& weight, const OptionalTensor& bias,
                                         const OptionalTensor& slope, double eps,
                                         int64_t activation) {
@@ -50,6 +50,10 @@ std::vector<Tensor> narrow_conv_forward(const std::vector<Tensor>& parts, const 
   call.check(size.size() == 2 && size[0] > 0 && size[1] > 0 && !channels.empty(),
              "the output is empty");
   Maps& target = (transposed ? p.fine : p.coarse) = {size[0], size[1], channels, {}};
+  const Maps added = addends.empty() ? Maps{} : inputs(call, addends, p.batch);
+  call.check(
+      addends.empty() || (added.channels == channels && Shape{added.height, added.width} == size),
+      "the addends are not shaped like the outputs");
   std::vector<Tensor> outs;
   for (int64_t count : channels) {
     call.check(count > 0, "an output is empty");
@@ -57,6 +61,7 @@ std::vector<Tensor> narrow_conv_forward(const std::vector<Tensor>& parts, const 
         data_of(outs.emplace_back(call.output({p.batch, count, size[0], size[1]}))));
   }
   mbaops::narrow_conv_forward(p, transposed, parameter(call, "the filter", filter, weight_shape(p)),
+                              added,
                               channel_transform(call, total(channels), mean, variance, weight, bias,
                                                 slope, eps, activation),
                               call);

@@ -28,9 +28,10 @@ struct NarrowConv {
 };
 
 // The weight is dense (coarse channels, fine channels, kernel, kernel). The transform, whose
-// activation is none or prelu, applies to the map that is written: `fine` if transposed.
+// activation is none or prelu, applies to the map that is written: `fine` if transposed. Before
+// it, `addends` are added: maps shaped like those written, or none at all.
 void narrow_conv_forward(const NarrowConv& problem, bool transposed, Parameter weight,
-                         const ChannelTransform& transform, Device& device);
+                         const Maps& addends, const ChannelTransform& transform, Device& device);
 
 // Reads both maps, one of them a gradient. grad_weight has accumulator(dtype).
 void narrow_conv_weight_gradient(const NarrowConv& problem, void* grad_weight, Device& device);

@@ -12,66 +12,69 @@ namespace mbaops {
 namespace cpu::narrow {
 namespace {
 
-constexpr int64_t kTilePixels = 256;
+constexpr int64_t kTilePixels = 256, kTilesPerThread = 4;
 
 template <class A>
-struct Arm {
-  Arm(const EspPyramid& p, const Padding<A>& padding, int arm)
-      : filter(widened<A>(p.weights[arm], p.arm_channels(arm) * p.channels * (p.separable ? 1 : 9))
-                   .data(),
-               p.separable ? WeightView{p.arm_channels(arm), p.channels, multiples(p.channels, 1)}
-                           : dense_view(p.arm_channels(arm), p.channels, false)),
-        offsets(p.separable ? multiples(p.channels, padding.stride)
-                            : padding.tap_offsets(p.channels, rate_of(arm))),
-        depthwise(widened<A>(p.depthwise[arm], 9 * p.channels)) {}
+class SeparableArms {
+ public:
+  SeparableArms(const EspPyramid& p, const Padding<A>& padding)
+      : padding_(padding),
+        offsets_(multiples(p.channels, padding.stride)),
+        in_order_(multiples(Tile::kCapacity, kLanes<A>)) {
+    for (int a = 0; a < kEspArms; ++a) {
+      const int64_t rows = p.arm_channels(a), n = p.channels;
+      filters_.emplace_back(widened<A>(p.weights[a], rows * n).data(),
+                            WeightView{rows, n, multiples(n, 1)});
+      depthwise_.push_back(widened<A>(p.depthwise[a], 9 * n));
+    }
+  }
 
-  Filter<A> filter;
-  std::vector<int64_t> offsets;
-  std::vector<A> depthwise;
+  // As in DenseArms. `filtered` takes a tile of the depthwise maps.
+  void apply(int arm, const RowTile& tile, const A* source, A* out, bool accumulate, A* filtered,
+             Prefetches& prefetches) const {
+    const int64_t n = std::ssize(offsets_);
+    depthwise_tile(padding_, tile, rate_of(arm), source, depthwise_[arm].data(), n, filtered,
+                   prefetches);
+    for (int v = 0; v < tile.count; v += kGroup) {
+      multiply(filters_[arm], {filtered, &in_order_[v], offsets_.data(), 0, n}, out + v * kLanes<A>,
+               padding_.stride, accumulate, prefetches);
+    }
+  }
+
+ private:
+  const Padding<A>& padding_;
+  const std::vector<int64_t> offsets_, in_order_;
+  std::vector<Filter<A>> filters_;
+  std::vector<std::vector<A>> depthwise_;
 };
 
-template <class A>
-void forward(const EspPyramid& p, const EspPyramidForward& data, Device& device) {
-  const Padding<A> padding(p, kTilePixels);
+template <class A, class Arms>
+void forward(const EspPyramid& p, const EspPyramidForward& data, const Padding<A>& padding,
+             const Arms& arms, Device& device) {
   const int64_t n = p.channels, stride = padding.stride;
   const A* padded = padding.pad_reduced(p, data.reduced, device);
   const Coefficients<A> coefficients(data.transform, p.out_channels());
-  const std::vector<int64_t> in_order = multiples(Tile::kCapacity, kLanes<A>);
-  std::vector<Arm<A>> arms;
-  for (int arm = 0; arm < kEspArms; ++arm) arms.emplace_back(p, padding, arm);
 
   const auto write = [&]<class T>(T, const RowTile& tile, int arm, const A* sums) {
     const auto* residual = static_cast<const T*>(data.residual);
     for (int64_t c = p.arm_start(arm), end = p.arm_start(arm + 1); c < end; ++c, sums += stride) {
       const int64_t plane = (tile.image * p.out_channels() + c) * padding.area();
       write_channel(tile, sums, residual ? residual + plane : nullptr, {coefficients, c},
-                    static_cast<T*>(data.out) + plane);
+                    static_cast<T*>(data.out) + plane, padding.area());
     }
   };
   const int64_t work = p.batch * padding.area() * p.out_channels() * (p.separable ? 4 : n);
-  const int64_t bytes = (n + std::max(n, p.first_channels)) * stride * sizeof(A);
+  const int64_t widest = std::max(n, p.first_channels);
+  const int64_t bytes = (widest * stride + pair_scratch<A>(widest, stride)) * sizeof(A);
   const auto run = [&](int64_t task, void* space, Prefetches& prefetches) {
-    A *filtered = static_cast<A*>(space), *sums = filtered + n * stride;
+    A *sums = static_cast<A*>(space), *scratch = sums + widest * stride;
     RowTile tile;
     padding.list(task, tile);
     const A* image = padded + tile.image * n * padding.plane;
     for (int a = 0; a < kEspArms; ++a) {
-      const Arm<A>& arm = arms[a];
       prefetches.clear();
       if (data.residual) prefetch_arm(p, tile, a, data.residual, prefetches);
-      prefetch_arm(p, tile, a, data.out, prefetches);
-      if (p.separable) {
-        depthwise_tile(padding, tile, rate_of(a), image, arm.depthwise.data(), n, filtered,
-                       prefetches);
-      }
-      for (int v = 0; v < tile.count; v += kGroup) {
-        const auto [first, end] = tile.tap_rows(v, rate_of(a), p.height);
-        const int64_t* taps = arm.offsets.data();
-        const Operand<A> pointwise{filtered, &in_order[v], taps, 0, n};
-        const Operand<A> dense{image, tile.positions + v, taps, 3 * n * first, 3 * n * end};
-        multiply(arm.filter, p.separable ? pointwise : dense, sums + v * kLanes<A>, stride, a > 1,
-                 prefetches);
-      }
+      arms.apply(a, tile, image, sums, a > 1, scratch, prefetches);
       with_storage<A>(p.dtype, [&](auto type) { write(type, tile, a, sums); });
     }
   };
@@ -83,8 +86,13 @@ void forward(const EspPyramid& p, const EspPyramidForward& data, Device& device)
 }  // namespace cpu::narrow
 
 void esp_pyramid_forward(const EspPyramid& problem, const EspPyramidForward& data, Device& device) {
-  cpu::with_accumulator(problem.dtype,
-                        [&]<class A>(A) { cpu::narrow::forward<A>(problem, data, device); });
+  cpu::with_accumulator(problem.dtype, [&]<class A>(A) {
+    using namespace cpu::narrow;
+    const Padding<A> padding(problem, kTilePixels, kTilesPerThread * device.threads());
+    problem.separable
+        ? forward(problem, data, padding, SeparableArms<A>(problem, padding), device)
+        : forward(problem, data, padding, DenseArms<A>(problem, padding, false), device);
+  });
 }
 
 }  // namespace mbaops

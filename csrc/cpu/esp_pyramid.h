@@ -3,16 +3,22 @@
 #pragma once
 
 #include "core/esp_pyramid.h"
-#include "cpu/pixel_tile.h"
+#include "cpu/pixel_pairs.h"
 
 namespace mbaops::cpu::narrow {
 
 constexpr int64_t rate_of(int arm) { return int64_t{1} << arm; }
 
+// Dense arms but the last work on pairs of rows, which a band of this height holds whole.
+constexpr int kPairedArms = kEspArms - 1;
+constexpr int64_t kBandRows = rate_of(kPairedArms);
+
 // A tile, and the map's row under each of its vectors.
 struct RowTile : Tile {
   int64_t image;
   int64_t rows[kCapacity];
+  int64_t run;  // this many vectors at a time follow each other in the map
+  Band band;    // for dense arms
 
   // The tap rows [first, end) of which some vector of the group at v finds inside the map.
   std::pair<int, int> tap_rows(int v, int64_t rate, int64_t height) const {
@@ -25,9 +31,11 @@ struct RowTile : Tile {
 // channels are those that the other vectors of a group reach into.
 template <class A>
 struct Padding {
-  static constexpr int64_t L = kLanes<A>, kHalo = rate_of(kEspArms - 1);
+  static constexpr int64_t L = kLanes<A>, kHalo = rate_of(kEspArms - 1), kBandPixels = 64;
 
-  Padding(const EspPyramid& p, int64_t tile_pixels)
+  // Separable arms take tiles of `tile_pixels`. Dense ones take bands, narrow enough to make
+  // `least_tiles`.
+  Padding(const EspPyramid& p, int64_t tile_pixels, int64_t least_tiles)
       : batch(p.batch),
         height(p.height),
         width(p.width),
@@ -35,10 +43,20 @@ struct Padding {
         pitch(row_vectors * L + kHalo),
         lead((kGroup - 1) * pitch + kHalo),
         plane(spread<A>(lead + height * pitch)) {
-    const int64_t most = std::min<int64_t>(tile_pixels / L, Tile::kCapacity);
-    image_tiles = ceil_div(height * row_vectors, most);
-    tile_vectors = round_up(ceil_div(height * row_vectors, image_tiles), kGroup);
-    image_tiles = ceil_div(height * row_vectors, tile_vectors);
+    if (p.separable) {
+      const int64_t most = std::min<int64_t>(tile_pixels / L, Tile::kCapacity);
+      image_tiles = ceil_div(height * row_vectors, most);
+      tile_vectors = round_up(ceil_div(height * row_vectors, image_tiles), kGroup);
+      image_tiles = ceil_div(height * row_vectors, tile_vectors);
+    } else {
+      const int64_t bands = ceil_div(height, kBandRows);
+      const int64_t most = std::min(kBandPixels / L, Tile::kCapacity / kBandRows);
+      band_columns = std::clamp(ceil_div(least_tiles, batch * bands), ceil_div(row_vectors, most),
+                                row_vectors);
+      image_tiles = bands * band_columns;
+      tile_vectors =
+          round_up(std::min(height, kBandRows) * ceil_div(row_vectors, band_columns), kGroup);
+    }
     stride = spread<A>(tile_vectors * L);
   }
 
@@ -119,25 +137,46 @@ struct Padding {
     for (int64_t c = 0; c < count; ++c) prefetches.add(channel + c * plane + first, bytes);
   }
 
-  // A tile is a run of an image's vectors, in row order.
   void list(int64_t task, RowTile& tile) const {
-    const int64_t first = task % image_tiles * tile_vectors;
     tile.image = task / image_tiles;
     tile.count = 0;
-    for (int64_t y = first / row_vectors, x = first % row_vectors * L;
-         y < height && tile.count < tile_vectors;) {
-      tile.rows[tile.count] = y;
-      tile.add(y * pitch + x, y * width + x, std::min(L, width - x));
-      if ((x += L) >= width) x = 0, ++y;
-    }
+    band_columns ? list_band(task % image_tiles, tile) : list_run(task % image_tiles, tile);
     tile.close();
   }
 
+  void list_band(int64_t index, RowTile& tile) const {
+    const int64_t top = index / band_columns * kBandRows, rows = std::min(kBandRows, height - top);
+    const int64_t column = index % band_columns, left = row_vectors * column / band_columns * L;
+    const int64_t right = row_vectors * (column + 1) / band_columns * L;
+    for (int64_t y = top; y < top + rows; ++y) {
+      for (int64_t x = left; x < right; x += L) add(y, x, tile);
+    }
+    tile.band = {rows, (right - left) / L, top * pitch + left, pitch, -top, height - top, -pitch};
+    tile.run = band_columns == 1 ? tile.count : tile.band.columns;
+  }
+
+  void add(int64_t y, int64_t x, RowTile& tile) const {
+    tile.rows[tile.count] = y;
+    tile.add(y * pitch + x, y * width + x, std::min(L, width - x));
+  }
+
+  // A run of an image's vectors, in row order.
+  void list_run(int64_t index, RowTile& tile) const {
+    const int64_t first = index * tile_vectors;
+    for (int64_t y = first / row_vectors, x = first % row_vectors * L;
+         y < height && tile.count < tile_vectors;) {
+      add(y, x, tile);
+      if ((x += L) >= width) x = 0, ++y;
+    }
+    tile.run = tile.count;
+  }
+
   // Where a dense arm reads `channels` padded channels: by tap row, then channel, then tap column.
-  std::vector<int64_t> tap_offsets(int64_t channels, int64_t rate) const {
+  // It covers the tap rows within `reach` of the middle one.
+  std::vector<int64_t> tap_offsets(int64_t channels, int64_t rate, int64_t reach) const {
     std::vector<int64_t> offsets;
     offsets.reserve(9 * channels);
-    for (int64_t i = -1; i <= 1; ++i) {
+    for (int64_t i = -reach; i <= reach; ++i) {
       for (int64_t c = 0; c < channels; ++c) {
         for (int64_t j = -1; j <= 1; ++j) offsets.push_back(c * plane + (i * pitch + j) * rate);
       }
@@ -147,17 +186,21 @@ struct Padding {
 
   int64_t batch, height, width, row_vectors, pitch, lead, plane;
   int64_t tile_vectors, image_tiles;
-  int64_t stride;  // between the channels of a tile in cache
+  int64_t band_columns = 0;  // bands side by side
+  int64_t stride;            // between the channels of a tile in cache
 };
 
 // Queues a tile of one arm's slice of a map that is shaped like the output.
 inline void prefetch_arm(const EspPyramid& p, const RowTile& tile, int arm, const void* map,
                          Prefetches& prefetches) {
-  const int64_t item = bytes_of(p.dtype), plane = p.height * p.width * item, last = tile.count - 1;
+  const int64_t item = bytes_of(p.dtype), plane = p.height * p.width * item, last = tile.run - 1;
   const int64_t bytes = (tile.pixels[last] + tile.lanes[last] - tile.pixels[0]) * item;
-  const char* run = static_cast<const char*>(map) + tile.pixels[0] * item +
-                    (tile.image * p.out_channels() + p.arm_start(arm)) * plane;
-  for (int64_t c = p.arm_channels(arm); c > 0; --c, run += plane) prefetches.add(run, bytes);
+  const char* channel =
+      static_cast<const char*>(map) + (tile.image * p.out_channels() + p.arm_start(arm)) * plane;
+  for (int64_t c = p.arm_channels(arm); c > 0; --c, channel += plane) {
+    for (int64_t v = 0; v < tile.count; v += tile.run)
+      prefetches.add(channel + tile.pixels[v] * item, bytes);
+  }
 }
 
 // 0, step, 2 * step, ...
@@ -234,5 +277,52 @@ inline WeightView dense_view(int64_t rows, int64_t channels, bool transposed, in
   }
   return view;
 }
+
+// The same weights for pairs of rows.
+inline KernelRows paired_view(int64_t rows, int64_t channels, bool transposed) {
+  return {dense_view(rows, channels, transposed, 0, 1), transposed ? -3 : 3};
+}
+
+// The five dense arms or their transposes, as maps from padded channels to a tile.
+template <class A>
+class DenseArms {
+ public:
+  DenseArms(const EspPyramid& p, const Padding<A>& padding, bool transposed) : padding_(padding) {
+    for (int a = 0; a < kEspArms; ++a) {
+      const int64_t rows = p.arm_channels(a), n = p.channels;
+      const std::vector<A> weights = widened<A>(p.weights[a], rows * n * 9);
+      offsets[a] = padding.tap_offsets(transposed ? rows : n, rate_of(a), a >= kPairedArms);
+      if (a < kPairedArms) {
+        paired_.emplace_back(weights.data(), paired_view(rows, n, transposed));
+      } else {
+        direct_.emplace_back(weights.data(), dense_view(rows, n, transposed));
+      }
+    }
+  }
+
+  // out (+)= an arm of `source` on a tile. `scratch` is as for multiply_pairs.
+  void apply(int arm, const RowTile& tile, const A* source, A* out, bool accumulate, A* scratch,
+             Prefetches& prefetches) const {
+    const int64_t *taps = offsets[arm].data(), stride = padding_.stride;
+    if (arm < kPairedArms) {
+      return multiply_pairs(paired_[arm], source, taps, Pairs(tile.band, rate_of(arm), kLanes<A>),
+                            out, stride, accumulate, scratch, prefetches);
+    }
+    const Filter<A>& filter = direct_[arm - kPairedArms];
+    const int64_t depth = filter.depth / 3;
+    for (int v = 0; v < tile.count; v += kGroup) {
+      const auto [first, end] = tile.tap_rows(v, rate_of(arm), padding_.height);
+      multiply(filter, {source, tile.positions + v, taps, first * depth, end * depth},
+               out + v * kLanes<A>, stride, accumulate, prefetches);
+    }
+  }
+
+  std::vector<int64_t> offsets[kEspArms];
+
+ private:
+  const Padding<A>& padding_;
+  std::vector<PairedFilter<A>> paired_;
+  std::vector<Filter<A>> direct_;
+};
 
 }  // namespace mbaops::cpu::narrow

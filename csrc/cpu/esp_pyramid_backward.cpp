@@ -14,7 +14,7 @@ namespace mbaops {
 namespace cpu::narrow {
 namespace {
 
-constexpr int64_t kTilePixels = 512;
+constexpr int64_t kTilePixels = 512, kLeastTiles = 8;
 
 template <class A>
 class Backward {
@@ -23,7 +23,7 @@ class Backward {
       : p_(problem),
         data_(data),
         device_(device),
-        padding_(problem, kTilePixels),
+        padding_(problem, kTilePixels, kLeastTiles),
         n_(problem.channels),
         stride_(padding_.stride),
         pixels_(problem.batch * padding_.area()),
@@ -31,28 +31,25 @@ class Backward {
 
   void dense() {
     const A* padded = pad_arm_gradients();
-    std::vector<Filter<A>> filters;
-    std::vector<std::vector<int64_t>> offsets;
-    std::vector<int64_t> starts{0};  // of the sums of each arm's three tap rows
+    const DenseArms<A> arms(p_, padding_, true);
+    const auto part_size = [&](int a) { return correlation_size<A>(n_, 3 * p_.arm_channels(a)); };
+    std::vector<int64_t> starts{0};  // of the sums of each arm's four parts or three tap rows
     for (int a = 0; a < kEspArms; ++a) {
-      const int64_t rows = p_.arm_channels(a);
-      filters.emplace_back(widened<A>(p_.weights[a], rows * n_ * 9).data(),
-                           dense_view(rows, n_, true));
-      offsets.push_back(padding_.tap_offsets(rows, rate_of(a)));
-      for (int i = 0; i < 3; ++i)
-        starts.push_back(starts.back() + correlation_size<A>(n_, 3 * rows));
+      starts.push_back(starts.back() + (a < kPairedArms ? kParts : 3) * part_size(a));
     }
     const A* total = sweep_reduced(starts.back(), [&](const RowTile& tile, const A* reduced,
                                                       A* grad, A* sums, Prefetches& ahead) {
+      A* scratch = grad + n_ * stride_;
       for (int a = 0; a < kEspArms; ++a) {
         const A* source =
             padded + (tile.image * p_.out_channels() + p_.arm_start(a)) * padding_.plane;
-        const int64_t depth = 3 * p_.arm_channels(a), *taps = offsets[a].data();
-        for (int v = 0; v < tile.count; v += kGroup) {
-          const auto [first, last] = tile.tap_rows(v, rate_of(a), p_.height);
-          multiply(filters[a], {source, tile.positions + v, taps, first * depth, last * depth},
-                   grad + v * L, stride_, a > 0, ahead);
+        arms.apply(a, tile, source, grad, a > 0, scratch, ahead);
+        if (a < kPairedArms) {
+          correlate_pairs(reduced, n_, stride_, source, arms.offsets[a],
+                          Pairs(tile.band, rate_of(a), L), sums + starts[a], scratch, ahead);
+          continue;
         }
+        const int64_t depth = 3 * p_.arm_channels(a), *taps = arms.offsets[a].data();
         for (int i = 0; i < 3; ++i) {
           // The vectors for which this tap row is inside the map.
           const int64_t down = (i - 1) * rate_of(a), *end = tile.rows + tile.count;
@@ -61,15 +58,19 @@ class Backward {
           if (first == last) continue;
           correlate<A>(reduced + first * L, n_, stride_, last - first,
                        {source, tile.positions + first, taps, i * depth, (i + 1) * depth},
-                       sums + starts[3 * a + i], ahead);
+                       sums + starts[a] + i * part_size(a), ahead);
         }
       }
     });
     for (int a = 0; a < kEspArms; ++a) {
+      A* grad = static_cast<A*>(data_.grad_weights[a]);
+      if (a < kPairedArms) {
+        unpack_pairs(total + starts[a], paired_view(p_.arm_channels(a), n_, true), grad);
+        continue;
+      }
       for (int i = 0; i < 3; ++i) {
-        unpack_correlation(total + starts[3 * a + i],
-                           dense_view(p_.arm_channels(a), n_, true, i, i + 1),
-                           static_cast<A*>(data_.grad_weights[a]));
+        unpack_correlation(total + starts[a] + i * part_size(a),
+                           dense_view(p_.arm_channels(a), n_, true, i, i + 1), grad);
       }
     }
   }
@@ -129,31 +130,34 @@ class Backward {
   }
 
   // Calls body(tile, its reduced channels, their gradient to fill, `size` sums, prefetches) on
-  // every tile, writes grad_reduced, and returns the total of the sums.
+  // every tile, writes grad_reduced, and returns the total of the sums. A pair_scratch follows the
+  // gradient.
   template <class Body>
   const A* sweep_reduced(int64_t size, const Body& body) {
     SlicedSums<A> slices(device_, padding_.tiles(), pixels_, size);
     const Coefficients<A> identity(ChannelTransform{}, 1);
-    const int64_t bytes = 2 * n_ * stride_ * sizeof(A), area = padding_.area();
-    return slices.run(
-        device_, work_, bytes, [&](int64_t task, A* sums, void* space, Prefetches& ahead) {
-          A *reduced = static_cast<A*>(space), *grad = reduced + n_ * stride_;
-          RowTile tile;
-          padding_.list(task, tile);
-          const int64_t image = tile.image * n_ * area;
-          with_storage<A>(p_.dtype, [&]<class T>(T) {
-            const T* planes = static_cast<const T*>(data_.reduced) + image;
-            for (int64_t c = 0; c < n_; ++c)
-              read_channel<false>(tile, planes + c * area, reduced + c * stride_);
-          });
-          body(tile, reduced, grad, sums, ahead);
-          with_storage<A>(p_.dtype, [&]<class T>(T) {
-            T* planes = static_cast<T*>(data_.grad_reduced) + image;
-            for (int64_t c = 0; c < n_; ++c) {
-              write_channel<T>(tile, grad + c * stride_, nullptr, {identity, 0}, planes + c * area);
-            }
-          });
-        });
+    const int64_t bytes = (2 * n_ * stride_ + pair_scratch<A>(n_, stride_)) * sizeof(A),
+                  area = padding_.area();
+    return slices.run(device_, work_, bytes,
+                      [&](int64_t task, A* sums, void* space, Prefetches& ahead) {
+                        A *reduced = static_cast<A*>(space), *grad = reduced + n_ * stride_;
+                        RowTile tile;
+                        padding_.list(task, tile);
+                        const int64_t image = tile.image * n_ * area;
+                        with_storage<A>(p_.dtype, [&]<class T>(T) {
+                          const T* planes = static_cast<const T*>(data_.reduced) + image;
+                          for (int64_t c = 0; c < n_; ++c)
+                            read_channel<false>(tile, planes + c * area, reduced + c * stride_);
+                        });
+                        body(tile, reduced, grad, sums, ahead);
+                        with_storage<A>(p_.dtype, [&]<class T>(T) {
+                          T* planes = static_cast<T*>(data_.grad_reduced) + image;
+                          for (int64_t c = 0; c < n_; ++c) {
+                            write_channel<T>(tile, grad + c * stride_, nullptr, {identity, 0},
+                                             planes + c * area, area);
+                          }
+                        });
+                      });
   }
 
   // Writes the 1x1 weights' gradients, and T to `padded`.

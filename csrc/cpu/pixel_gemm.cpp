@@ -17,28 +17,71 @@ MBAOPS_INLINE void for_row_blocks(int64_t rows, const F& f) {
   }
 }
 
-template <class A, int Rows>
-MBAOPS_INLINE void multiply_block(const A* weights, const Operand<A>& input, A* out, int64_t stride,
-                                  bool accumulate, Prefetches& prefetches) {
+// A panel holds this many steps' inputs, and stays in the L1 cache.
+constexpr int64_t kPanelSteps = 112;
+
+// Where a register tile finds its kGroup inputs for each step. The first block of rows gathers
+// them, and leaves them in a panel, aligned and in order, for the other blocks.
+template <class A, Terms Kind>
+struct Gathered {
+  MBAOPS_INLINE Vec<A> operator()(int64_t step, int i) const {
+    Vec<A> x = load(first[i] + first_steps[step]);
+    if constexpr (Kind == Terms::sum) x += load(second[i] + second_steps[step]);
+    if constexpr (Kind == Terms::difference) x -= load(second[i] + second_steps[step]);
+    return x;
+  }
+
+  const A *first[kGroup], *second[kGroup];
+  const int64_t *first_steps, *second_steps;
+};
+
+template <class A>
+struct Packed {
+  MBAOPS_INLINE Vec<A> operator()(int64_t step, int i) const { return panel[step * kGroup + i]; }
+
+  const Vec<A>* panel;
+};
+
+template <class A, class Input>
+MBAOPS_INLINE void read_step(const Input& input, int64_t step, Vec<A>* x, Vec<A>* panel) {
+  MBAOPS_UNROLL
+  for (int i = 0; i < kGroup; ++i) x[i] = input(step, i);
+  if constexpr (!std::is_same_v<Input, Packed<A>>) {
+    MBAOPS_UNROLL
+    for (int i = 0; i < kGroup; ++i) panel[step * kGroup + i] = x[i];
+  }
+}
+
+// Calls f(std::integral_constant<int, rows>, the input that a block of rows reads).
+template <class A, class F>
+MBAOPS_INLINE void with_block(int rows, bool gathers, Terms terms,
+                              const Gathered<A, Terms::one>& at, const Vec<A>* panel, const F& f) {
+  with_count<kMostRows>(rows, [&](auto count) MBAOPS_LAMBDA {
+    if (!gathers) return f(count, Packed<A>{panel});
+    if (terms == Terms::one) return f(count, at);
+    if (terms == Terms::sum) return f(count, std::bit_cast<Gathered<A, Terms::sum>>(at));
+    f(count, std::bit_cast<Gathered<A, Terms::difference>>(at));
+  });
+}
+
+template <class A, int Rows, class Input>
+__attribute__((noinline)) void multiply_block(const A* weights, const Input& given, int64_t steps,
+                                              Vec<A>* panel, A* out, int64_t stride,
+                                              bool accumulate, Prefetches& prefetches) {
   constexpr int L = kLanes<A>;
+  const Input input = given;  // a copy, which the stores cannot alias
   Prefetches::Cursor ahead = prefetches.left;
   Vec<A> sums[Rows][kGroup];
-  const A* vectors[kGroup];
   MBAOPS_UNROLL
-  for (int v = 0; v < kGroup; ++v) {
-    vectors[v] = input.source + input.positions[v];
+  for (int r = 0; r < Rows; ++r) {
     MBAOPS_UNROLL
-    for (int r = 0; r < Rows; ++r)
+    for (int v = 0; v < kGroup; ++v)
       sums[r][v] = accumulate ? load(out + r * stride + v * L) : Vec<A>{};
   }
-  weights += input.begin * Rows;
-  const int64_t* const end = input.offsets + input.end;
-  for (const int64_t* offset = input.offsets + input.begin; offset < end;
-       ++offset, weights += Rows) {
+  for (int64_t step = 0; step < steps; ++step, weights += Rows) {
     ahead.step();
     Vec<A> x[kGroup];
-    MBAOPS_UNROLL
-    for (int v = 0; v < kGroup; ++v) x[v] = load(vectors[v] + *offset);
+    read_step<A>(input, step, x, panel);
     MBAOPS_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Vec<A> weight = splat(weights[r]);
@@ -73,40 +116,36 @@ MBAOPS_INLINE V lane_sums(const V* vectors) {
 template <class A>
 constexpr int64_t kBlockSums = round_up(kMostRows * kGroup, kLanes<A>);
 
-template <class A, int Rows>
-MBAOPS_INLINE void correlate_block(const A* dense, int64_t stride, int64_t count,
-                                   const Operand<A>& input, A* out, Prefetches& prefetches) {
-  Prefetches::Cursor ahead = prefetches.left;
+template <class A, int Rows, class Input>
+__attribute__((noinline)) void correlate_block(const A* dense, int64_t stride, const Input& given,
+                                               int64_t steps, Vec<A>* panel, A* out,
+                                               Prefetches& prefetches) {
   constexpr int L = kLanes<A>, kCount = Rows * kGroup;
-  for (int64_t k = input.begin; k < input.end; k += kGroup, out += kBlockSums<A>) {
-    Vec<A> sums[kCount];
-    const A* columns[kGroup];
+  const Input input = given;
+  Prefetches::Cursor ahead = prefetches.left;
+  Vec<A> sums[kCount];
+  MBAOPS_UNROLL
+  for (int i = 0; i < kCount; ++i) sums[i] = Vec<A>{};
+  for (int64_t step = 0; step < steps; ++step, dense += L) {
+    ahead.step();
+    Vec<A> x[kGroup];
+    read_step<A>(input, step, x, panel);
     MBAOPS_UNROLL
-    for (int j = 0; j < kGroup; ++j) {
-      columns[j] = input.source + input.offsets[std::min(k + j, input.end - 1)];
-    }
-    MBAOPS_UNROLL
-    for (int i = 0; i < kCount; ++i) sums[i] = Vec<A>{};
-    const A* row = dense;
-    for (const int64_t* position = input.positions; position < input.positions + count;
-         ++position) {
-      ahead.step();
-      Vec<A> x[kGroup];
+    for (int r = 0; r < Rows; ++r) {
+      const Vec<A> y = in_register(load(dense + r * stride));
       MBAOPS_UNROLL
-      for (int j = 0; j < kGroup; ++j) x[j] = load(columns[j] + *position);
-      MBAOPS_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const Vec<A> y = load(row + r * stride);
-        MBAOPS_UNROLL
-        for (int j = 0; j < kGroup; ++j) sums[r * kGroup + j] += y * x[j];
-      }
-      row += L;
+      for (int j = 0; j < kGroup; ++j) sums[r * kGroup + j] += y * x[j];
     }
-    [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
-      (store(out + I * L, load(out + I * L) + lane_sums<I * L, L, kCount>(sums)), ...);
-    }(std::make_integer_sequence<int, ceil_div(kCount, L)>{});
   }
   prefetches.left.next = ahead.next;
+  [&]<int... I>(std::integer_sequence<int, I...>) MBAOPS_LAMBDA {
+    (store(out + I * L, load(out + I * L) + lane_sums<I * L, L, kCount>(sums)), ...);
+  }(std::make_integer_sequence<int, ceil_div(kCount, L)>{});
+}
+
+// The length of even pieces of `total` steps, each of which fits a panel.
+int64_t panel_steps(int64_t total) {
+  return total <= kPanelSteps ? total : ceil_div(total, ceil_div(total, kPanelSteps));
 }
 
 }  // namespace
@@ -129,14 +168,31 @@ Filter<A>::Filter(const A* weights, const WeightView& view)
 
 template <class A>
 void multiply(const Filter<A>& filter, const Operand<A>& input, A* out, int64_t stride,
-              bool accumulate, Prefetches& prefetches) {
-  const Operand<A> operand = input;  // a copy, which the stores cannot alias
-  for_row_blocks(filter.rows, [&](int64_t first, int count) {
-    with_count<kMostRows>(count, [&](auto rows) {
-      multiply_block<A, rows()>(filter.packed.data() + first * filter.depth, operand,
-                                out + first * stride, stride, accumulate, prefetches);
+              bool accumulate, Prefetches& prefetches, const RowSink* sink) {
+  Vec<A> panel[kPanelSteps * kGroup];
+  Gathered<A, Terms::one> at;
+  for (int v = 0; v < kGroup; ++v) {
+    at.first[v] = input.source + input.positions[v];
+    at.second[v] = input.source + input.others[v];
+  }
+  const int64_t piece = panel_steps(input.end - input.begin);
+  int64_t k = input.begin;
+  do {
+    const int64_t steps = std::min(piece, input.end - k);
+    const bool finishes = sink && k + steps == input.end;
+    at.first_steps = at.second_steps = input.offsets + k;
+    for_row_blocks(filter.rows, [&](int64_t first, int count) MBAOPS_LAMBDA {
+      const A* weights = filter.packed.data() + first * filter.depth + k * count;
+      if (finishes) sink->expect(first, count);
+      with_block<A>(count, first == 0, input.terms, at, panel,
+                    [&](auto rows, const auto& from) MBAOPS_LAMBDA {
+                      multiply_block<A, rows()>(weights, from, steps, panel, out + first * stride,
+                                                stride, accumulate, prefetches);
+                    });
+      if (finishes) sink->take(first, count);
     });
-  });
+    accumulate = true;
+  } while ((k += piece) < input.end);
 }
 
 template <class A>
@@ -147,13 +203,28 @@ int64_t correlation_size(int64_t rows, int64_t depth) {
 template <class A>
 void correlate(const A* dense, int64_t rows, int64_t stride, int64_t count, const Operand<A>& input,
                A* sums, Prefetches& prefetches) {
-  const Operand<A> operand = input;
-  for_row_blocks(rows, [&](int64_t first, int block_rows) {
-    with_count<kMostRows>(block_rows, [&](auto block) {
-      correlate_block<A, block()>(dense + first * stride, stride, count, operand, sums, prefetches);
-    });
-    sums += correlation_size<A>(1, operand.end - operand.begin);
-  });
+  Vec<A> panel[kPanelSteps * kGroup];
+  Gathered<A, Terms::one> at;
+  const int64_t piece = panel_steps(count),
+                block_size = correlation_size<A>(1, input.end - input.begin);
+  for (int64_t v = 0; v < count; v += piece) {
+    at.first_steps = input.positions + v, at.second_steps = input.others + v;
+    for (int64_t k = input.begin; k < input.end; k += kGroup) {
+      for (int j = 0; j < kGroup; ++j) {
+        at.first[j] = at.second[j] = input.source + input.offsets[std::min(k + j, input.end - 1)];
+      }
+      A* out = sums + (k - input.begin) / kGroup * kBlockSums<A>;
+      for_row_blocks(rows, [&](int64_t first, int block_rows) MBAOPS_LAMBDA {
+        with_block<A>(block_rows, first == 0, input.terms, at, panel,
+                      [&](auto block, const auto& from) MBAOPS_LAMBDA {
+                        correlate_block<A, block()>(dense + first * stride + v * kLanes<A>, stride,
+                                                    from, std::min(piece, count - v), panel, out,
+                                                    prefetches);
+                      });
+        out += block_size;
+      });
+    }
+  }
 }
 
 template <class A>
@@ -168,12 +239,13 @@ void unpack_correlation(const A* sums, const WeightView& view, A* weights) {
   });
 }
 
-#define MBAOPS_INSTANTIATE(A)                                                                  \
-  template struct Filter<A>;                                                                   \
-  template void multiply(const Filter<A>&, const Operand<A>&, A*, int64_t, bool, Prefetches&); \
-  template int64_t correlation_size<A>(int64_t, int64_t);                                      \
-  template void correlate(const A*, int64_t, int64_t, int64_t, const Operand<A>&, A*,          \
-                          Prefetches&);                                                        \
+#define MBAOPS_INSTANTIATE(A)                                                                 \
+  template struct Filter<A>;                                                                  \
+  template void multiply(const Filter<A>&, const Operand<A>&, A*, int64_t, bool, Prefetches&, \
+                         const RowSink*);                                                     \
+  template int64_t correlation_size<A>(int64_t, int64_t);                                     \
+  template void correlate(const A*, int64_t, int64_t, int64_t, const Operand<A>&, A*,         \
+                          Prefetches&);                                                       \
   template void unpack_correlation(const A*, const WeightView&, A*);
 MBAOPS_INSTANTIATE(float)
 MBAOPS_INSTANTIATE(double)

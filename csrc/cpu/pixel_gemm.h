@@ -34,18 +34,30 @@ struct Filter {
   std::vector<A> packed;
 };
 
-// The rows [begin, end) of the implicit input matrix.
+enum class Terms { one, sum, difference };
+
+// The rows [begin, end) of the implicit input matrix. With two terms, vector v is the sum or the
+// difference of those at positions[v] and others[v].
 template <class A>
 struct Operand {
   const A* source;
   const int64_t *positions, *offsets;
   int64_t begin, end;
+  Terms terms = Terms::one;
+  const int64_t* others = positions;
+};
+
+// Hears of each block of rows just before and just after it is finished, so that its results can
+// go to memory while the next block is computed.
+struct RowSink {
+  virtual void expect(int64_t first, int count) const = 0;
+  virtual void take(int64_t first, int count) const = 0;
 };
 
 // out[row * stride + v * lanes ...] (+)= sum_k filter(row, k) * input(k, v), for kGroup vectors v.
 template <class A>
 void multiply(const Filter<A>& filter, const Operand<A>& input, A* out, int64_t stride,
-              bool accumulate, Prefetches& prefetches);
+              bool accumulate, Prefetches& prefetches, const RowSink* sink = nullptr);
 
 // The sums of a weight gradient, in the order in which `correlate` writes them.
 template <class A>

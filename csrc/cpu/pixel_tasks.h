@@ -30,7 +30,8 @@ class Prefetches {
   MBAOPS_INLINE void add(const void* first, int64_t bytes) {
     const char *line = static_cast<const char*>(first), *const last = line + bytes;
     const char** end = left.end;
-    if (bytes / kLine >= lines_ + kCapacity - end) return;
+    if (bytes / kLine + 1 >= lines_ + kCapacity - end) return;
+    line -= reinterpret_cast<uintptr_t>(line) % kLine;
     for (; line < last; line += kLine) *end++ = line;
     left.end = end;
   }

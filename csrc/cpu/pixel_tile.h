@@ -62,13 +62,16 @@ struct ChannelTail {
   Vec<A> mean, scale, bias, slope;
 };
 
-// A channel's pixels = tail(row + residual). The residual may be null.
+// A channel's pixels = tail(row + residual). The residual may be null. Stores wait for their cache
+// lines one by one, so this also fetches those of the channel that lies `next` values on.
 template <class T>
 MBAOPS_INLINE void write_channel(const Tile& tile, const Acc<T>* row, const T* residual,
-                                 const ChannelTail<Acc<T>> tail, T* plane) {
+                                 const ChannelTail<Acc<T>> tail, T* plane, int64_t next) {
   for (int v = 0, count = tile.count; v < count; ++v, row += kLanes<T>) {
     const int64_t pixel = tile.pixels[v], lanes = tile.lanes[v];
     auto value = load(row);
+    __builtin_prefetch(plane + next + pixel, 1);
+    if (residual) __builtin_prefetch(residual + next + pixel);
     if (residual) value += load(residual + pixel, lanes);
     store(plane + pixel, tail(value), lanes);
   }

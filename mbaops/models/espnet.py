@@ -97,9 +97,10 @@ class ESPNet(nn.Module):
         if self.decoder == "camvid":
             skip2 = y
         y = self.down4(y)
-        y = self.fuse4(self.blocks4(y), y, _halve(image))
-        skip4 = convolve(self.score4, [y])
-        y = self.down8(y)
+        fused = [self.fuse4(self.blocks4(y), y, _halve(image))]
+        del y
+        skip4 = convolve(self.score4, fused, relay=True)
+        y = self.down8(fused.pop())
         return skip2, skip4, self.fuse8(y, self.blocks8(y))
 
     def logits(self, x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from mbaops.nn.depthwise import DepthwiseConv2d
 from mbaops.nn.gridding import GriddingWarning, gridding_report
 from mbaops.nn.plain import is_plain, is_pointwise
-from mbaops.nn.prelu_layers import ConvPReLU, to_planar
+from mbaops.nn.prelu_layers import ConvPReLU, convolve, to_planar
 from mbaops.ops.channels_last import in_layout_of, runs_fused
 from mbaops.ops.checks import check_operand
 from mbaops.ops.narrow_conv import narrow_conv2d
@@ -28,6 +29,12 @@ class AtrousLayer(nn.Module):
 
     def forward(self, *parts: Tensor) -> Tensor:
         return self.project(self.depthwise(self.reduce(*parts)))
+
+    def relayed(self, parts: list[Tensor]) -> Tensor:
+        """`self(*parts)`, for maps that later layers read too: see `narrow_conv2d`'s `relay`."""
+        reduce = self.reduce
+        reduced = convolve(reduce.conv, parts, reduce.norm, reduce.act, relay=True)
+        return self.project(self.depthwise(reduced))
 
 
 class DBASPP(nn.Module):
@@ -80,8 +87,12 @@ class DBASPP(nn.Module):
         check_operand("DBASPP", "x", x, ("N", self.in_channels, "H", "W"), x)
         x = to_planar(x)
         maps = [x]
+        layer: Any
         for layer in self.layers:
-            maps.append(layer(*maps) if self.dense else layer(x))
+            parts = maps[:] if self.dense else maps[:1]
+            plain = is_plain(layer, AtrousLayer) and is_plain(layer.reduce, ConvPReLU)
+            out = layer.relayed(parts) if plain else layer(*parts)
+            maps = [*parts, *maps[len(parts) :], out]
         pooled = pyramid_max_pool(x, self.bins)
         return maps, [pool(grid) for pool, grid in zip(self.pools, pooled, strict=True)]
 

@@ -69,8 +69,9 @@ class ESP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         check_operand("ESP", "x", x, ("N", self.in_channels, "H", "W"), x)
         planar = to_planar(x)
-        reduced = convolve(self.reduce, [planar])
-        residual = planar if self.residual else None
+        inputs = [planar]
+        reduced = convolve(self.reduce, inputs, relay=self.residual)
+        residual = inputs[0] if self.residual else None
         norm, act, weights = self.norm, self.act, self._arm_weights()
         if weights is None:
             out = norm_act(merge_arms([arm(reduced) for arm in self.arms], residual), norm, act)

@@ -36,10 +36,11 @@ def convolve(
     norm: nn.Module | None = None,
     act: nn.Module | None = None,
     size: Sequence[int] | None = None,
+    relay: bool = False,
 ) -> Tensor:
     """`act(norm(conv(cat(parts, dim=1))))`, fused as far as the modules allow.
 
-    `size` crops the convolution's result at the bottom and right.
+    `size` crops the convolution's result at the bottom and right. `relay` is `narrow_conv2d`'s.
     """
     plain = is_narrow_conv(conv) and parts[0].dim() == 4
     if not plain or (norm is not None and conv.bias is not None):
@@ -53,7 +54,7 @@ def convolve(
         tail = tail_of(norm, act, (parts[0].shape[0], conv.out_channels, *pixels))
     if bias is not None:
         tail = (tail or NormAct())._replace(bias=bias)
-    x = narrow_conv2d(parts, conv.weight, stride, padding, conv.transposed, size, tail)
+    x = narrow_conv2d(parts, conv.weight, stride, padding, conv.transposed, size, tail, relay)
     return x if fused else norm_act(x, norm, act)
 
 

@@ -25,7 +25,7 @@ def _fake_forward(
     transposed: bool,
     size: Sequence[int],
     channels: Sequence[int],
-    *tail: Any,
+    *rest: Any,
 ) -> list[Tensor]:
     return [parts[0].new_empty((parts[0].shape[0], count, *size)) for count in channels]
 
@@ -40,10 +40,11 @@ def _flops(coarse: Sequence[int], weight: Sequence[int]) -> int:
     return 2 * math.prod((coarse[0], *coarse[2:], *weight))
 
 
-# The geometry is the kernel size, stride and padding. The output is split into `channels`.
+# The geometry is the kernel size, stride and padding. The output is split into `channels`, and
+# `addends` is empty or holds a map to add to each piece.
 _forward = dispatch.define(
     "narrow_conv_forward(Tensor[] parts, Tensor filter, int[] geometry, bool transposed,"
-    f" SymInt[] size, SymInt[] channels, {TAIL_SCHEMA}) -> Tensor[]",
+    f" SymInt[] size, SymInt[] channels, Tensor[] addends, {TAIL_SCHEMA}) -> Tensor[]",
     _fake_forward,
     lambda parts, weight, _, transposed, *rest, out_shape: _flops(
         (parts if transposed else out_shape)[0], weight
@@ -57,22 +58,26 @@ _weight_gradient = dispatch.define(
 
 
 class _NarrowConv(torch.autograd.Function):
+    """Returns the convolution and, with ``relay``, an alias of each map."""
+
     @staticmethod
     def forward(
         ctx: Any,
         geometry: Sequence[int],
         transposed: bool,
         size: Sequence[int],
+        relay: bool,
         weight: Tensor,
         *parts: Tensor,
-    ) -> Tensor:
+    ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(weight, *parts)
         ctx.geometry, ctx.transposed = geometry, transposed
         channels = [weight.shape[1 if transposed else 0]]
-        return _forward(list(parts), weight, geometry, transposed, size, channels, *NO_TAIL)[0]
+        (out,) = _forward(list(parts), weight, geometry, transposed, size, channels, [], *NO_TAIL)
+        return (out, *parts) if relay else (out,)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, *relayed: Tensor) -> tuple[Tensor | None, ...]:
         weight, *parts = saved = ctx.saved_tensors
         geometry, transposed = ctx.geometry, ctx.transposed
         if torch.is_grad_enabled():
@@ -83,8 +88,10 @@ class _NarrowConv(torch.autograd.Function):
                 saved,
                 grad,
             )
-            return None, None, None, *grads
-        want_weight, *want_parts = ctx.needs_input_grad[3:]
+            if relayed:
+                grads = (grads[0], *map(torch.add, grads[1:], relayed))
+            return None, None, None, None, *grads
+        want_weight, *want_parts = ctx.needs_input_grad[4:]
         outs = [grad.contiguous()]
         grad_weight, grad_parts = None, [None] * len(parts)
         if want_weight:
@@ -92,8 +99,17 @@ class _NarrowConv(torch.autograd.Function):
             grad_weight = _weight_gradient(fine, coarse, geometry)
         if any(want_parts):
             size, channels = parts[0].shape[2:], [part.shape[1] for part in parts]
-            grad_parts = _forward(outs, weight, geometry, not transposed, size, channels, *NO_TAIL)
-        return None, None, None, grad_weight, *grad_parts
+            grad_parts = _forward(
+                outs, weight, geometry, not transposed, size, channels, list(relayed), *NO_TAIL
+            )
+        return None, None, None, None, grad_weight, *grad_parts
+
+
+def _can_relay(maps: Sequence[Tensor], parts: Sequence[Tensor]) -> bool:
+    """Whether autocast left the maps alone, and each gets a gradient."""
+    return not torch.compiler.is_compiling() and all(
+        part is given and part.requires_grad for given, part in zip(maps, parts, strict=True)
+    )
 
 
 def fuses_tail(tail: NormAct) -> bool:
@@ -120,6 +136,7 @@ def narrow_conv2d(
     transposed: bool = False,
     size: Sequence[int] | None = None,
     tail: NormAct | None = None,
+    relay: bool = False,
 ) -> Tensor:
     """``tail(F.conv2d(cat(x, dim=1), weight, None, stride, padding))``, or ``F.conv_transpose2d``.
 
@@ -134,6 +151,8 @@ def narrow_conv2d(
         transposed: whether to run the transposed convolution.
         size: crops the convolution's result at the bottom and right to this height and width.
         tail: a norm, a bias and an activation, as in ``norm_act``.
+        relay: may replace the maps in the list ``x`` with aliases, for their other readers to use.
+            The backward kernel then adds those readers' gradients as it writes its own.
     """
     maps = x if isinstance(x, (list, tuple)) else (x,)
     parts = check_parts(_OP, dispatch.autocast(*maps) if maps else maps)
@@ -167,11 +186,17 @@ def narrow_conv2d(
         whole = min(height, whole[0]), min(width, whole[1])
     geometry = (kernel, stride, padding)
     if dispatch.needs_grad(weight, *parts):
-        out = _NarrowConv.apply(geometry, transposed, whole, weight, *parts)
+        relay = relay and _can_relay(maps, parts)
+        out, *aliases = _NarrowConv.apply(geometry, transposed, whole, relay, weight, *parts)
+        if relay and isinstance(x, list):
+            x[:] = aliases
     elif tail is not None and fuses_tail(tail) and not dispatch.needs_grad(*tail[2:5]):
         check_tail(_OP, tail, (first.shape[0], outs, *whole), first)
-        out, tail = _forward(parts, weight, geometry, transposed, whole, [outs], *tail[:7])[0], None
+        out, tail = (
+            _forward(parts, weight, geometry, transposed, whole, [outs], [], *tail[:7])[0],
+            None,
+        )
     else:
-        out = _forward(parts, weight, geometry, transposed, whole, [outs], *NO_TAIL)[0]
+        out = _forward(parts, weight, geometry, transposed, whole, [outs], [], *NO_TAIL)[0]
     out = out if tail is None else norm_act(out, tail)
     return in_layout_of(first, out) if dispatch.is_channels_last(first) else out

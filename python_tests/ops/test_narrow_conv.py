@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from mbaops.ops.narrow_conv import narrow_conv2d
 from python_tests.ops.contract import check, exact, prepare, run
 from python_tests.ops.specs.narrow_conv import SPECS, arguments
 
@@ -37,3 +38,20 @@ def test_a_nan_spreads_through_the_maps_as_in_stock(backend, stride, transposed,
 def test_the_networks_widths_over_many_tiles(backend, layer):
     SPEC.require_kernel(backend)
     check(SPEC, arguments(*layer), torch.float64)
+
+
+@pytest.mark.parametrize("geometry", [(1, 1, 0), (3, 1, 1), (3, 2, 1)])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_relayed_maps_get_the_gradients_of_all_their_readers(backend, geometry, create_graph):
+    SPEC.require_kernel(backend)
+    given = arguments((2, 3, 19, 70), 7, *geometry, more=(5,))
+    leaves = [tensor.requires_grad_() for tensor in (given["weight"], *given["x"])]
+
+    def gradients(relay):
+        maps = list(given["x"])
+        out = narrow_conv2d(maps, given["weight"], *geometry[1:], relay=relay)
+        assert (maps[0] is not given["x"][0]) == relay
+        loss = out.square().sum() + maps[0].sin().sum()  # the second map has no other reader
+        return torch.autograd.grad(loss, leaves, create_graph=create_graph)
+
+    torch.testing.assert_close(gradients(True), gradients(False))
