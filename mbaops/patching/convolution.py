@@ -2,12 +2,13 @@
 
 from typing import cast
 
-import torch
 from torch import Tensor, nn
 
 from mbaops.nn.plain import is_depthwise
+from mbaops.ops.channels_last import to_channels_last
 from mbaops.ops.dense_conv import dense_conv2d, may_beat_stock, product_wins
 from mbaops.ops.depthwise import depthwise_activated
+from mbaops.ops.linear import gemm_wins
 from mbaops.patching.base import (
     Patch,
     Unsuitable,
@@ -47,10 +48,11 @@ def has_kernel(conv: nn.Conv2d, x: Tensor) -> bool:
         return False
     if conv.groups > 1 or not x.is_cpu:
         return conv.groups > 1 and is_depthwise(conv)
-    if conv.kernel_size == (1, 1) and not product_wins(
-        x, x.numel() // x.shape[1], conv.out_channels
-    ):
-        return False
+    if conv.kernel_size == (1, 1):
+        pixels, outs, ins = x.numel() // x.shape[1], conv.out_channels, x.shape[1]
+        wins_converted = _sets_layout(conv.weight) and gemm_wins(x, pixels, outs, ins)
+        if not (wins_converted or product_wins(x, pixels, outs)):
+            return False
     return _dense_padding(conv) is not None
 
 
@@ -58,9 +60,8 @@ def convolve(
     conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None, activation: int = NONE
 ) -> Tensor:
     """`conv` with the given weight and bias, and then an activation (if dense, only ReLU)."""
-    # PyTorch's convolutions answer in channels-last if either operand has that format.
-    if weight.stride(1) == 1 and weight.stride(3) > 1:
-        x = x.contiguous(memory_format=torch.channels_last)
+    if _sets_layout(conv.weight):
+        x = to_channels_last(x)
     if conv.groups > 1:
         return depthwise_activated(
             x, weight, bias, conv.stride, conv.padding, conv.dilation, activation
@@ -69,6 +70,11 @@ def convolve(
     return dense_conv2d(
         x, weight, bias, conv.stride, padding, conv.dilation, relu=activation == RELU
     )
+
+
+def _sets_layout(weight: Tensor) -> bool:
+    """PyTorch's convolutions answer in channels-last if either operand has that format."""
+    return weight.stride(1) == 1 and weight.stride(3) > 1
 
 
 def _dense_padding(conv: nn.Conv2d) -> tuple[int, ...] | None:

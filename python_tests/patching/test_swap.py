@@ -128,6 +128,23 @@ def test_a_global_pool_keeps_its_gradient_channels_last(x):
     assert grads[0].is_contiguous(memory_format=torch.channels_last)
 
 
+def test_a_channels_last_weight_takes_a_planar_map_to_the_matrix_kernel():
+    stock, patched = pair(nn.Conv2d(64, 64, 1).to(memory_format=torch.channels_last))
+    x = torch.randn(2, 64, 16, 17, requires_grad=True)
+    assert "gemm" in kernels_used(lambda: assert_close(patched(x), stock(x)))
+    assert patched(x).stride() == stock(x).stride()
+    assert_close(*(torch.autograd.grad(m(x).square().sum(), x) for m in (patched, stock)))
+
+
+def test_upsampling_and_pooling_compile_into_one_graph(x):
+    up = nn.Upsample(scale_factor=2, mode="bilinear")
+    stock, patched = pair(nn.Sequential(up, nn.Tanh(), nn.AdaptiveAvgPool2d(1)))
+    compiled = torch.compile(patched, backend="aot_eager", fullgraph=True, dynamic=True)
+    x = x.contiguous(memory_format=torch.channels_last).requires_grad_()
+    assert_close(compiled(x), stock(x))
+    assert_close(*(torch.autograd.grad(99 * m(x).sum(), x) for m in (compiled, stock)))
+
+
 def test_a_global_hook_sees_every_layer(x):
     called = []
     with nn.modules.module.register_module_forward_hook(lambda *args: called.append(args[0])):
