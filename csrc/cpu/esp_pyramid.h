@@ -44,7 +44,9 @@ struct Padding {
         lead((kGroup - 1) * pitch + kHalo),
         plane(spread<A>(lead + height * pitch)) {
     if (p.separable) {
-      const int64_t most = std::min<int64_t>(tile_pixels / L, Tile::kCapacity);
+      const int64_t most =
+          std::clamp<int64_t>(batch * height * row_vectors / least_tiles, 2 * kGroup,
+                              std::min<int64_t>(tile_pixels / L, Tile::kCapacity));
       image_tiles = ceil_div(height * row_vectors, most);
       tile_vectors = round_up(ceil_div(height * row_vectors, image_tiles), kGroup);
       image_tiles = ceil_div(height * row_vectors, tile_vectors);

@@ -223,7 +223,8 @@ class Sweep {
     const int64_t wanted = std::clamp(std::min(kTileBytes / pixel_bytes, pixels() / kLeastTiles),
                                       kLeastTilePixels, kMostTilePixels);
     const int64_t vectors = std::min<int64_t>(wanted / L, Tile::kCapacity) / kGroup * kGroup;
-    const int64_t widest = grid_rows_ == 1 ? vectors : std::min(vectors, kMostTileColumns / L);
+    const int64_t columns = paired ? kMostTileColumns / 2 : kMostTileColumns;
+    const int64_t widest = grid_rows_ == 1 ? vectors : std::min(vectors, columns / L);
     column_tiles_ = ceil_div(grid_vectors_, widest);
     tile_vectors_ = column_tiles_ == 1 ? grid_vectors_
                                        : round_up(ceil_div(grid_vectors_, column_tiles_), kGroup);

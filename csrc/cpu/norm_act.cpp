@@ -2,9 +2,9 @@
 // With g the gradient before the activation and d = x - mean, batch statistics give
 //   grad_x = scale * (g - mean(g) - d * mean(g * d) / (variance + eps)).
 //
-// Each direction sums over a channel and then maps it. In NCHW a task owns a channel, so the second
-// pass finds it in the cache. In channels_last a task owns a run of pixels, and the sums of all
-// runs meet between the passes. Memory bandwidth limits both.
+// Each direction sums over a channel and then maps it. In a large NCHW map a task owns a channel,
+// so the second pass finds it in the cache. In channels_last a task owns a run of pixels, and the
+// sums of all runs meet between the passes. Memory bandwidth limits both.
 #include "core/norm_act.h"
 
 #include <array>
@@ -22,6 +22,9 @@ namespace {
 constexpr int64_t kRun = 4096;
 // With nothing to sum, threads share out a plane of at least kLeastSharedPlane values in runs.
 constexpr int64_t kLeastSharedPlane = 2048, kLeastRun = 128;
+// The largest map that is read whole twice, and how far ahead of a planar store its line is asked
+// for.
+constexpr int64_t kCachedBytes = 8 << 20, kStoreLead = 512;
 // Interleaved pixels that share one load of the coefficients; each is a stream to prefetch.
 constexpr int64_t kStripPixels = 8;
 constexpr int64_t kMostChunks = 128, kLeastChunkPixels = 64;
@@ -32,11 +35,16 @@ struct Strip {
   int64_t start, out_start, rows, stride, out_stride, length;
 };
 
-// How each layout reads a per-channel array, and calls f(offset in x, offset in out, lanes).
+// How each layout reads a per-channel array, prepares a store, and calls f(offset in x, offset in
+// out, lanes).
 struct Planar {
   template <class A>
   static MBAOPS_INLINE Vec<A> at(const std::vector<A>& values, int64_t c) {
     return splat(values[c]);
+  }
+  template <class T>
+  static MBAOPS_INLINE void expect(T* target) {
+    __builtin_prefetch(target + kStoreLead, 1);
   }
   template <int Lanes, class F>
   static MBAOPS_INLINE void for_each(Strip strip, const F& f) {
@@ -55,6 +63,7 @@ struct Interleaved {
   static MBAOPS_INLINE Vec<A> at(const std::vector<A>& values, int64_t c) {
     return load(values.data() + c);
   }
+  static MBAOPS_INLINE void expect(void*) {}
   template <int Lanes, class F>
   static MBAOPS_INLINE void for_each(Strip strip, const F& f) {
     for (int64_t row = 0; row < strip.rows; ++row) {
@@ -63,6 +72,13 @@ struct Interleaved {
     }
   }
 };
+
+// Calls f(activation). For PReLU in NCHW, the ESPNets' case, f is compiled without the choice.
+template <class Order, class F>
+MBAOPS_INLINE void with_known(Activation activation, const F& f) {
+  std::is_same_v<Order, Planar>&& activation == Activation::prelu ? f(Activation::prelu)
+                                                                  : f(activation);
+}
 
 constexpr int kSums = 3;
 using Totals = std::array<double, kSums>;
@@ -140,11 +156,13 @@ struct Forward {
     const V bias = Order::at(coefficients.bias, c), slope = Order::at(coefficients.slope, c);
     const T *source = x, *residual = static_cast<const T*>(data.residual);
     T* target = static_cast<T*>(data.out);
-    const Activation activation = data.transform.activation;
-    Order::template for_each<kLanes<T>>(strip, [&](int64_t in, int64_t out, int n) MBAOPS_LAMBDA {
-      V y = (load(source + in, n) - mean) * scale + bias;
-      if (residual) y += load(residual + in, n);
-      store(target + out, activate(activation, y, slope), n);
+    with_known<Order>(data.transform.activation, [&](Activation activation) MBAOPS_LAMBDA {
+      Order::template for_each<kLanes<T>>(strip, [&](int64_t in, int64_t out, int n) MBAOPS_LAMBDA {
+        V y = (load(source + in, n) - mean) * scale + bias;
+        Order::expect(target + out);
+        if (residual) y += load(residual + in, n);
+        store(target + out, activate(activation, y, slope), n);
+      });
     });
   }
 
@@ -176,12 +194,13 @@ struct Backward {
     const V bias = Order::at(coefficients.bias, c), slope = Order::at(coefficients.slope, c);
     const T *x = static_cast<const T*>(data.x), *residual = static_cast<const T*>(data.residual);
     const T* grad_out = static_cast<const T*>(data.grad_out);
-    const Activation activation = data.transform.activation;
-    Order::template for_each<kLanes<T>>(strip, [&](int64_t in, int64_t out, int n) MBAOPS_LAMBDA {
-      const V deviation = load(x + in, n) - mean, after = load(grad_out + out, n);
-      V y = deviation * scale + bias;
-      if (residual) y += load(residual + in, n);
-      f(in, n, deviation, y, after, activate_backward(activation, y, after, slope));
+    with_known<Order>(data.transform.activation, [&](Activation activation) MBAOPS_LAMBDA {
+      Order::template for_each<kLanes<T>>(strip, [&](int64_t in, int64_t out, int n) MBAOPS_LAMBDA {
+        const V deviation = load(x + in, n) - mean, after = load(grad_out + out, n);
+        V y = deviation * scale + bias;
+        if (residual) y += load(residual + in, n);
+        f(in, n, deviation, y, after, activate_backward(activation, y, after, slope));
+      });
     });
   }
 
@@ -216,6 +235,7 @@ struct Backward {
     T *grad_x = static_cast<T*>(data.grad_x), *grad_residual = static_cast<T*>(data.grad_residual);
     const bool centred = p.batch_statistics;
     for_each<Order>(strip, c, [&](int64_t in, int n, V deviation, V, V, V before) MBAOPS_LAMBDA {
+      Order::expect(grad_x + in);
       if (grad_residual) store(grad_residual + in, before, n);
       store(grad_x + in, (centred ? before - offset - deviation * along : before) * scale, n);
     });
@@ -259,6 +279,34 @@ void run_planar(const NormAct& p, Pass& pass, Device& device) {
         }
       }
     });
+  }
+  if (p.pixels >= kLeastSharedPlane && p.batch * stride * bytes_of(p.dtype) <= kCachedBytes) {
+    // The map stays in the shared cache between the passes, so threads can keep to their pixels.
+    const int64_t runs = ceil_div(p.pixels, kRun), tasks = p.batch * runs * p.channels;
+    const int64_t length = round_up(ceil_div(p.pixels, runs), kLanes<float>);
+    const auto for_each_run = [&](const auto& f) {
+      parallel(device, tasks, p.batch * stride, [&](int64_t begin, int64_t end) {
+        for (int64_t task = begin; task < end; ++task) {
+          const int64_t c = task % p.channels, run = task / p.channels, pixel = run % runs * length;
+          f(task, strip(c, run / runs, 1, pixel, std::clamp<int64_t>(p.pixels - pixel, 0, length)),
+            c);
+        }
+      });
+    };
+    Totals* partial = device.scratch_array<Totals>(tasks);
+    for_each_run([&](int64_t task, const Strip& run, int64_t c) {
+      const auto sums = pass.template reduce<Planar>(run, c);
+      for (int i = 0; i < kSums; ++i) partial[task][i] = sum(sums[i]);
+    });
+    for (int64_t c = 0; c < p.channels; ++c) {
+      Totals totals{};
+      for (int64_t task = c; task < tasks; task += p.channels) {
+        for (int i = 0; i < kSums; ++i) totals[i] += partial[task][i];
+      }
+      pass.finish(c, totals);
+    }
+    return for_each_run(
+        [&](int64_t, const Strip& run, int64_t c) { pass.template map<Planar>(run, c); });
   }
   const int64_t group = std::max<int64_t>(kRun / p.pixels, 1);
   parallel(device, p.channels, p.batch * stride, [&](int64_t begin, int64_t end) {

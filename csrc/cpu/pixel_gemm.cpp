@@ -19,6 +19,7 @@ MBAOPS_INLINE void for_row_blocks(int64_t rows, const F& f) {
 
 // A panel holds this many steps' inputs, and stays in the L1 cache.
 constexpr int64_t kPanelSteps = 112;
+constexpr int64_t kCachedBytes = 35 << 10, kLeastSteps = 20;
 
 // Where a register tile finds its kGroup inputs for each step. The first block of rows gathers
 // them, and leaves them in a panel, aligned and in order, for the other blocks.
@@ -143,9 +144,9 @@ __attribute__((noinline)) void correlate_block(const A* dense, int64_t stride, c
   }(std::make_integer_sequence<int, ceil_div(kCount, L)>{});
 }
 
-// The length of even pieces of `total` steps, each of which fits a panel.
-int64_t panel_steps(int64_t total) {
-  return total <= kPanelSteps ? total : ceil_div(total, ceil_div(total, kPanelSteps));
+// The length of even pieces of `total` steps, none longer than `most`.
+int64_t even_piece(int64_t total, int64_t most) {
+  return total <= most ? total : ceil_div(total, ceil_div(total, most));
 }
 
 }  // namespace
@@ -175,7 +176,7 @@ void multiply(const Filter<A>& filter, const Operand<A>& input, A* out, int64_t 
     at.first[v] = input.source + input.positions[v];
     at.second[v] = input.source + input.others[v];
   }
-  const int64_t piece = panel_steps(input.end - input.begin);
+  const int64_t piece = even_piece(input.end - input.begin, kPanelSteps);
   int64_t k = input.begin;
   do {
     const int64_t steps = std::min(piece, input.end - k);
@@ -205,7 +206,10 @@ void correlate(const A* dense, int64_t rows, int64_t stride, int64_t count, cons
                A* sums, Prefetches& prefetches) {
   Vec<A> panel[kPanelSteps * kGroup];
   Gathered<A, Terms::one> at;
-  const int64_t piece = panel_steps(count),
+  // Where it costs few more lane sums, a piece of `dense` stays in the L1 cache beside the panel.
+  const int64_t cached = kCachedBytes / (kVectorBytes * (rows + kGroup));
+  const bool fits = input.terms == Terms::one && cached >= kLeastSteps;
+  const int64_t piece = even_piece(count, fits ? std::min(cached, kPanelSteps) : kPanelSteps),
                 block_size = correlation_size<A>(1, input.end - input.begin);
   for (int64_t v = 0; v < count; v += piece) {
     at.first_steps = input.positions + v, at.second_steps = input.others + v;
