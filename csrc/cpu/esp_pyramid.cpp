@@ -12,7 +12,7 @@ namespace mbaops {
 namespace cpu::narrow {
 namespace {
 
-constexpr int64_t kTilePixels = 512, kTilesPerThread = 4;
+constexpr int64_t kTilePixels = 512, kTilesPerThread = 2;
 
 template <class A>
 class SeparableArms {

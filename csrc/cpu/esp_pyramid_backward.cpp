@@ -14,7 +14,7 @@ namespace mbaops {
 namespace cpu::narrow {
 namespace {
 
-constexpr int64_t kTilePixels = 1024, kLeastTiles = 8;
+constexpr int64_t kTilePixels = 1024, kLeastTiles = 6;
 
 template <class A>
 class Backward {

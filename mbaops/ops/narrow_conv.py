@@ -89,7 +89,8 @@ class _NarrowConv(torch.autograd.Function):
                 grad,
             )
             if relayed:
-                grads = (grads[0], *map(torch.add, grads[1:], relayed))
+                pairs = zip(grads[1:], relayed, strict=True)
+                grads = (grads[0], *(other if own is None else own + other for own, other in pairs))
             return None, None, None, None, *grads
         want_weight, *want_parts = ctx.needs_input_grad[4:]
         outs = [grad.contiguous()]
