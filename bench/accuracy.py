@@ -10,10 +10,10 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
+_KEPT = ("miou", "mpa", "fwiou", "pixel_accuracy", "per_class_iou")
 _SHORT, _LONG = "--steps 800 --batch 6 --crop 256", "--steps 6000 --batch 6 --crop 256"
 _RESNET18 = "--backbone resnet18.a1_in1k --steps 600 --batch 4 --crop 256"
 _RESNET50 = "--backbone resnet50.a1_in1k --steps 3000 --batch 8 --crop 353"
@@ -40,16 +40,15 @@ def _mbaops(*arguments: Any) -> str:
 
 
 def score(data: Path, flags: str, seed: int) -> dict[str, Any]:
-    """Trains one model in a temporary folder, and returns its scores and the training time."""
+    """Trains one model in a temporary folder, and returns its scores."""
     with tempfile.TemporaryDirectory() as folder:
-        run, start = Path(folder, "run"), time.perf_counter()
+        run = Path(folder, "run")
         common = "--data", data, "--classes", 11, "--ignore", 11
         _mbaops("train", *flags.split(), *common, "--seed", seed, "--out", run)
-        seconds = round(time.perf_counter() - start)
         scores = json.loads(
             _mbaops("eval", run / "last", "--data", data, "--split", "val", "--json")
         )
-    return {"flags": flags, "seed": seed, "seconds": seconds, **scores}
+    return {"flags": flags, "seed": seed, **{key: scores[key] for key in _KEPT}}
 
 
 def main() -> None:

@@ -47,6 +47,14 @@ def _ms(time: float) -> str:
     return f"{time:.0f}" if time >= 100 else f"{time:.3g}"
 
 
+def _against_all_peers(result: Result) -> bool:
+    return any(peer.startswith("compiled") for peer in result.peers)
+
+
+def _mark(result: Result) -> str:
+    return "" if _against_all_peers(result) else " †"
+
+
 def speed_table(results: list[Result]) -> str:
     return _table(
         "Case | Mode | NCHW | NHWC | Fastest peer | Ratio | Target | Floor | MB, ours / eager",
@@ -55,7 +63,7 @@ def speed_table(results: list[Result]) -> str:
                 f"`{r.name}`",
                 r.mode,
                 *map(_ms, r.ours.values()),
-                f"{_ms(r.peers[r.fastest_peer])} {r.fastest_peer}",
+                f"{_ms(r.peers[r.fastest_peer])} {r.fastest_peer}{_mark(r)}",
                 f"{r.ratio:.2f}" + (" **miss**" if r.ratio < (r.target or 0) else ""),
                 f"{r.target:g}",
                 _ms(r.floor),
@@ -69,11 +77,8 @@ def speed_table(results: list[Result]) -> str:
 def frames_table(results: list[Result]) -> str:
     frames = [r for r in results if r.name.startswith("espnet") and r.mode == "forward"]
     return _table(
-        "Model | Size | Frames a second | Fastest peer's",
-        (
-            (*r.name.split("/1x3x"), *(f"{1e3 / min(t.values()):.1f}" for t in (r.ours, r.peers)))
-            for r in frames
-        ),
+        "Model | Size | Frames a second",
+        ((*r.name.split("/1x3x"), f"{1e3 / min(r.ours.values()):.1f}") for r in frames),
     )
 
 
@@ -120,6 +125,7 @@ def accuracy_table(runs: dict[str, list[dict[str, Any]]]) -> str:
 
 def draw_chart(results: list[Result], machine: str, path: Path) -> None:
     """For each charted case and mode, the worst ratio among its sizes."""
+    results = list(filter(_against_all_peers, results))
     figure = Figure(figsize=(8, 4.4), layout="constrained")
     axes = figure.subplots()
     for mode, label, shift in (("forward", "inference", -0.2), ("train", "training step", 0.2)):

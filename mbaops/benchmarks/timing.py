@@ -68,7 +68,7 @@ def peak_bytes(step: Step, device: str = "cpu") -> int:
     # The profiler would log each start and stop, and would not see a cached block being reused.
     with (
         patch.dict(os.environ, KINETO_LOG_LEVEL="6", MBAOPS_CACHE_MB="0"),
-        profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace,
+        profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as trace,
     ):
         step()
     events = trace.profiler.kineto_results.events()  # type: ignore[union-attr]
