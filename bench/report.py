@@ -135,9 +135,9 @@ def draw_chart(results: list[Result], machine: str, path: Path) -> None:
             if (ratios := [r.ratio for r in results if r.name.startswith(name) and r.mode == mode])
         }
         bars = axes.barh(list(worst), [v - 1 for v in worst.values()], 0.38, left=1, label=label)
-        axes.bar_label(bars, [f"{v:.1f}x" for v in worst.values()], padding=2, fontsize=8)
+        axes.bar_label(bars, [f"{v:.3g}x" for v in worst.values()], padding=2, fontsize=8)
     ticks = [1, 2, 5, 10, 20, 50]
-    axes.set(xscale="log", xlim=(0.9, None), xlabel="speed relative to the fastest peer")
+    axes.set(xscale="log", xlim=(0.7, None), xlabel="speed relative to the fastest peer")
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.set_yticks(range(len(CHARTED)), CHARTED.values())
     axes.invert_yaxis()
