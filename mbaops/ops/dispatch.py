@@ -47,7 +47,10 @@ def runs_native(kernel: str, x: Tensor) -> bool:
     The reference takes empty tensors, devices without the kernel, exports, ``torch.func``
     transforms and forward-mode derivatives.
     """
-    if _reference_depth or torch.compiler.is_exporting():
+    # torch 2.11 takes is_exporting() to be true under torch.compile too, but its flag is right.
+    if _reference_depth or (
+        torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+    ):
         return False
     device = "cpu" if x.is_cpu else x.device.type
     if not torch.compiler.is_compiling():
