@@ -14,6 +14,7 @@ from mbaops.nn.prelu_layers import NORM_EPS, ConvPReLU, NormPReLU, convolve, to_
 from mbaops.ops.channels_last import runs_fused
 from mbaops.ops.checks import check_map
 from mbaops.ops.depthwise import depthwise_conv2d
+from mbaops.reference.exporting import is_exporting
 
 Decoder = Literal["cityscapes", "camvid"]
 Context = Literal["dbaspp", "denseaspp", "densenet", "aspp", "none"]
@@ -168,7 +169,7 @@ def espnet_dbaspp(
 def _halve(image: Tensor) -> Tensor:
     """A 3x3 average at stride 2 that counts the padding. Stock has no SIMD for it in NCHW."""
     # In torch 2.11, exported pooling holds only for sizes of the example's parity.
-    any_size = torch.compiler.is_exporting() and torch.SymInt in map(type, image.shape[2:])
+    any_size = is_exporting() and torch.SymInt in map(type, image.shape[2:])
     if any_size or (image.is_cpu and image.element_size() >= 4 and runs_fused(image)):
         return depthwise_conv2d(image, image.new_full((3, 1, 3, 3), 1 / 9), stride=2, padding=1)
     return F.avg_pool2d(image, 3, stride=2, padding=1)

@@ -4,17 +4,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mbaops.reference.exporting import is_exporting
+
 
 def adaptive_avg_pool(x: Tensor, height: int, width: int) -> Tensor:
     """`F.adaptive_avg_pool2d`."""
-    if not torch.compiler.is_exporting():
+    if not is_exporting():
         return x if x.shape[2:] == (height, width) else F.adaptive_avg_pool2d(x, (height, width))
     return _averaging_matrix(x, 2, height) @ x @ _averaging_matrix(x, 3, width).T
 
 
 def adaptive_max_pool(x: Tensor, height: int, width: int, max_window: int) -> Tensor:
     """`F.adaptive_max_pool2d`, for windows known to be no longer than `max_window`."""
-    if not torch.compiler.is_exporting():
+    if not is_exporting():
         return x if x.shape[2:] == (height, width) else F.adaptive_max_pool2d(x, (height, width))
     for dim, count in ((2, height), (3, width)):
         start, end = _windows(x, dim, count)

@@ -18,6 +18,7 @@ from mbaops.nn.plain import is_plain, is_same_3x3
 from mbaops.ops.carafe import carafe_from_logits
 from mbaops.ops.channels_last import in_layout_of
 from mbaops.reference.crop import crop
+from mbaops.reference.exporting import is_exporting
 
 Pooling = Literal["avg", "max", "conv"]
 
@@ -66,7 +67,7 @@ class GlobalPooling(nn.Module):
             pooled = x.mean((2, 3), keepdim=True)
         elif self.pooling == "max":
             # On the CPU, amax's backward pass makes five passes over the map.
-            pools = x.is_cpu and x.requires_grad and not torch.compiler.is_exporting()
+            pools = x.is_cpu and x.requires_grad and not is_exporting()
             pooled = F.adaptive_max_pool2d(x, 1) if pools else x.amax((2, 3), keepdim=True)
         else:
             pooled = adaptive_avg_pool(x, self.kernel_size, self.kernel_size)

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import register_flop_formula
 
 from mbaops import native
+from mbaops.reference.exporting import is_exporting
 
 _library = torch.library.Library("mbaops", "FRAGMENT")
 _reference_depth = 0
@@ -47,10 +48,7 @@ def runs_native(kernel: str, x: Tensor) -> bool:
     The reference takes empty tensors, devices without the kernel, exports, ``torch.func``
     transforms and forward-mode derivatives.
     """
-    # torch 2.11 takes is_exporting() to be true under torch.compile too, but its flag is right.
-    if _reference_depth or (
-        torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
-    ):
+    if _reference_depth or is_exporting():
         return False
     device = "cpu" if x.is_cpu else x.device.type
     if not torch.compiler.is_compiling():

@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mbaops.reference.exporting import is_exporting
+
 
 def pyramid_max_pool(x: Tensor, bins: Sequence[int]) -> list[Tensor]:
     """`[F.adaptive_max_pool2d(x, b) for b in bins]`, in a form that exports to ONNX at any size."""
-    if torch.compiler.is_exporting() or torch.onnx.is_in_onnx_export():
+    if is_exporting() or torch.onnx.is_in_onnx_export():
         return [_gathered_max(_gathered_max(x, count, 2), count, 3) for count in bins]
     return [F.adaptive_max_pool2d(x, count) for count in bins]
 
