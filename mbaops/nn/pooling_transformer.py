@@ -16,6 +16,7 @@ from mbaops.nn.mrb import MRB
 from mbaops.nn.plain import is_plain
 from mbaops.ops.attention import attention
 from mbaops.ops.linear import linear
+from mbaops.reference.exporting import is_exporting
 
 _RATIOS = (1, 2, 4, 8)
 
@@ -41,8 +42,9 @@ class PoolingLevel(nn.Module):
     def _shrink(self, x: Tensor) -> Tensor:
         ratio = self.ratio
         # round(size / ratio), halves to even, in integers so that sizes may be symbolic
+        larger = torch.sym_max if is_exporting() else max  # torch 2.11 cannot compile sym_max
         height, width = (
-            cast(int, torch.sym_max(1, (size + ratio // 2 - 1 + size // ratio % 2) // ratio))
+            cast(int, larger(1, (size + ratio // 2 - 1 + size // ratio % 2) // ratio))
             for size in x.shape[2:]
         )
         if self.pooling == "avg":
