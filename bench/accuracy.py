@@ -15,14 +15,18 @@ from typing import Any
 
 _KEPT = ("miou", "mpa", "fwiou", "pixel_accuracy", "per_class_iou")
 _SHORT, _LONG = "--steps 800 --batch 6 --crop 256", "--steps 6000 --batch 6 --crop 256"
-_RESNET18 = "--backbone resnet18.a1_in1k --steps 600 --batch 4 --crop 256"
+_RESNET18 = "--backbone resnet18.a1_in1k --steps {} --batch 4 --crop 256"
 _RESNET50 = "--backbone resnet50.a1_in1k --steps 3000 --batch 8 --crop 353"
 
 RUNS = {
     "espnet_dbaspp-short": f"--model espnet_dbaspp {_SHORT}",
     "espnet_dbaspp": f"--model espnet_dbaspp {_LONG}",
     "espnet": f"--model espnet {_LONG}",
-    **{m: f"--model {m} {_RESNET18}" for m in ("deeplabv3plus", "deeplabv3plus_mba", "mpfanet")},
+    **{
+        f"{model}{suffix}": f"--model {model} {_RESNET18.format(steps)}"
+        for suffix, steps in (("-short", 600), ("", 1200))
+        for model in ("deeplabv3plus", "deeplabv3plus_mba", "mpfanet")
+    },
 }
 _MBA = f"--model deeplabv3plus_mba {_RESNET50}"
 GPU_STUDY = {

@@ -95,7 +95,7 @@ def sweep_table(rows: list[dict[str, Any]]) -> str:
         (
             r["family"],
             f"`{r['case']}`",
-            f"{r['dtype']} {r['layout']} {r['mode']}",
+            r["setting"],
             r["threads"],
             _ms(r["ours"]),
             _ms(r["stock"]),

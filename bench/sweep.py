@@ -5,65 +5,86 @@ python bench/sweep.py [FAMILY...] [--seed 0] [--rounds 4] [--json FILE]
 
 import argparse
 import json
+import math
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from random import Random
 from typing import Any
 
 import torch
+from sweep_commands import COMMANDS, draw_command
 from sweep_draws import FAMILIES
 
+import mbaops
 from mbaops.benchmarks.contenders import LAYOUTS, Setting, make_step
 from mbaops.benchmarks.suite import describe_machine
-from mbaops.benchmarks.timing import time_in_turns
+from mbaops.benchmarks.timing import Step, time_in_turns
+
+Row = dict[str, Any]
 
 # Multiply-adds a case may take. Stock's half-precision paths can be a hundred times slower.
 _BUDGETS = {"float32": 3e9, "bfloat16": 3e8, "float16": 3e7, "float64": 1e8}
+# Cases in a round. The commands come last, since they change the allocator's settings for good.
+_SHARES = {name: share for name, (_, share) in FAMILIES.items()} | dict.fromkeys(COMMANDS, 0.5)
 
 
-def is_loss(row: dict[str, Any]) -> bool:
+def is_loss(row: Row) -> bool:
     """More than 5% and more than 10 µs slower than stock."""
     return bool(row["ours"] > max(1.05 * row["stock"], row["stock"] + 0.01))
 
 
-def _measure(family: str, key: str, all_threads: int) -> dict[str, Any]:
-    rng = Random(key)
-    torch.manual_seed(0)
+def _draw_workload(family: str, rng: Random, all_threads: int) -> tuple[Row, dict[str, Step]]:
     dtype = rng.choices(list(_BUDGETS), [6, 2, 1, 1])[0]
     layout, threads = rng.choice(list(LAYOUTS)), rng.choice([1, all_threads, all_threads])
     case, workload = FAMILIES[family][0](rng, _BUDGETS[dtype])
-    train = rng.random() < 0.5 and family != "argmax"
-    if dtype == "float64" and isinstance(workload.ours, torch.nn.Module):
-        workload.ours.double()
-    torch.set_num_threads(threads)
-    given = workload.inputs, Setting(train, "cpu", getattr(torch, dtype)), LAYOUTS[layout]
+    mode = "train" if rng.random() < 0.5 and family != "argmax" else "forward"
+    if isinstance(workload.ours, torch.nn.Module):
+        mode = "frozen" if mode == "forward" and rng.random() < 0.4 else mode
+        if dtype == "float64":
+            workload.ours.double()
+            workload.stock.double()
+    given = workload.inputs, Setting(mode == "train", "cpu", getattr(torch, dtype)), LAYOUTS[layout]
+    options = {"transform": mbaops.freeze} if mode == "frozen" else {}
     steps = {
-        "ours": make_step(workload.ours, *given),
+        "ours": make_step(workload.ours, *given, **options),
         "stock": make_step(workload.stock, *given, stock=True),
     }
-    row: dict[str, Any] = {"family": family, "case": case, "dtype": dtype, "layout": layout}
-    row |= {"mode": "train" if train else "forward", "threads": threads}
-    for seconds in (0, 0.5):  # an apparent loss is timed again, for longer
-        row |= {name: round(1e3 * t, 4) for name, t in time_in_turns(steps, "cpu", seconds).items()}
-        if not is_loss(row):
-            break
-    return row
+    return {"case": case, "setting": f"{dtype} {layout} {mode}", "threads": threads}, steps
 
 
-def sweep(families: list[str], seed: int, rounds: int) -> Iterator[dict[str, Any]]:
+def _measure(family: str, key: str, all_threads: int) -> Row:
+    rng = Random(key)
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        if family in COMMANDS:
+            case, steps = draw_command(family, rng, Path(folder))
+            row = {"case": case, "setting": "float32", "threads": rng.choice([1, all_threads])}
+        else:
+            row, steps = _draw_workload(family, rng, all_threads)
+        torch.set_num_threads(row["threads"])
+        for seconds in (0, 0.5):  # an apparent loss is timed again, for longer
+            times = time_in_turns(steps, "cpu", seconds)
+            row |= {name: round(1e3 * time, 4) for name, time in times.items()}
+            if not is_loss(row):
+                break
+    return {"family": family} | row
+
+
+def sweep(families: list[str], seed: int, rounds: int) -> Iterator[Row]:
     """Yields each case's settings and both times in milliseconds."""
     threads = torch.get_num_threads()
-    for family in families or FAMILIES:
-        for index in range(rounds * FAMILIES[family][1]):
+    for family in families or _SHARES:
+        for index in range(math.ceil(rounds * _SHARES[family])):
             yield _measure(family, f"{seed} {family} {index}", threads)
     torch.set_num_threads(threads)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="*", metavar="FAMILY", help=", ".join(FAMILIES))
+    parser.add_argument("families", nargs="*", metavar="FAMILY", help=", ".join(_SHARES))
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rounds", type=int, default=4, help="36 cases each")
+    parser.add_argument("--rounds", type=int, default=4, help="each draws about 45 cases")
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
     record = {"machine": describe_machine("cpu"), "seed": arguments.seed, "results": (rows := [])}

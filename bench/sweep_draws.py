@@ -1,11 +1,13 @@
 """Draws workloads for the sweep: shapes of real networks, and random ones, from tiny to large."""
 
+import copy
 import math
 from collections.abc import Callable
 from functools import partial
 from random import Random
 from typing import Any
 
+import timm
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -35,6 +37,13 @@ _REAL_DEPTHWISE = [
     (320, 33, 3, 1, 24),
     (25, 64, 3, 1, 8),
     (12, 128, 3, 1, 16),
+]
+_PATCHED = [
+    "mobilenetv2_100",
+    "mobilenetv3_small_100",
+    "efficientnet_b0",
+    "convnext_atto",
+    "resnet18",
 ]
 
 
@@ -132,14 +141,26 @@ def _module(
     return draw
 
 
+def _images(rng: Random, cost: float, budget: float) -> Tensor:
+    n, _, h, w = _shape(rng, 3, 256 * cost, budget)
+    return torch.randn(n, 3, 16 * h + rng.randint(0, 15), 16 * w + rng.randint(0, 15))
+
+
 def _model(name: str, cost: float, **options: Any) -> Draw:
     def draw(rng: Random, budget: float) -> tuple[str, Workload]:
         model = mbaops.create_model(name, classes := rng.choice([2, 11, 21]), **options)
-        n, _, h, w = _shape(rng, 3, 256 * cost, budget)
-        shape = [n, 3, 16 * h + rng.randint(0, 15), 16 * w + rng.randint(0, 15)]
-        return f"{shape} {classes} classes", Workload(model, model, [torch.randn(shape)])
+        x = _images(rng, cost, budget)
+        return f"{list(x.shape)} {classes} classes", Workload(model, model, [x])
 
     return draw
+
+
+def _patched(rng: Random, budget: float) -> tuple[str, Workload]:
+    stock = timm.create_model(name := rng.choice(_PATCHED))
+    ours = copy.deepcopy(stock)
+    mbaops.patch(ours)
+    x = F.pad(_images(rng, 1e4, budget), (0, 1, 0, 1))  # so that BatchNorm sees more than a pixel
+    return f"{name} {list(x.shape)}", Workload(ours, stock, [x])
 
 
 #: Each family's draw, and its share of the cases.
@@ -160,4 +181,8 @@ FAMILIES: dict[str, tuple[Draw, int]] = {
     "MBAASPP": (_module(nn.MBAASPP, [96, 320]), 1),
     "espnet": (_model("espnet", 2e4), 1),
     "espnet_dbaspp": (_model("espnet_dbaspp", 2e4), 1),
+    "deeplabv3plus": (_model("deeplabv3plus", 5e4, backbone="resnet18"), 1),
+    "deeplabv3plus_mba": (_model("deeplabv3plus_mba", 5e4, backbone="resnet18"), 1),
+    "mpfanet": (_model("mpfanet", 5e4, backbone="resnet18"), 1),
+    "patch": (_patched, 2),
 }
