@@ -1,5 +1,7 @@
 """The forms in which an image's labels are stored, each readable as an array of values."""
 
+import base64
+import io
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -149,7 +151,7 @@ class LabelmeShapes:
                 raise InputError(f"{self.path}: the class file lacks the label {shape['label']!r}")
             try:
                 _draw_shape(ImageDraw.Draw(canvas), shape, self.ids[shape["label"]])
-            except (KeyError, TypeError, ValueError) as error:
+            except (KeyError, OSError, TypeError, ValueError) as error:
                 raise InputError(f"{self.path}: cannot draw shape {number} ({error})") from error
         return Mask(np.asarray(canvas), 1)
 
@@ -178,5 +180,8 @@ def _draw_shape(draw: ImageDraw.ImageDraw, shape: Mapping[str, Any], value: int)
             draw.line(points, fill=value, width=10)
         case "point", [centre]:
             draw.circle(centre, 5, fill=value)
+        case "mask", [(left, top), _]:
+            with Image.open(io.BytesIO(base64.b64decode(shape["mask"]))) as patch:
+                draw.bitmap((int(left), int(top)), Image.fromarray(np.asarray(patch) != 0), value)
         case kind, _:
             raise ValueError(f"a {kind} of {len(points)} points; export the masks from labelme")

@@ -98,10 +98,12 @@ def read_yaml(path: Path) -> Any:
 
 
 def entries_from_names(names: Any, path: Path) -> list[ClassEntry]:
-    """Classes from a list of names, or from a mapping between ids and names."""
+    """Classes from a list of names or of records, or from a mapping between ids and names."""
     try:
         if isinstance(names, list) and all(isinstance(name, str) for name in names):
             return _checked([ClassEntry(name) for name in names])
+        if isinstance(names, list) and all(isinstance(record, dict) for record in names):
+            return _checked([_entry_of_record(record) for record in names])
         if isinstance(names, dict) and all(isinstance(name, str) for name in names.values()):
             is_by_id = all(map(_WHOLE_NUMBER.fullmatch, names))
             pairs = names.items() if is_by_id else zip(names.values(), names, strict=True)
@@ -109,6 +111,16 @@ def entries_from_names(names: Any, path: Path) -> list[ClassEntry]:
         raise InputError("class names must be a list, or a mapping between ids and names")
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def _entry_of_record(record: dict[str, Any]) -> ClassEntry:
+    """A `name`, with an `id` and a `color` if need be, as in the legend that `predict` writes."""
+    name, value, color = (record.get(key) for key in ("name", "id", "color"))
+    if not isinstance(name, str):
+        raise InputError(f"the class {record!r:.80} has no name")
+    if isinstance(color, list):
+        color = " ".join(map(str, color))
+    return _entry(name, None if value is None else str(value), str(color or ""))
 
 
 def _read_json(path: Path) -> Any:
@@ -135,7 +147,10 @@ def _parse_lines(lines: list[str], is_csv: bool) -> list[ClassEntry]:
     rows = max(map(split, "\t;,|"), key=lambda rows: sum(len(row) > 1 for row in rows))
     if (start := _start_of_table(rows)) is not None:
         return _parse_table(rows, start)
-    if is_csv:
+    # Outside a CSV file, a line of two cells is as likely one name with a comma in it.
+    if len(rows) == 1 and (is_csv or len(rows[0]) > 2):
+        names = list(filter(None, rows[0]))
+    elif is_csv:
         names = [next(filter(None, row)) for row in rows if any(row)]
     else:
         names = [line.strip(" \t,;").strip('"') for line in lines]
@@ -233,8 +248,11 @@ def _heading(cell: str) -> str:
 def _checked(entries: list[ClassEntry]) -> list[ClassEntry]:
     if not entries:
         raise InputError("it lists no classes")
-    if entries[0].value is None:
+    unnumbered = [entry.name for entry in entries if entry.value is None]
+    if len(unnumbered) == len(entries):
         return entries
+    if unnumbered:
+        raise InputError(f"{unnumbered[0]!r} has no id, and other classes have")
     entries = list(dict.fromkeys(entries))
     value, count = Counter(entry.value for entry in entries).most_common(1)[0]
     if count > 1:

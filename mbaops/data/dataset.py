@@ -211,6 +211,11 @@ def _check_there_is_something_to_learn(dataset: Dataset) -> None:
             f"{root}: has only one class. The background counts as a class, so a binary task has "
             "two; see --classes and --ignore"
         )
+    if _is_white_void_by_mistake(dataset):
+        dataset.problems.append(
+            f"{root}: its masks hold only 0 and 255, for {len(names)} classes; give 255 its class "
+            "in a class file, or pass --ignore 255 if 255 means unlabelled"
+        )
     for split in ("train", "val"):
         if split in dataset.splits and not dataset.class_counts(split).any():
             dataset.problems.append(f"{root}: nothing in the {split} split is labelled")
@@ -218,6 +223,17 @@ def _check_there_is_something_to_learn(dataset: Dataset) -> None:
     if "train" in dataset.splits and absent.size:
         shown = ", ".join(names[index] for index in absent[:5]) + ", ..." * (absent.size > 5)
         dataset.notes.append(f"classes with no training labels: {absent.size} ({shown})")
+
+
+def _is_white_void_by_mistake(dataset: Dataset) -> bool:
+    """Whether ignoring 255, which nobody asked for, leaves only the background of binary masks."""
+    black, white = (set(codes.spellings(value)) for value in (0, USUAL_IGNORE))
+    seen = dataset.survey.holders.keys()
+    is_binary = seen <= black | white and bool(seen & black and seen & white)
+    is_listed = any(entry.value == USUAL_IGNORE for entry in dataset.layout.classes or [])
+    is_asked = is_listed or dataset.options.ignore is not None
+    is_void = all(dataset.scheme.classes[code] == IGNORED for code in seen & white)
+    return is_binary and is_void and not is_asked
 
 
 def _scheme_of_training(

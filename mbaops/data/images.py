@@ -81,8 +81,10 @@ def read_image(source: str | Path | Image.Image) -> np.ndarray:
 def read_stored_image(path: Path) -> tuple[np.ndarray, int]:
     """RGB pixels in the order of the file, and the EXIF orientation that makes them upright."""
     with open_image(path) as image:
-        pixels = _deep_colour_pixels(path) if _is_deep_colour(image) else _rgb_pixels(image)
-        return pixels, _orientation(image)
+        if _is_deep_colour(image):
+            levels, orientation = _deep_colour_levels(path, image)
+            return levels.astype(np.float32) / 257, orientation
+        return _rgb_pixels(image), _orientation(image)
 
 
 def read_mask(path: str | Path) -> np.ndarray:
@@ -93,6 +95,11 @@ def read_mask(path: str | Path) -> np.ndarray:
 def read_stored_mask(path: Path) -> tuple[np.ndarray, int]:
     """As `read_mask`, in the order of the file, with its EXIF orientation."""
     with open_image(path) as image:
+        if _is_deep_colour(image):
+            levels, orientation = _deep_colour_levels(path, image)
+            # Multiples of 257 are 8-bit values that were stretched, and Pillow reads those right.
+            if (levels == levels[..., :1]).all() and (levels % 257).any():
+                return levels[..., 0].astype(np.int32), orientation
         if image.format == "JPEG":
             values = _two_levels(np.asarray(image.convert("RGB")))
         elif image.mode == "1":
@@ -101,10 +108,10 @@ def read_stored_mask(path: Path) -> tuple[np.ndarray, int]:
             values = np.asarray(image)[..., 0]
         elif len(image.getbands()) > 1:
             values = np.asarray(image.convert("RGB"))
-            if image.mode == "RGBA":
-                _refuse_hidden_paint(values, np.asarray(image.getchannel("A")) > 0)
         else:
             values = np.asarray(image)
+        if image.mode in ("LA", "RGBA"):
+            _refuse_hidden_paint(values, np.asarray(image.getchannel("A")) > 0)
         if values.dtype.kind == "f" and not np.array_equal(values, np.rint(values)):
             raise InputError("a mask must hold whole numbers")
         if values.dtype != np.uint8:
@@ -131,8 +138,8 @@ def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def _is_stack(image: Image.Image) -> bool:
-    """Further pages of a TIFF that are smaller than the first are only previews of it."""
-    if image.format != "TIFF" or not getattr(image, "is_animated", False):
+    """Smaller pages of a TIFF are only previews, and a phone's JPEG (MPO) has one main view."""
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
         return False
     size = image.size
     image.seek(1)
@@ -142,11 +149,15 @@ def _is_stack(image: Image.Image) -> bool:
 
 
 def _refuse_hidden_paint(colors: np.ndarray, is_visible: np.ndarray) -> None:
-    """An eraser may only make pixels transparent, and leave their colour in the file."""
+    """An eraser may only make pixels transparent, and leave their colour in the file.
+
+    Transparent black is the background, unless the whole mask is black and only alpha draws it.
+    """
     if is_visible.all() or not is_visible.any():
         return
     shown, hidden = (codes.count(colors[where][None]) for where in (is_visible, ~is_visible))
-    if both := shown.keys() & hidden.keys() - {codes.color_code((0, 0, 0))}:
+    background = set(codes.spellings(0)) if colors.any() else set()
+    if both := (shown.keys() & hidden.keys()) - background:
         raise InputError(
             f"the {codes.describe(min(both))} is transparent in some pixels and not in others; "
             "flatten the mask onto its background colour"
@@ -187,9 +198,11 @@ def _is_deep_colour(image: Image.Image) -> bool:
     return is_candidate and bool(tiles) and ";16" in str(tiles)
 
 
-def _deep_colour_pixels(path: Path) -> np.ndarray:
+def _deep_colour_levels(path: Path, image: Image.Image) -> tuple[np.ndarray, int]:
+    """RGB as uint16, and the orientation still to apply: OpenCV always turns a TIFF itself."""
     flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
     pixels = cv2.imdecode(np.fromfile(path, np.uint8), flags)
     if pixels is None:
         raise OSError("its 16-bit data is damaged")
-    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB).astype(np.float32) / 257
+    orientation = 1 if image.format == "TIFF" else _orientation(image)
+    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB), orientation

@@ -1,7 +1,9 @@
 import pytest
 
-from mbaops.data.class_files import read_class_file
+from mbaops.data.class_files import ClassEntry, read_class_file
 from mbaops.errors import InputError
+from mbaops.inference.results import ResultFolder
+from mbaops.models import ModelConfig
 
 NAMES = ["sky", "road sign", "forêt"]
 
@@ -25,6 +27,9 @@ NAMES = ["sky", "road sign", "forêt"]
         ("json", '{\n\t"0": "sky",\n\t"1": "road sign",\n\t"2": "for\\u00eat"\n}'),
         ("txt", "Class\nsky\nroad sign\nforêt"),
         ("yaml", "names: [sky, road sign, forêt]"),
+        ("csv", "sky,road sign,forêt\r\n"),
+        ("txt", "sky, road sign, forêt"),
+        ("json", '[{"name": "sky"}, {"name": "road sign"}, {"name": "forêt"}]'),
     ],
 )
 def test_names_in_any_form(put, suffix, text):
@@ -64,3 +69,10 @@ def test_colours_in_any_form(put, text):
 def test_faults_name_the_file(put, content, complaint):
     with pytest.raises(InputError, match=rf"classes\.csv: .*{complaint}"):
         read_class_file(put("classes.csv", content))
+
+
+def test_the_legend_that_predict_writes_is_a_class_file(tmp_path):
+    config = ModelConfig("espnet", 3, class_names=NAMES)
+    ResultFolder(tmp_path, config, overlays=False).claim([], overwrite=False)
+    expected = list(map(ClassEntry, NAMES, range(3), config.palette))
+    assert read_class_file(tmp_path / "classes.json") == expected

@@ -75,3 +75,43 @@ def test_listing_ends_at_a_loop_of_links_and_misses_no_photo(put, tmp_path):
     photos = [put("a/1.jfif", format="JPEG"), put("a/2.HEIC", b"")]
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
     assert list_images(tmp_path, recursive=True) == photos
+
+
+@pytest.mark.parametrize("orientation", [3, 6])
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_sixteen_bit_colour_is_turned_once(tmp_path, suffix, orientation):
+    path, exif = tmp_path / f"a.{suffix}", Image.Exif()
+    exif[274] = orientation
+    cv2.imwrite(str(path), PIXELS[..., ::-1] * np.uint16(257))
+    data = path.read_bytes()
+    if suffix == "png":
+        chunk = b"eXIf" + exif.tobytes()[6:]
+        chunk = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        path.write_bytes(data[:33] + chunk + data[33:])
+    else:  # the tag takes the place of the planar configuration, which has its default value
+        planar, turned = (
+            struct.pack("<HHIH", t, 3, 1, v) for t, v in [(284, 1), (274, orientation)]
+        )
+        assert planar in data
+        path.write_bytes(data.replace(planar, turned))
+    assert np.array_equal(read_image(path), np.rot90(PIXELS, {3: 2, 6: -1}[orientation]))
+
+
+@pytest.mark.parametrize("step", [1, 257])
+def test_ids_in_three_channels_of_sixteen_bits(tmp_path, step):
+    cv2.imwrite(str(tmp_path / "a.png"), np.dstack([np.array([[0, 1, 7]], np.uint16) * step] * 3))
+    assert np.atleast_3d(read_mask(tmp_path / "a.png"))[0, :, 0].tolist() == [0, 1, 7]
+
+
+@pytest.mark.parametrize("suffix", ["gif", "png", "webp"])
+def test_an_animation_is_not_cut_to_its_first_frame(tmp_path, suffix):
+    first, second = (Image.new("RGB", (8, 6), color) for color in ("red", "blue"))
+    first.save(tmp_path / f"a.{suffix}", save_all=True, append_images=[second])
+    with pytest.raises(InputError, match="several images"):
+        read_image(tmp_path / f"a.{suffix}")
+
+
+def test_a_phones_photo_with_a_second_view_is_one_image(tmp_path):
+    photo = Image.new("RGB", (8, 6))
+    photo.save(tmp_path / "a.jpg", "MPO", save_all=True, append_images=[photo])
+    assert read_image(tmp_path / "a.jpg").shape == (6, 8, 3)

@@ -211,3 +211,18 @@ def test_ignore_names_a_grey_among_colours(put, stripes, opened, labels_of):
     put("images/a.png")
     put("masks/a.png", stripes(BLACK, RED, (255, 255, 255)))
     assert labels_of(opened(ignore=255))[:3] == [0, 1, IGNORED]
+
+
+@pytest.mark.parametrize("paint", [(255,), (0,), BLACK])
+def test_labels_that_only_transparency_shows_are_refused(put_masks, stripes, opened, paint):
+    put_masks(stripes(0, 255), stripes((*paint, 0), (*paint, 255)))
+    with pytest.raises(InputError, match=r"1\.png: .* transparent"):
+        opened()
+
+
+def test_white_is_not_void_where_black_is_the_only_other_value(put, put_masks, stripes, opened):
+    put_masks(stripes(0, 255))
+    put("classes.txt", "background\nroad\nkerb")
+    with pytest.raises(InputError, match="only 0 and 255"):
+        opened()
+    assert len(opened(ignore=255).scheme.names) == 3

@@ -1,3 +1,4 @@
+import base64
 import json
 import os
 import pickle
@@ -221,3 +222,41 @@ def test_split_lists(put, stripes, opened, lists, train, left_out):
     stems = {split: "".join(s.image.stem for s in found) for split, found in dataset.splits.items()}
     assert stems == {"train": train, "val": "c"}
     assert any("in no list" in note for note in dataset.notes) == left_out
+
+
+@pytest.mark.parametrize(
+    "val",
+    [
+        ",image\n0,2\n1,my photo\n",
+        ",0\n0,2.png\n1,my photo.png\n",
+        '"","x"\n"1","2"\n"2","my photo"\n',
+        "id,file\n0,2.png\n1,my photo.png\n",
+        'image,mask\n2,2_mask.png\n"my photo.png",x\n',
+        "2.png;day\nmy photo.png;night\n",
+    ],
+)
+def test_a_list_may_have_row_numbers_and_spaces_in_names(put, stripes, opened, val):
+    for name in ("0", "1", "2", "my", "my photo"):
+        put(f"images/{name}.png")
+        put(f"masks/{name}.png", stripes(0, 1))
+    put("val.csv", val)
+    assert stems(opened()) == {"train": ["0", "1", "my"], "val": ["2", "my photo"]}
+
+
+@pytest.mark.parametrize(
+    ("path", "extra"),
+    [("{kind}/{split}/{split}.png", "night"), ("{split}/{kind}/{split}.png", "dev")],
+)
+def test_images_beside_the_splits_get_a_note(put, stripes, opened, path, extra):
+    for split in ("train", "val", extra):
+        put(path.format(kind="images", split=split))
+        put(path.format(kind="masks", split=split), stripes(0, 1))
+    assert any("left out" in note and f"{extra}.png" in note for note in opened().notes)
+
+
+def test_labelme_masks_from_its_assisted_tool(put, stripes, opened, labels_of):
+    painted = base64.b64encode(put(".patch.png", stripes(1, 0)[:3, :2]).read_bytes()).decode()
+    shape = {"label": "cat", "shape_type": "mask", "points": [[0, 2], [1, 4]], "mask": painted}
+    put("a.jpg")
+    put("a.json", json.dumps({"shapes": [shape]}))
+    assert labels_of(opened()) == [0, 0, 1, 0, 1, 0, 0, 0]

@@ -108,6 +108,8 @@ def _require_masks(root: Path, splits_without: list[str]) -> None:
 
 def _from_folders(root: Path, folders: Folders) -> Layout | None:
     layout = Layout("image and mask folders", root, {})
+    if rest := _images_in_no_split(root, folders):
+        layout.notes.append(f"images in no split are left out: {len(rest)}, such as {rest[0]}")
     indexed = {split: tuple(map(FilesByStem, both)) for split, both in folders.items()}
     class_names = sorted({name for both in indexed.values() for name in _class_folders(*both)})
     lists = _split_lists(root) if UNSPLIT in folders and not class_names else {}
@@ -129,6 +131,21 @@ def _from_folders(root: Path, folders: Folders) -> Layout | None:
                 f"a class without a mask for an image counts as absent: {gaps} times"
             )
     return layout if any(layout.splits.values()) else None
+
+
+def _images_in_no_split(root: Path, folders: Folders) -> list[Path]:
+    """Those beside images/train/, and those in a dev/ whose place val/ has taken."""
+    if UNSPLIT in folders:
+        return []
+    chosen = split_folders(root).values()
+    places = [path for name, path in subfolders(root).items() if split_named(name)]
+    pairs = [_image_and_mask_folders(path) for path in (root, *places) if path not in chosen]
+    used = {images.resolve() for images, _ in folders.values()}
+    return [
+        path
+        for images, _ in filter(None, pairs)
+        for path in list_images(images, True, skipped=used)
+    ]
 
 
 def _split_lists(root: Path) -> dict[str, Path]:

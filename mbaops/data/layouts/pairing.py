@@ -15,6 +15,10 @@ from mbaops.data.tables import read_text
 
 MASK_ENDING = re.compile(r"[_.-](masks?|labels?|gt|seg|segmentation|l|p)$", re.IGNORECASE)
 _HEADING = re.compile(r'(image|img|file)?[ _]?(s|name|id|path|stem)?s?("?[\t,;]|$)', re.IGNORECASE)
+_BLANK_HEADING = re.compile(r'("")?[\t,;]+[^\t,;]')
+_ROW_NUMBER = re.compile(r'"?\d+"?[\t,;] *"?')
+# What may end the name at the start of an entry, from the surest sign to the least sure.
+_ENDS_OF_NAME = ("$", '"', r"[\t,;]", r"[\s,;]")
 
 
 def subfolders(folder: Path) -> dict[str, Path]:
@@ -87,11 +91,11 @@ def pair(root: Path, images: FilesByStem, masks: FilesByStem, notes: list[str]) 
 
 def read_list(path: Path) -> list[str]:
     """The distinct entries of a list file, with forward slashes."""
-    lines = (line.strip(" \t\xa0,;").strip('"') for line in read_text(path).splitlines())
-    entries = (unicodedata.normalize("NFC", line.replace("\\", "/")) for line in lines)
-    return list(
-        dict.fromkeys(entry for entry in entries if entry and not entry.startswith(("# ", "sep=")))
-    )
+    lines = [line for line in read_text(path).splitlines() if _entry(line)]
+    # pandas and R write a first column of row numbers, under a blank heading.
+    if lines[1:] and _BLANK_HEADING.match(lines[0]) and all(map(_ROW_NUMBER.match, lines[1:])):
+        lines = [_ROW_NUMBER.sub("", line, count=1) for line in lines[1:]]
+    return list(dict.fromkeys(filter(None, map(_entry, lines))))
 
 
 def listed_samples(
@@ -114,9 +118,22 @@ def listed_samples(
     return list(samples.values())
 
 
+def _entry(line: str) -> str:
+    """Empty for a blank row, a comment, and Excel's line that names the separator."""
+    entry = unicodedata.normalize("NFC", line.strip(" \t\xa0,;").strip('"').replace("\\", "/"))
+    return "" if entry.startswith(("# ", "sep=")) else entry
+
+
 def _stem_of_entry(entry: str, images: FilesByStem) -> str | None:
-    """An entry may start with folders above the images, and be followed by its mask's path."""
-    for text in (entry, re.split(r"[\s,;]", entry)[0].strip('"')):
+    """An entry may start with folders above the images, and be followed by its mask's path.
+
+    A number before an image's file name is that of the row, even where images have such names.
+    """
+    texts = [re.split(end, entry)[0] for end in _ENDS_OF_NAME]
+    if number := _ROW_NUMBER.match(entry):
+        second = re.split(r'["\t,;]', entry[number.end() :])[0]
+        texts[1:1] = [second] if second != without_image_suffix(second) else []
+    for text in texts:
         parts = PurePosixPath(text).parts
         for start in range(len(parts)):
             tail = "/".join(parts[start:])
