@@ -1,0 +1,43 @@
+"""Adaptive pooling that also exports to ONNX, with dynamic sizes."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mbaops.reference.exporting import is_exporting
+
+
+def adaptive_avg_pool(x: Tensor, height: int, width: int) -> Tensor:
+    """`F.adaptive_avg_pool2d`."""
+    if not is_exporting():
+        return x if x.shape[2:] == (height, width) else F.adaptive_avg_pool2d(x, (height, width))
+    return _averaging_matrix(x, 2, height) @ x @ _averaging_matrix(x, 3, width).T
+
+
+def adaptive_max_pool(x: Tensor, height: int, width: int) -> Tensor:
+    """`F.adaptive_max_pool2d`."""
+    if is_exporting() or torch.onnx.is_in_onnx_export():
+        return _gathered_max(_gathered_max(x, 2, height), 3, width)
+    return x if x.shape[2:] == (height, width) else F.adaptive_max_pool2d(x, (height, width))
+
+
+def _windows(x: Tensor, dim: int, count: int) -> tuple[Tensor, Tensor]:
+    """As columns: the first index of each of `count` windows along `dim`, and the one past it."""
+    edges = torch.arange(count, device=x.device)[:, None] * x.shape[dim]
+    return edges // count, (edges + x.shape[dim] + count - 1) // count
+
+
+def _averaging_matrix(x: Tensor, dim: int, count: int) -> Tensor:
+    start, end = _windows(x, dim, count)
+    position = torch.arange(x.shape[dim], device=x.device)
+    return ((position >= start) & (position < end)).to(x.dtype) / (end - start).to(x.dtype)
+
+
+def _gathered_max(x: Tensor, dim: int, count: int) -> Tensor:
+    """Pools one axis. Windows differ in length, so the shorter ones repeat their last element."""
+    if isinstance(count, int) and count == 1:
+        return x.amax(dim, keepdim=True)
+    start, end = _windows(x, dim, count)
+    longest = x.shape[dim] // count + 2
+    index = torch.minimum(start + torch.arange(longest, device=x.device), end - 1)
+    return (x[:, :, index] if dim == 2 else x[:, :, :, index]).amax(dim + 1)
