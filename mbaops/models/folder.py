@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -43,6 +44,8 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         )
 
     previous = _replaced_config(folder)
+    if previous is None:
+        _protect_other_weights(folder / WEIGHTS_FILE, weights)
     folder.mkdir(parents=True, exist_ok=True)
     with atomic_write(folder / CONFIG_FILE) as config_draft:
         config_draft.write_text(_render(config), encoding="utf-8")
@@ -133,6 +136,18 @@ def _replaced_config(folder: Path) -> ModelConfig | None:
         return read_config(folder)
     except InputError as error:
         raise InputError(f"not overwriting {folder}; save to another folder ({error})") from error
+
+
+def _protect_other_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
+    """Weights without a config are another program's, unless a save of this model was cut short."""
+    import safetensors
+
+    if not path.exists():
+        return
+    with suppress(safetensors.SafetensorError), safetensors.safe_open(path, "pt") as file:
+        if set(file.keys()) == set(weights):
+            return
+    raise InputError(f"not overwriting {path}, which is not this model's; save to another folder")
 
 
 def _render(config: ModelConfig) -> str:

@@ -199,6 +199,18 @@ def test_another_librarys_folder_is_not_overwritten(folder, tmp_path):
         save(load(folder), tmp_path)
 
 
+def test_weights_without_a_config_are_replaced_only_by_their_own_model(folder):
+    model = load(folder)
+    (folder / "config.json").unlink()
+    save(model, folder)
+    (folder / "config.json").unlink()
+    safetensors.torch.save_file({"head.weight": torch.ones(3)}, folder / "model.safetensors")
+    before = contents(folder)
+    with pytest.raises(InputError, match=r"not overwriting .*model\.safetensors"):
+        save(model, folder)
+    assert contents(folder) == before
+
+
 def test_only_a_hub_id_reaches_the_hub(folder, monkeypatch):
     requests = []
 
