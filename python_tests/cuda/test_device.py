@@ -82,7 +82,7 @@ HUGE = {
     "depthwise_odd": (filtered(padding=1), [(9, 15, 15)]),
     "depthwise_strided": (filtered(stride=2), [(8, 16, 16)]),
     "depthwise_halving": (filtered(stride=2, padding=1), [(8, 16, 16)]),
-    "depthwise_any": (filtered(), [(8, 16, 16)]),
+    "depthwise_any": (filtered(dilation=2), [(8, 16, 16)]),  # undilated, it would go to cuDNN
     "carafe": (lambda x, logits: ops.carafe_from_logits(x, logits, 3), [(64, 4, 4), (36, 4, 4)]),
     "carafe_any": (lambda x, masks: ops.carafe(x, masks, 1), [(64, 4, 4), (1, 8, 8)]),
     "cap_concat": (lambda x: ops.cap_concat([x], x.new_ones(1).float()), [(8, 16, 16)]),

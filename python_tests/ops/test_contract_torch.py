@@ -1,11 +1,14 @@
 """What every op promises to the rest of PyTorch. None of it depends on the instruction set."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import mbaops
+from python_tests.backends import use_backend
 from python_tests.ops.contract import (
     CHANNELS_LAST,
     all_specs,
@@ -21,7 +24,13 @@ from python_tests.ops.contract import (
 )
 
 pytestmark = pytest.mark.parametrize("spec", all_specs(), ids=lambda spec: spec.name)
-devices = pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+
+
+@pytest.fixture(params=["cpu", *["cuda"] * torch.cuda.is_available()])
+def device(request):
+    """The GPU comes without TF32, which could not meet the limits of float32."""
+    with use_backend("gpu") if request.param == "cuda" else nullcontext():
+        yield request.param
 
 
 class RawCalls(TorchDispatchMode):
@@ -41,7 +50,6 @@ def example(spec, device="cpu", layout=torch.contiguous_format):
     return prepare(spec, spec.examples[0](), torch.float32, device, layout)
 
 
-@devices
 @pytest.mark.parametrize("layout", [torch.contiguous_format, CHANNELS_LAST], ids=["nchw", "nhwc"])
 def test_opcheck(spec, device, layout):
     spec.require_kernel(device)
@@ -59,7 +67,6 @@ def test_use_reference_runs_no_kernel(spec):
     assert actual["output"].shape == exact(spec, arguments)["output"].shape
 
 
-@devices
 def test_compiles_whole_with_inductor(spec, device):
     torch.compiler.reset()
     compiled = torch.compile(lambda **arguments: spec.op(**arguments), fullgraph=True)
@@ -79,7 +86,6 @@ def test_compiled_graph_holds_the_kernel_at_any_size(spec):
     assert any(event.name.startswith("mbaops::") for event in profile.events())
 
 
-@devices
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
 def test_autocast_takes_half_features_with_float_operands(spec, device, dtype):
     arguments = example(spec, device)
@@ -138,7 +144,6 @@ def test_forward_mode_derivatives(spec):
     torch.testing.assert_close(tangent(spec.op), tangent(spec.reference))
 
 
-@devices
 def test_empty_batch(spec, device):
     def emptied():
         torch.manual_seed(0)
