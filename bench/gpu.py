@@ -32,6 +32,15 @@ SHARES = {
 }
 #: These print a table. They have more rows than time, so running out of it is no failure.
 TIMING = ("tiles", "benchmarks", "compile", "compiled")
+#: The tests of python_tests/cuda that run on a GPU too. Their neighbours would build the emulator.
+ON_ANY_CUDA_BACKEND = (
+    "test_modules.py::test_training_and_frozen_inference_match_the_reference",
+    "test_norms.py",
+    "test_tensor_cores.py::test_fused_mrb",
+    "test_tensor_cores.py::test_pyramid_tiles",
+    "test_tensor_cores.py::test_pyramid_uses_tf32_only_when_allowed",
+    "test_tiles.py::test_many_tiles",
+)
 
 
 @dataclass
@@ -51,7 +60,7 @@ def commands(stage: str, out: Path, seconds: float, rehearse: bool) -> list[Comm
         return [Command([*python, "pip", "install", *offline, cuda, "-e", "."])]
     if stage == "contract":
         tests = ["python_tests/ops", "python_tests/nn", "python_tests/cuda/test_device.py"]
-        tiles = "python_tests/cuda/test_tiles.py::test_many_tiles"
+        shared = [f"python_tests/cuda/{test}" for test in ON_ANY_CUDA_BACKEND]
         chosen = "test_side_stream and cap" if rehearse else "(gpu or cuda) and not emulator"
         split = ["-n", "0" if rehearse else str(workers)]
         environment = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
@@ -59,7 +68,8 @@ def commands(stage: str, out: Path, seconds: float, rehearse: bool) -> list[Comm
         huge = "argmax and emulator" if rehearse else "gpu"
         return [
             Command(
-                [*pytest, *tests, tiles, "-k", f"{chosen} and not 2_to_the_31", *split], environment
+                [*pytest, *tests, *shared, "-k", f"{chosen} and not 2_to_the_31", *split],
+                environment,
             ),
             Command([*pytest, tests[-1], "-k", f"{huge} and 2_to_the_31"]),
         ]
