@@ -1,5 +1,23 @@
-"""The error that commands print without a traceback."""
+"""The errors that commands print without a traceback, and how their messages are printed."""
+
+import sys
 
 
 class InputError(ValueError):
     """A file, folder or option that the user gave cannot be used; the message says why."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Torch's CPU allocator and our kernels raise a plain RuntimeError, so the words must tell."""
+    phrases = ("out of memory", "can't allocate memory")
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
+
+
+def printable(text: str) -> str:
+    """Control characters in a name would otherwise steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def print_message(kind: str, message: object) -> None:
+    """Writes an error, a warning or a note to standard error."""
+    print(*map(printable, f"{kind}: {message}".split("\n")), sep="\n", file=sys.stderr)

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from mbaops.cli.parser import build_parser
-from mbaops.errors import InputError
+from mbaops.errors import InputError, is_out_of_memory, print_message
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,11 +27,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         except BrokenPipeError:
             return 141
         except (InputError, OSError) as error:
-            print(f"error: {error}", file=sys.stderr)
+            print_message("error", error)
+            return 1
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            advice = "; a small --tile needs less" if "tile" in arguments else ""
+            print_message("error", f"the device ran out of memory{advice}")
             return 1
         except KeyboardInterrupt:
             return 130
 
 
 def _show_warning(message: Warning | str, *_origin: object, **_output: object) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    print_message("warning", message)

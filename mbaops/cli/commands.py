@@ -1,7 +1,6 @@
 """Each command calls one Python function and prints the outcome. Docstrings are the help."""
 
 import json
-import sys
 from argparse import Namespace
 from dataclasses import fields
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 from mbaops.cli.allocator import keep_freed_memory
 from mbaops.data.options import Augmentation, DataOptions
-from mbaops.errors import InputError
+from mbaops.errors import InputError, print_message
 from mbaops.extras import require
 from mbaops.training.config import TrainConfig
 
@@ -123,7 +122,7 @@ def evaluate(arguments: Namespace) -> None:
     if not evaluation.is_main:
         return
     for note in evaluation.notes:
-        print(f"note: {note}", file=sys.stderr)
+        print_message("note", note)
     if arguments.json:
         print(json.dumps(evaluation.to_json()))
     else:
@@ -146,7 +145,7 @@ def predict(arguments: Namespace) -> int:
         overwrite=arguments.overwrite,
     )
     for failure in report.failures:
-        print(f"error: {failure}", file=sys.stderr)
+        print_message("error", failure)
     print(report)
     return 1 if report.failures else 0
 

@@ -7,6 +7,7 @@ from rich import box
 from rich.table import Table
 
 from mbaops.data.dataset import Dataset
+from mbaops.errors import printable
 from mbaops.evaluation.evaluate import Evaluation
 from mbaops.progress import plain_console
 
@@ -30,7 +31,7 @@ def print_evaluation(evaluation: Evaluation) -> None:
     figures = ", ".join(f"{name} {_percent(value)}" for name, value in summary.items())
     print(f"{result.images} {evaluation.split} images: {figures}")
     for sample, error in [] if classifies else result.worst[:_WORST_SHOWN]:
-        print(f"  {_percent(error)} wrong: {_printable(sample.name)}")
+        print(f"  {_percent(error)} wrong: {printable(sample.name)}")
 
 
 def print_dataset(dataset: Dataset) -> None:
@@ -47,7 +48,7 @@ def print_dataset(dataset: Dataset) -> None:
     )
     for kind, lines in (("note", dataset.notes), ("problem", dataset.problems)):
         for line in lines:
-            print(f"{kind}: {_printable(line)}")
+            print(f"{kind}: {printable(line)}")
 
 
 def _print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -55,14 +56,9 @@ def _print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None
     for index, heading in enumerate(headings):
         table.add_column(heading, justify="right" if index else "left", overflow="fold")
     for row in rows:
-        table.add_row(*map(_printable, row))
+        table.add_row(*map(printable, row))
     plain_console().print(table)
 
 
 def _percent(fraction: float, undefined: str = "-") -> str:
     return undefined if math.isnan(fraction) else f"{fraction:.2%}"
-
-
-def _printable(text: str) -> str:
-    """Control characters in a name would otherwise steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

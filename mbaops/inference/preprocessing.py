@@ -16,8 +16,9 @@ def preprocess(images: Tensor, preprocessing: Preprocessing) -> Tensor:
 
 def normalize(images: Tensor, preprocessing: Preprocessing) -> Tensor:
     """As `preprocess`, without resizing. The batch dimension is optional."""
-    mean = torch.tensor(preprocessing.mean, device=images.device).view(3, 1, 1)
-    std = torch.tensor(preprocessing.std, device=images.device).view(3, 1, 1)
+    # A blocking copy would make the host wait for the GPU at every step.
+    statistics = torch.tensor([preprocessing.mean, preprocessing.std], dtype=torch.float32)
+    mean, std = statistics.view(2, 3, 1, 1).to(images.device, non_blocking=True)
     images = images.to(torch.float32, memory_format=torch.contiguous_format)
     if preprocessing.channel_order == "bgr":
         images = images.flip(-3)

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from mbaops.data.cache import DecodedCache
 from mbaops.data.dataset import Dataset, open_for_training
 from mbaops.data.samples import Reader, Sample
-from mbaops.errors import InputError
+from mbaops.errors import InputError, is_out_of_memory, print_message
 from mbaops.evaluation.data_check import draw_samples
 from mbaops.models import ModelConfig, config_of, load
 from mbaops.models.folder import assemble
@@ -217,9 +217,9 @@ def _split_names(dataset: Dataset) -> dict[str, list[str]]:
 
 
 def _announce(config: TrainConfig, dataset: Dataset, module: TrainingModule) -> None:
-    console = plain_console(stderr=True)
     for note in dataset.notes:
-        console.print(f"note: {note}")
+        print_message("note", note)
+    console = plain_console(stderr=True)
     sizes = " and ".join(f"{len(samples)} {split}" for split, samples in dataset.splits.items())
     parameters = sum(parameter.numel() for parameter in module.parameters())
     console.print(f"{dataset.layout.kind}: {sizes} images, {len(dataset.scheme.names)} classes")
@@ -243,7 +243,9 @@ def _fit(trainer: Trainer, module: TrainingModule, dataset: Dataset, run: RunFol
         trainer.fit(module, loader)
     except OSError as error:
         raise InputError(f"training stopped: {error}. Once that is put right, {advice}") from error
-    except (torch.OutOfMemoryError, MemoryError) as error:
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise InputError("the device ran out of memory; lower --batch or --crop") from error
     except SystemExit as stop:
         # Lightning turns Ctrl-C and SIGTERM into exits, and the latter into a successful one.

@@ -92,6 +92,7 @@ def test_eval_under_torchrun_prints_one_object(call, data, tmp_path):
         ("train --model espnet --data {data} --out {out} --batch 3 --devices 2", "shared equally"),
         ("train --model espnet --data {data} --out {out} --options num_classes=3", "no option"),
         ("train --model espnet --data {data}", "needs --out"),
+        ("train --model espnet --data no\x1b[2Jwhere --out {out}", r"no\x1b[2Jwhere"),
         ("train --resume {data}", "is not a run"),
         ("eval {data} --data {data}", "not a model folder"),
     ],
@@ -101,6 +102,16 @@ def test_bad_input_gets_one_line(call, data, tmp_path, arguments, complaint):
     code, output, error = call(*words)
     assert (code, output, error.count("\n")) == (1, "", 1)
     assert complaint in error
+
+
+def test_running_out_of_memory_gets_advice(call, data, tmp_path, monkeypatch):
+    model = mbaops.create_model("espnet", 4, p=1, q=1)
+    mbaops.save(model, tmp_path / "model")
+    monkeypatch.setattr(type(model), "logits", lambda self, x: torch.empty(1 << 58))
+    code, _, error = call("eval", tmp_path / "model", "--data", data)
+    assert code == 1 and "out of memory; a small --tile" in error
+    code, _, error = call("train", *TINY, "--data", data, "--out", tmp_path / "run")
+    assert code == 1 and "out of memory; lower --batch" in error
 
 
 def test_the_authors_espnet_scores_as_published(call, shared_data, tmp_path):
