@@ -15,6 +15,7 @@ from mbaops.data.tables import read_text
 from mbaops.errors import InputError
 from mbaops.models.config import Color
 
+MAX_LINES = 100_000
 FILE_NAMES = (
     "_classes.csv",
     "labelmap.txt",
@@ -79,10 +80,12 @@ def read_class_file(path: Path) -> list[ClassEntry]:
         content = _read_json(path) if path.suffix.lower() == ".json" else read_yaml(path)
         names = content.get("names", content) if isinstance(content, dict) else content
         return entries_from_names(names, path)
-    lines = [line.replace("\xa0", " ") for line in read_text(path).splitlines()]
+    lines = read_text(path).replace("\xa0", " ").splitlines()
+    lines = [line for line in lines if line.strip(' \t,;"') and not line.startswith(("# ", "sep="))]
+    if len(lines) > MAX_LINES:
+        raise InputError(f"{path}: over the limit of {MAX_LINES:,} lines for a list of classes")
     if any("\0" in line for line in lines):
         raise InputError(f"{path}: not UTF-8 text; save it as UTF-8 or CSV UTF-8")
-    lines = [line for line in lines if line.strip(' \t,;"') and not line.startswith(("# ", "sep="))]
     try:
         return _checked(_parse_lines(lines, is_csv=path.suffix.lower() == ".csv"))
     except (InputError, csv.Error) as error:
@@ -134,8 +137,7 @@ def _parse_lines(lines: list[str], is_csv: bool) -> list[ClassEntry]:
     if not lines:
         return []
     for form in _LINE_FORMS:
-        found = [match.groupdict() for line in lines if (match := form.fullmatch(line.strip()))]
-        if len(found) == len(lines):
+        if found := _rows_of_form(form, lines):
             return [_entry(row["name"], row.get("value"), row.get("color")) for row in found]
 
     def split(delimiter: str) -> list[list[str]]:
@@ -159,6 +161,20 @@ def _parse_lines(lines: list[str], is_csv: bool) -> list[ClassEntry]:
     if headings and (is_csv or headings[0] == 0):
         names = names[headings[0] + 1 :]
     return [ClassEntry(name) for name in names]
+
+
+def _rows_of_form(form: re.Pattern[str], lines: list[str]) -> list[dict[str, Any]]:
+    """The lines' fields, if all have the form but for a title and headings; else none."""
+    matches = [form.fullmatch(line.strip()) for line in lines]
+    rows = [match.groupdict() for match in matches if match]
+    above = len(lines) - len(rows)
+    if above == 0:
+        return rows
+    if above > 2 or len(rows) < 2 or any(matches[:above]):
+        return []
+    # "background" above "1 euro" and "2 euro" is a class, and no heading.
+    is_headed = _heading(lines[above - 1].strip().partition(" ")[0]) in _ID_HEADINGS
+    return rows if is_headed or rows[0].get("value", "0") == "0" else []
 
 
 def _start_of_table(rows: list[list[str]]) -> int | None:

@@ -8,7 +8,7 @@ from itertools import pairwise
 from mbaops.data import codes
 from mbaops.data.class_files import ClassEntry
 from mbaops.data.layouts.layout import IGNORED, Layout
-from mbaops.data.options import DataOptions
+from mbaops.data.options import MAX_CLASSES, DataOptions
 from mbaops.data.samples import Sample
 from mbaops.data.scheme import LabelScheme
 from mbaops.data.survey import Survey
@@ -163,6 +163,11 @@ class Deduction:
         least = min(_LEAST_AREA, max(areas.values()) / 4)
         by_area = sorted(colors, key=lambda code: (-areas[code], code))
         count = self.options.classes or sum(areas[code] >= least for code in colors)
+        if count > MAX_CLASSES:
+            self.problems.append(
+                f"{self.layout.root}: its masks hold {count:,} colours, over the limit of "
+                f"{MAX_CLASSES:,} classes; paint each class, not each object, in one colour"
+            )
         kept = sorted(by_area[:count])
         self.notes.append("each colour of the masks is a class; a class file can name them")
         entries = [ClassEntry(codes.to_text(code), color=codes.color_of(code)) for code in kept]

@@ -10,7 +10,7 @@ from mbaops.data import codes
 from mbaops.data.annotations import MaskFile, Unusable
 from mbaops.data.images import read_palette
 from mbaops.data.lookahead import read_ahead
-from mbaops.data.options import ExifPolicy
+from mbaops.data.options import MAX_CLASSES, ExifPolicy
 from mbaops.data.palettes import Palettes
 from mbaops.data.samples import Reader, Sample
 from mbaops.errors import InputError
@@ -101,6 +101,11 @@ def _inspect(sample: Sample, image: np.ndarray, values: np.ndarray, task: Task) 
         raise InputError(
             f"{sample.label_source}: has {len(counts):,} colours; it is a photo, "
             "or a mask that was smoothed or compressed"
+        )
+    if len(counts) > MAX_CLASSES + 1:  # one more may be ignored
+        raise InputError(
+            f"{sample.label_source}: has {len(counts):,} values, over the limit of "
+            f"{MAX_CLASSES:,} classes; it is a picture or a depth map, not a mask"
         )
     digest = hashlib.sha1(np.ascontiguousarray(image).data, usedforsecurity=False).digest()
     label = sample.label

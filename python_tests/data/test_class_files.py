@@ -27,6 +27,8 @@ NAMES = ["sky", "road sign", "forêt"]
         ("json", '{\n\t"0": "sky",\n\t"1": "road sign",\n\t"2": "for\\u00eat"\n}'),
         ("txt", "Class\nsky\nroad sign\nforêt"),
         ("yaml", "names: [sky, road sign, forêt]"),
+        ("txt", "id name\n0 sky\n1 road sign\n2 forêt"),
+        ("txt", "My set\nValue: Class\n0: sky\n1: road sign\n2: forêt"),
         ("csv", "sky,road sign,forêt\r\n"),
         ("txt", "sky, road sign, forêt"),
         ("json", '[{"name": "sky"}, {"name": "road sign"}, {"name": "forêt"}]'),
@@ -42,6 +44,7 @@ def test_names_in_any_form(put, suffix, text):
     "text",
     [
         "# label:color_rgb:parts:actions\nsky:0,0,255::\nroad:128,64,128::\n",
+        "R G B Name\n0 0 255 sky\n128 64 128 road\n",
         "0 0 255\tsky\n128 64 128\t\troad\n",
         "name, r, g, b\nsky, 0, 0, 255\nroad, 128, 64, 128\n",
         "id;name;colour\n0;sky;#0000FF\n1;road;#804080\n",
@@ -64,11 +67,17 @@ def test_colours_in_any_form(put, text):
         ("a,300,0,0\n", "up to 255"),
         ("a,1,2\nb,3,4\n", "columns"),
         ("forêt".encode("cp1252"), "UTF-8"),
+        pytest.param("a,1\n" * 100_001, "limit of 100,000", id="long"),
     ],
 )
 def test_faults_name_the_file(put, content, complaint):
     with pytest.raises(InputError, match=rf"classes\.csv: .*{complaint}"):
         read_class_file(put("classes.csv", content))
+
+
+def test_names_may_start_with_numbers(put):
+    names = ["background", "1 euro", "2 euro"]
+    assert read_class_file(put("classes.txt", "\n".join(names))) == list(map(ClassEntry, names))
 
 
 def test_the_legend_that_predict_writes_is_a_class_file(tmp_path):

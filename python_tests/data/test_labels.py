@@ -226,3 +226,17 @@ def test_white_is_not_void_where_black_is_the_only_other_value(put, put_masks, s
     with pytest.raises(InputError, match="only 0 and 255"):
         opened()
     assert len(opened(ignore=255).scheme.names) == 3
+
+
+def test_a_depth_map_is_over_the_limit_of_classes(put, opened):
+    put("images/a.png", np.zeros((70, 70)))
+    put("masks/a.png", np.arange(4900).reshape(70, 70))
+    with pytest.raises(InputError, match=r"a\.png: has 4,900 values"):
+        opened()
+
+
+def test_colours_count_toward_the_limit_of_classes(put_masks, stripes, opened, monkeypatch):
+    monkeypatch.setattr("mbaops.data.deduction.MAX_CLASSES", 2)
+    put_masks(stripes(BLACK, RED), stripes(BLACK, GREEN))
+    with pytest.raises(InputError, match=r"3 colours, over the limit"):
+        opened()

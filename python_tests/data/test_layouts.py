@@ -25,6 +25,7 @@ def stems(dataset):
     [
         ("images/{split}/{stem}.JPG", "masks/{split}/{stem}.png"),
         ("{split}/Images/{stem}.jpg", "{split}/Labels/{stem}_mask.PNG"),
+        ("photos/{split}/{stem}.jpg", "masks/{split}/{stem}.png"),
         ("{split}/{stem}.jpg", "{split}annot/{stem}.png"),
         ("{split}_images/{stem}.jpg", "{split}_masks/{stem}.jpg.png"),
         ("{split}/{stem}.jpg", "{split}/{stem}_mask.png"),
@@ -184,6 +185,9 @@ def test_an_unknown_layout_says_what_is_expected(put, opened):
     put("photo.jpg")
     with pytest.raises(InputError, match="images/ and masks"):
         opened()
+    put("set.zip", b"PK")
+    with pytest.raises(InputError, match="unpack"):
+        opened("set.zip")
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,8 @@ def recognise(data: Path) -> Layout:
         if len(inner) != 1 or split_folders(path):
             break
         path = inner[0]
+    if data.suffix.lower() in (".zip", ".7z", ".rar"):
+        raise InputError(f"{data} is an archive; unpack it, and give the folder")
     raise InputError(
         f"found no data set in {data}. Put images in images/ and masks of the same names in "
         "masks/, with or without train/ and val/; docs/data.md lists the other layouts"

@@ -20,7 +20,10 @@ from mbaops.data.layouts.pairing import (
 from mbaops.data.samples import Sample
 from mbaops.errors import InputError
 
-_IMAGE_WORDS = ("images", "image", "imgs", "img", "img_dir", "jpegimages", "701_stillsraw_full")
+_IMAGE_WORDS = (
+    *("images", "image", "imgs", "img", "img_dir", "jpegimages", "701_stillsraw_full"),
+    *("photos", "pictures", "frames", "rgb", "inputs"),
+)
 _MASK_WORDS = (
     *("masks", "mask", "annotations", "annotation", "annot", "ann_dir", "ann", "labels", "label"),
     *("gt", "gts", "ground_truth", "groundtruth", "ground truth", "targets"),
