@@ -13,7 +13,7 @@ import yaml
 
 from mbaops.data.tables import read_text
 from mbaops.errors import InputError
-from mbaops.models.config import Color
+from mbaops.models.config import Color, default_palette
 
 MAX_LINES = 100_000
 FILE_NAMES = (
@@ -29,6 +29,7 @@ FILE_NAMES = (
     "labels.txt",
     "codes.txt",
 )
+VOID_NAMES = ("void", "ignore", "ignored", "__ignore__")
 _NAME_HEADINGS = (
     "name",
     "names",
@@ -90,6 +91,24 @@ def read_class_file(path: Path) -> list[ClassEntry]:
         return _checked(_parse_lines(lines, is_csv=path.suffix.lower() == ".csv"))
     except (InputError, csv.Error) as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def read_outputs(path: Path) -> tuple[list[str], tuple[Color, ...]]:
+    """The names and colours of a model's outputs. A void row with an id such as 255 is none."""
+    entries = read_class_file(path)
+    ids = range(len(entries))
+    entries = [
+        entry
+        for entry in entries
+        if entry.name.lower() not in VOID_NAMES or entry.value is None or entry.value in ids
+    ]
+    return [entry.name for entry in entries], palette_of(entries)
+
+
+def palette_of(entries: Sequence[ClassEntry]) -> tuple[Color, ...]:
+    """The classes' own colours, and the default ones where they have none."""
+    fallback = default_palette(len(entries))
+    return tuple(entry.color or fallback[index] for index, entry in enumerate(entries))
 
 
 def read_yaml(path: Path) -> Any:

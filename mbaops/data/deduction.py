@@ -6,16 +6,14 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from mbaops.data import codes
-from mbaops.data.class_files import ClassEntry
+from mbaops.data.class_files import VOID_NAMES, ClassEntry, palette_of
 from mbaops.data.layouts.layout import IGNORED, Layout
 from mbaops.data.options import MAX_CLASSES, DataOptions
 from mbaops.data.samples import Sample
 from mbaops.data.scheme import LabelScheme
 from mbaops.data.survey import Survey
-from mbaops.models.config import default_palette
 
 USUAL_IGNORE = 255
-_VOID_NAMES = ("void", "ignore", "ignored", "__ignore__")
 _VOID_NAMES_AT_THE_END = ("unlabeled", "unlabelled")
 # Values this far apart are grey levels chosen to be visible, not class ids.
 _LEVEL_GAP = 32
@@ -90,7 +88,7 @@ class Deduction:
         def is_void(entry: ClassEntry) -> bool:
             name = entry.name.lower()
             is_last = entry is entries[-1] and name in _VOID_NAMES_AT_THE_END
-            return entry.value == ignore or name in _VOID_NAMES or is_last
+            return entry.value == ignore or name in VOID_NAMES or is_last
 
         # An ignored id amid the others keeps its place, so that predictions use the masks' ids.
         last = max((index for index, e in enumerate(entries) if not is_void(e)), default=0)
@@ -222,8 +220,6 @@ def _any_color(found: Collection[int]) -> bool:
 
 
 def _scheme(entries: list[ClassEntry], classes: dict[int, int], ignore: int | None) -> LabelScheme:
-    fallback = default_palette(len(entries))
-    palette = tuple(entry.color or fallback[index] for index, entry in enumerate(entries))
     if ignore is None and len(entries) <= USUAL_IGNORE:
         ignore = USUAL_IGNORE if classes.get(USUAL_IGNORE, IGNORED) == IGNORED else None
-    return LabelScheme(tuple(entry.name for entry in entries), palette, classes, ignore)
+    return LabelScheme(tuple(entry.name for entry in entries), palette_of(entries), classes, ignore)

@@ -1,6 +1,6 @@
 import pytest
 
-from mbaops.data.class_files import ClassEntry, read_class_file
+from mbaops.data.class_files import ClassEntry, read_class_file, read_outputs
 from mbaops.errors import InputError
 from mbaops.inference.results import ResultFolder
 from mbaops.models import ModelConfig
@@ -78,6 +78,14 @@ def test_faults_name_the_file(put, content, complaint):
 def test_names_may_start_with_numbers(put):
     names = ["background", "1 euro", "2 euro"]
     assert read_class_file(put("classes.txt", "\n".join(names))) == list(map(ClassEntry, names))
+
+
+def test_outputs_have_colours_and_no_void_past_them(put):
+    path = put("classes.csv", "id,name,colour\n255,void,\n2,leaf,#00b428\n0,ignore,\n1,soil,")
+    assert read_outputs(path) == (
+        ["ignore", "soil", "leaf"],
+        ((0, 0, 0), (128, 0, 0), (0, 180, 40)),
+    )
 
 
 def test_the_legend_that_predict_writes_is_a_class_file(tmp_path):

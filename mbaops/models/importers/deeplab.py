@@ -10,7 +10,7 @@ from typing import Literal
 
 from mbaops.errors import InputError
 from mbaops.models import labels
-from mbaops.models.config import ModelConfig, config_of
+from mbaops.models.config import Color, ModelConfig, config_of
 from mbaops.models.folder import save
 from mbaops.models.importers.checkpoint import (
     check_unused,
@@ -42,6 +42,7 @@ def import_deeplabv3plus(
     *,
     preset: Literal["voc", "cityscapes"] | None = None,
     class_names: Sequence[str] | None = None,
+    palette: Sequence[Color] = (),
     output_stride: int | None = None,
     overwrite: bool = False,
 ) -> ModelConfig:
@@ -50,6 +51,7 @@ def import_deeplabv3plus(
     Args:
         preset: the data set that supplies class names and colours.
         class_names: one for each output. With neither, the classes are numbered.
+        palette: a colour for each of `class_names`.
         output_stride: 8 or 16, as in training. The weights do not show it, so by default it is
             taken from a file name such as `best_deeplabv3plus_resnet50_voc_os16.pth`.
     """
@@ -68,7 +70,7 @@ def import_deeplabv3plus(
         output_stride=_stride_in_name(Path(file)) if output_stride is None else output_stride,
     )
     fill(model, weights, _RENAMES)
-    palette = () if class_names else tuple(classes.values())
+    palette = tuple(palette if class_names else classes.values())
     config = replace(config_of(model), class_names=names, palette=palette)
     model.config = config  # type: ignore[assignment]
     save(model, out)
@@ -80,7 +82,7 @@ def _stride_in_name(file: Path) -> int:
     if found is None:
         warnings.warn(
             f"{file.name} does not say its output stride, so it is imported with VainF's default "
-            "of 16; pass --output_stride 8 if it was trained with that",
+            "of 16; pass --output-stride 8 if it was trained with that",
             stacklevel=3,
         )
     return 16 if found is None else int(found[1])

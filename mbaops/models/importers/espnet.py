@@ -74,6 +74,7 @@ def import_espnet(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     class_names: Sequence[str] | None = None,
+    palette: Sequence[Color] = (),
     overwrite: bool = False,
 ) -> ModelConfig:
     """Writes the model folder `out` from an ESPNet checkpoint, and returns its config.
@@ -83,6 +84,7 @@ def import_espnet(
         mean: the training set's mean, as the authors' code has it: blue, green, red, of 255.
         std: its standard deviation, in the same form.
         class_names: one for each output, or one fewer if the last output means void.
+        palette: a colour for each of `class_names`.
     """
     check_unused(out, overwrite)
     known = None if preset is None else look_up(_PRESETS, preset)
@@ -123,12 +125,10 @@ def import_espnet(
 
     config = replace(config_of(model), preprocessing=preprocessing)
     if known is not None:
-        names, palette = tuple(known.classes), tuple(known.classes.values())
-        config = replace(
-            config, class_names=names, palette=palette, ignore_index=known.ignore_index
-        )
+        names, colors = tuple(known.classes), tuple(known.classes.values())
+        config = replace(config, class_names=names, palette=colors, ignore_index=known.ignore_index)
     if class_names:
-        config = replace(config, class_names=tuple(class_names), palette=())
+        config = replace(config, class_names=tuple(class_names), palette=tuple(palette))
     model.config = config  # type: ignore[assignment]
     save(model, out)
     return config

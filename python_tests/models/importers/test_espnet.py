@@ -42,12 +42,11 @@ def test_the_cityscapes_weights_find_the_road(shared_data, tmp_path):
 
 
 def test_explicit_preprocessing_and_classes(camvid_file, tmp_path):
-    config = import_espnet(
-        camvid_file, tmp_path, mean=[51, 102, 255], std=[1, 2, 3], class_names=list("abcdefghijk")
-    )
+    classes = {"class_names": list("abcdefghijk"), "palette": [(7, 8, 9)] * 11}
+    config = import_espnet(camvid_file, tmp_path, mean=[51, 102, 255], std=[1, 2, 3], **classes)
     assert mbaops.load(tmp_path).config == config
     assert config.preprocessing.mean == pytest.approx((0.2, 0.4, 1))
-    assert (config.num_classes, config.void_id) == (11, 255)
+    assert (config.num_classes, config.void_id, config.palette[10]) == (11, 255, (7, 8, 9))
     with pytest.raises(InputError, match=r"exists.*--overwrite"):
         import_espnet(camvid_file, tmp_path, preset="camvid")
 
