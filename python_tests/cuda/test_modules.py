@@ -85,8 +85,9 @@ def test_training_and_frozen_inference_match_the_reference(backend, name):
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="fake CUDA tensors need a CUDA torch")
+@pytest.mark.parametrize("mode", ["autocast", "frozen under autocast", "frozen in bfloat16"])
 @pytest.mark.parametrize("name", [*MODULES, *NETWORKS])
-def test_every_tensor_follows_a_cuda_input_under_autocast(monkeypatch, name):
+def test_every_tensor_follows_a_cuda_input(monkeypatch, name, mode):
     """Fake tensors take the branches for a GPU, and its autocast rules, which are not the CPU's."""
     with emulated():
         monkeypatch.setitem(native.kernels, "cuda", native.kernels["cpu"])
@@ -94,14 +95,15 @@ def test_every_tensor_follows_a_cuda_input_under_autocast(monkeypatch, name):
     monkeypatch.setattr(import_module("mbaops.ops.mrb"), "has_half_products", lambda index: True)
     monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
     build, shape = MODULES.get(name) or (NETWORKS[name], (2, 3, 33, 33))
-    module = build()
+    dtype = torch.bfloat16 if "bfloat16" in mode else torch.float32
+    module = (mbaops.freeze(build()) if "frozen" in mode else build()).to(dtype)
     with FakeTensorMode(), torch.no_grad():
         state = {
             key: torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda")
             for key, tensor in [*module.named_parameters(), *module.named_buffers()]
         }
-        x = torch.empty(shape, device="cuda")
-        with torch.autocast("cuda", torch.float16):
+        x = torch.empty(shape, dtype=dtype, device="cuda")
+        with torch.autocast("cuda", torch.float16, enabled="autocast" in mode):
             out = torch.func.functional_call(module, state, x)
     assert out.is_cuda
     assert out.shape[0] == shape[0]
