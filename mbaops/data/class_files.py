@@ -221,7 +221,7 @@ def _parse_table(rows: list[list[str]], start: int) -> list[ClassEntry]:
 
     colors = next((found for found in map(titled, _COLOR_HEADINGS) if len(found) == 3), None)
     if colors is None:
-        colors = [column for column, cell in enumerate(body[0]) if _is_color(cell)][:1]
+        colors = [column for column in range(width) if _is_color(_first_cell(body, column))][:1]
     if not colors and not headings and len(numbers) in (3, 4):
         colors = numbers[-3:]
     ids = titled(_ID_HEADINGS)[:1] or [column for column in numbers if column not in colors]
@@ -237,10 +237,15 @@ def _parse_table(rows: list[list[str]], start: int) -> list[ClassEntry]:
         _entry(
             row[names[0]],
             row[ids[0]] if ids else None,
-            " ".join(row[column] for column in colors) if colors else None,
+            " ".join(row[column] for column in colors).strip(),
         )
         for row in body
     ]
+
+
+def _first_cell(body: list[list[str]], column: int) -> str:
+    """The first one that is filled in."""
+    return next((row[column] for row in body if row[column]), "")
 
 
 def _entry(name: str, value: str | None, color: str | None) -> ClassEntry:

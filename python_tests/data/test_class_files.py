@@ -75,6 +75,14 @@ def test_faults_name_the_file(put, content, complaint):
         read_class_file(put("classes.csv", content))
 
 
+@pytest.mark.parametrize("table", ["id,name,rgb\n0,a,\n1,b,#010203", "name,r,g,b\na,,,\nb,1,2,3"])
+def test_a_class_may_lack_its_colour(put, table):
+    assert [entry.color for entry in read_class_file(put("classes.csv", table))] == [
+        None,
+        (1, 2, 3),
+    ]
+
+
 def test_names_may_start_with_numbers(put):
     names = ["background", "1 euro", "2 euro"]
     assert read_class_file(put("classes.txt", "\n".join(names))) == list(map(ClassEntry, names))
