@@ -126,14 +126,6 @@ class Forward {
     return decay;
   }
 
-  // The highest lane, in every lane.
-  template <int Step = kFloats / 2>
-  static MBAOPS_INLINE Floats highest(Floats v) {
-    v = max(v, shuffle(v, v, [](int i) { return i ^ Step; }));
-    if constexpr (Step > 1) v = highest<Step / 2>(v);
-    return v;
-  }
-
   void rescale(float* row, float factor) const {
     const int64_t width = p_.width;
     for (int64_t c = 0; c < width; c += kFloats) {

@@ -5,12 +5,12 @@
 // weights on every call costs only a few percent from some hundred rows on.
 #include "cpu/gemm.h"
 
+#include "cpu/gemm_paired.h"
 #include "cpu/split_sum.h"
+#include "cpu/transpose.h"
 
 namespace mbaops::cpu {
 namespace {
-
-constexpr int kLine = 16;  // floats in a cache line
 
 // `ahead` is the first of `ahead_rows` rows of a later strip, which are prefetched on the way.
 struct Operands {
@@ -74,15 +74,6 @@ MBAOPS_INLINE void multiply_tile(int64_t rows, int64_t cols, const Operands& til
   });
 }
 
-// Locality 3 fetches to the L1 cache, and 2 to the L2 cache.
-template <int Locality>
-MBAOPS_INLINE void prefetch_panel_row(const float* row, int64_t cols = kPanel) {
-  MBAOPS_UNROLL
-  for (int c = 0; c < kPanel; c += kLine) {
-    if (c < cols) __builtin_prefetch(row + c, 0, Locality);
-  }
-}
-
 // Applies the epilogue to the tile at (row, col) while it is in the L1 cache.
 MBAOPS_INLINE void finish_tile(const Product& p, int64_t row, int64_t col, int64_t rows,
                                int64_t cols) {
@@ -144,10 +135,22 @@ void copy_strips(Matrix a, int64_t rows, int64_t depth, float* strips) {
   }
 }
 
+// A paired product reads a transposed `a` from a copy with contiguous rows.
+constexpr int64_t kTurnedRows = 8 * kPairedRows;
+
+void turn_rows(Matrix a, int64_t rows, int64_t depth, float* to, int64_t stride) {
+  for (int64_t k = 0; k < depth; k += kFloats) {
+    for (int64_t r = 0; r < rows; r += kFloats) {
+      for (int i = 0; i < kFloats; ++i) __builtin_prefetch(a.at(r, k + kFloats + i), 0, 2);
+      transpose_square(a.at(r, k), a.col_stride, depth - k, rows - r, to + r * stride + k, stride);
+    }
+  }
+}
+
 // A weight's gradient is small, and sums over many pixels.
 int64_t parts_of(const Gemm& p, int64_t threads) {
   if (p.rows * p.cols > 1 << 20) return 1;
-  return std::clamp(p.depth / (2 * p.rows + 256), int64_t{1}, threads);
+  return std::clamp(p.depth / (p.rows + 256), int64_t{1}, threads);
 }
 
 struct Plan : Gemm {
@@ -156,25 +159,29 @@ struct Plan : Gemm {
         sum(device, parts_of(problem, device.threads()), out, rows * cols, epilogue) {
     const int64_t threads = device.threads() / sum.parts;
     copies_a = a.row_stride == 1 && a.col_stride > kPanel;
+    // Turning `a` for a paired product costs several times as much as scaling it.
+    pairs = (a.col_stride == 1 || copies_a) &&
+            pairing_pays(rows, copies_a ? cols / 4 : cols, std::min(depth, kPairedDepth));
     // Each block of columns copies `a` again, so those blocks are wider, and less deep.
-    const int64_t most_cols = (kVectorBytes == 64 ? 256 : 192) * (copies_a ? 2 : 1);
+    const int64_t most_cols = pairs ? 320 : (kVectorBytes == 64 ? 256 : 192) * (copies_a ? 2 : 1);
+    const int64_t most_depth = pairs ? kPairedDepth : kPackedFloats / most_cols;
     col_block = block_size(cols, most_cols, kPanel);
     // Threads that take different columns pack different weights, which beats sharing out rows as
     // long as each strip of `a` still meets several panels.
     const int64_t shared = round_up(ceil_div(cols, most_cols), threads);
     const bool by_cols = cols % (shared * kPanel) == 0 && cols / shared * 2 >= most_cols &&
-                         rows < 4 * depth && !(copies_a && cols / shared < most_cols);
+                         rows < 4 * depth && !(copies_a && cols / shared + kPanel < most_cols);
     if (by_cols) col_block = cols / shared;
     int64_t row_blocks = ceil_div(rows, 4096);
     if (!by_cols) row_blocks = round_up(row_blocks, threads);
-    row_block = round_up(ceil_div(rows, row_blocks), kTileRows);
-    depth_block = block_size(ceil_div(depth, sum.parts), kPackedFloats / most_cols, kLine);
+    row_block = round_up(ceil_div(rows, row_blocks), pairs ? kPairedRows : kTileRows);
+    depth_block = block_size(ceil_div(depth, sum.parts), most_depth, kLine);
     col_blocks = ceil_div(cols, col_block);
     blocks = ceil_div(rows, row_block) * col_blocks;
   }
 
   SplitSum sum;
-  bool copies_a;
+  bool copies_a, pairs;
   int64_t row_block, col_block, depth_block, col_blocks, blocks;
 };
 
@@ -183,8 +190,8 @@ class Worker {
   Worker(const Plan& plan, Arena& arena)
       : p_(plan),
         packed_(arena.take<float>(packed_size(plan.depth_block, plan.col_block))),
-        strips_(arena.take<float>(
-            plan.copies_a ? kCopiedRows / kTileRows * strip_size(plan.depth_block) : 0)) {}
+        strips_(arena.take<float>(plan.copies_a ? kCopiedRows * (plan.depth_block + kLine) : 0)),
+        balances_(arena.take<Balance>(ceil_div(plan.col_block, kPanel))) {}
 
   void prepare() {}
 
@@ -198,16 +205,23 @@ class Worker {
     for (int64_t k = begin; k < end; k += p_.depth_block) {
       const int64_t depth = std::min(p_.depth_block, end - k);
       pack(p_.b.from(k, col), depth, cols, packed_);
+      const Balance* balances =
+          p_.pairs ? balance(packed_, bottom - top, cols, depth, balances_) : nullptr;
       auto multiply_rows = [&](Matrix a, int64_t row, int64_t rows) {
         const int64_t at = row * p_.cols + col;
         multiply({rows, cols, depth, a, packed_, out + at, p_.cols, k > begin,
-                  k + depth == end ? p_.sum.epilogue(part, at, col) : Epilogue{}});
+                  k + depth == end ? p_.sum.epilogue(part, at, col) : Epilogue{}, balances});
       };
       if (!p_.copies_a) {
         multiply_rows(p_.a.from(top, k), top, bottom - top);
         continue;
       }
-      for (int64_t row = top; row < bottom; row += kCopiedRows) {
+      for (int64_t row = top; balances && row < bottom; row += kTurnedRows) {
+        const int64_t rows = std::min(kTurnedRows, bottom - row), stride = p_.depth_block | kLine;
+        turn_rows(p_.a.from(row, k), rows, depth, strips_, stride);
+        multiply_rows({strips_, stride, 1}, row, rows);
+      }
+      for (int64_t row = top; !balances && row < bottom; row += kCopiedRows) {
         const int64_t rows = std::min(kCopiedRows, bottom - row);
         copy_strips(p_.a.from(row, k), rows, depth, strips_);
         for (int64_t r = 0; r < rows; r += kTileRows) {
@@ -221,6 +235,7 @@ class Worker {
  private:
   const Plan& p_;
   float *packed_, *strips_;
+  Balance* balances_;
 };
 
 }  // namespace
@@ -258,6 +273,7 @@ void finish(float* out, int64_t rows, int64_t cols, int64_t stride, Epilogue epi
 }
 
 void multiply(const Product& p, Lookahead* ahead) {
+  if (p.balances) return multiply_paired(p);
   const Epilogue& e = p.epilogue;
   // While a strip meets each panel, a share of the next strip's rows is prefetched.
   const int panels = static_cast<int>(std::min<int64_t>(ceil_div(p.cols, kPanel), kTileRows));
@@ -271,15 +287,7 @@ void multiply(const Product& p, Lookahead* ahead) {
       const Operands operands{p.a.from(row, 0), p.packed + col * p.depth, p.depth,
                               p.a.at(row + kTileRows + fetched, 0),
                               fetched < kTileRows ? share : 0};
-      for (int64_t r = 0; r < rows; ++r) {
-        prefetch_panel_row<3>(p.out + at + r * p.out_stride, cols);
-        if (e.residual) prefetch_panel_row<3>(e.residual + at + r * p.out_stride, cols);
-      }
-      if (ahead) {
-        for (int64_t i = 0; i < ahead->per_tile && ahead->next != ahead->end; ++i) {
-          prefetch_panel_row<2>(*ahead->next++);
-        }
-      }
+      prefetch_for_tile(p, row, col, rows, ahead);
       if (cols % kFloats == 0) {
         multiply_tile(rows, cols, operands, p.out + at, p.out_stride, p.accumulate);
       } else {

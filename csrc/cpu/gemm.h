@@ -9,6 +9,7 @@ namespace mbaops::cpu {
 
 using Floats = Vec<float>;
 constexpr int kFloats = kLanes<float>;
+constexpr int kLine = 16;  // floats in a cache line
 
 // A tile's sums fill three quarters of the registers; a row of the panel and one broadcast value
 // take most of the rest.
@@ -39,6 +40,8 @@ struct Lookahead {
   int64_t per_tile;
 };
 
+struct Balance;
+
 struct Product {
   int64_t rows, cols, depth;
   Matrix a;
@@ -47,9 +50,36 @@ struct Product {
   int64_t out_stride;
   bool accumulate = false;  // adds to what `out` holds
   Epilogue epilogue = {};
+  const Balance* balances = nullptr;  // see gemm_paired.h
 };
 
 void multiply(const Product& product, Lookahead* ahead = nullptr);
+
+// Fetches the outputs and residuals of a tile to the L1 cache, and a share of `ahead` to the L2.
+MBAOPS_INLINE void prefetch_for_tile(const Product& p, int64_t row, int64_t col, int64_t rows,
+                                     Lookahead* ahead) {
+  for (int64_t r = 0, at = row * p.out_stride + col; r < rows; ++r, at += p.out_stride) {
+    MBAOPS_UNROLL
+    for (int c = 0; c < kPanel; c += kLine) {
+      if (col + c >= p.cols) break;
+      __builtin_prefetch(p.out + at + c);
+      if (p.epilogue.residual) __builtin_prefetch(p.epilogue.residual + at + c);
+    }
+  }
+  for (int64_t i = 0; ahead && i < ahead->per_tile && ahead->next != ahead->end; ++i) {
+    const float* run = *ahead->next++;
+    MBAOPS_UNROLL
+    for (int c = 0; c < kPanel; c += kLine) __builtin_prefetch(run + c, 0, 2);
+  }
+}
+
+// The highest lane, in every lane.
+template <int Step = kFloats / 2>
+MBAOPS_INLINE Floats highest(Floats v) {
+  v = max(v, shuffle(v, v, [](int i) { return i ^ Step; }));
+  if constexpr (Step > 1) v = highest<Step / 2>(v);
+  return v;
+}
 
 // Applies an epilogue to the finished sums (rows, cols).
 void finish(float* out, int64_t rows, int64_t cols, int64_t stride, Epilogue epilogue);

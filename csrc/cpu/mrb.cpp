@@ -7,6 +7,7 @@
 
 #include <stdexcept>
 
+#include "cpu/gemm_paired.h"
 #include "cpu/mrb_hidden.h"
 #include "cpu/split_sum.h"
 
@@ -27,6 +28,16 @@ int64_t parts_of(const Mrb& p, int64_t threads) {
   return parts;
 }
 
+// How many rows of a map, of 60 to 160 pixels together, leave the least of their last tile empty.
+int64_t fullest_step(int64_t width) {
+  auto waste = [&](int64_t step) { return 1. * round_up(step * width, kPairedRows) / step; };
+  int64_t best = ceil_div(60, width);
+  for (int64_t step = best + 1; step * width <= 160; ++step) {
+    if (waste(step) < waste(best)) best = step;
+  }
+  return best;
+}
+
 struct Plan : Mrb {
   Plan(const Mrb& problem, const MrbForward& tensors, Device& device)
       : Mrb(problem),
@@ -35,9 +46,13 @@ struct Plan : Mrb {
         sum(device, parts_of(problem, device.threads()), static_cast<float*>(data.out),
             rows * width * out_channels, {floats(data.b_project), floats(data.residual)}) {
     const int64_t fitting = kPackedFloats / (in_channels + out_channels) / kPanel * kPanel;
-    slice = block_size(hidden_channels, std::clamp<int64_t>(fitting, 64, 128), kPanel);
+    pairs = pairing_pays(rows * width, out_channels, in_channels);
+    // Paired products gain from wider slices, where the buffered rows leave room for them.
+    const int64_t widest = pairs && width <= 64 ? 2 : 1;
+    slice = block_size(ceil_div(hidden_channels, sum.parts),
+                       widest * std::clamp<int64_t>(fitting, 64, 128), kPanel);
     pitch = slice | 16;
-    step = std::min(rows, ceil_div(60, width));
+    step = std::min(rows, pairs ? fullest_step(width) : ceil_div(60, width));
     // A band's input and output are swept once for each slice, so they should stay in the L3 cache.
     const int64_t most_rows =
         std::max<int64_t>(64, (1 << 20) / (width * (in_channels + out_channels)));
@@ -48,6 +63,7 @@ struct Plan : Mrb {
   const MrbForward& data;
   int64_t rows;
   SplitSum sum;
+  bool pairs;
   int64_t slice, pitch, step, bands;
 };
 
@@ -60,7 +76,9 @@ class Worker {
         project_(arena.take<float>(packed_size(p_.slice, p_.out_channels))),
         filter_(arena.take<float>(10 * p_.pitch)),
         staged_(arena.take<float>((p_.step + 2) * p_.width * p_.pitch)),
-        activated_(arena, p_.step + 2, p_.height, p_.width, p_.pitch) {}
+        activated_(arena, p_.step + 2, p_.height, p_.width, p_.pitch),
+        expand_balances_(arena.take<Balance>(p_.slice / kPanel)),
+        project_balances_(arena.take<Balance>(ceil_div(p_.out_channels, kPanel))) {}
 
   void prepare() { activated_.clear(); }
 
@@ -78,6 +96,9 @@ class Worker {
       pack({floats(d_.w_expand, first * p_.in_channels), 1, p_.in_channels}, p_.in_channels, count,
            expand_);
       pack({floats(d_.w_project, first), 1, p_.hidden_channels}, count, p_.out_channels, project_);
+      const int64_t pixels = p_.pairs ? (bottom_ - top_) * p_.width : 1;
+      of_expand_ = balance(expand_, pixels, count, p_.in_channels, expand_balances_);
+      of_project_ = balance(project_, pixels, p_.out_channels, count, project_balances_);
       gather_filter(floats(d_.w_depthwise), floats(d_.b_depthwise), first, count, p_.pitch,
                     filter_);
       for (int64_t y = top_, expanded = begin; y < bottom_; y += p_.step) {
@@ -94,7 +115,7 @@ class Worker {
     const int64_t width = p_.width, pitch = p_.pitch;
     const Matrix x{floats(d_.x, begin * width * p_.in_channels), p_.in_channels, 1};
     multiply({(end - begin) * width, count, p_.in_channels, x, expand_, staged_, pitch, false,
-              Epilogue{floats(d_.b_expand, first)}});
+              Epilogue{floats(d_.b_expand, first)}, of_expand_});
     for (int64_t y = begin; y < end; ++y) {
       const float* row = staged_ + (y - begin) * width * pitch;
       activate_row(row, pitch, width, pitch, count, activated_.row(y));
@@ -114,13 +135,15 @@ class Worker {
     }
     multiply({(end - begin) * width, p_.out_channels, count, Matrix{staged_, pitch, 1}, project_,
               p_.sum.out(part_) + at, p_.out_channels, first > from_,
-              first + count == to_ ? p_.sum.epilogue(part_, at) : Epilogue{}});
+              first + count == to_ ? p_.sum.epilogue(part_, at) : Epilogue{}, of_project_});
   }
 
   const Plan& p_;
   const MrbForward& d_;
   float *expand_, *project_, *filter_, *staged_;
   RowRing<float> activated_;
+  Balance *expand_balances_, *project_balances_;
+  const Balance *of_expand_ = nullptr, *of_project_ = nullptr;
   int64_t top_ = 0, bottom_ = 0;          // the task's rows
   int64_t part_ = 0, from_ = 0, to_ = 0;  // and its hidden channels
 };

@@ -56,6 +56,7 @@ def assert_matches(function, reference, *inputs):
         (20, 768, 64),
         (4100, 9, 5),
         (40, 70, 2100),
+        (251, 333, 1030),
     ],
 )
 def test_gemm_with_any_strides(shape):
@@ -123,6 +124,12 @@ def test_threads_that_share_a_sum_apply_the_epilogue_once():
     found = dense_conv._forward(x, weight, bias, residual, (1, 1, 1, 1), False, True)
     assert error(found, (F.conv2d(x, weight, bias, padding=1) + residual).relu()) < 1e-5
     block = arguments((2, 20, 7, 9), 400, 21, residual=True)
+    assert_matches(mrb, reference_mrb, *(tensor.float() for tensor in block.values()))
+
+
+@pytest.mark.usefixtures("threads")
+def test_an_mrb_wide_enough_for_paired_products():
+    block = arguments((2, 130, 19, 17), 420, 140, residual=True)
     assert_matches(mrb, reference_mrb, *(tensor.float() for tensor in block.values()))
 
 
