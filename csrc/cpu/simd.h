@@ -377,9 +377,9 @@ MBAOPS_INLINE V min(V a, V b) {
   return a < b ? a : b;
 }
 
-// Within 3 ulp. Zero below -87, saturates at exp(88), and keeps NaN.
+// Within 3 ulp. Zero below -87, infinite near the largest float, and keeps NaN.
 MBAOPS_INLINE Vec<float> exp(Vec<float> x) {
-  const Vec<float> clamped = min(splat(88.f), max(splat(-87.f), x));
+  const Vec<float> clamped = min(splat(89.f), max(splat(-87.f), x));
   // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
   const Vec<float> shifted = clamped * 1.44269504f + 0x1.8p23f;
   const Vec<float> n = shifted - 0x1.8p23f;
@@ -405,14 +405,27 @@ MBAOPS_INLINE Vec<float> log(Vec<float> x) {
   return x == x ? series * t + __builtin_convertvector(e, Vec<float>) * 0.693147181f : x;
 }
 
+// The same two with longer series. The exponential is zero below -708.
 inline Vec<double> exp(Vec<double> x) {
-  for (int i = 0; i < kLanes<double>; ++i) x[i] = std::exp(x[i]);
-  return x;
+  const Vec<double> clamped = min(splat(710.), max(splat(-708.), x));
+  const Vec<double> shifted = clamped * 0x1.71547652b82fep0 + 0x1.8p52, n = shifted - 0x1.8p52;
+  const Vec<double> r = clamped - n * 0x1.62e42feep-1 - n * 0x1.a39ef35793c76p-33;
+  double coefficient = 1 / 6227020800.;  // 1 / 13!
+  Vec<double> series = splat(coefficient);
+  MBAOPS_UNROLL
+  for (int k = 13; k > 2; --k) series = series * r + (coefficient *= k);
+  const Vec<double> power = (Vec<double>)(((Vec<uint64_t>)shifted + 1023) << 52);
+  return x < -708. ? Vec<double>{} : ((series * r + 1) * r + 1) * power;
 }
 
 inline Vec<double> log(Vec<double> x) {
-  for (int i = 0; i < kLanes<double>; ++i) x[i] = std::log(x[i]);
-  return x;
+  const Mask<double> e = ((Mask<double>)x - 0x3fe6a09e667f3bcd) >> 52;
+  const Vec<double> m = (Vec<double>)((Vec<uint64_t>)x - ((Vec<uint64_t>)e << 52));
+  const Vec<double> t = (m - 1) / (m + 1), u = t * t;
+  Vec<double> series = splat(2. / 21);
+  MBAOPS_UNROLL
+  for (int k = 19; k > 0; k -= 2) series = series * u + 2. / k;
+  return x == x ? series * t + __builtin_convertvector(e, Vec<double>) * 0x1.62e42fefa39efp-1 : x;
 }
 
 }  // namespace mbaops::cpu
