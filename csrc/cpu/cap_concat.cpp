@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "cpu/parallel.h"
-#include "cpu/simd.h"
+#include "cpu/streaming.h"
 
 namespace mbaops {
 namespace cpu {
@@ -60,10 +60,24 @@ struct Runs {
   int64_t length, tasks;
 };
 
+// Writes value(k, count) to out + k, a vector at a time, for k < n.
+template <class T, class F>
+MBAOPS_INLINE void write(T* out, int64_t n, bool streamed, const F& value) {
+  constexpr int L = kLanes<T>;
+  int64_t k = 0;
+  if (kStreams<T> && streamed && n >= 16 * L) {
+    k = -reinterpret_cast<uintptr_t>(out) % 64 / sizeof(T);
+    if (k) store(out, value(0, k), k);
+    for (; k + L <= n; k += L) stream(out + k, value(k, L));
+  }
+  for (; k < n; k += L) store(out + k, value(k, n - k), n - k);
+}
+
 template <class T>
 void forward(const CapConcat& p, const CapConcatForward& data, Device& device) {
   const auto scales = scales_of(static_cast<const Acc<T>*>(data.weights), p.widths.size());
   const Runs runs(p);
+  const bool streamed = 2 * runs.elements * bytes_of(p.dtype) > kCachedBytes;
   parallel(device, runs.tasks, runs.elements, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       runs.for_each(task, [&](size_t i, int64_t from, int64_t to, int64_t n, int64_t rows) {
@@ -75,12 +89,13 @@ void forward(const CapConcat& p, const CapConcatForward& data, Device& device) {
           for (int64_t k = 0; k < n; ++k) store_scalar(out + k, load_scalar(branch + k) * scale);
         }
         for (const int64_t width = runs.width; rows > 0; --rows, branch += n, out += width) {
-          for (int64_t k = 0; k < n; k += kLanes<T>) {
-            store(out + k, load(branch + k, n - k) * scale, n - k);
-          }
+          write(out, n, streamed, [&](int64_t k, int64_t count) MBAOPS_LAMBDA {
+            return load(branch + k, count) * scale;
+          });
         }
       });
     }
+    end_streaming();
   });
 }
 
@@ -90,6 +105,7 @@ void backward(const CapConcat& p, const CapConcatBackward& data, Device& device)
   const size_t count = p.widths.size();
   const auto scales = scales_of(static_cast<const A*>(data.weights), count);
   const Runs runs(p);
+  const bool streamed = 3 * runs.elements * bytes_of(p.dtype) > kCachedBytes;
   std::vector<double> partial(runs.tasks * count);
   parallel(device, runs.tasks, runs.elements, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
@@ -101,15 +117,16 @@ void backward(const CapConcat& p, const CapConcatBackward& data, Device& device)
         Vec<A> dot{};
         for (const int64_t width = runs.width; rows > 0;
              --rows, branch += n, grad_branch += n, grad += width) {
-          for (int64_t k = 0; k < n; k += kLanes<T>) {
-            const Vec<A> g = load(grad + k, n - k);
-            dot += g * load(branch + k, n - k);
-            store(grad_branch + k, g * scale, n - k);
-          }
+          write(grad_branch, n, streamed, [&](int64_t k, int64_t count) MBAOPS_LAMBDA {
+            const Vec<A> g = load(grad + k, count);
+            dot += g * load(branch + k, count);
+            return g * scale;
+          });
         }
         partial[task * count + i] += sum(dot);
       });
     }
+    end_streaming();
   });
   std::vector<double> dots(count);
   for (size_t k = 0; k < partial.size(); ++k) dots[k % count] += partial[k];

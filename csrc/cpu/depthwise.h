@@ -27,6 +27,13 @@ struct Stencil : ConvAxis {
     if (spread > 1) v = v % spread ? -1 : v / spread;
     return v >= 0 && v < in ? v : -1;
   }
+
+  // The first sample that the outputs [begin, end) may read, and how many follow from it.
+  std::pair<int64_t, int64_t> sources(int64_t begin, int64_t end) const {
+    const int64_t first = std::clamp<int64_t>(floor_div(source(begin, 0), spread), 0, in);
+    const int64_t last = floor_div(source(end - 1, kernel - 1), spread);
+    return {first, std::clamp(last + 1, first, in) - first};
+  }
 };
 
 // Outputs one dilation apart share all but one of their samples. Returns the kernel size where such
@@ -68,29 +75,37 @@ struct Runs {
   Runs(const Stencil& axis, int chain, int64_t length)
       : axis(axis), chain(chain), length(length), step(chain ? axis.dilation : axis.spread) {}
 
+  // Adds the runs of the outputs [begin, end). tabulate(run) appends a run's entries.
+  template <class Tabulate>
+  void for_each_run(int64_t begin, int64_t end, const Tabulate& tabulate) {
+    for (int64_t start = begin; start < end; start += step * length) {
+      for (int64_t first = start; first < std::min(start + step, end); ++first) {
+        list.push_back(
+            {first, std::min(length, ceil_div(end - first, step)), std::ssize(table), 0});
+        tabulate(list.back());
+      }
+    }
+  }
+
   // Adds the outputs [begin, end). place(sample) gives a table entry; the sample may be -1.
   template <class Place>
   void add(int64_t begin, int64_t end, const Place& place) {
-    for (int64_t start = begin; start < end; start += step * length) {
-      for (int64_t first = start; first < std::min(start + step, end); ++first) {
-        Run run{first, std::min(length, ceil_div(end - first, step)), std::ssize(table), 0};
-        for (int64_t k = 0; chain && k < length + chain - 1; ++k) {
-          table.push_back(place(k < run.count + chain - 1 ? axis.sample(first, k) : -1));
-        }
-        for (int64_t tap = 0; !chain && tap < axis.kernel; ++tap) {
-          bool live = false;
-          table.push_back(tap);
-          for (int64_t k = 0; k < length; ++k) {
-            const int64_t sample = k < run.count ? axis.sample(first + k * step, tap) : -1;
-            table.push_back(place(sample));
-            live |= sample >= 0;
-          }
-          run.entries += live;
-          if (!live) table.resize(table.size() - length - 1);
-        }
-        list.push_back(run);
+    for_each_run(begin, end, [&](Run& run) {
+      for (int64_t k = 0; chain && k < length + chain - 1; ++k) {
+        table.push_back(place(k < run.count + chain - 1 ? axis.sample(run.first, k) : -1));
       }
-    }
+      for (int64_t tap = 0; !chain && tap < axis.kernel; ++tap) {
+        bool live = false;
+        table.push_back(tap);
+        for (int64_t k = 0; k < length; ++k) {
+          const int64_t sample = k < run.count ? axis.sample(run.first + k * step, tap) : -1;
+          table.push_back(place(sample));
+          live |= sample >= 0;
+        }
+        run.entries += live;
+        if (!live) table.resize(table.size() - length - 1);
+      }
+    });
   }
 
   Stencil axis;
@@ -111,24 +126,18 @@ std::vector<A> widened(DType dtype, const void* values, int64_t count) {
   return wide;
 }
 
-// Sums partial(slice, channel, tap) over the slices. The bias follows the weights' taps.
-template <class A, class Partial>
-void store_parameter_gradients(const Depthwise& p, const DepthwiseBackward& data, int64_t slices,
-                               const Partial& partial) {
-  const int64_t taps = p.rows.kernel * p.cols.kernel;
-  with_storage<A>(p.dtype, [&]<class T>(T) {
-    for (int64_t c = 0; c < p.channels; ++c) {
-      for (int64_t tap = 0; tap <= taps; ++tap) {
-        A total = partial(0, c, tap);
-        for (int64_t slice = 1; slice < slices; ++slice) total += partial(slice, c, tap);
-        store_scalar(tap < taps ? static_cast<T*>(data.grad_weight) + c * taps + tap
-                                : static_cast<T*>(data.grad_bias) + c,
-                     total);
-      }
-    }
-  });
+// The bytes of the output and of `inputs` maps of the input's shape.
+inline int64_t traffic_of(const Depthwise& p, int64_t inputs) {
+  return p.batch * p.channels * bytes_of(p.dtype) *
+         (inputs * p.rows.in * p.cols.in + p.rows.out * p.cols.out);
 }
 
+// The turned kernels' buffers hold about this many pixels. They need at least a vector of channels,
+// and a type that accumulates in float. The backward pass takes whole planes.
+constexpr int64_t kTurnedPixels = (256 << 10) / kVectorBytes;
+
+void depthwise_turned_forward(const Depthwise&, const DepthwiseForward&, Device&);
+void depthwise_turned_backward(const Depthwise&, const DepthwiseBackward&, Device&);
 void depthwise_planar_forward(const Depthwise&, const DepthwiseForward&, Device&);
 void depthwise_planar_backward(const Depthwise&, const DepthwiseBackward&, Device&);
 void depthwise_interleaved_forward(const Depthwise&, const DepthwiseForward&, Device&);

@@ -113,10 +113,8 @@ struct Bands {
   }
 
   void add_band(const Stencil& rows, int64_t begin, int64_t end) {
-    const int64_t first =
-        std::clamp<int64_t>(floor_div(rows.source(begin, 0), rows.spread), 0, rows.in);
-    const int64_t last = floor_div(rows.source(end - 1, rows.kernel - 1), rows.spread);
-    Band band{first, std::clamp(last + 1, first, rows.in) - first, end, std::ssize(runs.list), 0};
+    const int64_t first = rows.sources(begin, end).first;
+    Band band{first, rows.sources(begin, end).second, end, std::ssize(runs.list), 0};
     runs.add(begin, end, [&](int64_t y) { return margin + (y < 0 ? 0 : (y - first + 1) * pitch); });
     band.end_run = std::ssize(runs.list);
     most_sources = std::max(most_sources, band.sources);

@@ -6,6 +6,7 @@
 #include "cpu/activation.h"
 #include "cpu/depthwise_bands.h"
 #include "cpu/parallel.h"
+#include "cpu/streaming.h"
 
 namespace mbaops::cpu {
 namespace {
@@ -68,7 +69,7 @@ template <int K>
 constexpr int kColumns = K == 3 ? 3 : 1;
 
 template <int K, int R, class A>
-void correlate(const Strip<A> s, const A* weight, A bias, A* out, int64_t out_step,
+void correlate(const Strip<A> s, const A* weight, A bias, A* out, int64_t out_step, bool streamed,
                Prefetcher& ahead) {
   constexpr int L = kLanes<A>, J = kColumns<K>;
   const int64_t kw = K == 3 ? 3 : s.kernel_width, last = std::max<int64_t>(s.width - L, 0);
@@ -103,7 +104,10 @@ void correlate(const Strip<A> s, const A* weight, A bias, A* out, int64_t out_st
       }
     }
     MBAOPS_UNROLL
-    for (int r = 0; r < R; ++r) store(out + r * out_step + x, acc[r], s.width);
+    for (int r = 0; r < R; ++r) {
+      A* target = out + r * out_step + x;
+      kStreams<A>&& streamed ? stream(target, acc[r]) : store(target, acc[r], s.width);
+    }
   }
   ahead = prefetcher;
 }
@@ -178,18 +182,19 @@ class Stage {
 
   // Writes one band of a plane of `out`.
   void correlate_band(int64_t plane, const Band& band, const void* in, const A* weight, A bias,
-                      Activation activation, void* out) {
+                      Activation activation, int64_t traffic, void* out) {
+    const bool direct = element_ == sizeof(A) && activation == Activation::none;
+    const bool streamed = direct && should_stream(traffic, static_cast<A*>(out), width_);
     Prefetcher ahead = stage(plane, band, in);
-    if (bands_.runs.step > 1 && width_ * element_ < 256) {
+    if (!streamed && bands_.runs.step > 1 && width_ * element_ < 256) {
       // Short rows, written out of order, defeat the hardware's prefetcher.
       ahead.output = static_cast<char*>(out) +
                      (plane * bands_.runs.axis.out + band.end_row) * width_ * element_;
     }
-    const bool direct = element_ == sizeof(A) && activation == Activation::none;
     for_each_run(band, [&](auto k, auto count, const Strip<A>& strip, const Run& run) {
       const int64_t start = output_row(plane, run), step = bands_.runs.step * width_;
       correlate<k, count>(strip, weight, bias, direct ? static_cast<A*>(out) + start : wide_rows_,
-                          direct ? step : width_, ahead);
+                          direct ? step : width_, streamed, ahead);
       if (!direct) finish(activation, out, start, run.count);
     });
   }
@@ -273,7 +278,7 @@ void forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
   const Bands<A> bands({p.rows}, {p.cols}, p.dtype);
   const auto weight = widened<A>(p.dtype, data.weight, p.channels * taps);
   const auto bias = widened<A>(p.dtype, data.bias, p.channels);
-  const int64_t count = std::ssize(bands.list);
+  const int64_t count = std::ssize(bands.list), traffic = traffic_of(p, 1);
   parallel(
       device, planes * count, planes * p.rows.out * round_up(p.cols.out, kLanes<A>) * taps / 4,
       [&](Arena& arena) { return Stage<A>(bands, arena); },
@@ -282,9 +287,10 @@ void forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
         int64_t plane = begin / count, c = plane % p.channels;
         for (int64_t task = begin, b = begin % count; task < end; ++task) {
           stage.correlate_band(plane, bands.list[b], data.x, &weight[c * taps], bias[c],
-                               data.activation, data.out);
+                               data.activation, traffic, data.out);
           if (++b == count) b = 0, ++plane, c = c + 1 == p.channels ? 0 : c + 1;
         }
+        end_streaming();
       });
 }
 
@@ -302,6 +308,7 @@ void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device)
   const int64_t units = p.batch * x_bands, pixels = p.batch * p.rows.out * p.cols.out;
   const int64_t slices = std::min(units, std::max(ceil_div(128, p.channels), pixels >> 18));
   std::vector<A> partial(data.grad_weight ? p.channels * slices * (taps + 1) : 0);
+  const int64_t traffic = traffic_of(p, !!data.grad_x + !!data.grad_weight);
 
   struct Workspace {
     Stage<A> x, grad;
@@ -324,7 +331,7 @@ void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device)
             const int64_t last = data.grad_x ? (b + 1) * grad_bands / x_bands : 0;
             for (int64_t g = b * grad_bands / x_bands; g < last; ++g) {
               w.grad.correlate_band(plane, of_grad.list[g], data.grad_out, &flipped[c * taps], 0,
-                                    Activation::none, data.grad_x);
+                                    Activation::none, traffic, data.grad_x);
             }
             if (data.grad_weight)
               w.x.accumulate_band(plane, of_x.list[b], data.x, data.grad_out, w.sums);
@@ -333,12 +340,19 @@ void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device)
             partial[task * (taps + 1) + t] = sum(w.sums[t]);
           }
         }
+        end_streaming();
       });
-  if (data.grad_weight) {
-    store_parameter_gradients<A>(p, data, slices, [&](int64_t slice, int64_t c, int64_t tap) {
-      return partial[(slice * p.channels + c) * (taps + 1) + tap];
-    });
+  if (!data.grad_weight) return;
+  const int64_t size = p.channels * (taps + 1);
+  for (int64_t slice = 1; slice < slices; ++slice) {
+    for (int64_t i = 0; i < size; ++i) partial[i] += partial[slice * size + i];
   }
+  with_storage<A>(p.dtype, [&]<class T>(T) {
+    for (int64_t c = 0; c < p.channels; ++c) {
+      convert(&partial[c * (taps + 1)], static_cast<T*>(data.grad_weight) + c * taps, taps);
+      store_scalar(static_cast<T*>(data.grad_bias) + c, partial[c * (taps + 1) + taps]);
+    }
+  });
 }
 
 }  // namespace

@@ -13,15 +13,16 @@ MBAOPS_INLINE void transpose_square(const From* from, int64_t from_step, int64_t
   auto move = [&](int64_t height, int64_t width) MBAOPS_LAMBDA {
     Vec<Acc<From>> square[L] = {};
     MBAOPS_UNROLL
-    for (int r = 0; r < L; ++r) {
-      if (r < height) square[r] = load(from + r * from_step, width);
+    for (int r = 0; r < L; ++r, from = stepped(from + from_step)) {
+      if (r < height) square[r] = load(from, width);
     }
     transpose(square);
     MBAOPS_UNROLL
-    for (int c = 0; c < L; ++c) {
-      if (c < width) store(to + c * to_step, square[c], height);
+    for (int c = 0; c < L; ++c, to = stepped(to + to_step)) {
+      if (c < width) store(to, square[c], height);
     }
   };
+  from = stepped(from), to = stepped(to);
   rows >= L&& columns >= L ? move(L, L) : move(rows, columns);
 }
 

@@ -8,7 +8,7 @@ from mbaops.benchmarks.timing import peak_bytes
 from mbaops.ops import depthwise_conv2d
 from mbaops.ops.depthwise import depthwise_activated
 from mbaops.reference import activation
-from python_tests.ops.contract import CHANNELS_LAST, check, prepare, run
+from python_tests.ops.contract import CHANNELS_LAST, check, error, prepare, run
 from python_tests.ops.specs.depthwise import SPECS, arguments
 
 (SPEC,) = SPECS
@@ -18,6 +18,8 @@ LARGE = {
     "bands": ((1, 3, 300, 257), 3, 1, 2, 2),
     "strided bands": ((2, 18, 201, 190), 5, 2, 2, 1),
     "turned bands": ((2, 70, 130, 40), 3, 3, 4, 2),
+    "turned with a partial slot": ((5, 41, 9, 11), 5, 1, 2, 1),
+    "long chains": ((2, 32, 20, 45), (3, 17), (1, 2), (1, 9), (1, 3)),
     "rows": ((1, 2, 70_000, 2), 3, 1, 1, 1),
     "images": ((70_000, 2, 2, 2), 3, 1, 1, 1),
     "window": ((1, 4, 40, 40), 31, 1, 15, 1),
@@ -48,6 +50,23 @@ def test_results_do_not_depend_on_the_thread_count(two_threads, layout):
     torch.set_num_threads(1)
     on_one = run(SPEC, SPEC.op, prepare(SPEC, given, torch.float32, "cpu", layout))
     torch.testing.assert_close(on_one, on_two, rtol=0, atol=0)
+
+
+@layouts
+@pytest.mark.parametrize("geometry", [(3, 1, 1, 1), (3, 1, 4, 4), (5, 2, 2, 1)], ids=str)
+def test_maps_larger_than_the_cache_equal_their_parts(two_threads, layout, geometry):
+    x = torch.rand(4, 64, 160, 160).to(memory_format=layout).requires_grad_()
+    weight = torch.randn(64, 1, geometry[0], geometry[0], requires_grad=True)
+
+    def results(x):
+        out = depthwise_conv2d(x, weight, None, *geometry[1:])
+        return out, *torch.autograd.grad(out, (x, weight), out)
+
+    out, grad_x, grad_weight = results(x)
+    outs, grads_x, grads_weight = zip(*map(results, x.split(1)), strict=True)
+    assert torch.equal(out, torch.cat(outs))
+    assert torch.equal(grad_x, torch.cat(grads_x))
+    assert error(grad_weight, sum(grads_weight)) < 1e-5
 
 
 @layouts
@@ -83,6 +102,17 @@ def test_fused_activation(backend, layout, name):
     torch.testing.assert_close(
         depthwise_activated(x, weight, bias, 1, 1, 1, kind), expected.float()
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_silu_over_the_whole_range(backend, dtype):
+    largest = torch.finfo(dtype).max
+    x = torch.cat([torch.linspace(-800, 800, 4001), torch.tensor([-1, 1])]).to(dtype)
+    x[-2:] *= largest
+    x = x.view(1, 1, 1, -1).to(backend)
+    out = depthwise_activated(x, x.new_ones(1, 1, 1, 1), None, 1, 0, 1, activation.SILU)
+    limits = {"rtol": 8 * torch.finfo(dtype).eps, "atol": 1e4 / largest}
+    torch.testing.assert_close(out, F.silu(x), **limits)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -19,12 +19,12 @@ def draw(rng):
         first = rng.choice(choices)
         return first, first if rng.random() < 0.6 else rng.choice(choices)
 
-    kernel, dilation = pair(1, 2, 3, 3, 3, 4, 5, 7), pair(1, 1, 2, 3, 9)
+    kernel, dilation = pair(1, 2, 3, 3, 3, 4, 5, 7, 9), pair(1, 1, 2, 3, 9)
     stride = pair(1, 1, 2, 3)
     spans = [d * (k - 1) for k, d in zip(kernel, dilation, strict=True)]
     padding = [rng.choice([0, span // 2, span // 2, span + 1]) for span in spans]
     size = [max(rng.randint(1, 36), s + 1 - 2 * p) for s, p in zip(spans, padding, strict=True)]
-    shape = (rng.randint(1, 2), rng.choice([1, 2, 3, 8, 17]), *size)
+    shape = (rng.randint(1, 2), rng.choice([1, 2, 3, 8, 17, 32]), *size)
     return arguments(shape, kernel, stride, padding, dilation, bias=rng.random() < 0.5)
 
 
