@@ -49,9 +49,9 @@ class Deduction:
         if greys_are_values:
             scheme = scheme.with_grey_colors()
         self._report_strays(scheme)
+        if contradiction := self.survey.palettes.contradiction(scheme.classes):
+            self.problems.append(contradiction)
         if not fixed:
-            if contradiction := self.survey.palettes.contradiction(scheme.classes):
-                self.problems.append(contradiction)
             self._report_mixed_binary_masks(scheme, seen)
             self._report_speckled_binary_masks(scheme, seen)
         return scheme

@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from mbaops.data.dataset import open_for_scoring
 from mbaops.data.layouts.layout import IGNORED
+from mbaops.data.options import DataOptions
 from mbaops.errors import InputError
+from mbaops.models import ModelConfig
 
 BLACK, RED, GREEN = (0, 0, 0), (200, 0, 0), (0, 180, 40)
 
@@ -186,6 +189,15 @@ def test_a_palette_must_agree_with_the_class_files_colours(put, stripes, opened)
     put("classes.csv", "soil,0,0,0\nfruit,200,0,0\nleaf,0,180,40")
     with pytest.raises(InputError, match=r"a\.png: the index 1 .* different classes"):
         opened()
+
+
+def test_a_palette_must_agree_with_the_colours_of_training(put_masks, stripes, opened, tmp_path):
+    put_masks(stripes(BLACK, GREEN, RED))
+    model = ModelConfig("espnet", 3, metadata={"data": opened().record()})
+    for palette, agrees in ((BLACK + GREEN + RED, True), (RED + BLACK + GREEN, False)):
+        put_masks(stripes(0, 1, 2), palette=palette)
+        problems = open_for_scoring(tmp_path, "all", model, DataOptions()).problems
+        assert ["different classes" in problem for problem in problems] == [True] * (not agrees)
 
 
 def test_specks_do_not_turn_white_into_void(put, opened):
