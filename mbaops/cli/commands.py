@@ -162,13 +162,12 @@ def export(arguments: Namespace) -> None:
 def import_checkpoint(arguments: Namespace) -> None:
     """Turn another project's checkpoint into a model folder."""
     require("train", *_READING)
-    from mbaops.data.class_files import read_class_file
+    from mbaops.data.class_files import read_outputs
     from mbaops.models.importers import import_deeplabv3plus, import_espnet
 
-    names = arguments.class_names
+    shared = {name: getattr(arguments, name) for name in ("preset", "class_names", "overwrite")}
     if arguments.class_file:
-        names = [entry.name for entry in read_class_file(arguments.class_file)]
-    shared = {"preset": arguments.preset, "class_names": names, "overwrite": arguments.overwrite}
+        shared["class_names"], shared["palette"] = read_outputs(arguments.class_file)
     files = arguments.file, arguments.out
     if arguments.format == "espnet":
         config = import_espnet(*files, mean=arguments.mean, std=arguments.std, **shared)

@@ -122,6 +122,16 @@ def test_the_authors_espnet_scores_as_published(call, shared_data, tmp_path):
     assert scores["pixel_accuracy"] == pytest.approx(0.9257, abs=5e-4)
 
 
+def test_import_takes_colours_from_a_class_file_and_leaves_out_void(call, shared_data, tmp_path):
+    rows = [f"{index},kind {index},{index},0,9" for index in range(11)]
+    (tmp_path / "c.csv").write_text("\n".join(["id,name,r,g,b", *rows, "255,void,0,0,0"]))
+    weights = shared_data / "espnet" / "espnet_p_2_q_8_camvid.pth"
+    flags = ["--preset", "camvid", "--class-file", tmp_path / "c.csv", "--out", tmp_path / "m"]
+    assert call("import", "espnet", weights, *flags)[0] == 0
+    config = mbaops.load(tmp_path / "m").config
+    assert (config.class_names[-1], config.palette[-1]) == ("kind 10", (10, 0, 9))
+
+
 def test_the_demo_writes_overlays(tmp_path):
     evaluation = run_demo(tmp_path / "demo", steps=2)
     assert len(list((tmp_path / "demo" / "overlays").iterdir())) == evaluation.result.images
