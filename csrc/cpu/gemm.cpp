@@ -112,7 +112,8 @@ void pack_transposing(Matrix b, int64_t depth, int64_t cols, float* packed) {
 }
 
 // Read in place, a transposed `a` would use six floats of each cache line, and a few of the cache's
-// sets. This many of its rows are copied to strips (depth, kTileRows) at a time.
+// sets. Unless it meets few panels, this many of its rows are copied to strips (depth, kTileRows)
+// at a time.
 constexpr int64_t kCopiedRows = 16 * kTileRows;
 
 // A strip is followed by two spare floats, so that each step can copy eight.
@@ -158,12 +159,13 @@ struct Plan : Gemm {
       : Gemm(problem),
         sum(device, parts_of(problem, device.threads()), out, rows * cols, epilogue) {
     const int64_t threads = device.threads() / sum.parts;
-    copies_a = a.row_stride == 1 && a.col_stride > kPanel;
+    const bool transposed = a.row_stride == 1 && a.col_stride > kPanel;
+    copies_a = transposed && (cols > 2 * kPanel || a.col_stride > 640 || a.col_stride == 512);
     // Turning `a` for a paired product costs several times as much as scaling it.
     pairs = (a.col_stride == 1 || copies_a) &&
             pairing_pays(rows, copies_a ? cols / 4 : cols, std::min(depth, kPairedDepth));
     // Each block of columns copies `a` again, so those blocks are wider, and less deep.
-    const int64_t most_cols = pairs ? 320 : (kVectorBytes == 64 ? 256 : 192) * (copies_a ? 2 : 1);
+    const int64_t most_cols = pairs ? 320 : (kVectorBytes == 64 ? 256 : 192) * (transposed ? 2 : 1);
     const int64_t most_depth = pairs ? kPairedDepth : kPackedFloats / most_cols;
     col_block = block_size(cols, most_cols, kPanel);
     // Threads that take different columns pack different weights, which beats sharing out rows as

@@ -277,7 +277,9 @@ __attribute__((noinline)) unsigned multiply_tile(const Product& p, const Strip& 
 
 bool pairing_pays(int64_t rows, int64_t cols, int64_t depth) {
   // Scaling costs a share that falls with the rows and the columns, and undoing it with the depth.
-  return has_spare_adders() && 40.f / rows + 24.f / cols + 48.f / depth < 1;
+  // A last tile that is one vector wide is slower than a plain one.
+  const float per_row = ceil_div(cols, kFloats) % kVectors ? 48 : 24;
+  return has_spare_adders() && 40.f / rows + per_row / cols + 48.f / depth < 1;
 }
 
 const Balance* balance(float* packed, int64_t rows, int64_t cols, int64_t depth,

@@ -20,7 +20,9 @@ struct Plan : MrbHidden {
         block(std::min<int64_t>(round_up(channels, 16), width > 64 ? 64 : 128)),
         blocks(ceil_div(channels, block)),
         pitch(block | 16),
-        bands(std::min(ceil_div(rows, 8), threads / std::gcd(blocks, threads))) {}
+        bands(rows >= 24 * threads
+                  ? threads
+                  : std::min(ceil_div(rows, 8), threads / std::gcd(blocks, threads))) {}
 
   struct Task {
     int64_t band, top, bottom, first, count;
@@ -85,7 +87,6 @@ class Backward {
   Backward(const Plan<MrbHiddenBackward>& plan, Arena& arena)
       : p_(plan),
         filter_(arena.take<A>(10 * p_.pitch)),
-        staged_(arena.take<A>(p_.width * p_.pitch)),
         activated_(arena, 3, p_.height, p_.width, p_.pitch),
         grads_(arena, 3, p_.height, p_.width, p_.pitch) {}
 
@@ -122,37 +123,34 @@ class Backward {
     store(sum, load(sum) + value);
   }
 
-  // Maps are read and written a pixel at a time, and filtered a vector of channels at a time from
-  // the buffers, whose pitch, unlike a map's, spreads a row over the cache's sets.
+  // Both passes walk a row one vector of channels at a time, a stride that the processor does not
+  // prefetch, so each asks for the next row of the maps that it touches.
   void filter_gradient(int64_t y, int64_t first, int64_t count, bool owned) {
     const int64_t width = p_.width, pitch = p_.pitch, channels = p_.channels;
+    const int64_t next = width * channels;
     const auto rows = activated_.around(y);
-    A *const staged = staged_, *const grads = grads_.row(y) + pitch;
-    for (int64_t c = 0; c < count; c += kLanes<T>) {
-      const V bias = load(filter_ + 9 * pitch + c);
-      slide(rows.data(), filter_, c, width, pitch, [&](int64_t x, const V* window, const V* taps) {
-        store(staged + x * pitch + c, dot9(window, taps, bias));
-      });
-    }
     const T* grad_out = static_cast<const T*>(p_.data.grad_out) + p_.offset(y, first);
     T* out = owned && p_.data.out ? static_cast<T*>(p_.data.out) + p_.offset(y, first) : nullptr;
-    for (int64_t x = 0; x < width; ++x) {
-      for (int64_t c = 0; c < count; c += kLanes<T>) {
-        __builtin_prefetch(grad_out + (x + 4) * channels + c);
-        const V value = load(staged + x * pitch + c);
-        const V grad = load(grad_out + x * channels + c, count - c);
-        store(grads + x * pitch + c, activate_backward(Activation::hardswish, value, grad));
-        if (out) store(out + x * channels + c, hardswish(value), count - c);
-      }
-    }
-    for (int64_t c = 0; owned && c < count; c += kLanes<T>) {
+    A* const grads = grads_.row(y) + pitch;
+    for (int64_t c = 0; c < count; c += kLanes<T>) {
+      const V bias = load(filter_ + 9 * pitch + c);
       V sums[10] = {};
-      slide(rows.data(), filter_, c, width, pitch, [&](int64_t x, const V* window, const V*) {
-        const V grad = load(grads + x * pitch + c);
-        MBAOPS_UNROLL
-        for (int tap = 0; tap < 9; ++tap) sums[tap] += grad * window[tap];
-        sums[9] += grad;
-      });
+      slide(rows.data(), filter_, c, width, pitch,
+            [&](int64_t x, const V* window, const V* taps) MBAOPS_LAMBDA {
+              const int64_t at = x * channels + c;
+              __builtin_prefetch(grad_out + at + next, 0, 2);
+              const V value = dot9(window, taps, bias);
+              const V grad =
+                  activate_backward(Activation::hardswish, value, load(grad_out + at, count - c));
+              MBAOPS_UNROLL
+              for (int tap = 0; tap < 9; ++tap) sums[tap] += grad * window[tap];
+              sums[9] += grad;
+              store(grads + x * pitch + c, grad);
+              if (!out) return;
+              __builtin_prefetch(out + at + next, 0, 2);
+              store(out + at, hardswish(value), count - c);
+            });
+      if (!owned) continue;
       MBAOPS_UNROLL
       for (int i = 0; i < 10; ++i) add_sum(i, c, sums[i]);
     }
@@ -160,33 +158,28 @@ class Backward {
 
   void hidden_gradient(int64_t y, int64_t first, int64_t count) {
     const int64_t width = p_.width, pitch = p_.pitch, channels = p_.channels;
-    A* const staged = staged_;
+    const int64_t next = width * channels;
     const auto rows = grads_.around(y);
-    for (int64_t c = 0; c < count; c += kLanes<T>) {
-      slide(rows.data(), filter_, c, width, pitch, [&](int64_t x, const V* window, const V* taps) {
-        store(staged + x * pitch + c, dot9<true>(window, taps, V{}));
-      });
-    }
     const T* hidden = static_cast<const T*>(p_.data.hidden) + p_.offset(y, first);
     T* grad_hidden = static_cast<T*>(p_.data.grad_hidden) + p_.offset(y, first);
-    for (int64_t x = 0; x < width; ++x) {
-      for (int64_t c = 0; c < count; c += kLanes<T>) {
-        const V grad =
-            activate_backward(Activation::hardswish, load(hidden + x * channels + c, count - c),
-                              load(staged + x * pitch + c));
-        store(staged + x * pitch + c, grad);
-        store(grad_hidden + x * channels + c, grad, count - c);
-      }
-    }
     for (int64_t c = 0; c < count; c += kLanes<T>) {
       V total{};
-      for (int64_t x = 0; x < width; ++x) total += load(staged + x * pitch + c);
+      slide(rows.data(), filter_, c, width, pitch,
+            [&](int64_t x, const V* window, const V* taps) MBAOPS_LAMBDA {
+              const int64_t at = x * channels + c;
+              __builtin_prefetch(hidden + at + 3 * next, 0, 2);  // the next row to be activated
+              __builtin_prefetch(grad_hidden + at + next, 0, 2);
+              const V grad = activate_backward(Activation::hardswish, load(hidden + at, count - c),
+                                               dot9<true>(window, taps, V{}));
+              total += grad;
+              store(grad_hidden + at, grad, count - c);
+            });
       add_sum(10, c, total);
     }
   }
 
   const Plan<MrbHiddenBackward>& p_;
-  A *filter_, *staged_;
+  A* filter_;
   RowRing<A> activated_, grads_;
   A* sums_ = nullptr;
   int64_t sum_stride_ = 0;
