@@ -96,8 +96,7 @@ def _create_pretrained(name: str, source: bool | str | Path, options: dict[str, 
         )
     try:
         return timm.create_model(name, pretrained=True, **options)
-    except (
-        Exception
-    ) as error:  # timm passes on whatever the hub, the network or a file reader raised
+    except Exception as error:
+        # timm passes on whatever the hub, the network or a file reader raised.
         cause = " ".join(str(error).split())[:300]
         raise InputError(f"{failure}. Cause: {type(error).__name__}: {cause}") from error

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mbaops.errors import InputError
@@ -14,7 +13,9 @@ from mbaops.nn.aspp import ASPP, EXTRA_BRANCHES, MBAASPP, BranchName, Pyramid
 from mbaops.nn.conv_block import ConvBlock, init_kaiming
 from mbaops.nn.decoder import Decoder
 from mbaops.nn.dense_conv import DenseConv2d
-from mbaops.ops.channels_last import in_layout_of, to_channels_last
+from mbaops.ops.channels_last import in_layout_of
+from mbaops.ops.resize import resize
+from mbaops.ops.widening import in_faster_layout
 
 _SKIP_STRIDE = 4
 _SKIP_CHANNELS = 48
@@ -47,11 +48,11 @@ class DeepLabV3Plus(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Logits at the size of `x`."""
-        return F.interpolate(self.logits(x), x.shape[2:], mode="bilinear")
+        return resize(self.logits(x), x.shape[2:])
 
     def logits(self, x: Tensor) -> Tensor:
         """Logits at a quarter of the size of `x`."""
-        shallow, deep = trunk_features(self.backbone, to_channels_last(x))
+        shallow, deep = trunk_features(self.backbone, in_faster_layout(x))
         features = self.decoder(self.skip(shallow), self.pyramid(deep))
         return in_layout_of(x, self.classifier(features))
 

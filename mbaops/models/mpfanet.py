@@ -2,13 +2,14 @@
 
 from typing import Literal
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mbaops.models.backbone import create_backbone, trunk_features
 from mbaops.nn.dense_conv import DenseConv2d
 from mbaops.nn.mpfa import MPFA
-from mbaops.ops.channels_last import in_layout_of, to_channels_last
+from mbaops.ops.channels_last import in_layout_of
+from mbaops.ops.resize import resize
+from mbaops.ops.widening import in_faster_layout
 
 
 class MPFANet(nn.Module):
@@ -29,11 +30,11 @@ class MPFANet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Logits at the size of `x`."""
-        return F.interpolate(self.logits(x), x.shape[2:], mode="bilinear")
+        return resize(self.logits(x), x.shape[2:])
 
     def logits(self, x: Tensor) -> Tensor:
         """Logits at the trunk's output stride."""
-        (features,) = trunk_features(self.backbone, to_channels_last(x))
+        (features,) = trunk_features(self.backbone, in_faster_layout(x))
         return in_layout_of(x, self.classifier(self.mpfa(features)))
 
 

@@ -19,6 +19,7 @@ from mbaops.nn.pooling_transformer import PoolingTransformer
 from mbaops.ops.channels_last import in_layout_of, runs_fused, to_channels_last
 from mbaops.ops.checks import check_operand
 from mbaops.ops.linear import linear
+from mbaops.ops.widening import compute_dtype, pixel_count
 
 BranchName = Literal["carafe_avg", "carafe_max", "carafe_conv", "ppt_avg", "ppt_max", "ppt_conv"]
 EXTRA_BRANCHES: tuple[BranchName, ...] = get_args(BranchName)
@@ -47,12 +48,10 @@ class Pyramid(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         check_operand(type(self).__name__, "x", x, ("N", self.in_channels, "H", "W"), x)
-        if not runs_fused(x) or not self._entry_is_plain() or _is_few_half_pixels(x):
-            outputs = [branch(x) for branch in self.branches]
-            return self.aggregator(
-                torch.cat(outputs, 1) if self.caps is None else self.caps(outputs)
-            )
-        return in_layout_of(x, self.aggregator.refine(self._merge(to_channels_last(x))))
+        if runs_fused(x) and self._entry_is_plain() and not _is_few_pixels(x):
+            return in_layout_of(x, self.aggregator.refine(self._merge(to_channels_last(x))))
+        outputs = [branch(x) for branch in self.branches]
+        return self.aggregator(torch.cat(outputs, 1) if self.caps is None else self.caps(outputs))
 
     def frozen(self) -> nn.Module:
         if self.caps is not None and self._entry_is_plain():
@@ -179,9 +178,9 @@ class MBAASPP(MASPP):
         )
 
 
-def _is_few_half_pixels(x: Tensor) -> bool:
-    """There oneDNN's set-up for each branch's product costs more than the concatenation."""
-    return x.is_cpu and x.dtype.itemsize == 2 and x.numel() <= 32 * x.shape[1]
+def _is_few_pixels(x: Tensor) -> bool:
+    """There a product for each branch costs more than the concatenation, most so in oneDNN."""
+    return x.is_cpu and pixel_count(x) <= (2048 if compute_dtype(x).itemsize == 2 else 64)
 
 
 def _conv_branches(in_channels: int, out_channels: int, rates: Sequence[int]) -> list[nn.Module]:

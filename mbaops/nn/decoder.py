@@ -12,6 +12,7 @@ from mbaops.nn.freeze import can_fold, fold_norm
 from mbaops.nn.plain import is_same_3x3
 from mbaops.ops import dispatch
 from mbaops.ops.dense_conv import dense_conv2d
+from mbaops.ops.resize import resize
 
 
 class Decoder(ConvBlock):
@@ -62,7 +63,7 @@ class FrozenDecoder(nn.Module):
 
 
 def _join(skip: Tensor, context: Tensor) -> Tensor:
-    return torch.cat([skip, F.interpolate(context, skip.shape[2:], mode="bilinear")], 1)
+    return torch.cat([skip, resize(context, skip.shape[2:])], 1)
 
 
 def _enlarge(taps: Tensor, size: int) -> Tensor:

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mbaops.nn.adaptive_pool import adaptive_avg_pool
 from mbaops.nn.carafe import CARAFEPack
 from mbaops.nn.conv_block import ConvBlock, init_kaiming
 from mbaops.nn.dense_conv import is_plain_pointwise
 from mbaops.nn.plain import is_plain, is_same_3x3
 from mbaops.ops.carafe import carafe_from_logits
 from mbaops.ops.channels_last import in_layout_of
+from mbaops.reference.adaptive_pool import adaptive_avg_pool
 from mbaops.reference.crop import crop
 from mbaops.reference.exporting import is_exporting
 

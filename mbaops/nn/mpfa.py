@@ -19,6 +19,7 @@ from mbaops.ops.checks import check_operand
 from mbaops.ops.dense_conv import dense_conv2d
 from mbaops.ops.depthwise import depthwise_activated
 from mbaops.ops.pyramid_avg_pool import pyramid_avg_pool
+from mbaops.ops.resize import resize
 from mbaops.reference.activation import RELU6
 
 _EXPANSION = 6
@@ -135,7 +136,7 @@ class MPFA(nn.Module):
         residuals, projected = self._pointwise_paths(features)
         outs = [*(branch(features) for branch in self.atrous), *residuals]
         for pool, grid in zip(self.pools, pyramid_avg_pool(features, self.windows), strict=True):
-            outs.append(F.interpolate(pool(grid), x.shape[2:], mode="bilinear"))
+            outs.append(resize(pool(grid), x.shape[2:]))
         outs.append(projected)
         return in_layout_of(x, torch.cat([to_channels_last(out) for out in outs], 1))
 

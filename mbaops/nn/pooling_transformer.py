@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mbaops.errors import InputError
-from mbaops.nn.adaptive_pool import adaptive_avg_pool, adaptive_max_pool
 from mbaops.nn.conv_block import init_kaiming
 from mbaops.nn.dense_conv import DenseConv2d
 from mbaops.nn.depthwise import DepthwiseConv2d
@@ -16,6 +15,7 @@ from mbaops.nn.mrb import MRB
 from mbaops.nn.plain import is_plain
 from mbaops.ops.attention import attention
 from mbaops.ops.linear import linear
+from mbaops.reference.adaptive_pool import adaptive_avg_pool, adaptive_max_pool
 from mbaops.reference.exporting import is_exporting
 
 _RATIOS = (1, 2, 4, 8)
@@ -50,7 +50,7 @@ class PoolingLevel(nn.Module):
         if self.pooling == "avg":
             return adaptive_avg_pool(x, height, width)
         if self.pooling == "max":
-            return adaptive_max_pool(x, height, width, max_window=3 * ratio // 2 + 1)
+            return adaptive_max_pool(x, height, width)
         return self.pool(F.pad(x, (0, ratio * width - x.shape[3], 0, ratio * height - x.shape[2])))
 
 

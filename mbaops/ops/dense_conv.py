@@ -11,6 +11,8 @@ from mbaops.ops import dispatch
 from mbaops.ops.channels_last import as_map, in_layout_of, pixel_rows, to_channels_last
 from mbaops.ops.checks import check_map, check_operand, check_pair
 from mbaops.ops.linear import gemm_wins, linear, matmul
+from mbaops.ops.unfolded_conv import unfolded_conv
+from mbaops.ops.widening import widened, widening_wins
 from mbaops.reference.dense_conv import dense_conv2d as reference_conv2d
 
 _OP = "dense_conv2d"
@@ -43,14 +45,16 @@ _weight_gradient = dispatch.define(
 )
 
 
-class _Winograd(torch.autograd.Function):
+class _Conv3x3(torch.autograd.Function):
+    """The backward pass is Winograd's, whichever kernel ran forward."""
+
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, direct: bool
     ) -> Tensor:
         ctx.save_for_backward(x, weight, bias)
         ctx.geometry = geometry
-        return _forward(x, weight, bias, None, geometry, False, False)
+        return (_direct if direct else _forward)(x, weight, bias, None, geometry, False, False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -62,8 +66,8 @@ class _Winograd(torch.autograd.Function):
                 saved,
                 grad,
             )
-            return *grads, None
-        want_x, want_weight, want_bias, _ = ctx.needs_input_grad
+            return *grads, None, None
+        want_x, want_weight, want_bias = ctx.needs_input_grad[:3]
         grad = to_channels_last(grad)
         grad_x = grad_weight = None
         if want_x:
@@ -71,29 +75,38 @@ class _Winograd(torch.autograd.Function):
             grad_x = _forward(grad, weight.transpose(0, 1), None, None, reverse, True, False)
         if want_weight:
             grad_weight = _weight_gradient(grad, x, geometry, dispatch.is_channels_last(weight))
-        return grad_x, grad_weight, pixel_rows(grad).sum(0) if want_bias else None, None
+        return grad_x, grad_weight, pixel_rows(grad).sum(0) if want_bias else None, None, None
 
 
 def may_beat_stock(weight_shape: Sequence[int], stride: Sequence[int]) -> bool:
     """Whether a convolution with this weight and stride takes our kernels for any input."""
     outs, ins, *kernel = weight_shape
     if kernel == [1, 1]:
-        return ins >= 32 and outs >= 16
+        return ins >= 32 and outs > 16
     return kernel == [3, 3] and tuple(stride) == (1, 1) and ins >= 16 and outs >= 16
 
 
-def product_wins(x: Tensor, pixels: int, outs: int) -> bool:
-    """Whether a 1x1 convolution of ``x`` that gives so many pixels should be a matrix product."""
+def product_wins(x: Tensor, pixels: int, outs: int, converted: bool = False) -> bool:
+    """Whether a 1x1 convolution of ``x`` that gives so many pixels should be a matrix product.
+
+    With ``converted``, the caller will make ``x`` channels-last.
+    """
     batch, ins, height, width = x.shape
     if batch > 1 and height * width == 1:  # stock takes oneDNN, whose set-up outlasts the product
         return x.dtype == torch.float32
-    return dispatch.is_channels_last(x) and gemm_wins(x, pixels, outs, ins)
+    return (converted or dispatch.is_channels_last(x)) and gemm_wins(x, pixels, outs, ins)
+
+
+def _unfolding_wins(x: Tensor, weight: Tensor, size: Sequence[int]) -> bool:
+    """On a few pixels of wide maps."""
+    pixels, outs, ins = x.shape[0] * size[0] * size[1], *weight.shape[:2]
+    return pixels <= 32 and ins * outs >= 256 * 256 and gemm_wins(x, pixels, outs, 9 * ins)
 
 
 def _winograd_wins(
-    x: Tensor, outs: int, size: Sequence[int], geometry: Geometry, training: bool
+    x: Tensor, weight: Tensor, size: Sequence[int], geometry: Geometry, training: bool
 ) -> bool:
-    """Compares the two algorithms' costs for each pair of an input and an output channel."""
+    """Compares measured costs, in multiplies for each pair of an input and an output channel."""
     if x.dtype != torch.float32 or not dispatch.runs_native("winograd_forward", x):
         return False
     tiles = taps = x.shape[0]
@@ -108,8 +121,12 @@ def _winograd_wins(
             taps *= 4 * out if dilation > 1 else 3 * out
         else:
             taps *= 3 * out - 2 * min(padding, out)
-    transforms = 16 / outs + 32 / x.shape[1]
-    return 36 * (tiles * (1.1 + transforms) + 8) < taps
+    outs, ins = weight.shape[:2]
+    # A tile takes 36 products, and the transforms of its inputs and its outputs.
+    each_tile = 36 * (1.1 + 16 / outs + 32 / ins)
+    # What transforming the filter costs beyond stock's reordering of it, and stock's set-up.
+    each_filter = (100 if dispatch.is_channels_last(weight) else 200) - 4e6 / (ins * outs)
+    return tiles * each_tile + each_filter < taps
 
 
 def _direct_wins(x: Tensor, weight: Tensor, size: Sequence[int], padding: Sequence[int]) -> bool:
@@ -140,8 +157,9 @@ def dense_conv2d(
 
     In fp32 on the CPU, a 1x1 kernel on a channels-last map runs as a matrix product, and a 3x3
     kernel of stride 1 by Winograd's F(4x4, 3x3) where that takes less work. There a NaN or an
-    infinity makes all of the 4x4 outputs in each tile that reads it non-finite. In inference,
-    a widely dilated one with few outputs runs as a product for each tap. All else is stock.
+    infinity makes all of the 4x4 outputs in each tile that reads it non-finite. A widely
+    dilated one with few outputs runs as a product for each tap, and one on a few pixels as a single
+    product. Half types are computed in fp32 where that is faster. All else is stock.
 
     Args:
         x: (N, in, H, W) or (in, H, W). The output keeps its memory format.
@@ -156,6 +174,8 @@ def dense_conv2d(
     if isinstance(x, Tensor) and x.dim() == 3:
         residual = None if residual is None else residual[None]
         return dense_conv2d(x[None], weight, bias, stride, padding, dilation, residual, relu)[0]
+    if widening_wins(x, weight, bias, residual):
+        return widened(dense_conv2d, x, weight, bias, stride, padding, dilation, residual, relu)
     x, weight, bias, residual = dispatch.autocast(x, weight, bias, residual)
     check_map(_OP, "x", x)
     check_operand(_OP, "weight", weight, ("out", x.shape[1], "kH", "kW"), x)
@@ -182,14 +202,18 @@ def dense_conv2d(
         )
         geometry = (*padding, *dilation)
         if kernel_size == 3 and min(size) > 0:
-            winograd = _winograd_wins(x, outs, size, geometry, training)
-            if fuses and (winograd or _direct_wins(x, weight, size, padding)):
-                run = _forward if winograd else _direct
+            if _unfolding_wins(x, weight, size):
+                out = unfolded_conv(x, weight, bias, padding, dilation)
+                return _finish(in_layout_of(x, out), residual, relu)
+            winograd = _winograd_wins(x, weight, size, geometry, False)
+            direct = not winograd and _direct_wins(x, weight, size, padding)
+            if fuses and (winograd or direct):
+                run = _direct if direct else _forward
                 added = None if residual is None else to_channels_last(residual)
                 out = run(to_channels_last(x), weight, bias, added, geometry, False, relu)
                 return in_layout_of(x, out)
-            if winograd:
-                out = _Winograd.apply(to_channels_last(x), weight, bias, geometry)
+            if winograd or (training and _winograd_wins(x, weight, size, geometry, True)):
+                out = _Conv3x3.apply(to_channels_last(x), weight, bias, geometry, direct)
                 return _finish(in_layout_of(x, out), residual, relu)
         if (
             kernel_size == 1

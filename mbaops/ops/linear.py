@@ -15,15 +15,19 @@ _gemm = dispatch.define(
     lambda a, b, *_, out_shape: 2 * a[0] * a[1] * b[1],
 )
 
+# Fewer rows do not repay packing, fewer columns leave most of a vector empty, and fewer multiplies
+# do not repay the call. A weight that outgrows the cache is packed as fast as it can be read.
+_LEAST_ROWS, _LEAST_COLS, _LEAST_MULTIPLIES, _LARGE_WEIGHT = 12, 8, 1 << 20, 1 << 19
+
 
 def gemm_wins(x: Tensor, rows: int, cols: int, depth: int) -> bool:
-    """Whether our kernel takes this product of ``x``. Thin ones do not repay its packing."""
+    """Whether our kernel takes this product of ``x``."""
     return (
         x.dtype == torch.float32
         and dispatch.runs_native("gemm", x)
-        and rows >= 12
-        and cols >= 8
-        and rows * cols * depth >= 1 << 20
+        and rows >= (2 if cols * depth >= _LARGE_WEIGHT else _LEAST_ROWS)
+        and cols >= _LEAST_COLS
+        and rows * cols * depth >= _LEAST_MULTIPLIES
     )
 
 

@@ -11,10 +11,14 @@ from mbaops.ops.channels_last import as_map, in_layout_of, pixel_rows, to_channe
 from mbaops.ops.checks import check_map, check_operand
 from mbaops.ops.linear import matmul
 from mbaops.ops.tensor_cores import has_half_products
+from mbaops.ops.widening import widened, widening_wins
 from mbaops.reference.mrb import mrb as reference_mrb
 from mbaops.reference.mrb import mrb_hidden as reference_hidden
 
 _OP = "mrb"
+
+# An expansion this small takes less time in the fp32 kernel than oneDNN takes to set it up.
+_SET_UP_MULTIPLIES = 12_000_000
 
 
 def _fake_block(x: Tensor, w_expand: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -76,10 +80,32 @@ def _fuses(x: Tensor, hidden_channels: int, out_channels: int, training: bool) -
     )
 
 
+def _convolves(x: Tensor) -> bool:
+    """Whether to take a 1x1 layer as a convolution: in half types oneDNN's beats its product."""
+    return x.is_cpu and x.dtype.itemsize == 2
+
+
 def _pointwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.is_cpu and x.dtype.itemsize == 2:  # oneDNN's convolution beats its matrix product
+    if _convolves(x):
         return torch.conv2d(x, weight, bias)
     return as_map(matmul(pixel_rows(x), weight.flatten(1).T, bias), x)
+
+
+def _pointwise_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, *wanted: bool
+) -> tuple[Tensor | None, ...]:
+    """The gradients of the input, the weight and the bias. The first needs only the shape of x."""
+    if _convolves(x):
+        geometry = (1, 1), (0, 0), (1, 1), False, (0, 0), 1
+        convolution_backward = torch.ops.aten.convolution_backward.default
+        grads = convolution_backward(grad, x, weight, weight.shape[:1], *geometry, wanted)
+        return tuple(found if want else None for found, want in zip(grads, wanted, strict=True))
+    rows = pixel_rows(grad)
+    return (
+        as_map(matmul(rows, weight.flatten(1)), x) if wanted[0] else None,
+        matmul(rows.T, pixel_rows(x)).view_as(weight) if wanted[1] else None,
+        rows.sum(0) if wanted[2] else None,
+    )
 
 
 def _forward(x: Tensor, *operands: Any, training: bool) -> tuple[Tensor, Tensor]:
@@ -112,23 +138,17 @@ class _Block(torch.autograd.Function):
                 return *[None] * 7, grad_residual
             return *dispatch.reference_gradients(reference_mrb, operands, grad), grad_residual
         x, w_expand, _, w_depthwise, b_depthwise, w_project, _ = operands
-        rows = pixel_rows(to_channels_last(grad))
-        filtered, grad_hidden, grad_b_expand, grad_w_depthwise, grad_b_depthwise = _hidden_backward(
-            as_map(matmul(rows, w_project.flatten(1)), x),
-            hidden,
-            w_depthwise,
-            b_depthwise,
-            wanted[5],
+        grad = to_channels_last(grad)
+        grad_filtered = _pointwise_backward(grad, hidden, w_project, True, False, False)[0]
+        filtered, grad_hidden, *middle = _hidden_backward(
+            grad_filtered, hidden, w_depthwise, b_depthwise, wanted[5]
         )
-        grad_hidden = pixel_rows(grad_hidden)
+        del grad_filtered
+        filtered = filtered if wanted[5] else hidden
         return (
-            as_map(matmul(grad_hidden, w_expand.flatten(1)), x) if wanted[0] else None,
-            matmul(grad_hidden.T, pixel_rows(x)).view_as(w_expand) if wanted[1] else None,
-            grad_b_expand if wanted[2] else None,
-            grad_w_depthwise if wanted[3] else None,
-            grad_b_depthwise if wanted[4] else None,
-            matmul(rows.T, pixel_rows(filtered)).view_as(w_project) if wanted[5] else None,
-            rows.sum(0) if wanted[6] else None,
+            *_pointwise_backward(grad_hidden, x, w_expand, *wanted[:2], False)[:2],
+            *(found if want else None for found, want in zip(middle, wanted[2:5], strict=True)),
+            *_pointwise_backward(grad, filtered, w_project, False, *wanted[5:7])[1:],
             grad_residual,
         )
 
@@ -190,9 +210,10 @@ def mrb(
         b_project: (out,).
         residual: (N, out, H, W).
     """
-    x, *operands = dispatch.autocast(
-        x, w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project, residual
-    )
+    given = x, w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project, residual
+    if widening_wins(*given, multiplies=_SET_UP_MULTIPLIES):
+        return widened(mrb, *given)
+    x, *operands = dispatch.autocast(*given)
     w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project, residual = operands
     check_map(_OP, "x", x)
     _check_layer(x, "expand", w_expand, b_expand, ("hidden", x.shape[1], 1, 1))

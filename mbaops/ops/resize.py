@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mbaops.ops import dispatch
+from mbaops.ops.checks import check_map
 
 _resize = dispatch.define(
     "resize(Tensor x, SymInt height, SymInt width, bool align_corners, bool transposed) -> Tensor",
@@ -43,6 +44,7 @@ def resize_wins(x: Tensor, size: Sequence[int]) -> bool:
 
 def resize(x: Tensor, size: Sequence[int], align_corners: bool = False) -> Tensor:
     """``F.interpolate(x, size, mode="bilinear", align_corners=align_corners)``."""
+    check_map("resize", "x", x)
     if not resize_wins(x, size):
         return F.interpolate(x, size, mode="bilinear", align_corners=align_corners)
     run = _Resize.apply if dispatch.needs_grad(x) else _resize

@@ -142,7 +142,7 @@ def _run_fused(stage: Stage, x: Tensor) -> Tensor:
     layers, conv, norm, activation = stage
     if conv is not None:
         if not (isinstance(conv, PatchedConv2d) and has_kernel(conv, x)):
-            x = conv(x)
+            x = nn.Conv2d._conv_forward(conv, x, conv.weight, conv.bias)
         elif _folding_pays(stage, conv, x):
             return convolve(conv, x, *_folded(stage), activation)
         else:

@@ -2,13 +2,14 @@
 
 from typing import cast
 
+import torch
 from torch import Tensor, nn
 
 from mbaops.nn.plain import is_depthwise
 from mbaops.ops.channels_last import to_channels_last
 from mbaops.ops.dense_conv import dense_conv2d, may_beat_stock, product_wins
 from mbaops.ops.depthwise import depthwise_activated
-from mbaops.ops.linear import gemm_wins
+from mbaops.ops.widening import compute_dtype, pixel_count, widening_wins
 from mbaops.patching.base import (
     Patch,
     Unsuitable,
@@ -48,12 +49,13 @@ def has_kernel(conv: nn.Conv2d, x: Tensor) -> bool:
         return False
     if conv.groups > 1 or not x.is_cpu:
         return conv.groups > 1 and is_depthwise(conv)
-    if conv.kernel_size == (1, 1):
-        pixels, outs, ins = x.numel() // x.shape[1], conv.out_channels, x.shape[1]
-        wins_converted = _sets_layout(conv.weight) and gemm_wins(x, pixels, outs, ins)
-        if not (wins_converted or product_wins(x, pixels, outs)):
-            return False
-    return _dense_padding(conv) is not None
+    if _dense_padding(conv) is None:
+        return False
+    if compute_dtype(x) != torch.float32:
+        return widening_wins(x, conv.weight)
+    return conv.kernel_size != (1, 1) or product_wins(
+        x, pixel_count(x), conv.out_channels, _sets_layout(conv.weight)
+    )
 
 
 def convolve(

@@ -4,11 +4,9 @@ import copy
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import mbaops
 from mbaops.errors import InputError
-from mbaops.nn.adaptive_pool import adaptive_avg_pool, adaptive_max_pool
 from mbaops.nn.aspp import ASPP, EXTRA_BRANCHES, MASPP, MBAASPP
 from mbaops.nn.freeze import freeze
 from mbaops.nn.global_pooling import CARAFEPooling
@@ -45,7 +43,7 @@ def assert_paths_agree(module, x):
     torch.testing.assert_close(results(module, x), expected, rtol=1e-7, atol=1e-8)
 
 
-@pytest.mark.parametrize("shape", [(3, 13, 10), (2, 5, 5), (1, 1, 1), (1, 2, 19)])
+@pytest.mark.parametrize("shape", [(3, 13, 10), (3, 5, 5), (1, 1, 1), (2, 2, 19), (70, 1, 1)])
 @pytest.mark.parametrize("training", [True, False])
 def test_mba_aspp_equals_the_long_way(shape, training):
     assert_paths_agree(MBAASPP(7, **SMALL).train(training), torch.randn(shape[0], 7, *shape[1:]))
@@ -126,18 +124,6 @@ def test_level_sizes_round_half_to_even(pooling, ratio):
     level = PoolingLevel(1, ratio, pooling)
     for size in range(1, 37):
         assert level(torch.ones(1, 1, size, 1)).shape[2:] == (max(1, round(size / ratio)), 1)
-
-
-def test_exportable_pooling_equals_stock(monkeypatch):
-    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)
-    for ratio in (2, 4, 8):
-        for size in range(1, 45):
-            x, target = torch.randn(1, 2, size, 3), (max(1, round(size / ratio)), 2)
-            found = adaptive_max_pool(x, *target, max_window=3 * ratio // 2 + 1)
-            assert torch.equal(found, F.adaptive_max_pool2d(x, target))
-            torch.testing.assert_close(
-                adaptive_avg_pool(x, *target), F.adaptive_avg_pool2d(x, target)
-            )
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,13 @@
 """The fp32 CPU kernels at the edges of their blocks, whatever shapes the heuristics give them."""
 
 import random
-from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from mbaops import native
-from mbaops.ops import dense_conv, linear, resize
+from mbaops.ops import dense_conv, linear
 from mbaops.ops.attention import attention
 from mbaops.ops.channels_last import in_layout_of, to_channels_last
 from mbaops.ops.mrb import mrb
@@ -99,9 +98,9 @@ def test_linear_has_first_and_second_derivatives():
     assert_matches(penalty(linear.linear), penalty(plain), *inputs)
 
 
-def check_winograd(shape, outs, padding, dilation, layout):
+def check_3x3(shape, outs, padding, dilation, layout, direct=False):
     assert_matches(
-        lambda x, w, b: dense_conv._Winograd.apply(x, w, b, (*padding, *dilation)),
+        lambda x, w, b: dense_conv._Conv3x3.apply(x, w, b, (*padding, *dilation), direct),
         lambda x, w, b: F.conv2d(x, w, b, 1, padding, dilation),
         randn(shape),
         randn(outs, shape[1], 3, 3).contiguous(memory_format=layout),
@@ -111,18 +110,20 @@ def check_winograd(shape, outs, padding, dilation, layout):
 
 @pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_winograd_across_blocks(layout):
-    check_winograd((1, 140, 9, 9), 270, (2, 2), (2, 2), layout)
-    check_winograd((1, 270, 5, 9), 20, (1, 1), (1, 1), layout)
-    check_winograd((2, 17, 33, 33), 16, (8, 8), (8, 8), layout)
+def test_3x3_across_blocks(layout):
+    check_3x3((1, 270, 5, 9), 70, (2, 2), (2, 2), layout, direct=True)
+    check_3x3((1, 140, 9, 9), 270, (2, 2), (2, 2), layout)
+    check_3x3((1, 270, 5, 9), 20, (1, 1), (1, 1), layout)
+    check_3x3((2, 17, 33, 33), 16, (8, 8), (8, 8), layout)
 
 
 @pytest.mark.usefixtures("threads")
 def test_threads_that_share_a_sum_apply_the_epilogue_once():
     x, weight, bias = randn(1, 530, 9, 8), randn(40, 530, 3, 3), 50 * randn(40)
     residual = 50 * randn(1, 40, 9, 8)
-    found = dense_conv._forward(x, weight, bias, residual, (1, 1, 1, 1), False, True)
-    assert error(found, (F.conv2d(x, weight, bias, padding=1) + residual).relu()) < 1e-5
+    for kernel in (dense_conv._forward, dense_conv._direct):
+        found = kernel(x, weight, bias, residual, (1, 1, 1, 1), False, True)
+        assert error(found, (F.conv2d(x, weight, bias, padding=1) + residual).relu()) < 1e-5
     block = arguments((2, 20, 7, 9), 400, 21, residual=True)
     assert_matches(mrb, reference_mrb, *(tensor.float() for tensor in block.values()))
 
@@ -133,50 +134,15 @@ def test_an_mrb_wide_enough_for_paired_products():
     assert_matches(mrb, reference_mrb, *(tensor.float() for tensor in block.values()))
 
 
-def test_winograd_with_any_padding_and_dilation():
+@pytest.mark.parametrize("direct", [False, True])
+def test_3x3_with_any_padding_and_dilation(direct):
     rng = random.Random(0)
     for _ in range(60):
         dilation = rng.choices([1, 2, 3, 7, 18], k=2)
         padding = [rng.choice([0, 1, d, d, 2 * d + 1]) for d in dilation]
         pairs = zip(dilation, padding, strict=True)
         size = [max(rng.randint(1, 20), 2 * (d - p) + 1) for d, p in pairs]
-        check_winograd((2, 3, *size), 2, padding, dilation, torch.contiguous_format)
-
-
-@pytest.mark.usefixtures("threads")
-def test_direct_convolution_with_any_padding_and_dilation():
-    rng = random.Random(0)
-    for ins, outs in [(3, 2), (530, 21), (130, 70)] * 8:
-        dilation = rng.choices([1, 2, 7, 18], k=2)
-        padding = [rng.choice([0, 1, d, d, 2 * d + 1]) for d in dilation]
-        pairs = zip(dilation, padding, strict=True)
-        x = randn(2, ins, *(max(rng.randint(1, 20), 2 * (d - p) + 1) for d, p in pairs))
-        weight, bias = randn(outs, ins, 3, 3) / ins**0.5, randn(outs)
-        plain = F.conv2d(x, weight, bias, 1, padding, dilation)
-        residual = torch.randn_like(plain)
-        found = dense_conv._direct(x, weight, bias, residual, (*padding, *dilation), False, True)
-        assert error(found, (plain + residual).relu()) < 1e-5
-
-
-@pytest.mark.usefixtures("threads")
-@pytest.mark.parametrize("align_corners", [False, True])
-@pytest.mark.parametrize(
-    ("shape", "size"),
-    [((2, 21, 16, 17), (64, 68)), ((1, 8, 1, 1), (5, 2)), ((3, 70, 6, 3), (7, 41))],
-)
-def test_resize(shape, size, align_corners):
-    def with_gradient(function):
-        def run(x):
-            out = function(x, size, align_corners=align_corners)
-            (grad,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
-            return torch.cat([out.flatten(), grad.flatten()])
-
-        return run
-
-    x = randn(shape).clone(memory_format=torch.channels_last)
-    assert resize.resize_wins(x, size)
-    stock = partial(F.interpolate, mode="bilinear")
-    assert_matches(with_gradient(resize.resize), with_gradient(stock), x)
+        check_3x3((2, 3, *size), 2, padding, dilation, torch.contiguous_format, direct)
 
 
 @pytest.mark.parametrize("kernel", [1, 3])
@@ -211,3 +177,18 @@ def test_attention_survives_huge_scores_and_keeps_nan():
     query[0, 3, 0] = torch.nan
     spoilt = attention(query, pairs, 2).isnan()
     assert spoilt[0, 3, :8].all() and spoilt.sum() == 8
+
+
+@pytest.mark.parametrize(
+    ("shape", "outs", "dilation", "kernel"),
+    [
+        ((1, 48, 16, 20), 48, 1, "winograd_forward"),
+        ((1, 128, 9, 26), 32, 8, "direct_conv_forward"),
+        ((2, 256, 3, 4), 260, 2, "gemm"),
+    ],
+)
+def test_the_contract_suite_reaches_each_3x3_kernel(shape, outs, dilation, kernel):
+    weight = randn(outs, shape[1], 3, 3).contiguous(memory_format=torch.channels_last)
+    with torch.profiler.profile() as profile:
+        dense_conv.dense_conv2d(randn(shape), weight.requires_grad_(), None, 1, dilation, dilation)
+    assert f"mbaops::{kernel}" in {event.name for event in profile.events()}

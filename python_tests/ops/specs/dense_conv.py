@@ -24,6 +24,16 @@ def draw(rng):
     return arguments(shape, rng.choice([21, 48, 70]), kernel, stride, dilation, rng.random() < 0.5)
 
 
+def draw_dilated(rng):
+    dilation = rng.randint(7, 12)
+    shape = (rng.randint(1, 2), rng.choice([128, 131]), dilation + 1, rng.randint(24, 30))
+    return arguments(shape, rng.choice([32, 43]), dilation=dilation, residual=rng.random() < 0.5)
+
+
+def with_channels_last_weight(x, weight, **options):
+    return dense_conv2d(x, weight.contiguous(memory_format=torch.channels_last), **options)
+
+
 SPECS = [
     Spec(
         "dense_conv2d",
@@ -35,6 +45,7 @@ SPECS = [
             lambda: arguments((2, 70, 15, 11), 50, kernel=1, residual=True),
             lambda: arguments((2, 64, 25, 25), 64, kernel=1, stride=2),
             lambda: arguments((2, 64, 12, 11), 64, dilation=12),
+            lambda: arguments((2, 256, 3, 4), 260, dilation=2, residual=True),
             lambda: arguments((1, 67, 23, 16), 70, dilation=2, residual=True),
         ],
         draw=draw,
@@ -45,5 +56,18 @@ SPECS = [
         ],
         dtypes=(torch.float32,),
         local=False,
-    )
+    ),
+    Spec(
+        "direct_conv",
+        "direct_conv_forward",
+        with_channels_last_weight,
+        reference_conv2d,
+        examples=[
+            lambda: arguments((1, 128, 9, 26), 32, dilation=8),
+            lambda: arguments((2, 270, 13, 25), 43, dilation=12, residual=True),
+        ],
+        draw=draw_dilated,
+        dtypes=(torch.float32,),
+        local=False,
+    ),
 ]

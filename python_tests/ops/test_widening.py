@@ -1,0 +1,45 @@
+"""Layers that run in fp32 inside a half type give that type, and no less precision than stock."""
+
+import pytest
+import torch
+
+import mbaops
+from mbaops.nn import MRB
+from mbaops.nn.dense_conv import DenseConv2d
+from mbaops.ops import widening
+from python_tests.ops.contract import CHANNELS_LAST, error
+
+
+def results(layer, x):
+    x = x.clone().requires_grad_()
+    out = layer(x)
+    grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).bfloat16()
+    return out.detach(), *torch.autograd.grad(out, [x, *layer.parameters()], grad.to(out.dtype))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, CHANNELS_LAST])
+@pytest.mark.parametrize("kind", ["mrb", "conv"])
+def test_autocast_rounds_only_the_result(kind, layout):
+    layer = MRB(256, 64) if kind == "mrb" else DenseConv2d(256, 256, 3, padding=1)
+    x = torch.randn(2, 256, 3, 4).contiguous(memory_format=layout)
+    with mbaops.use_reference():
+        expected = results(layer, x)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = layer(x)
+    assert out.dtype == torch.bfloat16 and out.is_contiguous(memory_format=layout)
+    assert error(out.detach(), expected[0]) < 2**-9
+    layer.forward = torch.autocast("cpu", torch.bfloat16)(layer.forward)
+    for found, wanted in zip(results(layer, x)[1:], expected[1:], strict=True):
+        assert error(found, wanted) < 1e-5
+
+
+def test_a_type_that_onednn_lacks_is_always_widened(monkeypatch):
+    monkeypatch.setattr(widening, "_WITHOUT_ONEDNN", (torch.float16,))
+    layer, x = DenseConv2d(20, 24, 3, padding=1).half(), torch.randn(2, 20, 19, 17).half()
+    assert widening.widening_wins(x, layer.weight, layer.bias)
+    found = results(layer, x)
+    assert all(tensor.dtype == torch.float16 for tensor in found)
+    for actual, wanted in zip(found, results(layer.float(), x.float()), strict=True):
+        assert error(actual, wanted) < 2**-11
+    with pytest.raises(TypeError, match="weight must have dtype"):
+        layer(x)
