@@ -1,14 +1,9 @@
 #include "core/cap_concat.h"
 
-#include "bindings/binding.h"
+#include "bindings/parameter.h"
 
 namespace mbaops::bindings {
 namespace {
-
-const Tensor& first_of(const std::vector<Tensor>& branches) {
-  STD_TORCH_CHECK(!branches.empty(), "cap_concat: there is no branch");
-  return branches[0];
-}
 
 // The arguments that both passes share, checked.
 struct Concatenation {
@@ -37,7 +32,7 @@ struct Concatenation {
 
 Tensor cap_concat_forward(const std::vector<Tensor>& branches, const Tensor& weights,
                           bool channels_last) {
-  Call call("cap_concat", first_of(branches));
+  Call call("cap_concat", first_part(branches));
   const Layout layout = layout_of(channels_last);
   const Concatenation op(call, branches, weights, layout);
   Tensor out = call.output(op.out, layout);
@@ -48,7 +43,7 @@ Tensor cap_concat_forward(const std::vector<Tensor>& branches, const Tensor& wei
 // Returns the branches' gradients, then that of the weights.
 std::vector<Tensor> cap_concat_backward(const Tensor& grad_out, const std::vector<Tensor>& branches,
                                         const Tensor& weights, bool channels_last) {
-  Call call("cap_concat", first_of(branches));
+  Call call("cap_concat", first_part(branches));
   const Layout layout = layout_of(channels_last);
   const Concatenation op(call, branches, weights, layout);
   std::vector<Tensor> grads;

@@ -8,6 +8,7 @@ from torch import Tensor
 from mbaops.ops import dispatch
 
 _FORMATS = {False: torch.contiguous_format, True: torch.channels_last}
+_LEAST_ELEMENTS = 1 << 15  # below this, a stock copy takes less than calling the kernel
 
 _change = dispatch.define(
     "change_layout(Tensor x, bool channels_last) -> Tensor",
@@ -33,7 +34,7 @@ def _in_layout(x: Tensor, channels_last: bool) -> Tensor:
         x.dtype != torch.float32
         or not dispatch.runs_native("change_layout", x)
         or not x.is_contiguous(memory_format=_FORMATS[not channels_last])
-        or x.numel() < 1 << 15
+        or x.numel() < _LEAST_ELEMENTS
     ):
         return x.contiguous(memory_format=_FORMATS[channels_last])
     return _Change.apply(x, channels_last) if dispatch.needs_grad(x) else _change(x, channels_last)
@@ -41,6 +42,7 @@ def _in_layout(x: Tensor, channels_last: bool) -> Tensor:
 
 def runs_fused(x: Tensor) -> bool:
     """Whether a module should take its fast path on ``x``, and not its plain definition."""
+    # Every back end has this kernel, so it stands for them all.
     return dispatch.runs_native("mrb_hidden_forward", x)
 
 

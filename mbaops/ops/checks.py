@@ -45,8 +45,8 @@ def check_operand(
     check_tensor(op, name, tensor)
     sizes = tensor.shape
     fits = len(sizes) == len(shape)
-    for size, wanted in zip(sizes, shape, strict=False):
-        fits = fits and (isinstance(wanted, str) or size == wanted)
+    for dim, wanted in enumerate(shape):
+        fits = fits and (type(wanted) is str or sizes[dim] == wanted)
     if not fits:
         expected = ", ".join(str(wanted) for wanted in shape)
         raise ValueError(f"{op}: {name} must have shape ({expected}), got {tuple(sizes)}")
@@ -54,7 +54,7 @@ def check_operand(
     if tensor.dtype not in dtypes:
         expected = " or ".join(str(dtype) for dtype in dtypes)
         raise TypeError(f"{op}: {name} must have dtype {expected}, got {tensor.dtype}")
-    if tensor.device != like.device:
+    if not (tensor.is_cpu and like.is_cpu) and tensor.device != like.device:
         raise ValueError(f"{op}: {name} must be on device {like.device}, got {tensor.device}")
 
 

@@ -66,7 +66,11 @@ def runs_native(kernel: str, x: Tensor) -> bool:
 
 def needs_grad(*tensors: Tensor | None) -> bool:
     """Whether autograd records this call. If not, skipping ``Function.apply`` saves 10 µs."""
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def autocast(*tensors: Any) -> tuple[Any, ...]:

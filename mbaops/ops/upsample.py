@@ -38,7 +38,8 @@ def _run_cross_entropy(
         logits, target, weight, ignore_index, dispatch.is_channels_last(logits), want_gradient
     )
     # Reading the count would stall a GPU or break a graph; there the loss is NaN instead.
-    if type(totals) is Tensor and totals.is_cpu and not torch.compiler.is_compiling() and totals[2]:
+    readable = type(totals) is Tensor and totals.is_cpu and not torch.compiler.is_compiling()
+    if readable and totals.tolist()[2]:
         classes = logits.shape[1]
         stray = target[(target != ignore_index) & ((target < 0) | (target >= classes))]
         raise ValueError(
