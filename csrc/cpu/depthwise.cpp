@@ -21,14 +21,28 @@ constexpr int L = kLanes<float>;
 
 bool has_few_channels(const Depthwise& p) {
   return p.dtype != DType::f64 && 4 * p.channels <= L && p.rows.in * p.cols.in >= L &&
-         p.rows.kernel * p.cols.kernel >= 9;
+         p.rows.kernel * p.cols.kernel >= 9 * p.rows.stride * p.cols.stride;
+}
+
+// The flat kernel shares out whole planes, and counts within them in 32 bits. In the forward pass
+// on wide rows, the planar one reads dilated samples with fewer loads.
+bool flat_wins(const Depthwise& p, bool backward) {
+  auto keeps_size = [](const ConvAxis& a) {
+    return a.kernel == 3 && a.stride == 1 && a.padding == a.dilation;
+  };
+  if (!kHasFlat || p.dtype == DType::f64 || !keeps_size(p.rows) || !keeps_size(p.cols))
+    return false;
+  const int64_t area = p.rows.in * p.cols.in;
+  if (p.batch * p.channels < 32 || area < 8 * L || area > 1 << 18) return false;
+  return backward || p.dtype != DType::f32 || p.cols.dilation == 1 || p.cols.in < 4 * L;
 }
 
 // The planar kernel needs rows that fill its vectors, and is at its best on small windows that it
 // has chains for. Otherwise the turned one wins, unless a dilation makes its bands too tall.
 bool turning_wins(const Depthwise& p, bool backward) {
-  if (p.dtype == DType::f64 || p.channels < L) return false;
-  if (p.cols.out < L || p.cols.stride > 2) return true;
+  if (p.dtype == DType::f64) return false;
+  if (p.cols.out < std::min<int64_t>(p.channels, L)) return true;
+  if (p.cols.stride > 2) return 4 * p.channels >= L;
   if (p.rows.dilation > 2 || 4 * p.channels < 3 * round_up(p.channels, L)) return false;
   if (p.dtype != DType::f32 && p.cols.out < 4 * L) return true;
   if (p.rows.kernel * p.cols.kernel <= 9) return backward && p.cols.stride == 2;
@@ -105,7 +119,9 @@ void forward_as_planes(const Depthwise& p, const DepthwiseForward& data, Device&
 
 void depthwise_forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
   using namespace cpu;
-  if (is_planar(p)) {
+  if (is_planar(p) && flat_wins(p, false)) {
+    depthwise_flat_forward(p, data, device);
+  } else if (is_planar(p)) {
     (turning_wins(p, false) ? depthwise_turned_forward : depthwise_planar_forward)(p, data, device);
   } else if (has_few_channels(p)) {
     with_storage<float>(p.dtype, [&]<class T>(T) { forward_as_planes<T>(p, data, device); });
@@ -117,6 +133,7 @@ void depthwise_forward(const Depthwise& p, const DepthwiseForward& data, Device&
 void depthwise_backward(const Depthwise& p, const DepthwiseBackward& data, Device& device) {
   using namespace cpu;
   if (!is_planar(p)) return depthwise_interleaved_backward(p, data, device);
+  if (flat_wins(p, true)) return depthwise_flat_backward(p, data, device);
   const bool fits = std::max(p.rows.in * p.cols.in, p.rows.out * p.cols.out) <= kTurnedPixels;
   (fits && turning_wins(p, true) ? depthwise_turned_backward : depthwise_planar_backward)(p, data,
                                                                                           device);

@@ -126,18 +126,39 @@ std::vector<A> widened(DType dtype, const void* values, int64_t count) {
   return wide;
 }
 
+// Adds up sums[slice][channel][tap] over the slices, in order. The bias follows the weights' taps.
+template <class A>
+void store_parameter_gradients(const Depthwise& p, const DepthwiseBackward& data,
+                               std::vector<A>& sums) {
+  const int64_t taps = p.rows.kernel * p.cols.kernel, size = p.channels * (taps + 1);
+  for (int64_t slice = size; slice < std::ssize(sums); slice += size) {
+    for (int64_t i = 0; i < size; ++i) sums[i] += sums[slice + i];
+  }
+  with_storage<A>(p.dtype, [&]<class T>(T) {
+    for (int64_t c = 0; c < p.channels; ++c) {
+      convert(&sums[c * (taps + 1)], static_cast<T*>(data.grad_weight) + c * taps, taps);
+      store_scalar(static_cast<T*>(data.grad_bias) + c, sums[c * (taps + 1) + taps]);
+    }
+  });
+}
+
 // The bytes of the output and of `inputs` maps of the input's shape.
 inline int64_t traffic_of(const Depthwise& p, int64_t inputs) {
   return p.batch * p.channels * bytes_of(p.dtype) *
          (inputs * p.rows.in * p.cols.in + p.rows.out * p.cols.out);
 }
 
-// The turned kernels' buffers hold about this many pixels. They need at least a vector of channels,
-// and a type that accumulates in float. The backward pass takes whole planes.
+// The turned kernels' buffers hold about this many pixels, and the backward pass takes whole
+// planes. They serve the types that accumulate in float.
 constexpr int64_t kTurnedPixels = (256 << 10) / kVectorBytes;
+
+// The flat kernel pays only where the instruction set masks lanes for free.
+constexpr bool kHasFlat = kVectorBytes == 64;
 
 void depthwise_turned_forward(const Depthwise&, const DepthwiseForward&, Device&);
 void depthwise_turned_backward(const Depthwise&, const DepthwiseBackward&, Device&);
+void depthwise_flat_forward(const Depthwise&, const DepthwiseForward&, Device&);
+void depthwise_flat_backward(const Depthwise&, const DepthwiseBackward&, Device&);
 void depthwise_planar_forward(const Depthwise&, const DepthwiseForward&, Device&);
 void depthwise_planar_backward(const Depthwise&, const DepthwiseBackward&, Device&);
 void depthwise_interleaved_forward(const Depthwise&, const DepthwiseForward&, Device&);

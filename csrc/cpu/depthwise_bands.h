@@ -73,7 +73,7 @@ struct Bands {
         });
       } else {
         each_row([&] {
-          for (int64_t phase = 0; phase < std::min(cols.stride, n); ++phase) {
+          for (int64_t phase : read_phases) {
             A* place = to + phase * second;
             for (int64_t x = phase; x < n; x += cols.stride, place += cols.spread) {
               *place = load_scalar(from + x);
@@ -89,6 +89,7 @@ struct Bands {
   Runs runs;  // over rows; the table holds offsets in the buffer
   std::vector<Band> list;
   std::vector<int64_t> shifts;  // of each column tap, within a staged row
+  std::vector<int64_t> read_phases;
   int64_t margin = 0, phase_pitch = 0, pitch = 0, most_sources = 0;
 
  private:
@@ -105,6 +106,9 @@ struct Bands {
       shifts.push_back(phase < phases ? std::clamp(shift, -span, length) : length);
       phase_of.push_back(phase < phases ? phase : 0);
       gap = std::max({gap, -shifts[j], shifts[j] + span - length});
+    }
+    for (int64_t phase = 0; phase < phases; ++phase) {
+      if (std::ranges::count(phase_of, phase)) read_phases.push_back(phase);
     }
     margin = round_up(gap, L);
     phase_pitch = round_up(length + gap, L);

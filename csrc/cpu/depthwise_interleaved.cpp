@@ -21,7 +21,8 @@ class Walk {
   // `traffic` is the bytes that the whole pass touches.
   Walk(const Depthwise& p, const Stencil& vertical, const Stencil& horizontal, int64_t traffic)
       : slots(p),
-        sweep_(vertical, horizontal, p.channels, chain_of(horizontal, vertical, p.dtype) == 3),
+        sweep_(vertical, horizontal, p.channels, chain_of(horizontal, vertical, p.dtype) == 3,
+               longest_chain(sizeof(T), p.channels >= kLanes<T>)),
         in_row_(horizontal.in * p.channels),
         out_row_(horizontal.out * p.channels),
         fresh_rows_(vertical.stride / std::gcd(vertical.stride, vertical.dilation)),
@@ -29,7 +30,8 @@ class Walk {
     sweep_.add_rows(0, vertical.out, 0);
     runs = p.batch * sweep_.runs();
     const int64_t fitting = kBlockBytes / sizeof(T) / (fresh_rows_ * in_row_ + out_row_);
-    block = sweep_.square ? 1 : std::clamp<int64_t>(fitting, 1, kBlockRows);
+    block =
+        sweep_.square ? 1 : std::clamp<int64_t>(fitting, 1, std::min(kBlockRows, slots.taps - 1));
   }
 
   void correlate(int64_t begin, int64_t end, const T* in, const Vec<A>* weights,
@@ -56,14 +58,12 @@ class Walk {
   // Calls f(tile, slot, its first channel). `in` and `out`, which may be null, are prefetched.
   template <class F>
   void for_each_tile(int64_t begin, int64_t end, const T* in, const T* out, const F& f) const {
-    const bool narrow = slots.channels < kLanes<T>;
     if constexpr (std::is_same_v<A, float>) {
       for (; sweep_.square && begin < end; ++begin) along_squares(begin, in, out, f);
     }
     for (int64_t count; begin < end; begin += count) {
       count = ceil_div(end - begin, ceil_div(end - begin, block));
-      narrow ? along_lines<true>(begin, count, in, out, f)
-             : along_lines<false>(begin, count, in, out, f);
+      with_fill<T>(slots.channels, [&](auto fill) { along_lines<fill>(begin, count, in, out, f); });
     }
   }
 
@@ -78,8 +78,8 @@ class Walk {
     const bool prefetch = prefetch_ && sweep_.cols.step == 1;
     for (const Run& across : sweep_.cols.list) {
       const int64_t* columns = sweep_.cols.table.data() + across.table;
-      auto visit = [&]<bool Narrow, bool Whole>() MBAOPS_LAMBDA {
-        const SquareTile<T, Narrow, Whole> tile{
+      auto visit = [&]<Fill Filled, bool Whole>() MBAOPS_LAMBDA {
+        const SquareTile<T, Filled, Whole> tile{
             .height = down.count,
             .width = across.count,
             .rows = rows,
@@ -90,20 +90,19 @@ class Walk {
             .first = (n * sweep_.rows.axis.out + down.first) * out_row_ + across.first * channels,
             .row_step = sweep_.rows.step * out_row_,
             .column_step = sweep_.cols.step * channels,
-            .channels = channels};
+            .slot = {channels}};
         for (int64_t slot = 0; slot < slots.count; ++slot) {
           const int64_t c = slots.first_channel(slot);
           if (Whole && prefetch) prefetch_square(tile, in + c, out ? out + c : nullptr);
           f(tile, slot, c);
         }
       };
-      if (channels < kLanes<T>) {
-        visit.template operator()<true, false>();
-      } else if ((rows[0] | rows[kSquareRows + 1] | columns[0] | columns[kSquareColumns + 1]) < 0) {
-        visit.template operator()<false, false>();
-      } else {
-        visit.template operator()<false, true>();
-      }
+      const bool whole =
+          (rows[0] | rows[kSquareRows + 1] | columns[0] | columns[kSquareColumns + 1]) >= 0;
+      with_fill<T>(channels, [&](auto fill) MBAOPS_LAMBDA {
+        whole ? visit.template operator()<fill, fill != Fill::some>()
+              : visit.template operator()<fill, false>();
+      });
     }
   }
 
@@ -111,7 +110,7 @@ class Walk {
   // track of a tile's many short streams.
   template <class Tile>
   static MBAOPS_INLINE void prefetch_square(const Tile& tile, const T* in, const T* out) {
-    const int64_t ahead = 2 * kSquareColumns * tile.channels;
+    const int64_t ahead = 2 * kSquareColumns * tile.slot.channels;
     if (out) {
       tile.for_each_pixel(
           out + ahead, [](int, const T* pixel) MBAOPS_LAMBDA { __builtin_prefetch(pixel, 0, 2); });
@@ -120,7 +119,8 @@ class Walk {
     MBAOPS_UNROLL
     for (int r = 0; r < kSquareRows; ++r, row = stepped(row + tile.sample_step)) {
       MBAOPS_UNROLL
-      for (int x = 1; x <= kSquareColumns; ++x) __builtin_prefetch(row + x * tile.channels, 0, 2);
+      for (int x = 1; x <= kSquareColumns; ++x)
+        __builtin_prefetch(row + x * tile.slot.channels, 0, 2);
     }
   }
 
@@ -131,7 +131,7 @@ class Walk {
             (n * sweep_.rows.axis.out + run.first) * out_row_};
   }
 
-  template <bool Narrow, class F>
+  template <Fill Filled, class F>
   __attribute__((noinline)) void along_lines(int64_t begin, int64_t count, const T* in,
                                              const T* out, const F f) const {
     const Slots<A> slots = this->slots;
@@ -143,7 +143,7 @@ class Walk {
     const int64_t out_share = round_up(ceil_div(out_row_, tiles), 64 / sizeof(T));
     int64_t done = 0;
     for (const Run& across : sweep_.cols.list) {
-      LineTile<T, Narrow> tile(sweep_, across);
+      LineTile<T, Filled> tile(sweep_, across);
       for (int64_t slot = 0; slot < slots.count; ++slot, ++done) {
         for (int64_t i = 0; i < count; ++i) {
           if (prefetch_) {

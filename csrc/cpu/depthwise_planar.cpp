@@ -342,17 +342,7 @@ void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device)
         }
         end_streaming();
       });
-  if (!data.grad_weight) return;
-  const int64_t size = p.channels * (taps + 1);
-  for (int64_t slice = 1; slice < slices; ++slice) {
-    for (int64_t i = 0; i < size; ++i) partial[i] += partial[slice * size + i];
-  }
-  with_storage<A>(p.dtype, [&]<class T>(T) {
-    for (int64_t c = 0; c < p.channels; ++c) {
-      convert(&partial[c * (taps + 1)], static_cast<T*>(data.grad_weight) + c * taps, taps);
-      store_scalar(static_cast<T*>(data.grad_bias) + c, partial[c * (taps + 1) + taps]);
-    }
-  });
+  if (data.grad_weight) store_parameter_gradients(p, data, partial);
 }
 
 }  // namespace

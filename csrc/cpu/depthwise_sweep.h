@@ -64,16 +64,22 @@ constexpr int kSquareRows = kRegisters == 32 ? 4 : 2, kSquareColumns = 2;
 // A chain's entry in the table is its first tap, its number of taps, and its samples' places.
 constexpr int kLinePixels = 8, kChainTaps = 7, kChainEntry = 2 + kLinePixels + kChainTaps - 1;
 
+// Rare kinds of map make do with shorter chains, which saves build time.
+constexpr int longest_chain(int64_t element_bytes, bool fills_a_slot) {
+  return element_bytes == 4 || (element_bytes == 2 && fills_a_slot) ? kChainTaps : 3;
+}
+
 // One correlation of maps with `channels` values in a pixel. The tables of its runs hold offsets
 // in an input image, or -1.
 struct Sweep {
-  Sweep(const Stencil& vertical, const Stencil& horizontal, int64_t channels, bool square)
+  Sweep(const Stencil& vertical, const Stencil& horizontal, int64_t channels, bool square,
+        int longest)
       : square(square),
         channels(channels),
         rows(vertical, square ? 3 : 0, square ? kSquareRows : 1),
         cols(horizontal, square ? 3 : 0, square ? kSquareColumns : kLinePixels) {
     auto place = [&](int64_t x) { return x < 0 ? -1 : x * channels; };
-    square ? cols.add(0, horizontal.out, place) : add_lines(place);
+    square ? cols.add(0, horizontal.out, place) : add_lines(longest, place);
   }
 
   // Adds the output rows [begin, end), for an image that starts at the input row `top`. Rows that
@@ -96,7 +102,7 @@ struct Sweep {
 
  private:
   template <class Place>
-  void add_lines(const Place& place) {
+  void add_lines(int longest, const Place& place) {
     const Stencil& axis = cols.axis;
     const int64_t unit = axis.stride * axis.spread, common = std::gcd(unit, axis.dilation);
     const int64_t spacing = axis.dilation / common * axis.spread;
@@ -108,7 +114,7 @@ struct Sweep {
       for (int64_t phase = 0; phase < tap_step; ++phase) {
         for (int64_t tap = phase, taps; tap < axis.kernel; tap += taps * tap_step) {
           const int64_t left = ceil_div(axis.kernel - tap, tap_step);
-          taps = ceil_div(left, ceil_div(left, kChainTaps));
+          taps = ceil_div(left, ceil_div(left, longest));
           int64_t entry[kChainEntry] = {tap, taps};
           bool live = false;
           for (int64_t q = 0; q < kChainEntry - 2; ++q) {

@@ -1,6 +1,5 @@
 // The register tiles of the depthwise kernels that are vectorised over channels. A tile computes
-// one slot of its pixels, and skips samples in the padding. `Narrow` maps have fewer channels than
-// a vector has lanes.
+// one slot of its pixels, and skips samples in the padding.
 #pragma once
 
 #include "cpu/activation.h"
@@ -9,13 +8,51 @@
 
 namespace mbaops::cpu {
 
+// How many of a vector's lanes a map's channels fill: all, or with one slot, some or at most half.
+enum class Fill { all, some, half };
+
+// Loads and stores one slot of a pixel.
+template <class T, Fill F>
+struct SlotAccess {
+  // Masking the count tells the compiler that it is less than a vector.
+  MBAOPS_INLINE int64_t lanes() const {
+    return F == Fill::all ? kLanes<T> : channels & (kLanes<T> - 1);
+  }
+
+  // AVX-512's masked accesses pay for straddling cache lines even in the lanes that are off.
+  MBAOPS_INLINE Vec<Acc<T>> read(const T* pixel) const {
+#if defined(__AVX512F__)
+    if constexpr (F == Fill::half)
+      return _mm512_castps256_ps512(_mm256_maskz_loadu_ps((1u << lanes()) - 1, pixel));
+#endif
+    return load(pixel, lanes());
+  }
+  MBAOPS_INLINE void write(T* pixel, Vec<Acc<T>> value) const {
+#if defined(__AVX512F__)
+    if constexpr (F == Fill::half)
+      return _mm256_mask_storeu_ps(pixel, (1u << lanes()) - 1, _mm512_castps512_ps256(value));
+#endif
+    store(pixel, value, lanes());
+  }
+
+  int64_t channels;
+};
+
+// Calls f(std::integral_constant<Fill, ...>) for a map of `channels`.
+template <class T, class F>
+MBAOPS_INLINE void with_fill(int64_t channels, const F& f) {
+  if constexpr (std::is_same_v<T, float> && kVectorBytes == 64) {
+    if (2 * channels <= kLanes<T>) return f(std::integral_constant<Fill, Fill::half>{});
+  }
+  channels < kLanes<T> ? f(std::integral_constant<Fill, Fill::some>{})
+                       : f(std::integral_constant<Fill, Fill::all>{});
+}
+
 // `Whole` promises that no pixel is absent and that no sample is padding.
-template <class T, bool Narrow, bool Whole>
+template <class T, Fill Filled, bool Whole>
 struct SquareTile {
   static constexpr int R = kSquareRows, P = kSquareColumns, kPixels = R * P;
   using V = Vec<Acc<T>>;
-
-  MBAOPS_INLINE int64_t lanes() const { return Narrow ? channels : kLanes<T>; }
 
   // Calls f(pixel, its address) for each pixel of the tile in a map of the output's shape.
   template <class U, class F>
@@ -62,7 +99,7 @@ struct SquareTile {
       for (int r = 0; r < R + 2; ++r) {
         if (!Whole && rows[r] < 0) continue;
         if (Whole && r) column = stepped(column + sample_step);
-        const V v = in_register(load(column + (Whole ? 0 : rows[r]), lanes()));
+        const V v = in_register(slot.read(column + (Whole ? 0 : rows[r])));
         MBAOPS_UNROLL
         for (int tap = 0; tap < 9; ++tap) {
           const int y = r - tap / 3, x = q - tap % 3;
@@ -76,7 +113,7 @@ struct SquareTile {
   const int64_t *rows, *columns;
   int64_t image, first_sample, sample_step;  // in the input; the last two for a whole tile
   int64_t first, row_step, column_step;      // in the output
-  int64_t channels;
+  SlotAccess<T, Filled> slot;
 };
 
 // A row of outputs, as a line tile needs it.
@@ -92,7 +129,7 @@ struct OutputRow {
   int64_t image, first;       // offsets in the input and in the output
 };
 
-template <class T, bool Narrow>
+template <class T, Fill Filled>
 struct LineTile {
   static constexpr int kPixels = kLinePixels;
   using V = Vec<Acc<T>>;
@@ -103,11 +140,9 @@ struct LineTile {
         width(columns.count),
         first(columns.first * sweep.channels),
         column_step(sweep.cols.step * sweep.channels),
-        channels(sweep.channels),
         kernel_width(sweep.cols.axis.kernel),
-        tap_step(sweep.tap_step) {}
-
-  MBAOPS_INLINE int64_t lanes() const { return Narrow ? channels : kLanes<T>; }
+        tap_step(sweep.tap_step),
+        slot{sweep.channels} {}
 
   template <class U, class F>
   MBAOPS_INLINE void for_each_pixel(U* map, const F& f) const {
@@ -127,7 +162,7 @@ struct LineTile {
       MBAOPS_UNROLL
       for (int q = 0; q < kPixels + n.value - 1; ++q) {
         if (__builtin_expect(at[q] < 0, 0)) continue;
-        const V v = in_register(load(line + at[q], lanes()));
+        const V v = in_register(slot.read(line + at[q]));
         MBAOPS_UNROLL
         for (int j = 0; j < n.value; ++j) {
           if (q - j >= 0 && q - j < kPixels) acc[q - j] += v * w[j];
@@ -144,7 +179,7 @@ struct LineTile {
         const int p = q - n.value + 1;
         // An absent pixel's zero must not meet a sample, which may be infinite.
         if (p >= width) break;
-        samples[q] = __builtin_expect(at[q] < 0, 0) ? V{} : load(line + at[q], lanes());
+        samples[q] = __builtin_expect(at[q] < 0, 0) ? V{} : slot.read(line + at[q]);
         MBAOPS_UNROLL
         for (int j = 0; j < n.value; ++j) {
           if (p >= 0) acc[j] += samples[p + j] * grads[p];
@@ -161,16 +196,18 @@ struct LineTile {
   template <class F>
   MBAOPS_INLINE void for_each_chain(const T* in, const F& f) const {
     for (const int64_t* chain = chains; chain < end; chain += kChainEntry) {
-      with_count<kChainTaps>(chain[1], [&](auto n) MBAOPS_LAMBDA {
-        for (const int64_t* live = row.taps; live < row.end; live += 2) {
-          f(n, live[0] * kernel_width + chain[0], in + row.image + live[1], stepped(chain + 2));
-        }
-      });
+      with_count<longest_chain(sizeof(T), Filled == Fill::all)>(
+          chain[1], [&](auto n) MBAOPS_LAMBDA {
+            for (const int64_t* live = row.taps; live < row.end; live += 2) {
+              f(n, live[0] * kernel_width + chain[0], in + row.image + live[1], stepped(chain + 2));
+            }
+          });
     }
   }
 
   const int64_t *chains, *end;
-  int64_t width, first, column_step, channels, kernel_width, tap_step;
+  int64_t width, first, column_step, kernel_width, tap_step;
+  SlotAccess<T, Filled> slot;
   OutputRow row;
 };
 
@@ -183,11 +220,11 @@ MBAOPS_INLINE void correlate_tile(const Tile& tile, const T* in, const V* weight
   for (int p = 0; p < Tile::kPixels; ++p) acc[p] = weight[taps - 1];
   tile.add_products(in, weight, acc);
   activate_all(activation, acc);
-  if (kStreams<T> && streamed) {
+  if (kStreams<T> && tile.slot.lanes() == kLanes<T> && streamed) {
     tile.for_each_pixel(out, [&](int p, T* pixel) MBAOPS_LAMBDA { stream(pixel, acc[p]); });
   } else {
     tile.for_each_pixel(out,
-                        [&](int p, T* pixel) MBAOPS_LAMBDA { store(pixel, acc[p], tile.lanes()); });
+                        [&](int p, T* pixel) MBAOPS_LAMBDA { tile.slot.write(pixel, acc[p]); });
   }
 }
 
@@ -197,7 +234,7 @@ MBAOPS_INLINE void accumulate_tile(const Tile& tile, const T* in, const T* grad,
                                    int64_t taps) {
   V grads[Tile::kPixels] = {}, total{};
   tile.for_each_pixel(grad, [&](int p, const T* pixel)
-                                MBAOPS_LAMBDA { total += grads[p] = load(pixel, tile.lanes()); });
+                                MBAOPS_LAMBDA { total += grads[p] = tile.slot.read(pixel); });
   sums[taps - 1] += total;
   tile.add_gradients(in, grads, sums);
 }

@@ -17,18 +17,18 @@ constexpr int L = kLanes<float>;
 struct Piece {
   DType dtype;
   const void* tensor;
-  int64_t first, area, pixels;
+  int64_t first, planes, area, pixels;
 
   void read(V* buffer) const {
     with_storage<float>(dtype, [&]<class T>(T) {
-      transpose_matrix(static_cast<const T*>(tensor) + first, area, L, pixels,
+      transpose_matrix(static_cast<const T*>(tensor) + first, area, planes, pixels,
                        reinterpret_cast<float*>(buffer), L);
     });
   }
 
   void write(const V* buffer) const {
     with_storage<float>(dtype, [&]<class T>(T) {
-      transpose_matrix(reinterpret_cast<const float*>(buffer), L, pixels, L,
+      transpose_matrix(reinterpret_cast<const float*>(buffer), L, pixels, planes,
                        static_cast<T*>(const_cast<void*>(tensor)) + first, area);
     });
   }
@@ -37,7 +37,9 @@ struct Piece {
 // One correlation on buffers, in bands of `height` output rows.
 struct Turned {
   Turned(const Stencil& rows, const Stencil& cols, int64_t height)
-      : sweep(rows, cols, L, false), taps(rows.kernel * cols.kernel + 1), height(height) {
+      : sweep(rows, cols, L, false, kChainTaps),
+        taps(rows.kernel * cols.kernel + 1),
+        height(height) {
     for (int64_t y = 0; y < rows.out; y += height) {
       const int64_t end = std::min(y + height, rows.out);
       const auto [top, sources] = rows.sources(y, end);
@@ -52,7 +54,7 @@ struct Turned {
     const Run *begin = &sweep.rows.list[y], *end = begin + std::min(height, sweep.runs() - y);
     const int64_t row = sweep.cols.axis.out * L;
     for (const Run& across : sweep.cols.list) {
-      LineTile<float, false> tile(sweep, across);
+      LineTile<float, Fill::all> tile(sweep, across);
       for (const Run* run = begin; run < end; ++run) {
         tile.row = {sweep, *run, 0, (run->first - y) * row};
         f(tile);
@@ -83,12 +85,34 @@ struct Turned {
 Piece piece_of(const Depthwise& p, const void* tensor, int64_t plane, int64_t rows, int64_t columns,
                std::pair<int64_t, int64_t> band) {
   const auto [top, count] = band;
-  return {p.dtype, tensor, (plane * rows + top) * columns, rows * columns, count * columns};
+  return {p.dtype,
+          tensor,
+          (plane * rows + top) * columns,
+          std::min<int64_t>(p.channels, L),
+          rows * columns,
+          count * columns};
 }
 
+// One thread's weights for two slots, and its pixels.
 struct Buffers {
+  Buffers(Arena& arena, int64_t taps, int64_t inputs, int64_t outputs)
+      : weight(arena.take<V>(2 * taps)),
+        in(arena.take<V>(inputs + outputs)),
+        out(in ? in + inputs : nullptr),
+        size(inputs + outputs) {}
+
+  // Lanes that no channel fills must not hold slow subnormals.
+  void prepare(int64_t channels) const { std::fill_n(in, channels < L ? size : 0, V{}); }
+
   V *weight, *in, *out;
+  int64_t size;
 };
+
+// A last slot that overlaps the one before it writes the same outputs, so the two have one owner.
+int64_t owners_of(const Slots<float>& slots) { return std::max<int64_t>(slots.channels / L, 1); }
+int64_t end_slot(const Slots<float>& slots, int64_t owner) {
+  return owner + 1 < owners_of(slots) ? owner + 1 : slots.count;
+}
 
 }  // namespace
 
@@ -101,22 +125,20 @@ void depthwise_turned_forward(const Depthwise& p, const DepthwiseForward& data, 
   const Turned turned(rows, {p.cols}, ceil_div(rows.out, bands));
   const int64_t per_image = ceil_div(rows.out, turned.height), per_slot = p.batch * per_image;
 
-  // The last slot overlaps the one before it, so one thread must own both.
-  const int64_t owners = p.channels / L;
   parallel(
-      device, owners * per_slot, p.batch * p.channels * rows.out * p.cols.out * slots.taps / 2,
+      device, owners_of(slots) * per_slot,
+      p.batch * p.channels * rows.out * p.cols.out * slots.taps / 2,
       [&](Arena& arena) {
-        return Buffers{arena.take<V>(2 * slots.taps),
-                       arena.take<V>(turned.most_sources * p.cols.in),
-                       arena.take<V>(turned.height * p.cols.out)};
+        return Buffers(arena, slots.taps, turned.most_sources * p.cols.in,
+                       turned.height * p.cols.out);
       },
       [&](int64_t begin, int64_t end, Buffers& buffers) {
+        buffers.prepare(p.channels);
         for (int64_t task = begin; task < end; ++task) {
           const int64_t owner = task / per_slot, unit = task % per_slot;
           const int64_t y = unit % per_image * turned.height;
           const int64_t count = std::min(turned.height, rows.out - y);
-          for (int64_t slot = owner; slot < (owner + 1 < owners ? owner + 1 : slots.count);
-               ++slot) {
+          for (int64_t slot = owner; slot < end_slot(slots, owner); ++slot) {
             V* weight = buffers.weight + (slot - owner) * slots.taps;
             if (task == begin || unit == 0) slots.pack(slot, data.weight, data.bias, false, weight);
             const int64_t plane = unit / per_image * p.channels + slots.first_channel(slot);
@@ -141,21 +163,20 @@ void depthwise_turned_backward(const Depthwise& p, const DepthwiseBackward& data
 
   // The batch is cut into slices: enough to occupy many threads, and short enough for float sums
   // to stay accurate.
-  const int64_t owners = p.channels / L, pixels = p.batch * rows.out * p.cols.out;
+  const int64_t owners = owners_of(slots), pixels = p.batch * rows.out * p.cols.out;
   const int64_t slices = std::min(p.batch, std::max(ceil_div(32, owners), pixels >> 15));
   V* partial =
       data.grad_weight ? device.scratch_array<V>(slices * slots.count * slots.taps) : nullptr;
   parallel(
       device, owners * slices, pixels * p.channels * slots.taps,
       [&](Arena& arena) {
-        return Buffers{arena.take<V>(slots.taps), arena.take<V>(rows.in * p.cols.in),
-                       arena.take<V>(rows.out * p.cols.out)};
+        return Buffers(arena, slots.taps, rows.in * p.cols.in, rows.out * p.cols.out);
       },
       [&](int64_t begin, int64_t end, Buffers& buffers) {
+        buffers.prepare(p.channels);
         for (int64_t task = begin; task < end; ++task) {
           const int64_t owner = task / slices, slice = task % slices;
-          for (int64_t slot = owner; slot < (owner + 1 < owners ? owner + 1 : slots.count);
-               ++slot) {
+          for (int64_t slot = owner; slot < end_slot(slots, owner); ++slot) {
             V* sums = partial ? partial + (slice * slots.count + slot) * slots.taps : nullptr;
             if (sums) std::fill_n(sums, slots.taps, V{});
             slots.pack(slot, data.weight, nullptr, true, buffers.weight);

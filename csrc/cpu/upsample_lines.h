@@ -37,7 +37,10 @@ struct Plan {
   }
 
   int64_t tasks() const { return p.batch * bands; }
-  int64_t work() const { return p.batch * p.classes * p.rows.out * p.cols.out; }
+  // A pixel's label and logarithm cost as much as a few classes.
+  int64_t work() const {
+    return p.batch * (p.classes + 4) * p.rows.out * p.cols.out * sizeof(A) / 4;
+  }
   // A line is [vector of columns][class].
   int64_t line_size() const { return vectors * p.classes; }
   int64_t row_offset(int64_t n, int64_t y) const {

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from mbaops import reference
 from mbaops.benchmarks.timing import peak_bytes
 from mbaops.ops import depthwise_conv2d
 from mbaops.ops.depthwise import depthwise_activated
@@ -20,6 +21,9 @@ LARGE = {
     "turned bands": ((2, 70, 130, 40), 3, 3, 4, 2),
     "turned with a partial slot": ((5, 41, 9, 11), 5, 1, 2, 1),
     "long chains": ((2, 32, 20, 45), (3, 17), (1, 2), (1, 9), (1, 3)),
+    "flat planes": ((2, 16, 23, 25), 3, 1, 1, 1),
+    "flat, dilated": ((1, 33, 45, 13), 3, 1, (30, 2), (30, 2)),
+    "flat columns": ((1, 32, 600, 1), 3, 1, (1, 5), (1, 5)),
     "rows": ((1, 2, 70_000, 2), 3, 1, 1, 1),
     "images": ((70_000, 2, 2, 2), 3, 1, 1, 1),
     "window": ((1, 4, 40, 40), 31, 1, 15, 1),
@@ -67,6 +71,23 @@ def test_maps_larger_than_the_cache_equal_their_parts(two_threads, layout, geome
     assert torch.equal(out, torch.cat(outs))
     assert torch.equal(grad_x, torch.cat(grads_x))
     assert error(grad_weight, sum(grads_weight)) < 1e-5
+
+
+@layouts
+@pytest.mark.parametrize("rate", [1, 7])
+def test_an_infinite_corner_reaches_only_its_own_taps(layout, rate):
+    x, grad = (torch.randn(2, 16, 12, 13).to(memory_format=layout) for _ in range(2))
+    x[0, 3, 0, 0] = x[1, 5, -1, -1] = grad[0, 9, -1, -1] = torch.inf
+    leaves = x.requires_grad_(), torch.randn(16, 1, 3, 3, requires_grad=True)
+
+    def finite_results(convolve):
+        out = convolve(*leaves, None, 1, rate, rate)
+        grad_x, grad_weight = torch.autograd.grad(out, leaves, grad)
+        # Whether channel 9's infinite gradient meets the padding's zeros is left open.
+        return [t.isfinite() for t in (out, grad_x, grad_weight[:9], grad_weight[10:])]
+
+    expected = finite_results(reference.depthwise_conv2d)
+    assert all(map(torch.equal, finite_results(depthwise_conv2d), expected))
 
 
 @layouts

@@ -49,6 +49,7 @@ SPECS = [
             lambda: arguments((2, 3, 16, 24), 8, stride=8),
             lambda: arguments((2, 4, 9, 9), 9),
             lambda: arguments((1, 2, 8, 21), (2, 4), (3, 1), (0, 5), (2, 3)),
+            lambda: arguments((2, 16, 11, 13), padding=1),
             lambda: arguments((2, 20, 13, 19), padding=2, dilation=2),
         ],
         draw=draw,
