@@ -36,7 +36,18 @@ Shape weight_shape(const NarrowConv& p) {
   return {total(p.coarse.channels), total(p.fine.channels), p.kernel, p.kernel};
 }
 
-// Returns a map of `size` for each of `channels`. `addends` has one for each too, or is empty.
+// No maps, or one for each of `target`.
+Maps addends_for(Call& call, const std::vector<Tensor>& addends, const Maps& target,
+                 int64_t batch) {
+  if (addends.empty()) return {};
+  Maps added = inputs(call, addends, batch);
+  call.check(added.channels == target.channels && added.height == target.height &&
+                 added.width == target.width,
+             "the addends are not shaped like the outputs");
+  return added;
+}
+
+// Returns a map of `size` for each of `channels`.
 std::vector<Tensor> narrow_conv_forward(const std::vector<Tensor>& parts, const Tensor& filter,
                                         const Shape& geometry, bool transposed, const Shape& size,
                                         const Shape& channels, const std::vector<Tensor>& addends,
@@ -50,10 +61,6 @@ std::vector<Tensor> narrow_conv_forward(const std::vector<Tensor>& parts, const 
   call.check(size.size() == 2 && size[0] > 0 && size[1] > 0 && !channels.empty(),
              "the output is empty");
   Maps& target = (transposed ? p.fine : p.coarse) = {size[0], size[1], channels, {}};
-  const Maps added = addends.empty() ? Maps{} : inputs(call, addends, p.batch);
-  call.check(
-      addends.empty() || (added.channels == channels && Shape{added.height, added.width} == size),
-      "the addends are not shaped like the outputs");
   std::vector<Tensor> outs;
   for (int64_t count : channels) {
     call.check(count > 0, "an output is empty");
@@ -61,26 +68,46 @@ std::vector<Tensor> narrow_conv_forward(const std::vector<Tensor>& parts, const 
         data_of(outs.emplace_back(call.output({p.batch, count, size[0], size[1]}))));
   }
   mbaops::narrow_conv_forward(p, transposed, parameter(call, "the filter", filter, weight_shape(p)),
-                              added,
+                              addends_for(call, addends, target, p.batch),
                               channel_transform(call, total(channels), mean, variance, weight, bias,
                                                 slope, eps, activation),
                               call);
   return outs;
 }
 
-Tensor narrow_conv_weight_gradient(const std::vector<Tensor>& fine,
-                                   const std::vector<Tensor>& coarse, const Shape& geometry) {
-  Call call("narrow_conv2d", first_part(fine));
-  NarrowConv p = problem_of(call, fine[0], geometry);
-  p.fine = inputs(call, fine, p.batch);
-  p.coarse = inputs(call, coarse, p.batch);
-  Tensor grad = call.output(weight_shape(p), Layout::planar, accumulator(p.dtype));
-  mbaops::narrow_conv_weight_gradient(p, data_of(grad), call);
-  return grad;
+// Returns the gradient of the filter, then those of the maps.
+std::vector<Tensor> narrow_conv_backward(const std::vector<Tensor>& grad,
+                                         const std::vector<Tensor>& parts, const Tensor& filter,
+                                         const Shape& geometry, bool transposed,
+                                         const std::vector<Tensor>& addends,
+                                         const OptionalTensor& mean, const OptionalTensor& variance,
+                                         const OptionalTensor& weight, const OptionalTensor& bias,
+                                         const OptionalTensor& slope, double eps,
+                                         int64_t activation, bool want_filter, bool want_parts) {
+  Call call("narrow_conv2d", first_part(parts));
+  NarrowConv p = problem_of(call, parts[0], geometry);
+  const Maps& input = (transposed ? p.coarse : p.fine) = inputs(call, parts, p.batch);
+  (transposed ? p.fine : p.coarse) = inputs(call, grad, p.batch);
+  call.check(!(mean || weight || bias || slope) || (p.is_pointwise() && !transposed),
+             "only a 1x1 transforms its input");
+  std::vector<Tensor> grads{
+      call.output_if(want_filter, weight_shape(p), Layout::planar, accumulator(p.dtype))};
+  NarrowConvBackward data{parameter(call, "the filter", filter, weight_shape(p)),
+                          channel_transform(call, total(input.channels), mean, variance, weight,
+                                            bias, slope, eps, activation),
+                          {input.height, input.width, input.channels, {}},
+                          addends_for(call, addends, input, p.batch),
+                          data_of(grads[0])};
+  for (const Tensor& part : parts) {
+    grads.push_back(call.output_if(want_parts, shape_of(part)));
+    if (want_parts) data.grad_input.data.push_back(data_of(grads.back()));
+  }
+  mbaops::narrow_conv_backward(p, transposed, data, call);
+  return grads;
 }
 
 MBAOPS_KERNEL(narrow_conv_forward);
-MBAOPS_KERNEL(narrow_conv_weight_gradient);
+MBAOPS_KERNEL(narrow_conv_backward);
 
 }  // namespace
 }  // namespace mbaops::bindings

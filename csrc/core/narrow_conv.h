@@ -25,6 +25,10 @@ struct NarrowConv {
   DType dtype;
   int64_t batch, kernel, stride, padding;
   Maps fine, coarse;
+
+  bool is_pointwise() const {
+    return kernel == 1 && stride == 1 && fine.height == coarse.height && fine.width == coarse.width;
+  }
 };
 
 // The weight is dense (coarse channels, fine channels, kernel, kernel). The transform, whose
@@ -33,7 +37,18 @@ struct NarrowConv {
 void narrow_conv_forward(const NarrowConv& problem, bool transposed, Parameter weight,
                          const Maps& addends, const ChannelTransform& transform, Device& device);
 
-// Reads both maps, one of them a gradient. grad_weight has accumulator(dtype).
-void narrow_conv_weight_gradient(const NarrowConv& problem, void* grad_weight, Device& device);
+// Both of the problem's maps are read: the input, and the output's gradient.
+struct NarrowConvBackward {
+  Parameter weight;
+  // For a 1x1 at stride 1 that is not transposed: what turns the stored map into the input. Its
+  // activation is none or prelu. The gradient is that of the input.
+  ChannelTransform input_transform;
+  Maps grad_input;    // without maps where it is not wanted
+  Maps addends;       // added to grad_input; shaped like it, or without maps
+  void* grad_weight;  // has accumulator(dtype); null where it is not wanted
+};
+
+void narrow_conv_backward(const NarrowConv& problem, bool transposed,
+                          const NarrowConvBackward& data, Device& device);
 
 }  // namespace mbaops

@@ -12,7 +12,7 @@ namespace mbaops {
 namespace cpu::narrow {
 namespace {
 
-constexpr int64_t kTilePixels = 512, kTilesPerThread = 2;
+constexpr int64_t kTileBytes = 768 << 10, kTilesPerThread = 2;
 
 template <class A>
 class SeparableArms {
@@ -88,7 +88,7 @@ void forward(const EspPyramid& p, const EspPyramidForward& data, const Padding<A
 void esp_pyramid_forward(const EspPyramid& problem, const EspPyramidForward& data, Device& device) {
   cpu::with_accumulator(problem.dtype, [&]<class A>(A) {
     using namespace cpu::narrow;
-    const Padding<A> padding(problem, kTilePixels, kTilesPerThread * device.threads());
+    const Padding<A> padding(problem, kTileBytes, kTilesPerThread * device.threads());
     problem.separable
         ? forward(problem, data, padding, SeparableArms<A>(problem, padding), device)
         : forward(problem, data, padding, DenseArms<A>(problem, padding, false), device);

@@ -33,9 +33,9 @@ template <class A>
 struct Padding {
   static constexpr int64_t L = kLanes<A>, kHalo = rate_of(kEspArms - 1), kBandPixels = 64;
 
-  // Separable arms take tiles of `tile_pixels`. Dense ones take bands, narrow enough to make
-  // `least_tiles`.
-  Padding(const EspPyramid& p, int64_t tile_pixels, int64_t least_tiles)
+  // Separable arms take tiles whose output fills `tile_bytes`. Dense ones take bands, narrow enough
+  // to make `least_tiles`.
+  Padding(const EspPyramid& p, int64_t tile_bytes, int64_t least_tiles)
       : batch(p.batch),
         height(p.height),
         width(p.width),
@@ -45,8 +45,9 @@ struct Padding {
         plane(spread<A>(lead + height * pitch)) {
     if (p.separable) {
       const int64_t most =
-          std::clamp<int64_t>(batch * height * row_vectors / least_tiles, 2 * kGroup,
-                              std::min<int64_t>(tile_pixels / L, Tile::kCapacity));
+          std::clamp<int64_t>(std::min(batch * height * row_vectors / least_tiles,
+                                       tile_bytes / (p.out_channels() * kVectorBytes)),
+                              2 * kGroup, Tile::kCapacity);
       image_tiles = ceil_div(height * row_vectors, most);
       tile_vectors = round_up(ceil_div(height * row_vectors, image_tiles), kGroup);
       image_tiles = ceil_div(height * row_vectors, tile_vectors);
@@ -65,25 +66,11 @@ struct Padding {
   int64_t tiles() const { return batch * image_tiles; }
   int64_t area() const { return height * width; }
 
-  // Returns the first pixel of `planes` padded channels. `put` or `pad` must fill each.
+  // Returns the first pixel of `planes` padded channels. `pad` must fill each.
   A* allocate(Device& device, int64_t planes) const {
     A* data = device.scratch_array<A>(planes * plane + lead);
     std::fill_n(data, lead, A{});
     return data + lead;
-  }
-
-  // Writes a tile of a padded channel, and the zeros that follow its rows. The tile's lanes beyond
-  // the map must be zero.
-  void put(const RowTile& tile, const A* row, A* channel) const {
-    const int64_t last_column = (row_vectors - 1) * L, step = pitch;
-    const int count = tile.count;
-    for (int v = 0; v < count; ++v) {
-      const int64_t position = tile.positions[v];
-      store(channel + position, load(row + v * L));
-      if (position == tile.rows[v] * step + last_column) clear(channel + position + L, kHalo);
-    }
-    const int64_t end = height * step;
-    if (tile.positions[count - 1] + L + kHalo == end) clear(channel + end, plane - end);
   }
 
   static MBAOPS_INLINE void clear(A* values, int64_t count) {
@@ -131,30 +118,26 @@ struct Padding {
     });
   }
 
-  // Queues a tile of `count` padded channels.
-  void prefetch(const RowTile& tile, const A* channel, int64_t count,
-                Prefetches& prefetches) const {
-    const int64_t first = tile.positions[0],
-                  bytes = (tile.positions[tile.count - 1] + L - first) * sizeof(A);
-    for (int64_t c = 0; c < count; ++c) prefetches.add(channel + c * plane + first, bytes);
-  }
-
   void list(int64_t task, RowTile& tile) const {
+    const int64_t index = task % image_tiles;
     tile.image = task / image_tiles;
-    tile.count = 0;
-    band_columns ? list_band(task % image_tiles, tile) : list_run(task % image_tiles, tile);
-    tile.close();
+    if (!band_columns) return list_run(index, tile);
+    const int64_t top = index / band_columns * kBandRows, column = index % band_columns;
+    list_rectangle(top, std::min(top + kBandRows, height), row_vectors * column / band_columns,
+                   row_vectors * (column + 1) / band_columns, tile);
   }
 
-  void list_band(int64_t index, RowTile& tile) const {
-    const int64_t top = index / band_columns * kBandRows, rows = std::min(kBandRows, height - top);
-    const int64_t column = index % band_columns, left = row_vectors * column / band_columns * L;
-    const int64_t right = row_vectors * (column + 1) / band_columns * L;
-    for (int64_t y = top; y < top + rows; ++y) {
-      for (int64_t x = left; x < right; x += L) add(y, x, tile);
+  // The rows [top, bottom) of the columns of vectors [left, right).
+  void list_rectangle(int64_t top, int64_t bottom, int64_t left, int64_t right,
+                      RowTile& tile) const {
+    tile.count = 0;
+    for (int64_t y = top; y < bottom; ++y) {
+      for (int64_t v = left; v < right; ++v) add(y, v * L, tile);
     }
-    tile.band = {rows, (right - left) / L, top * pitch + left, pitch, -top, height - top, -pitch};
-    tile.run = band_columns == 1 ? tile.count : tile.band.columns;
+    tile.close();
+    tile.band = {bottom - top, right - left, top * pitch + left * L, pitch, -top,
+                 height - top, -pitch};
+    tile.run = right - left == row_vectors ? tile.count : right - left;
   }
 
   void add(int64_t y, int64_t x, RowTile& tile) const {
@@ -165,11 +148,13 @@ struct Padding {
   // A run of an image's vectors, in row order.
   void list_run(int64_t index, RowTile& tile) const {
     const int64_t first = index * tile_vectors;
+    tile.count = 0;
     for (int64_t y = first / row_vectors, x = first % row_vectors * L;
          y < height && tile.count < tile_vectors;) {
       add(y, x, tile);
       if ((x += L) >= width) x = 0, ++y;
     }
+    tile.close();
     tile.run = tile.count;
   }
 
@@ -203,13 +188,6 @@ inline void prefetch_arm(const EspPyramid& p, const RowTile& tile, int arm, cons
     for (int64_t v = 0; v < tile.count; v += tile.run)
       prefetches.add(channel + tile.pixels[v] * item, bytes);
   }
-}
-
-// 0, step, 2 * step, ...
-inline std::vector<int64_t> multiples(int64_t count, int64_t step) {
-  std::vector<int64_t> values(count);
-  for (int64_t i = 0; i < count; ++i) values[i] = i * step;
-  return values;
 }
 
 // The positions of a tile's 3x3 windows in a padded channel. A row outside the map is a row of
@@ -326,5 +304,8 @@ class DenseArms {
   std::vector<PairedFilter<A>> paired_;
   std::vector<Filter<A>> direct_;
 };
+
+// esp_pyramid_separable.cpp
+void separable_backward(const EspPyramid& problem, const EspPyramidBackward& data, Device& device);
 
 }  // namespace mbaops::cpu::narrow

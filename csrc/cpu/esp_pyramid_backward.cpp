@@ -1,35 +1,32 @@
-// The backward pass of the ESP pyramid. The running sums make G[a], the gradient of arm a >= 1, the
-// sum of the output gradient's slices a to 4.
+// The backward pass of the dense ESP pyramid. The running sums make G[a], the gradient of arm
+// a >= 1, the sum of the output gradient's slices a to 4.
 //
-// Dense: G is written with zero padding. A task then owns a tile of the reduced map, and both
+// G is written with zero padding. A task then owns a tile of the reduced map, and both
 //   grad_reduced[c] = sum_a,o,tap weight[a][o,c,tap] * G[a][o, pixel - tap]
 //   grad_weight[a][o,c,tap] = sum_pixel reduced[c] * G[a][o, pixel - tap]
 // read the same windows of G, at the FMA rate.
-// Separable: one sweep recomputes the depthwise maps for the 1x1's gradient, and writes
-// T[a] = weight[a]' G[a] with zero padding; a second does the above, depthwise, on the windows of
-// T.
 #include "cpu/esp_pyramid.h"
 
 namespace mbaops {
 namespace cpu::narrow {
 namespace {
 
-constexpr int64_t kTilePixels = 1024, kLeastTiles = 6;
+constexpr int64_t kLeastTiles = 6;
 
 template <class A>
-class Backward {
+class DenseBackward {
  public:
-  Backward(const EspPyramid& problem, const EspPyramidBackward& data, Device& device)
+  DenseBackward(const EspPyramid& problem, const EspPyramidBackward& data, Device& device)
       : p_(problem),
         data_(data),
         device_(device),
-        padding_(problem, kTilePixels, kLeastTiles),
+        padding_(problem, 0, kLeastTiles),
         n_(problem.channels),
         stride_(padding_.stride),
         pixels_(problem.batch * padding_.area()),
-        work_(pixels_ * problem.out_channels() * (problem.separable ? 4 : n_)) {}
+        work_(pixels_ * problem.out_channels() * n_) {}
 
-  void dense() {
+  void run() {
     const A* padded = pad_arm_gradients();
     const DenseArms<A> arms(p_, padding_, true);
     const auto part_size = [&](int a) { return correlation_size<A>(n_, 3 * p_.arm_channels(a)); };
@@ -72,31 +69,6 @@ class Backward {
         unpack_correlation(total + starts[a] + i * part_size(a),
                            dense_view(p_.arm_channels(a), n_, true, i, i + 1), grad);
       }
-    }
-  }
-
-  void separable() {
-    std::vector<std::vector<A>> depthwise;
-    for (int a = 0; a < kEspArms; ++a) depthwise.push_back(widened<A>(p_.depthwise[a], 9 * n_));
-    A* padded = padding_.allocate(device_, p_.batch * kEspArms * n_);
-    through_pointwise(depthwise, padded);
-
-    // The nine sums of a channel stay whole vectors until the end.
-    const A* total = sweep_reduced(kEspArms * n_ * 9 * L, [&](const RowTile& tile, const A* reduced,
-                                                              A* grad, A* sums, Prefetches& ahead) {
-      std::fill_n(grad, n_ * stride_, A{});
-      const A* channel = padded + tile.image * kEspArms * n_ * padding_.plane;
-      for (int a = 0; a < kEspArms; ++a) {
-        const Windows<A> windows(padding_, tile, rate_of(a));
-        for (int64_t c = 0; c < n_; ++c, channel += padding_.plane, sums += 9 * L) {
-          through_depthwise(windows, tile.count, channel, &depthwise[a][9 * c],
-                            reduced + c * stride_, grad + c * stride_, sums);
-        }
-      }
-    });
-    for (int a = 0; a < kEspArms; ++a) {
-      A* grad = static_cast<A*>(data_.grad_depthwise[a]);
-      for (int64_t i = 0; i < 9 * n_; ++i, total += L) grad[i] = sum(load(total));
     }
   }
 
@@ -160,89 +132,6 @@ class Backward {
                       });
   }
 
-  // Writes the 1x1 weights' gradients, and T to `padded`.
-  void through_pointwise(const std::vector<std::vector<A>>& depthwise, A* padded) {
-    const A* reduced = padding_.pad_reduced(p_, data_.reduced, device_);
-    const int64_t widest = std::max(n_, p_.first_channels), plane = padding_.plane;
-    const auto in_order = multiples(Tile::kCapacity, L), offsets = multiples(widest, stride_);
-    std::vector<Filter<A>> filters;
-    std::vector<int64_t> starts{0};
-    for (int a = 0; a < kEspArms; ++a) {
-      const int64_t rows = p_.arm_channels(a);
-      filters.emplace_back(widened<A>(p_.weights[a], rows * n_).data(),
-                           WeightView{n_, 1, multiples(rows, n_)});
-      starts.push_back(starts.back() + correlation_size<A>(rows, n_));
-    }
-    SlicedSums<A> slices(device_, padding_.tiles(), pixels_, starts.back());
-    const int64_t bytes = (widest + n_) * stride_ * sizeof(A);
-    const A* total = slices.run(
-        device_, work_, bytes, [&](int64_t task, A* sums, void* space, Prefetches& ahead) {
-          A *grad = static_cast<A*>(space), *narrow = grad + widest * stride_;
-          RowTile tile;
-          padding_.list(task, tile);
-          for (int a = kEspArms - 1; a >= 0; --a) {
-            const int64_t rows = p_.arm_channels(a);
-            read_arm_gradient(tile, a, grad);
-            ahead.clear();
-            if (a > 0) prefetch_arm(p_, tile, a - 1, data_.grad_out, ahead);
-            A* channels = padded + (tile.image * kEspArms + a) * n_ * plane;
-            padding_.prefetch(tile, channels, n_, ahead);
-            depthwise_tile(padding_, tile, rate_of(a), reduced + tile.image * n_ * plane,
-                           depthwise[a].data(), n_, narrow, ahead);
-            correlate<A>(grad, rows, stride_, tile.count,
-                         {narrow, in_order.data(), offsets.data(), 0, n_}, sums + starts[a], ahead);
-            for (int v = 0; v < tile.count; v += kGroup) {
-              multiply(filters[a], {grad, &in_order[v], offsets.data(), 0, rows}, narrow + v * L,
-                       stride_, false, ahead);
-            }
-            for (int64_t c = 0; c < n_; ++c) {
-              padding_.put(tile, narrow + c * stride_, channels + c * plane);
-            }
-          }
-        });
-    for (int a = 0; a < kEspArms; ++a) {
-      unpack_correlation(total + starts[a], {p_.arm_channels(a), n_, multiples(n_, 1)},
-                         static_cast<A*>(data_.grad_weights[a]));
-    }
-  }
-
-  // Turns `grad` from a tile of G[arm + 1] into that of G[arm].
-  void read_arm_gradient(const RowTile& tile, int arm, A* grad) const {
-    const bool fresh = arm == 0 || arm == kEspArms - 1;
-    with_storage<A>(p_.dtype, [&]<class T>(T) {
-      for (int64_t c = p_.arm_start(arm), end = p_.arm_start(arm + 1); c < end;
-           ++c, grad += stride_) {
-        const T* plane = grad_plane<T>(tile.image, c);
-        fresh ? read_channel<false>(tile, plane, grad) : read_channel<true>(tile, plane, grad);
-        for (int v = tile.count; v % kGroup; ++v) store(grad + v * L, Vec<A>{});
-      }
-    });
-  }
-
-  // For one channel of T: adds its share to `grad`, and the nine weights' gradients to `sums`.
-  static void through_depthwise(const Windows<A>& windows, int count, const A* channel,
-                                const A* weights, const A* reduced, A* grad, A* sums) {
-    Vec<A> mirrored[9], totals[9];
-    MBAOPS_UNROLL
-    for (int tap = 0; tap < 9; ++tap) {
-      mirrored[tap] = splat(weights[8 - tap]);
-      totals[tap] = load(sums + (8 - tap) * L);
-    }
-    windows.for_each(channel, count, [&](int v, const auto& window) MBAOPS_LAMBDA {
-      const Vec<A> x = load(reduced + v * L);
-      Vec<A> halves[2] = {load(grad + v * L), Vec<A>{}};
-      MBAOPS_UNROLL
-      for (int tap = 0; tap < 9; ++tap) {
-        const Vec<A> t = window(tap);
-        halves[tap % 2] += mirrored[tap] * t;
-        totals[tap] += x * t;
-      }
-      store(grad + v * L, halves[0] + halves[1]);
-    });
-    MBAOPS_UNROLL
-    for (int tap = 0; tap < 9; ++tap) store(sums + (8 - tap) * L, totals[tap]);
-  }
-
   const EspPyramid& p_;
   const EspPyramidBackward& data_;
   Device& device_;
@@ -255,9 +144,9 @@ class Backward {
 
 void esp_pyramid_backward(const EspPyramid& problem, const EspPyramidBackward& data,
                           Device& device) {
+  if (problem.separable) return cpu::narrow::separable_backward(problem, data, device);
   cpu::with_accumulator(problem.dtype, [&]<class A>(A) {
-    cpu::narrow::Backward<A> backward(problem, data, device);
-    problem.separable ? backward.separable() : backward.dense();
+    cpu::narrow::DenseBackward<A>(problem, data, device).run();
   });
 }
 

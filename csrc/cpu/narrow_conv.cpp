@@ -4,11 +4,14 @@
 // tile in its L2 cache (concatenated, widened, zero-padded, and with even and odd columns apart for
 // stride 2), runs pixel_gemm.h on that, and writes each output once, through the fused tail. The
 // transpose at stride 2 is four stride-1 convolutions, one for each phase of the output.
-// A 3x3 at stride 1 goes through pixel_pairs.h, and a 1x1 reads its source in place where it can.
+// A 1x1 reads its source in place where it can. Where both gradients sweep the same tiles, a task
+// makes both.
 // The FMA rate limits deep products, and the caches' bandwidth shallow ones.
 #include "cpu/narrow_conv.h"
 
 #include <optional>
+
+#include "cpu/streaming.h"
 
 namespace mbaops {
 namespace cpu::narrow {
@@ -21,9 +24,8 @@ struct GroupWriter final : RowSink {
   using A = Acc<T>;
   static constexpr int L = kLanes<T>;
 
-  GroupWriter(const Sweep<A>& sweep, const Coefficients<A>& coefficients, int64_t image,
-              const A* results)
-      : sweep(sweep), coefficients(coefficients), image(image), results(results) {}
+  GroupWriter(const Output<A>& output, bool streamed, int64_t image, const A* results)
+      : output(output), streamed(streamed), image(image), results(results) {}
 
   void move_to(const Tile& tile, int first) {
     whole = true;
@@ -36,9 +38,9 @@ struct GroupWriter final : RowSink {
   }
 
   void expect(int64_t first, int count) const override {
-    if (sweep.addends.channels()) return;  // their loads leave no room for more requests
+    if (streamed || output.addends.channels()) return;  // their loads leave no room for requests
     for (int64_t c = first; c < first + count; ++c) {
-      const T* plane = sweep.target.template at<T>(image, c);
+      const T* plane = output.target.template at<T>(image, c);
       MBAOPS_UNROLL
       for (int i = 0; i < kGroup * Phases; ++i)
         __builtin_prefetch(plane + pixels[i / Phases] + i % Phases * L, 1);
@@ -51,16 +53,18 @@ struct GroupWriter final : RowSink {
 
   template <bool Whole>
   MBAOPS_INLINE void write(int64_t first, int64_t end) const {
+    const bool streams = kStreams<T> && streamed;
     int64_t at[kGroup];
     std::copy_n(pixels, kGroup, at);
     for (int64_t c = first; c < end; ++c) {
-      const ChannelTail<A> tail(coefficients, c);
+      const ChannelTail<A> tail(output.coefficients, c);
       const A* row = results + c * Phases * kGroup * L;
-      const T* addend = sweep.addends.channels() ? sweep.addends.template at<T>(image, c) : nullptr;
-      T* plane = sweep.target.template at<T>(image, c);
+      const T* addend = output.template addend<T>(image, c);
+      T* plane = output.target.template at<T>(image, c);
       const auto put = [&](int64_t pixel, Vec<A> value, int valid) MBAOPS_LAMBDA {
         if (addend) value += load(addend + pixel, valid);
-        store(plane + pixel, tail(value), valid);
+        Whole&& streams ? stream(plane + pixel, tail(value))
+                        : store(plane + pixel, tail(value), valid);
       };
       MBAOPS_UNROLL
       for (int v = 0; v < kGroup; ++v) {
@@ -72,8 +76,8 @@ struct GroupWriter final : RowSink {
     }
   }
 
-  const Sweep<A>& sweep;
-  const Coefficients<A>& coefficients;
+  const Output<A>& output;
+  const bool streamed;
   const int64_t image;
   const A* const results;
   int64_t pixels[kGroup];
@@ -81,108 +85,160 @@ struct GroupWriter final : RowSink {
   bool whole;
 };
 
+// Makes the target of a sweep, tile by tile.
 template <class A>
-void forward(const NarrowConv& p, bool transposed, Parameter weight, const Maps& addends,
-             const ChannelTransform& transform, Device& device) {
-  const Sweep<A> sweep(p, transposed, addends);
-  const int64_t channels = sweep.target.channels(), phases = sweep.phases, stride = sweep.stride();
-  const Coefficients<A> coefficients(transform, channels);
-  const auto weights = widened<A>(weight, channels * sweep.source.channels() * p.kernel * p.kernel);
-  std::vector<std::vector<int64_t>> offsets(phases * phases);
-  std::vector<Filter<A>> filters;
-  std::optional<PairedFilter<A>> paired;
-  if (sweep.paired) paired.emplace(weights.data(), sweep.kernel_rows(offsets[0]));
-  for (int64_t i = 0; i < phases * phases && !paired; ++i) {
-    filters.emplace_back(weights.data(), sweep.view(i / phases, i % phases, offsets[i]));
+class Products {
+ public:
+  Products(const NarrowConv& p, bool transposed, Parameter weight, const Output<A>& output)
+      : sweep(p, transposed), p_(p), output_(output), offsets_(sweep.phases * sweep.phases) {
+    const int64_t channels = sweep.target.channels(), phases = sweep.phases;
+    const auto weights =
+        widened<A>(weight, channels * sweep.source.channels() * p.kernel * p.kernel);
+    for (int64_t i = 0; i < phases * phases; ++i) {
+      filters_.emplace_back(weights.data(), sweep.view(i / phases, i % phases, offsets_[i]));
+    }
+    const Planes& target = output.target;
+    // Addends come with a weight gradient, which reads a third map of this size.
+    const int64_t traffic = p.batch * channels * target.height * target.width * target.item *
+                            (output.addends.channels() ? 3 : 1);
+    with_storage<A>(p.dtype, [&]<class T>(T) {
+      streamed_ = true;
+      for (int64_t c = 0; c < channels; ++c) {
+        streamed_ &= should_stream(traffic, target.at<T>(0, c), target.width);
+      }
+    });
   }
 
-  const int64_t bytes =
-      (sweep.staged_size() + phases * channels * stride + sweep.scratch_size()) * sizeof(A);
-  const auto run = [&](int64_t task, void* space, Prefetches& prefetches) {
-    A *staged = static_cast<A*>(space), *results = staged + sweep.staged_size();
-    const Corner at = sweep.corner(task);
-    std::vector<int64_t> in_place;
-    const A* source = sweep.stage(at, staged, in_place);
-    sweep.prefetch(sweep.addends, task, task + 1, prefetches);
-    Tile tile;
-    const auto by_pairs = [&]<class T>(T) {
-      sweep.list(at, 0, tile);
-      multiply_pairs(*paired, source, offsets[0].data(), sweep.pairs(at), results, stride, false,
-                     results + channels * stride, prefetches);
-      for (int64_t c = 0; c < channels; ++c) {
-        const T* addend =
-            addends.data.empty() ? nullptr : sweep.addends.template at<T>(at.image, c);
-        write_channel<T>(tile, results + c * stride, addend, {coefficients, c},
-                         sweep.target.template at<T>(at.image, c),
-                         sweep.target.height * sweep.target.width);
-      }
-    };
+  // The values of `results` that `write` needs.
+  int64_t results_size() const { return sweep.target.channels() * sweep.phases * kPhase; }
+
+  // `source` and `in_place` are as the sweep staged them.
+  void write(const Corner& at, const A* source, const std::vector<int64_t>& in_place, A* results,
+             Prefetches& prefetches) const {
+    const int64_t phases = sweep.phases;
     const auto by_groups = [&](auto writer) {
-      constexpr int64_t kPhase = kGroup * kLanes<A>;
+      Tile tile;
       for (int64_t row_phase = 0; row_phase < phases; ++row_phase) {
         sweep.list(at, row_phase, tile);
         for (int v = 0; v < tile.count; v += kGroup) {
           writer.move_to(tile, v);
           for (int64_t phase = 0; phase < phases; ++phase) {
             const int64_t i = row_phase * phases + phase;
-            const int64_t* channel_offsets = (in_place.empty() ? offsets[i] : in_place).data();
-            multiply(filters[i], {source, tile.positions + v, channel_offsets, 0, filters[i].depth},
+            const int64_t* offsets = (in_place.empty() ? offsets_[i] : in_place).data();
+            multiply(filters_[i], {source, tile.positions + v, offsets, 0, filters_[i].depth},
                      results + phase * kPhase, phases * kPhase, false, prefetches,
                      phase == phases - 1 ? &writer : nullptr);
           }
         }
       }
     };
-    with_storage<A>(p.dtype, [&]<class T>(T) {
-      if (paired) return by_pairs(T{});
-      phases == 1 ? by_groups(GroupWriter<T, 1>(sweep, coefficients, at.image, results))
-                  : by_groups(GroupWriter<T, 2>(sweep, coefficients, at.image, results));
+    with_storage<A>(p_.dtype, [&]<class T>(T) {
+      phases == 1 ? by_groups(GroupWriter<T, 1>(output_, streamed_, at.image, results))
+                  : by_groups(GroupWriter<T, 2>(output_, streamed_, at.image, results));
     });
-  };
-  const Maps& out = transposed ? p.fine : p.coarse;
-  for (size_t i = 0; i < out.data.size(); ++i) {
-    touch_pages(device, out.data[i],
-                p.batch * out.channels[i] * out.height * out.width * bytes_of(p.dtype));
+    if (streamed_) end_streaming();
   }
-  for_tasks(device, sweep.tiles(), sweep.work(), bytes, run);
+
+  const Sweep<A> sweep;
+
+ private:
+  static constexpr int64_t kPhase = kGroup * kLanes<A>;
+  const NarrowConv& p_;
+  const Output<A>& output_;
+  std::vector<std::vector<int64_t>> offsets_;
+  std::vector<Filter<A>> filters_;
+  bool streamed_;
+};
+
+void touch_maps(const NarrowConv& p, const Maps& maps, Device& device) {
+  for (size_t i = 0; i < maps.data.size(); ++i) {
+    const int64_t values = p.batch * maps.channels[i] * maps.height * maps.width;
+    touch_pages(device, maps.data[i], values * bytes_of(p.dtype));
+  }
 }
 
 template <class A>
-void weight_gradient(const NarrowConv& p, A* grad_weight, Device& device) {
+void forward(const NarrowConv& p, bool transposed, Parameter weight, const Output<A>& output,
+             Device& device) {
+  if constexpr (std::is_same_v<A, float>) {
+    if (winograd_pays(p) && winograd_forward(p, transposed, weight, output, device)) return;
+  }
+  const Products<A> products(p, transposed, weight, output);
+  const Sweep<A>& sweep = products.sweep;
+  const auto run = [&](int64_t task, void* space, Prefetches& prefetches) {
+    A* staged = static_cast<A*>(space);
+    const Corner at = sweep.corner(task);
+    std::vector<int64_t> in_place;
+    const A* source = sweep.stage(at, staged, in_place);
+    prefetches.clear();
+    sweep.prefetch_source(task + 1, prefetches);
+    sweep.prefetch(output.addends, task, prefetches);
+    products.write(at, source, in_place, staged + sweep.staged_size(), prefetches);
+  };
+  for_tasks(device, sweep.tiles(), sweep.work(),
+            (sweep.staged_size() + products.results_size()) * sizeof(A), run);
+}
+
+template <class A>
+void backward(const NarrowConv& p, bool transposed, const NarrowConvBackward& data,
+              Device& device) {
+  const Output<A> output(p, data.grad_input, data.addends, {});
+  A* grad_weight = static_cast<A*>(data.grad_weight);
+  if constexpr (std::is_same_v<A, float>) {
+    if (grad_weight && winograd_pays(p) && winograd_weight_gradient(p, grad_weight, device)) {
+      grad_weight = nullptr;
+    }
+  }
+  std::optional<Products<A>> products;  // of the input's gradient, on the weight gradient's tiles
+  if (output.target.channels()) {
+    if (grad_weight && (transposed || p.is_pointwise())) {
+      products.emplace(p, !transposed, data.weight, output);
+    } else {
+      forward(p, !transposed, data.weight, output, device);
+    }
+  }
+  if (!grad_weight) return;
+
   const Sweep<A> sweep(p, false);
   const int64_t channels = sweep.target.channels(), stride = sweep.stride();
+  const ChannelTransform& transform = data.input_transform;
+  std::optional<Coefficients<A>> of_input;
+  if (transform.mean.data || transform.weight.data || transform.bias.data || transform.slope.data) {
+    of_input.emplace(transform, sweep.source.channels());
+  }
   std::vector<int64_t> offsets;
-  const KernelRows kernel = sweep.kernel_rows(offsets);
-  const WeightView& view = kernel.top;  // all of it, unless the sweep is paired
-  SlicedSums<A> slices(device, sweep.tiles(), sweep.pixels(),
-                       (sweep.paired ? kParts : 1) * correlation_size<A>(channels, view.depth()));
-  const int64_t bytes =
-      (sweep.staged_size() + channels * stride + sweep.scratch_size()) * sizeof(A);
+  const WeightView view = sweep.view(0, 0, offsets);
+  const std::vector<int64_t> coarse_offsets = multiples(channels, stride);
   const auto run = [&](int64_t task, A* sums, void* space, Prefetches& prefetches) {
     A *staged = static_cast<A*>(space), *coarse = staged + sweep.staged_size();
     const Corner at = sweep.corner(task);
     Tile tile;
     sweep.list(at, 0, tile);
     std::vector<int64_t> in_place;
-    const A* source = sweep.stage(at, staged, in_place);
+    const A* fine = of_input ? sweep.stage_transformed(at, *of_input, staged)
+                             : sweep.stage(at, staged, in_place);
     with_storage<A>(p.dtype, [&]<class T>(T) {
       for (int64_t c = 0; c < channels; ++c) {
         read_channel<false>(tile, sweep.target.template at<T>(at.image, c), coarse + c * stride);
       }
     });
-    sweep.prefetch(sweep.target, task + 1, task + 1, prefetches);
-    if (sweep.paired) {
-      return correlate_pairs(coarse, channels, stride, staged, offsets, sweep.pairs(at), sums,
-                             coarse + channels * stride, prefetches);
-    }
+    prefetches.clear();
+    if (products) sweep.prefetch(output.addends, task, prefetches);
+    sweep.prefetch_source(task + 1, prefetches);
+    sweep.prefetch(sweep.target, task + 1, prefetches);
     correlate<A>(
         coarse, channels, stride, tile.count,
-        {source, tile.positions, (in_place.empty() ? offsets : in_place).data(), 0, view.depth()},
+        {fine, tile.positions, (in_place.empty() ? offsets : in_place).data(), 0, view.depth()},
         sums, prefetches);
+    if (!products) return;
+    products->write(at, transposed ? fine : coarse, transposed ? in_place : coarse_offsets,
+                    coarse + channels * stride, prefetches);
   };
-  const A* total = slices.run(device, sweep.work(), bytes, run);
-  sweep.paired ? unpack_pairs(total, kernel, grad_weight)
-               : unpack_correlation(total, view, grad_weight);
+  const int64_t values =
+      sweep.staged_size() + channels * stride + (products ? products->results_size() : 0);
+  SlicedSums<A> slices(device, sweep.tiles(), sweep.pixels(),
+                       correlation_size<A>(channels, view.depth()));
+  unpack_correlation(slices.run(device, sweep.work(), values * sizeof(A), run), view, grad_weight);
 }
 
 }  // namespace
@@ -190,14 +246,19 @@ void weight_gradient(const NarrowConv& p, A* grad_weight, Device& device) {
 
 void narrow_conv_forward(const NarrowConv& problem, bool transposed, Parameter weight,
                          const Maps& addends, const ChannelTransform& transform, Device& device) {
+  using namespace cpu::narrow;
+  const Maps& target = transposed ? problem.fine : problem.coarse;
+  touch_maps(problem, target, device);
   cpu::with_accumulator(problem.dtype, [&]<class A>(A) {
-    cpu::narrow::forward<A>(problem, transposed, weight, addends, transform, device);
+    forward(problem, transposed, weight, Output<A>(problem, target, addends, transform), device);
   });
 }
 
-void narrow_conv_weight_gradient(const NarrowConv& problem, void* grad_weight, Device& device) {
+void narrow_conv_backward(const NarrowConv& problem, bool transposed,
+                          const NarrowConvBackward& data, Device& device) {
+  cpu::narrow::touch_maps(problem, data.grad_input, device);
   cpu::with_accumulator(problem.dtype, [&]<class A>(A) {
-    cpu::narrow::weight_gradient(problem, static_cast<A*>(grad_weight), device);
+    cpu::narrow::backward<A>(problem, transposed, data, device);
   });
 }
 

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "core/narrow_conv.h"
-#include "cpu/pixel_pairs.h"
+#include "cpu/pixel_tile.h"
 
 namespace mbaops::cpu::narrow {
 
@@ -39,11 +39,13 @@ struct Planes {
                 Prefetches& prefetches) const {
     const int64_t bottom = std::min(top + rows, height), right = std::min(left + columns, width);
     top = std::max<int64_t>(top, 0), left = std::max<int64_t>(left, 0);
-    if (left >= right) return;
+    if (left >= right || top >= bottom) return;
+    const bool whole_rows = right - left == width;
+    const int64_t runs = whole_rows ? 1 : bottom - top, pitch = width * item;
+    const int64_t bytes = whole_rows ? (bottom - top) * pitch : (right - left) * item;
     for (int64_t c = 0; c < channels(); ++c) {
-      for (int64_t y = top; y < bottom; ++y) {
-        prefetches.add(at<char>(image, c) + (y * width + left) * item, (right - left) * item);
-      }
+      const char* run = at<char>(image, c) + top * pitch + left * item;
+      for (int64_t i = 0; i < runs; ++i) prefetches.add(run + i * pitch, bytes);
     }
   }
 
@@ -51,6 +53,31 @@ struct Planes {
   std::vector<char*> first;
   std::vector<int64_t> image_bytes;
 };
+
+// Where results go: target = tail(result + addends). There may be no addends.
+template <class A>
+struct Output {
+  Output(const NarrowConv& p, const Maps& maps, const Maps& added,
+         const ChannelTransform& transform)
+      : target(maps, p.dtype, p.is_pointwise()),
+        addends(added, p.dtype, p.is_pointwise()),
+        coefficients(transform, target.channels()) {}
+
+  template <class T>
+  const T* addend(int64_t image, int64_t c) const {
+    return addends.channels() ? addends.at<T>(image, c) : nullptr;
+  }
+
+  const Planes target, addends;
+  const Coefficients<A> coefficients;
+};
+
+// narrow_conv_winograd.cpp. A value that is not finite spoils its whole tile, so both kernels
+// return whether they met none; otherwise the sweep has to do their work again.
+bool winograd_pays(const NarrowConv& p);
+bool winograd_forward(const NarrowConv& p, bool transposed, Parameter weight,
+                      const Output<float>& output, Device& device);
+bool winograd_weight_gradient(const NarrowConv& p, float* grad_weight, Device& device);
 
 // Kernel index `index` reads the source at grid position * step + shift.
 struct Tap {
@@ -67,12 +94,10 @@ class Sweep {
  public:
   static constexpr int64_t L = kLanes<A>;
 
-  Sweep(const NarrowConv& p, bool transposed, const Maps& added = {})
-      : source(transposed ? p.coarse : p.fine, p.dtype, is_pointwise(p)),
-        target(transposed ? p.fine : p.coarse, p.dtype, is_pointwise(p)),
-        addends(added, p.dtype, is_pointwise(p)),
+  Sweep(const NarrowConv& p, bool transposed)
+      : source(transposed ? p.coarse : p.fine, p.dtype, p.is_pointwise()),
+        target(transposed ? p.fine : p.coarse, p.dtype, p.is_pointwise()),
         phases(transposed ? p.stride : 1),
-        paired(p.kernel == 3 && p.stride == 1),
         p_(p),
         transposed_(transposed),
         step_(transposed ? 1 : p.stride),
@@ -100,8 +125,7 @@ class Sweep {
   // The distance between the channels of a tile's results.
   int64_t stride() const { return spread<A>(round_up(tile_rows_ * tile_vectors_, kGroup) * L); }
 
-  // The weights of one phase of the output, and where their inputs are staged. A paired sweep
-  // lists the upper taps alone.
+  // The weights of one phase of the output, and where their inputs are staged.
   WeightView view(int64_t row_phase, int64_t column_phase, std::vector<int64_t>& offsets) const {
     const int64_t area = p_.kernel * p_.kernel;
     const int64_t channel_stride = transposed_ ? target.channels() * area : area;
@@ -109,7 +133,6 @@ class Sweep {
     const std::vector<Tap> down = taps(row_phase), across = taps(column_phase);
     for (int64_t c = 0; c < source.channels(); ++c) {
       for (const Tap& i : down) {
-        if (paired && i.shift != least_shift_) continue;
         for (const Tap& j : across) {
           const int64_t column = j.shift - origin_, odd = column & (step_ - 1);
           view.columns.push_back(c * channel_stride + i.index * p_.kernel + j.index);
@@ -120,17 +143,6 @@ class Sweep {
     }
     return view;
   }
-
-  KernelRows kernel_rows(std::vector<int64_t>& offsets) const {
-    return {view(0, 0, offsets), transposed_ ? -3 : 3};
-  }
-
-  Pairs pairs(const Corner& at) const {
-    return {{at.rows, at.vectors, phase_pitch_, phase_pitch_, -1, at.rows + 1, 0}, 1, L};
-  }
-
-  // What a paired sweep needs beside the staged input and the results.
-  int64_t scratch_size() const { return paired ? pair_scratch<A>(target.channels(), stride()) : 0; }
 
   Corner corner(int64_t tile) const {
     const int64_t row = tile / column_tiles_ % row_tiles_ * tile_rows_;
@@ -157,7 +169,7 @@ class Sweep {
   // Returns a tile's source. A 1x1 reads whole vectors of its own type where they are, and then
   // `in_place` gets the offsets that stand for those of `view`.
   const A* stage(const Corner& at, A* staged, std::vector<int64_t>& in_place) const {
-    if (is_pointwise(p_) && source.item == sizeof(A) &&
+    if (p_.is_pointwise() && source.item == sizeof(A) &&
         at.column + at.vectors * L <= source.width) {
       const auto address = [&](int64_t c) {
         return reinterpret_cast<intptr_t>(source.at<A>(at.image, c));
@@ -173,34 +185,41 @@ class Sweep {
     return staged;
   }
 
-  // Queues one tile of `outer`, which is shaped like the target, and the source of another. Either
-  // may be past the last.
-  void prefetch(const Planes& outer, int64_t target_tile, int64_t source_tile,
-                Prefetches& prefetches) const {
-    prefetches.clear();
-    if (source_tile < tiles()) {
-      const Corner at = corner(source_tile);
-      source.prefetch(at.image, at.row * step_ + least_shift_, staged_rows(at.rows),
-                      at.column * step_ + origin_, staged_vectors(at.vectors) * step_ * L,
-                      prefetches);
-    }
-    if (target_tile < tiles()) {
-      const Corner at = corner(target_tile);
-      outer.prefetch(at.image, at.row * phases, at.rows * phases, at.column * phases,
-                     at.vectors * L * phases, prefetches);
-    }
+  // Stages the source of a 1x1 through a norm and an activation.
+  const A* stage_transformed(const Corner& at, const Coefficients<A>& coefficients,
+                             A* staged) const {
+    with_storage<A>(p_.dtype, [&]<class T>(T) {
+      const int64_t count = std::min(at.vectors * L, source.width - at.column);
+      for (int64_t c = 0; c < source.channels(); ++c) {
+        const ChannelTail<A> tail(coefficients, c);
+        const T* from = source.at<T>(at.image, c) + at.column;
+        A* to = staged + c * plane_;
+        for (int64_t x = 0; x < count; x += L) store(to + x, tail(load(from + x, count - x)));
+      }
+    });
+    return staged;
   }
 
-  const Planes source, target, addends;
+  // Queue the source under a tile, and a tile of a map that is shaped like the target. The tile may
+  // be past the last.
+  void prefetch_source(int64_t tile, Prefetches& prefetches) const {
+    if (tile >= tiles()) return;
+    const Corner at = corner(tile);
+    source.prefetch(at.image, at.row * step_ + least_shift_, staged_rows(at.rows),
+                    at.column * step_ + origin_, staged_vectors(at.vectors) * step_ * L,
+                    prefetches);
+  }
+  void prefetch(const Planes& map, int64_t tile, Prefetches& prefetches) const {
+    if (tile >= tiles()) return;
+    const Corner at = corner(tile);
+    map.prefetch(at.image, at.row * phases, at.rows * phases, at.column * phases,
+                 at.vectors * L * phases, prefetches);
+  }
+
+  const Planes source, target;
   const int64_t phases;
-  const bool paired;  // whether the sweep is that of pixel_pairs.h
 
  private:
-  static bool is_pointwise(const NarrowConv& p) {
-    return p.kernel == 1 && p.stride == 1 && p.fine.height == p.coarse.height &&
-           p.fine.width == p.coarse.width;
-  }
-
   std::vector<Tap> taps(int64_t phase) const {
     std::vector<Tap> found;
     for (int64_t i = 0; i < p_.kernel; ++i) {
@@ -223,13 +242,12 @@ class Sweep {
     const int64_t wanted = std::clamp(std::min(kTileBytes / pixel_bytes, pixels() / kLeastTiles),
                                       kLeastTilePixels, kMostTilePixels);
     const int64_t vectors = std::min<int64_t>(wanted / L, Tile::kCapacity) / kGroup * kGroup;
-    const int64_t columns = paired ? kMostTileColumns / 2 : kMostTileColumns;
-    const int64_t widest = grid_rows_ == 1 ? vectors : std::min(vectors, columns / L);
+    const int64_t widest = grid_rows_ == 1 ? vectors : std::min(vectors, kMostTileColumns / L);
     column_tiles_ = ceil_div(grid_vectors_, widest);
     tile_vectors_ = column_tiles_ == 1 ? grid_vectors_
                                        : round_up(ceil_div(grid_vectors_, column_tiles_), kGroup);
     // Enough rows for whole groups of vectors, where the tile has room for them.
-    const int64_t multiple = (1 + paired) * kGroup / std::gcd<int64_t>(kGroup, tile_vectors_);
+    const int64_t multiple = kGroup / std::gcd<int64_t>(kGroup, tile_vectors_);
     tile_rows_ = std::min({std::max<int64_t>(vectors / tile_vectors_ / multiple, 1) * multiple,
                            Tile::kCapacity / tile_vectors_, grid_rows_});
     row_tiles_ = ceil_div(grid_rows_, tile_rows_);

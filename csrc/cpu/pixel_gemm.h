@@ -17,6 +17,13 @@ namespace mbaops::cpu::narrow {
 constexpr int kGroup = kRegisters == 32 ? 4 : 2;
 constexpr int kMostRows = 6;
 
+// 0, step, 2 * step, ...
+inline std::vector<int64_t> multiples(int64_t count, int64_t step) {
+  std::vector<int64_t> values(count);
+  for (int64_t i = 0; i < count; ++i) values[i] = i * step;
+  return values;
+}
+
 // A matrix within a weight tensor: element (row, k) is at row * row_stride + columns[k].
 struct WeightView {
   int64_t rows, row_stride;

@@ -14,32 +14,36 @@ namespace mbaops::cpu::narrow {
 // step.
 class Prefetches {
  public:
-  static constexpr int64_t kLine = 64, kCapacity = 4096;
+  static constexpr int64_t kLine = 64, kCapacity = 8192;
 
   // A loop's copy of what is left, kept in registers.
   struct Cursor {
     MBAOPS_INLINE void step() {
-      if (next < end) __builtin_prefetch(*next++, 0, 2);
+      if (next < end) __builtin_prefetch(reinterpret_cast<const void*>(*next++), 0, 2);
     }
-    const char **next, **end;
+    int64_t *next, *end;
   };
 
   void clear() { left = {lines_, lines_}; }
 
   // Drops a run that does not fit: more would not stay in the cache.
   MBAOPS_INLINE void add(const void* first, int64_t bytes) {
-    const char *line = static_cast<const char*>(first), *const last = line + bytes;
-    const char** end = left.end;
-    if (bytes / kLine + 1 >= lines_ + kCapacity - end) return;
-    line -= reinterpret_cast<uintptr_t>(line) % kLine;
-    for (; line < last; line += kLine) *end++ = line;
-    left.end = end;
+    constexpr int64_t kWide = kLanes<double>;  // addresses are listed a vector at a time
+    const int64_t start = reinterpret_cast<intptr_t>(first) & -kLine;
+    const int64_t count = ceil_div(reinterpret_cast<intptr_t>(first) - start + bytes, kLine);
+    int64_t* const end = left.end;
+    if (count + kWide > lines_ + kCapacity - end) return;
+    Mask<double> lines = lane_numbers<double>() * kLine + start;
+    for (int64_t i = 0; i < count; i += kWide, lines += kWide * kLine) {
+      std::memcpy(end + i, &lines, sizeof lines);
+    }
+    left.end = end + count;
   }
 
   Cursor left{lines_, lines_};
 
  private:
-  const char* lines_[kCapacity];
+  int64_t lines_[kCapacity];
 };
 
 // Calls body(task, workspace, prefetches) for each task. A thread starts on its own range, and then

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mbaops.errors import InputError
 from mbaops.nn.dbaspp import DBASPP
-from mbaops.nn.esp import ESP
+from mbaops.nn.esp import ESP, ESPStage
 from mbaops.nn.norm_act import norm_act
 from mbaops.nn.prelu_layers import NORM_EPS, ConvPReLU, NormPReLU, convolve, to_planar
 from mbaops.ops.channels_last import runs_fused
@@ -52,10 +52,10 @@ class ESPNet(nn.Module):
         self.stem = ConvPReLU(nn.Conv2d(3, 16, 3, stride=2, padding=1, bias=False))
         self.fuse2 = NormPReLU(16 + 3)
         self.down4 = ESP(19, 64, stride=2, separable=separable)
-        self.blocks4 = nn.Sequential(*(ESP(64, separable=separable) for _ in range(p)))
+        self.blocks4 = ESPStage(*(ESP(64, separable=separable) for _ in range(p)))
         self.fuse4 = NormPReLU(64 + 64 + 3)
         self.down8 = ESP(131, 128, stride=2, separable=separable)
-        self.blocks8 = nn.Sequential(*(ESP(128, separable=separable) for _ in range(q)))
+        self.blocks8 = ESPStage(*(ESP(128, separable=separable) for _ in range(q)))
         self.fuse8 = NormPReLU(128 + 128)
         self.context: nn.Module | None = context
 

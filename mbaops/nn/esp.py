@@ -3,16 +3,22 @@
 from collections import OrderedDict
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from mbaops.nn.norm_act import fuses, norm_act, tail_of
-from mbaops.nn.plain import is_plain
+from mbaops.nn.norm_act import FEW_VALUES, fuses, norm_act, tail_of
+from mbaops.nn.plain import is_plain, is_pointwise
 from mbaops.nn.prelu_layers import NORM_EPS, convolve, is_narrow_conv, to_planar
+from mbaops.ops import dispatch
+from mbaops.ops import norm_act as fused
 from mbaops.ops.channels_last import in_layout_of
 from mbaops.ops.checks import check_operand
-from mbaops.ops.esp_pyramid import esp_pyramid, has_kernel, raw_forward
-from mbaops.ops.narrow_conv import fuses_tail, narrow_conv2d
+from mbaops.ops.esp_chain import Block, esp_chain
+from mbaops.ops.esp_pyramid import esp_pyramid, has_kernel, raw_forward, stock_wins
+from mbaops.ops.narrow_conv import fuses_tail, has_raw_ops, narrow_conv2d
 from mbaops.reference.esp_pyramid import RATES, merge_arms
+from mbaops.reference.esp_pyramid import esp_pyramid as reference_pyramid
+from mbaops.reference.narrow_conv import narrow_conv2d as reference_conv
 from mbaops.reference.norm_act import NormAct
 
 
@@ -68,6 +74,12 @@ class ESP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         check_operand("ESP", "x", x, ("N", self.in_channels, "H", "W"), x)
+        if self._runs_stock_convolutions(x):
+            reduced = self.reduce(x)
+            merged = merge_arms([arm(reduced) for arm in self.arms], x if self.residual else None)
+            if self.out_channels < merged.numel() < FEW_VALUES:
+                return in_layout_of(x, self.act(self.norm(merged)))
+            return in_layout_of(x, norm_act(merged, self.norm, self.act))
         planar = to_planar(x)
         inputs = [planar]
         reduced = convolve(self.reduce, inputs, relay=self.residual)
@@ -93,6 +105,13 @@ class ESP(nn.Module):
             return self
         return FrozenESP(self.reduce, [*weights[0], *weights[1]], tail, self.residual)
 
+    def _runs_stock_convolutions(self, x: Tensor) -> bool:
+        reduce = self.reduce
+        if self.separable or not is_plain(reduce, nn.Conv2d):
+            return False
+        takes_x = x.dtype == reduce.weight.dtype or torch.is_autocast_enabled("cpu")
+        return takes_x and stock_wins(x, reduce.out_channels, reduce.stride[1])
+
     def _arm_weights(self) -> tuple[list[Tensor], list[Tensor]] | None:
         """The dense or 1x1 weights, and the depthwise ones; None if an arm was altered."""
         weights, depthwise = [], []
@@ -112,6 +131,38 @@ class ESP(nn.Module):
         return weights, depthwise
 
 
+class ESPStage(nn.Sequential):
+    """Residual `ESP` blocks in a row. On the CPU they train as one step of autograd."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (torch.is_grad_enabled() and len(self) and has_raw_ops(input)):
+            return super().forward(input)
+        (x,) = dispatch.autocast(input)
+        found: list[Any] = [_chained_weights(block, x) for block in self]
+        if not all(found) or not (x.requires_grad or found[0][0].requires_grad):
+            return super().forward(input)
+        layers: Any = self
+        blocks = [
+            Block(reduce, arms, tail_of(layer.norm, layer.act, x.shape))
+            for layer, (reduce, arms) in zip(layers, found, strict=True)
+        ]
+        return in_layout_of(x, esp_chain(x.contiguous(), blocks))
+
+
+def _chained_weights(block: Any, x: Tensor) -> tuple[Tensor, list[Tensor]] | None:
+    """The 1x1's weight and the arms'; None unless `block` is residual, as built, and fits `x`."""
+    if not (is_plain(block, ESP) and block.residual and is_plain(block.act, nn.PReLU)):
+        return None
+    if x.dim() != 4 or not fuses(block.norm, None) or block._runs_stock_convolutions(x):
+        return None
+    reduce, arms = block.reduce, block._arm_weights()
+    if not (arms and is_plain(reduce, nn.Conv2d) and is_pointwise(reduce) and reduce.bias is None):
+        return None
+    weight, dtypes = reduce.weight, (x.dtype, dispatch.accumulator(x.dtype))
+    fits = x.shape[1] == weight.shape[1] and x.numel() > x.shape[1]
+    return (weight, arms[0] + arms[1]) if fits and weight.dtype in dtypes else None
+
+
 class FrozenESP(nn.Module):
     """`ESP` for inference. It checks its input alone, since checks can outlast the kernels."""
 
@@ -128,11 +179,16 @@ class FrozenESP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         tensors = [getattr(self, name) for name in self.names]
-        planar, weights = to_planar(x), tensors[6:]
-        reduced = narrow_conv2d(planar, tensors[0], self.stride, self.padding)
-        residual = planar if self.residual else None
-        mean, variance, weight, bias, slope = tensors[1:6]
+        reduce, mean, variance, weight, bias, slope, *weights = tensors
         tail = NormAct(mean, variance, weight, bias, slope, self.eps, self.activation)
+        check_operand("ESP", "x", x, ("N", reduce.shape[1], "H", "W"), x)
+        if len(weights) == len(RATES) and stock_wins(x, len(reduce), self.stride):
+            reduced = reference_conv(x, reduce, self.stride, self.padding)
+            merged = reference_pyramid(reduced, weights, (), x if self.residual else None)
+            return in_layout_of(x, fused.norm_act(merged, tail))
+        planar = to_planar(x)
+        reduced = narrow_conv2d(planar, reduce, self.stride, self.padding)
+        residual = planar if self.residual else None
         unchanged = reduced.dtype == x.dtype and not reduced.requires_grad
         if unchanged and has_kernel(reduced):
             out = raw_forward(reduced, weights, residual, *tail[:7])

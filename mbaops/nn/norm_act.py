@@ -12,6 +12,9 @@ from mbaops.reference.norm_act import NormAct, concatenate
 
 Activation = nn.Module | int | None
 
+#: Stock norms and activations are through with a map of this size before our call has begun.
+FEW_VALUES = 1 << 15
+
 _CODES: dict[type, int] = {
     nn.Identity: codes.NONE,
     nn.ReLU: codes.RELU,

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mbaops import native
 from mbaops.ops import dispatch, norm_act
 from mbaops.ops.channels_last import in_layout_of
 from mbaops.ops.checks import check_map, check_operand
-from mbaops.ops.narrow_conv import fuses_tail
+from mbaops.ops.narrow_conv import fuses_tail, has_raw_ops
 from mbaops.ops.tensor_cores import convolutions_use_tf32
 from mbaops.reference.esp_pyramid import RATES
 from mbaops.reference.esp_pyramid import esp_pyramid as _reference
@@ -18,6 +19,7 @@ from mbaops.reference.norm_act import NormAct
 
 _OP = "esp_pyramid"
 _ARMS = len(RATES)
+_LANES = {"avx512": 16, "avx2": 8}
 _WIDEST_ON_CUDA = 64  # wider arms are plain convolutions, and go to cuDNN
 
 
@@ -59,12 +61,33 @@ def has_kernel(x: Tensor) -> bool:
     return not too_wide and dispatch.runs_native("esp_pyramid_forward", x)
 
 
+def stock_wins(x: Tensor, channels: int, stride: int) -> bool:
+    """Whether stock convolutions are faster in a block on ``x``, with dense arms of ``channels``.
+
+    Our vectors lie along rows and stock's along channels, so what counts is the share of lanes
+    that each fills. Stock is at its best in channels-last inference.
+    """
+    if not (has_raw_ops(x) and x.dtype in (torch.float32, torch.bfloat16)):
+        return False
+    n, _, height, width = x.shape
+    interleaved = dispatch.is_channels_last(x)
+    if n * height * width < (96 if interleaved else 32) * stride**2:
+        return True  # packing the weights would outlast the arithmetic
+    lanes = _LANES.get(native.instruction_set, 4)
+    ours, stock = (size / (size + -size % lanes) for size in (-(-width // stride), channels))
+    if not interleaved or torch.is_grad_enabled():
+        return ours < 0.5 * stock
+    # With AVX-512 stock may multiply bfloat16 as it is.
+    return ours < (1.25 if x.dtype == torch.bfloat16 and lanes == 16 else 0.9) * stock
+
+
 def raw_forward(x: Tensor, *operands: Any) -> Tensor:
     """The kernel, without checks or autograd: the weights, the residual, then a tail's fields."""
     return _forward_op(x, *operands, _uses_tf32(x))
 
 
-def _backward(grad: Tensor, x: Tensor, weights: list[Tensor]) -> list[Tensor]:
+def raw_backward(grad: Tensor, x: Tensor, weights: list[Tensor]) -> list[Tensor]:
+    """The gradient of ``x``, then those of the weights."""
     return _backward_op(grad, x, weights, _uses_tf32(x))
 
 
@@ -82,12 +105,12 @@ class _Pyramid(torch.autograd.Function):
                 lambda x, *w: _reference(x, w[:_ARMS], w[_ARMS:]), saved, grad
             )
         else:
-            grads = tuple(_backward(grad, x, weights))
+            grads = tuple(raw_backward(grad, x, weights))
         return grad if ctx.needs_input_grad[0] else None, *grads
 
 
 class _SeparableWithTail(torch.autograd.Function):
-    """Separable arms are cheap, so their sum is computed again in backward instead of kept."""
+    """Separable arms are cheap, so a residual block computes their sum again in backward."""
 
     @staticmethod
     def forward(
@@ -130,7 +153,7 @@ class _SeparableWithTail(torch.autograd.Function):
             grad, [merged], None, *saved[:5], *ctx.settings, False, any(wanted[:3])
         )
         del merged
-        grads = [*tail_grads, grad_merged, *_backward(grad_merged, x, weights)]
+        grads = [*tail_grads, grad_merged, *raw_backward(grad_merged, x, weights)]
         return None, None, None, *(g if w else None for g, w in zip(grads, wanted, strict=True))
 
 
@@ -184,7 +207,7 @@ def esp_pyramid(
         return out if tail is None else norm_act.norm_act(out, tail)
     weights = [*weights, *depthwise]
     records = dispatch.needs_grad(x, residual, *weights, *(tail or ())[2:5])
-    if tail is not None and records and depthwise:
+    if tail is not None and records and depthwise and residual is not None:
         arguments = norm_act.function_arguments(tail)
         out, mean, variance = _SeparableWithTail.apply(*arguments, residual, x, *weights)
         norm_act.update_running(tail, out, mean, variance)

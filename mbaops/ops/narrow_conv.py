@@ -17,23 +17,22 @@ from mbaops.reference.norm_act import NormAct
 
 _OP = "narrow_conv2d"
 
+#: The geometry of a 1x1 at stride 1.
+POINTWISE = (1, 1, 0)
 
-def _fake_forward(
-    parts: list[Tensor],
-    weight: Tensor,
-    geometry: Sequence[int],
-    transposed: bool,
-    size: Sequence[int],
-    channels: Sequence[int],
-    *rest: Any,
-) -> list[Tensor]:
+
+def _fake_forward(parts: list[Tensor], *rest: Any) -> list[Tensor]:
+    size, channels = rest[3:5]
     return [parts[0].new_empty((parts[0].shape[0], count, *size)) for count in channels]
 
 
-def _fake_weight_gradient(fine: list[Tensor], coarse: list[Tensor], geometry: Any) -> Tensor:
-    channels = (sum(part.shape[1] for part in parts) for parts in (coarse, fine))
-    dtype = dispatch.accumulator(fine[0].dtype)
-    return fine[0].new_empty((*channels, geometry[0], geometry[0]), dtype=dtype)
+def _fake_backward(_: Any, parts: list[Tensor], weight: Tensor, *rest: Any) -> list[Tensor]:
+    want_weight, want_parts = rest[-2:]
+    dtype = dispatch.accumulator(parts[0].dtype)
+    return [
+        weight.new_empty(weight.shape if want_weight else 0, dtype=dtype),
+        *(dispatch.new_map(part, part.shape, False, want_parts) for part in parts),
+    ]
 
 
 def _flops(coarse: Sequence[int], weight: Sequence[int]) -> int:
@@ -42,7 +41,7 @@ def _flops(coarse: Sequence[int], weight: Sequence[int]) -> int:
 
 # The geometry is the kernel size, stride and padding. The output is split into `channels`, and
 # `addends` is empty or holds a map to add to each piece.
-_forward = dispatch.define(
+raw_forward = dispatch.define(
     "narrow_conv_forward(Tensor[] parts, Tensor filter, int[] geometry, bool transposed,"
     f" SymInt[] size, SymInt[] channels, Tensor[] addends, {TAIL_SCHEMA}) -> Tensor[]",
     _fake_forward,
@@ -50,10 +49,16 @@ _forward = dispatch.define(
         (parts if transposed else out_shape)[0], weight
     ),
 )
-_weight_gradient = dispatch.define(
-    "narrow_conv_weight_gradient(Tensor[] fine, Tensor[] coarse, int[] geometry) -> Tensor",
-    _fake_weight_gradient,
-    lambda fine, coarse, _, out_shape: _flops(coarse[0], out_shape),
+# Returns the filter's gradient, then the maps' plus any `addends`. A 1x1 may be given the maps as
+# they were before a tail.
+raw_backward = dispatch.define(
+    "narrow_conv_backward(Tensor[] grads, Tensor[] parts, Tensor filter, int[] geometry,"
+    f" bool transposed, Tensor[] addends, {TAIL_SCHEMA}, bool want_filter, bool want_parts)"
+    " -> Tensor[]",
+    _fake_backward,
+    lambda grads, parts, weight, _, transposed, *rest, out_shape: (
+        sum(rest[-2:]) * _flops((parts if transposed else grads)[0], weight)
+    ),
 )
 
 
@@ -72,8 +77,8 @@ class _NarrowConv(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(weight, *parts)
         ctx.geometry, ctx.transposed = geometry, transposed
-        channels = [weight.shape[1 if transposed else 0]]
-        (out,) = _forward(list(parts), weight, geometry, transposed, size, channels, [], *NO_TAIL)
+        outs = [weight.shape[1 if transposed else 0]]
+        (out,) = raw_forward(list(parts), weight, geometry, transposed, size, outs, [], *NO_TAIL)
         return (out, *parts) if relay else (out,)
 
     @staticmethod
@@ -92,18 +97,10 @@ class _NarrowConv(torch.autograd.Function):
                 pairs = zip(grads[1:], relayed, strict=True)
                 grads = (grads[0], *(other if own is None else own + other for own, other in pairs))
             return None, None, None, None, *grads
-        want_weight, *want_parts = ctx.needs_input_grad[4:]
-        outs = [grad.contiguous()]
-        grad_weight, grad_parts = None, [None] * len(parts)
-        if want_weight:
-            fine, coarse = (outs, parts) if transposed else (parts, outs)
-            grad_weight = _weight_gradient(fine, coarse, geometry)
-        if any(want_parts):
-            size, channels = parts[0].shape[2:], [part.shape[1] for part in parts]
-            grad_parts = _forward(
-                outs, weight, geometry, not transposed, size, channels, list(relayed), *NO_TAIL
-            )
-        return None, None, None, None, grad_weight, *grad_parts
+        want_weight, *want_parts = wanted = ctx.needs_input_grad[4:]
+        options = (geometry, transposed, list(relayed), *NO_TAIL, want_weight, any(want_parts))
+        pairs = zip(raw_backward([grad], parts, weight, *options), wanted, strict=True)
+        return None, None, None, None, *[g if w else None for g, w in pairs]
 
 
 def _can_relay(maps: Sequence[Tensor], parts: Sequence[Tensor]) -> bool:
@@ -111,6 +108,11 @@ def _can_relay(maps: Sequence[Tensor], parts: Sequence[Tensor]) -> bool:
     return not torch.compiler.is_compiling() and all(
         part is given and part.requires_grad for given, part in zip(maps, parts, strict=True)
     )
+
+
+def has_raw_ops(x: Tensor) -> bool:
+    """Whether eager code may call the raw ops on ``x``."""
+    return not torch.compiler.is_compiling() and dispatch.runs_native("narrow_conv_forward", x)
 
 
 def fuses_tail(tail: NormAct) -> bool:
@@ -193,11 +195,9 @@ def narrow_conv2d(
             x[:] = aliases
     elif tail is not None and fuses_tail(tail) and not dispatch.needs_grad(*tail[2:5]):
         check_tail(_OP, tail, (first.shape[0], outs, *whole), first)
-        out, tail = (
-            _forward(parts, weight, geometry, transposed, whole, [outs], [], *tail[:7])[0],
-            None,
-        )
+        (out,) = raw_forward(parts, weight, geometry, transposed, whole, [outs], [], *tail[:7])
+        tail = None
     else:
-        out = _forward(parts, weight, geometry, transposed, whole, [outs], [], *NO_TAIL)[0]
+        (out,) = raw_forward(parts, weight, geometry, transposed, whole, [outs], [], *NO_TAIL)
     out = out if tail is None else norm_act(out, tail)
     return in_layout_of(first, out) if dispatch.is_channels_last(first) else out

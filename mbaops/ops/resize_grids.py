@@ -5,6 +5,7 @@ pass on scattering to the same few addresses.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
@@ -13,11 +14,14 @@ from torch import Tensor
 from mbaops.ops import dispatch
 
 
-def _weights(cells: Sequence[int], size: int, like: Tensor) -> Tensor:
+def _shares(cells: tuple[int, ...], size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """(sum(cells), size): for one axis of each grid, what each cell gives to each pixel."""
-    dtype = dispatch.accumulator(like.dtype)
-    eyes = (torch.eye(count, dtype=dtype, device=like.device)[None] for count in cells)
-    return torch.cat([F.interpolate(eye, size, mode="linear") for eye in eyes], 1)[0].to(like.dtype)
+    wide = dispatch.accumulator(dtype)
+    eyes = (torch.eye(count, dtype=wide, device=device)[None] for count in cells)
+    return torch.cat([F.interpolate(eye, size, mode="linear") for eye in eyes], 1)[0].to(dtype)
+
+
+_kept_shares = lru_cache(64)(torch.inference_mode(False)(_shares))
 
 
 def sum_of_resized(grids: Sequence[Tensor], size: Sequence[int]) -> Tensor:
@@ -26,10 +30,17 @@ def sum_of_resized(grids: Sequence[Tensor], size: Sequence[int]) -> Tensor:
     if not dispatch.runs_native("norm_act_forward", first):
         resized = [F.interpolate(grid, size, mode="bilinear") for grid in grids]
         return sum(resized[1:], resized[0])
-    heights, widths = [grid.shape[2] for grid in grids], [grid.shape[3] for grid in grids]
-    across = _weights(widths, size[1], first).split(widths)
-    rows = torch.cat([grid @ weights for grid, weights in zip(grids, across, strict=True)], 2)
-    down = _weights(heights, size[0], first).T
-    return torch.bmm(
-        down.expand(rows.shape[0] * rows.shape[1], -1, -1), rows.flatten(0, 1)
-    ).unflatten(0, rows.shape[:2])
+    # A trace or a captured CUDA graph has to hold the making of the matrices too.
+    eager = not torch.compiler.is_compiling() and first.is_cpu and type(first) is Tensor
+    shares, kind = _kept_shares if eager else _shares, (first.dtype, first.device)
+    n, channels = first.shape[:2]
+    columns = [
+        torch.bmm(
+            shares((grid.shape[2],), size[0], *kind).T.expand(n, -1, -1),
+            grid.permute(0, 2, 3, 1).flatten(2),
+        )
+        for grid in grids
+    ]
+    stretched = torch.cat(columns, 2).unflatten(2, (-1, channels)).permute(0, 3, 1, 2)
+    across = shares(tuple([grid.shape[3] for grid in grids]), size[1], *kind)
+    return stretched.contiguous() @ across

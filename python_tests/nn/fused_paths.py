@@ -42,3 +42,16 @@ def assert_paths_agree(module, x, definition=None):
         torch.testing.assert_close(module.eval()(x), expected)
         torch.testing.assert_close(frozen(x), expected)
     return out
+
+
+def assert_second_gradients_agree(module, x):
+    """The gradient of a gradient penalty."""
+
+    def gradients():
+        leaves = [x.double().requires_grad_(), *module.parameters()]
+        (first,) = torch.autograd.grad(module(leaves[0]).sin().sum(), leaves[0], create_graph=True)
+        return torch.autograd.grad(first.square().mean(), leaves)
+
+    ours = gradients()
+    with mbaops.use_reference():
+        torch.testing.assert_close(ours, gradients())

@@ -5,7 +5,11 @@ from torch import nn
 
 from mbaops.nn import DBASPP
 from mbaops.nn.gridding import GriddingWarning, gridding_report
-from python_tests.nn.fused_paths import assert_paths_agree, randomised
+from python_tests.nn.fused_paths import (
+    assert_paths_agree,
+    assert_second_gradients_agree,
+    randomised,
+)
 
 
 def by_the_paper(module, x):
@@ -30,16 +34,38 @@ def test_the_papers_size():
 
 
 @pytest.mark.parametrize("options", [{}, {"norm": True}, {"dense": False, "bins": ()}], ids=str)
-@pytest.mark.parametrize("size", [(13, 22), (2, 1)])
+@pytest.mark.parametrize("size", [(27, 23), (13, 22), (2, 1)])
 def test_equals_its_definition(options, size):
     assert_paths_agree(randomised(DBASPP(12, **options)), torch.randn(3, 12, *size), by_the_paper)
 
 
-@pytest.mark.parametrize("bias", [False, True])
-def test_projecting_equals_the_convolution_of_the_output(bias):
-    module, conv = randomised(DBASPP(12)), nn.Conv2d(36, 5, 1, bias=bias).double()
-    x = torch.randn(2, 12, 9, 14, dtype=torch.float64)
-    torch.testing.assert_close(module.project(x, conv), conv(by_the_paper(module, x)))
+class Projected(nn.Module):
+    def __init__(self, bias, **options):
+        super().__init__()
+        self.context = DBASPP(12, **options)
+        self.conv = nn.Conv2d(self.context.out_channels, 5, 1, bias=bias)
+
+    def forward(self, x):
+        return self.context.project(x, self.conv)
+
+
+@pytest.mark.parametrize(
+    "options", [{"bias": False}, {"bias": True}, {"bias": False, "dense": False}], ids=str
+)
+@pytest.mark.parametrize("size", [(27, 23), (9, 14)])
+def test_projecting_equals_the_convolution_of_the_output(options, size):
+    module, x = randomised(Projected(**options)), torch.randn(2, 12, *size)
+    assert_second_gradients_agree(module, x)
+    assert_paths_agree(module, x, lambda module, x: module.conv(by_the_paper(module.context, x)))
+
+
+def test_trains_after_running_in_inference_mode():
+    module, x = DBASPP(8), torch.randn(1, 8, 31, 29)
+    with torch.inference_mode():
+        expected = module(x)
+    out = module(x.requires_grad_())
+    out.sum().backward()
+    torch.testing.assert_close(out, expected)
 
 
 @pytest.mark.parametrize("rates", [(1,), (1, 1, 1), (1, 2, 3), (1, 2, 5), (1, 2, 5, 9), (5, 1, 2)])

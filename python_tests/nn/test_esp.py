@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -5,7 +7,12 @@ from torch.nn.utils import prune
 
 import mbaops
 from mbaops.nn import ESP
-from python_tests.nn.fused_paths import assert_paths_agree, randomised
+from mbaops.nn.esp import ESPStage
+from python_tests.nn.fused_paths import (
+    assert_paths_agree,
+    assert_second_gradients_agree,
+    randomised,
+)
 
 
 def by_the_paper(block, x):
@@ -61,3 +68,42 @@ def test_bad_options(options, message):
 def test_a_wrong_width_is_named():
     with pytest.raises(ValueError, match=r"ESP: x must have shape \(N, 10, H, W\)"):
         ESP(10)(torch.randn(1, 9, 4, 4))
+
+
+@pytest.mark.parametrize("shape", [(1, 40, 1, 1), (2, 40, 3, 2), (300, 40, 3, 1)], ids=str)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_maps_that_stock_convolutions_take(shape, layout):
+    block, x = randomised(ESP(40)).float(), torch.randn(shape).contiguous(memory_format=layout)
+    twin = copy.deepcopy(block).double()
+    for ours, exact in (block, twin), (mbaops.freeze(block), mbaops.freeze(twin)):
+        out = ours(x)
+        assert out.is_contiguous(memory_format=layout)
+        torch.testing.assert_close(out, exact(x.double()).float(), rtol=1e-4, atol=1e-4)
+
+
+def stage(separable=False):
+    return randomised(ESPStage(*(ESP(11, separable=separable) for _ in range(3))))
+
+
+@pytest.mark.parametrize("separable", [False, True])
+@pytest.mark.parametrize("fixed_norm", [False, True])
+def test_a_stage_equals_its_blocks_in_turn(separable, fixed_norm):
+    blocks, x = stage(separable), torch.randn(2, 11, 19, 21)
+    blocks[1].norm.train(not fixed_norm)
+    assert_second_gradients_agree(blocks, x[:, :, :5])
+    assert assert_paths_agree(blocks, x).grad_fn.name() == "_ChainBackward"
+
+
+def test_a_stage_leaves_the_gradient_that_it_is_given_as_it_is():
+    out = stage()(torch.randn(2, 11, 9, 21, dtype=torch.float64))
+    grad = torch.ones_like(out)
+    out.backward(grad)
+    assert (grad == 1).all()
+
+
+def test_a_stage_calls_a_block_that_has_a_hook():
+    blocks, seen = stage(), []
+    blocks[1].norm.register_forward_hook(lambda *call: seen.append(call[2].shape))
+    blocks(torch.randn(2, 11, 9, 21, dtype=torch.float64))
+    assert seen == [(2, 11, 9, 21)]
+    assert [int(block.norm.num_batches_tracked) for block in blocks] == [1, 1, 1]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from python_tests.ops.contract import error, exact, prepare, run
+from python_tests.ops.contract import check, error, exact, prepare, run
 from python_tests.ops.specs.esp_pyramid import SPECS, add_tail, arguments
 
 PLAIN, WITH_TAIL = SPECS
@@ -50,3 +50,9 @@ def test_a_nan_spreads_through_the_maps_as_in_stock(backend, separable, corner):
     expected = exact(PLAIN, given, grad=poisoned)
     for name in ("output", "gradient of x[0]"):
         assert torch.equal(actual[name].isnan().cpu(), expected[name].isnan()), name
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 100, 21), (3, 3, 35, 9), (1, 2, 17, 300)], ids=str)
+def test_the_separable_gradient_joins_its_stripes(backend, shape):
+    PLAIN.require_kernel(backend)
+    check(PLAIN, arguments(shape, True, 1), torch.float64, backend)

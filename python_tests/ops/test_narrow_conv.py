@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from mbaops.ops.narrow_conv import narrow_conv2d
-from python_tests.ops.contract import check, exact, prepare, run
+from mbaops.reference.activation import NONE
+from python_tests.ops.contract import check, error, exact, prepare, run
 from python_tests.ops.specs.narrow_conv import SPECS, arguments
 
 (SPEC,) = SPECS
@@ -55,3 +56,28 @@ def test_relayed_maps_get_the_gradients_of_all_their_readers(backend, geometry, 
         return torch.autograd.grad(loss, leaves, create_graph=create_graph)
 
     torch.testing.assert_close(gradients(True), gradients(False))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        {"shape": (3, 9, 5, 129), "outs": 14, "transposed": True},
+        {"shape": (1, 13, 14, 65), "outs": 8, "more": (2,), "size": (9, 64)},
+        {"shape": (2, 21, 43, 128), "outs": 7, "more": (16,)},
+    ],
+    ids=["transposed", "cropped", "many strips"],
+)
+def test_winograd_strips_meet_at_their_edges(backend, layer):
+    SPEC.require_kernel(backend)
+    check(SPEC, arguments(kernel=3, padding=1, activation=NONE, **layer), torch.float32)
+
+
+def test_a_transposed_1x1_makes_both_gradients_from_its_maps_in_place(backend):
+    SPEC.require_kernel(backend)
+    check(SPEC, arguments((2, 9, 16, 80), 6, 1, transposed=True, more=(4,)), torch.float64)
+
+
+def test_an_output_too_large_for_the_cache():
+    x, weight = torch.randn(1, 2, 500, 1040), torch.randn(2, 4, 2, 2)
+    expected = torch.nn.functional.conv_transpose2d(x, weight, stride=2)
+    assert error(narrow_conv2d(x, weight, 2, transposed=True), expected) < 1e-6
