@@ -47,8 +47,8 @@ struct Plan : Mrb {
             rows * width * out_channels, {floats(data.b_project), floats(data.residual)}) {
     const int64_t fitting = kPackedFloats / (in_channels + out_channels) / kPanel * kPanel;
     pairs = pairing_pays(rows * width, out_channels, in_channels);
-    // Paired products gain from wider slices, where the buffered rows leave room for them.
-    const int64_t widest = pairs && width <= 64 ? 2 : 1;
+    // Paired products gain from wider slices, where weights and buffered rows leave room.
+    const int64_t widest = pairs && fitting >= 128 && width <= 64 ? 2 : 1;
     slice = block_size(ceil_div(hidden_channels, sum.parts),
                        widest * std::clamp<int64_t>(fitting, 64, 128), kPanel);
     pitch = slice | 16;

@@ -51,7 +51,9 @@ class PoolingLevel(nn.Module):
             return adaptive_avg_pool(x, height, width)
         if self.pooling == "max":
             return adaptive_max_pool(x, height, width)
-        return self.pool(F.pad(x, (0, ratio * width - x.shape[3], 0, ratio * height - x.shape[2])))
+        missing = (0, ratio * width - x.shape[3], 0, ratio * height - x.shape[2])
+        # The stride itself drops a last partial window.
+        return self.pool(F.pad(x, missing) if is_exporting() or max(missing) > 0 else x)
 
 
 class PoolingTransformer(nn.Module):

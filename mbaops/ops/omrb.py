@@ -11,7 +11,6 @@ from mbaops.ops.checks import check_map, check_operand
 from mbaops.ops.dense_conv import dense_conv2d
 from mbaops.ops.mrb import mrb
 from mbaops.reference.norm_act import NormAct
-from mbaops.reference.omrb import channel_layer_norm
 from mbaops.reference.omrb import omrb_paths as reference_paths
 
 _OP = "omrb"
@@ -70,8 +69,10 @@ class _Paths(torch.autograd.Function):
             return grad_z, None, grad_affine, None
 
         def both_paths(z: Tensor, dropout: Tensor | None, affine: Tensor) -> Tensor:
-            normed = channel_layer_norm(z.to(affine.dtype), affine[0], affine[1], ctx.eps)
-            vertical = (z * affine[2, :, None, None] + affine[3, :, None, None]).relu()
+            tail = NormAct(weight=affine[2], bias=affine[3])
+            normed, vertical = reference_paths(
+                z.to(affine.dtype), tail, affine[0], affine[1], ctx.eps, 0
+            )
             return torch.stack([normed, vertical if dropout is None else vertical * dropout])
 
         return *dispatch.reference_gradients(both_paths, saved, torch.stack(grads)), None
