@@ -1,8 +1,8 @@
 // out (rows, cols) = relu?(a (rows, depth) b (depth, cols) + bias + residual), with any strides.
 //
 // A task owns a block of the output. It packs a slice of b to stay in the L2 cache, and sweeps it
-// with strips of a few rows of a. The vector units limit the speed, so packing
-// weights on every call costs only a few percent from some hundred rows on.
+// with strips of a few rows of a. The vector units limit the speed, so packing weights on every
+// call costs only a few percent from some hundred rows on.
 #include "cpu/gemm.h"
 
 #include "cpu/gemm_paired.h"
@@ -61,6 +61,7 @@ struct Plan : Gemm {
         sum(device, parts_of(problem, device.threads()), out, rows * cols, epilogue) {
     const int64_t threads = device.threads() / sum.parts;
     const bool transposed = a.row_stride == 1 && a.col_stride > kPanel;
+    // Longer strides, and that of half a page, leave too few sets of the cache to read it in place.
     copies_a = transposed && (cols > 2 * kPanel || a.col_stride > 640 || a.col_stride == 512);
     // Turning `a` for a paired product costs several times as much as scaling it.
     pairs = (a.col_stride == 1 || copies_a) &&

@@ -41,6 +41,9 @@ def matmul(
     """``relu(a @ b + bias + residual)`` on matrices of any strides, without autograd or checks."""
     if gemm_wins(a, a.shape[0], b.shape[1], a.shape[1]):
         return _gemm(a, b, bias, residual, relu)
+    if a.is_cpu and a.dtype == torch.float32 and torch.is_autocast_enabled("cpu"):
+        with torch.autocast("cpu", enabled=False):  # the backward pass of a widened layer
+            return matmul(a, b, bias, residual, relu)
     out = reference_linear(a, b.T, bias, residual)
     return out.relu_() if relu else out
 

@@ -46,6 +46,8 @@ def widening_wins(x: Any, weight: Any, *others: Any, multiplies: int = 0) -> boo
         return False
     if x.dim() != 4 or not isinstance(weight, Tensor) or not dispatch.runs_native("gemm", x):
         return False
+    if torch.compiler.is_compiling():  # a compiled backward pass would run under autocast again
+        return False
     if dtype not in _WITHOUT_ONEDNN:
         pixels, few = pixel_count(x), _FEW_IN_TRAINING if torch.is_grad_enabled() else _FEW_PIXELS
         large = weight.numel() >= _LARGE_WEIGHT and pixels <= few

@@ -25,11 +25,10 @@ def test_autocast_rounds_only_the_result(kind, layout):
     with mbaops.use_reference():
         expected = results(layer, x)
     with torch.autocast("cpu", torch.bfloat16):
-        out = layer(x)
+        out, *grads = results(layer, x)
     assert out.dtype == torch.bfloat16 and out.is_contiguous(memory_format=layout)
-    assert error(out.detach(), expected[0]) < 2**-9
-    layer.forward = torch.autocast("cpu", torch.bfloat16)(layer.forward)
-    for found, wanted in zip(results(layer, x)[1:], expected[1:], strict=True):
+    assert error(out, expected[0]) < 2**-9
+    for found, wanted in zip(grads, expected[1:], strict=True):
         assert error(found, wanted) < 1e-5
 
 
@@ -43,3 +42,13 @@ def test_a_type_that_onednn_lacks_is_always_widened(monkeypatch):
         assert error(actual, wanted) < 2**-11
     with pytest.raises(TypeError, match="weight must have dtype"):
         layer(x)
+
+
+def test_a_small_mrb_compiles_under_autocast():
+    layer, x = MRB(8), torch.randn(2, 8, 3, 4)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    with torch.autocast("cpu", torch.bfloat16):
+        out = compiled(x)
+    out.sum().backward()
+    assert error(out.detach(), layer(x).detach()) < 2**-5
+    assert all(parameter.grad.isfinite().all() for parameter in layer.parameters())
