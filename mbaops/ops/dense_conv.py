@@ -189,8 +189,8 @@ def dense_conv2d(
     if dispatch.runs_native("gemm", x) and may_beat_stock(weight.shape, stride):
         reaches_no_neighbour = dilation[0] >= x.shape[2] and dilation[1] >= x.shape[3]
         if kernel_size == 3 and padding == dilation and reaches_no_neighbour:
-            centre = weight[:, :, 1:2, 1:2].contiguous()
-            return dense_conv2d(x, centre, bias, residual=residual, relu=relu)
+            weight = weight[:, :, 1:2, 1:2].contiguous()
+            kernel_size, padding, dilation = 1, (0, 0), (1, 1)
         size = [
             (x.shape[2 + i] + 2 * padding[i] - dilation[i] * (kernel_size - 1) - 1) // stride[i] + 1
             for i in range(2)

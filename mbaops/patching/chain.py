@@ -97,8 +97,12 @@ def own_activation(norm: nn.Module) -> int | None:
 
 def run_norm(norm: nn.BatchNorm2d, activation: int, x: Tensor) -> Tensor:
     """`activation(batch_norm(x))`, with the norm's statistics updated as its own call would."""
+    if x.numel() < _SMALL_MAP and _can_fold(norm):
+        tensors = norm.weight, norm.bias, norm.running_mean, norm.running_var
+        cudnn = x.is_cuda and torch.backends.cudnn.enabled
+        return activate(torch.batch_norm(x, *tensors, False, 0.0, norm.eps, cudnn), activation)
     values = x.numel() // x.shape[1]
-    if values == 1 or (x.numel() < _SMALL_MAP and not torch.is_grad_enabled()):
+    if values == 1:
         return activate(nn.BatchNorm2d.forward(norm, x), activation)
     return norm_act(x, batch_norm_tail(norm, values)._replace(activation=activation))
 
