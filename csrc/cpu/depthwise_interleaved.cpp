@@ -12,6 +12,17 @@ namespace {
 // holds their samples and weights. The second holds one block while the next is prefetched.
 constexpr int64_t kBlockRows = 16, kBlockBytes = 256 << 10;
 
+// The hardware's prefetcher loses track of a tile's many short streams. Maps that may have left the
+// shared cache are prefetched a tile ahead, which costs little if they have not; maps that cannot
+// be in it, a block ahead.
+enum class Ahead { nothing, tile, block };
+
+Ahead ahead_for(int64_t traffic) {
+  return traffic > kCachedBytes       ? Ahead::block
+         : traffic > kCachedBytes / 2 ? Ahead::tile
+                                      : Ahead::nothing;
+}
+
 // One correlation over the batch, whose runs of rows are counted through all images.
 template <class T>
 class Walk {
@@ -26,7 +37,7 @@ class Walk {
         in_row_(horizontal.in * p.channels),
         out_row_(horizontal.out * p.channels),
         fresh_rows_(vertical.stride / std::gcd(vertical.stride, vertical.dilation)),
-        prefetch_(traffic > kCachedBytes) {
+        ahead_(ahead_for(traffic / ceil_div(horizontal.stride, horizontal.kernel))) {
     sweep_.add_rows(0, vertical.out, 0);
     runs = p.batch * sweep_.runs();
     const int64_t fitting = kBlockBytes / sizeof(T) / (fresh_rows_ * in_row_ + out_row_);
@@ -75,7 +86,7 @@ class Walk {
     const int64_t n = index / sweep_.runs(), channels = slots.channels;
     const Run down = sweep_.rows.list[index % sweep_.runs()];
     const int64_t* rows = sweep_.rows.table.data() + down.table;
-    const bool prefetch = prefetch_ && sweep_.cols.step == 1;
+    const bool prefetch = ahead_ != Ahead::nothing && sweep_.cols.step == 1;
     for (const Run& across : sweep_.cols.list) {
       const int64_t* columns = sweep_.cols.table.data() + across.table;
       auto visit = [&]<Fill Filled, bool Whole>() MBAOPS_LAMBDA {
@@ -106,8 +117,7 @@ class Walk {
     }
   }
 
-  // Asks for what the tile after the next one adds to the samples and outputs. The hardware loses
-  // track of a tile's many short streams.
+  // Asks for what the tile after the next one adds to the samples and outputs.
   template <class Tile>
   static MBAOPS_INLINE void prefetch_square(const Tile& tile, const T* in, const T* out) {
     const int64_t ahead = 2 * kSquareColumns * tile.slot.channels;
@@ -135,24 +145,26 @@ class Walk {
   __attribute__((noinline)) void along_lines(int64_t begin, int64_t count, const T* in,
                                              const T* out, const F f) const {
     const Slots<A> slots = this->slots;
+    const bool near = ahead_ == Ahead::tile, far = ahead_ == Ahead::block;
     OutputRow rows[2 * kBlockRows];  // this block's and the next one's
-    for (int64_t i = 0; i < count << prefetch_; ++i) rows[i] = row_at(begin + i);
-    // Each tile asks for an equal share of the next block's rows, in memory order.
+    for (int64_t i = 0; i < count << far; ++i) rows[i] = row_at(begin + i);
+    // Each tile asks for an equal share of the rows ahead, in memory order.
     const int64_t tiles = std::ssize(sweep_.cols.list) * slots.count;
     const int64_t in_share = round_up(ceil_div(in_row_, tiles), 64 / sizeof(T));
     const int64_t out_share = round_up(ceil_div(out_row_, tiles), 64 / sizeof(T));
-    int64_t done = 0;
+    int64_t done = near ? slots.count : 0;
     for (const Run& across : sweep_.cols.list) {
       LineTile<T, Filled> tile(sweep_, across);
       for (int64_t slot = 0; slot < slots.count; ++slot, ++done) {
         for (int64_t i = 0; i < count; ++i) {
-          if (prefetch_) {
-            const OutputRow& next = rows[count + i];
+          if (near || far) {
+            const OutputRow& next = rows[far ? count + i : i];
             const int64_t fresh = std::min(2 * fresh_rows_, next.end - next.taps);
             for (const int64_t* live = next.end - fresh; live < next.end; live += 2) {
-              prefetch(in + next.image + live[1] + done * in_share, in_share);
+              const T* share = in + next.image + live[1] + done * in_share;
+              far ? prefetch<2>(share, in_share) : prefetch<3>(share, in_share);
             }
-            if (out) prefetch(out + next.first + done * out_share, out_share);
+            if (far && out) prefetch<2>(out + next.first + done * out_share, out_share);
           }
           tile.row = rows[i];
           f(tile, slot, slots.first_channel(slot));
@@ -161,14 +173,19 @@ class Walk {
     }
   }
 
+  template <int Locality>
   static MBAOPS_INLINE void prefetch(const T* values, int64_t count) {
-    for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(values + i, 0, 2);
+    constexpr int kLine = 64 / sizeof(T);
+    for (int64_t i = 0; i < count; i += 4 * kLine) {
+      MBAOPS_UNROLL
+      for (int k = 0; k < 4; ++k) __builtin_prefetch(values + i + k * kLine, 0, Locality);
+    }
   }
 
   Sweep sweep_;
   int64_t in_row_, out_row_;
   int64_t fresh_rows_;  // the input rows that an output row reads and the one before it does not
-  bool prefetch_;
+  Ahead ahead_;
 };
 
 template <class A>

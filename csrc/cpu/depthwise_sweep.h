@@ -88,7 +88,7 @@ struct Sweep {
     const int64_t before = runs(), row = cols.axis.in * channels;
     const int64_t step = rows.axis.dilation / std::gcd(rows.axis.dilation, rows.axis.stride);
     rows.add(begin, end, [&](int64_t y) { return y < 0 ? -1 : (y - top) * row; });
-    if (step == 1) return;
+    if (step == 1 || rows.axis.kernel == 1) return;
     std::ranges::stable_sort(rows.list.begin() + before, rows.list.end(), {},
                              [&](const Run& run) { return run.first % step; });
   }
