@@ -49,17 +49,6 @@ inline int chain_of(const Stencil& along, const Stencil& across, DType dtype) {
                                                : 0;
 }
 
-// Calls f(std::integral_constant<int, chain>).
-template <class A, class F>
-MBAOPS_INLINE void with_chain(int chain, F&& f) {
-  if constexpr (std::is_same_v<A, float>) {
-    if (chain == 3) return f(std::integral_constant<int, 3>{});
-    if (chain == 5) return f(std::integral_constant<int, 5>{});
-    if (chain == 7) return f(std::integral_constant<int, 7>{});
-  }
-  f(std::integral_constant<int, 0>{});
-}
-
 // The outputs first, first + step, ... that a kernel holds in registers together.
 struct Run {
   int64_t first;
@@ -69,8 +58,8 @@ struct Run {
 };
 
 // Cuts an axis into runs of at most `length` outputs, and tabulates where their samples lie.
-// A chain's table has length + kernel - 1 places. Otherwise it has, for each tap that reads
-// anything, the tap's number and `length` places.
+// A chain's table has a place for each sample that a run spans. Otherwise it has, for each tap that
+// reads anything, the tap's number and `length` places.
 struct Runs {
   Runs(const Stencil& axis, int chain, int64_t length)
       : axis(axis), chain(chain), length(length), step(chain ? axis.dilation : axis.spread) {}
@@ -91,8 +80,9 @@ struct Runs {
   template <class Place>
   void add(int64_t begin, int64_t end, const Place& place) {
     for_each_run(begin, end, [&](Run& run) {
-      for (int64_t k = 0; chain && k < length + chain - 1; ++k) {
-        table.push_back(place(k < run.count + chain - 1 ? axis.sample(run.first, k) : -1));
+      for (int64_t k = 0; chain && k < (length - 1) * axis.stride + chain; ++k) {
+        const bool read = k < (run.count - 1) * axis.stride + chain;
+        table.push_back(place(read ? axis.sample(run.first, k) : -1));
       }
       for (int64_t tap = 0; !chain && tap < axis.kernel; ++tap) {
         bool live = false;

@@ -23,8 +23,31 @@ struct Bands {
   // would outrun the hardware's prefetching of the output.
   static constexpr int run_length(int chain) { return chain > 3 ? 7 : 4; }
 
+  // A 3x3 of stride 2 has a chain too, whose outputs share one row.
+  static bool halves(const Stencil& rows, const Stencil& cols) {
+    return std::is_same_v<A, float> && rows.kernel == 3 && cols.kernel == 3 && rows.stride == 2 &&
+           rows.dilation == 1;
+  }
+
+  // Calls f(chain, stride along it), both as std::integral_constant.
+  template <class F>
+  MBAOPS_INLINE void with_chain(const F& f) const {
+    auto call = [&]<int K, int S>() MBAOPS_LAMBDA {
+      f(std::integral_constant<int, K>{}, std::integral_constant<int, S>{});
+    };
+    if constexpr (std::is_same_v<A, float>) {
+      if (runs.chain && runs.axis.stride == 2) return call.template operator()<3, 2>();
+      if (runs.chain == 3) return call.template operator()<3, 1>();
+      if (runs.chain == 5) return call.template operator()<5, 1>();
+      if (runs.chain == 7) return call.template operator()<7, 1>();
+    }
+    call.template operator()<0, 1>();
+  }
+
   Bands(const Stencil& rows, const Stencil& cols, DType dtype)
-      : cols(cols), dtype(dtype), runs(rows, chain_of(rows, cols, dtype), 0) {
+      : cols(cols),
+        dtype(dtype),
+        runs(rows, halves(rows, cols) ? 3 : chain_of(rows, cols, dtype), 0) {
     runs.length = run_length(runs.chain);
     lay_out_row();
     // At least four halos high, so that restaging the halo costs little.

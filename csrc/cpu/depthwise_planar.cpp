@@ -35,12 +35,14 @@ struct Strip {
   int64_t entries, kernel_width, width;
 };
 
-// The R + K - 1 staged rows that a chain of R outputs reads, held in registers.
-template <int K, int R, class A>
+// The staged rows that a chain of R outputs of stride S reads, held in registers.
+template <int K, int S, int R, class A>
 struct Chain {
+  static constexpr int kRows = (R - 1) * S + K;
+
   MBAOPS_INLINE explicit Chain(const Strip<A>& s) : shifts(s.shifts) {
     MBAOPS_UNROLL
-    for (int k = 0; K && k < R + K - 1; ++k) rows[k] = s.buffer + s.table[k];
+    for (int k = 0; K && k < kRows; ++k) rows[k] = s.buffer + s.table[k];
   }
 
   // Calls f(r, i, c, sample) for the taps (i, j + c), c < J, of the outputs at x.
@@ -50,17 +52,17 @@ struct Chain {
     for (int c = 0; c < J; ++c) {
       const int64_t column = x + shifts[j + c];
       MBAOPS_UNROLL
-      for (int k = 0; k < R + K - 1; ++k) {
+      for (int k = 0; k < kRows; ++k) {
         const Vec<A> v = in_register(load(rows[k] + column));
         MBAOPS_UNROLL
         for (int i = 0; i < K; ++i) {
-          if (k - i >= 0 && k - i < R) f(k - i, i, c, v);
+          if (k >= i && (k - i) % S == 0 && (k - i) / S < R) f((k - i) / S, i, c, v);
         }
       }
     }
   }
 
-  const A* rows[R + K];
+  const A* rows[kRows + 1];
   const int64_t* shifts;
 };
 
@@ -68,12 +70,12 @@ struct Chain {
 template <int K>
 constexpr int kColumns = K == 3 ? 3 : 1;
 
-template <int K, int R, class A>
+template <int K, int S, int R, class A>
 void correlate(const Strip<A> s, const A* weight, A bias, A* out, int64_t out_step, bool streamed,
                Prefetcher& ahead) {
   constexpr int L = kLanes<A>, J = kColumns<K>;
   const int64_t kw = K == 3 ? 3 : s.kernel_width, last = std::max<int64_t>(s.width - L, 0);
-  const Chain<K, R, A> chain(s);
+  const Chain<K, S, R, A> chain(s);
   Vec<A> w[K ? K : 1][J];
   auto load_weights = [&](int64_t j) {
     MBAOPS_UNROLL
@@ -83,7 +85,7 @@ void correlate(const Strip<A> s, const A* weight, A bias, A* out, int64_t out_st
   Prefetcher prefetcher = ahead;
   for (int64_t next = 0; next < s.width; next += L) {
     const int64_t x = std::min(next, last);  // the last vector overlaps the one before it
-    prefetcher.advance(ceil_div((K ? R : 4 * R) * kVectorBytes, 64));
+    prefetcher.advance(ceil_div((K ? S * S * R : 4 * R) * kVectorBytes, 64));
     Vec<A> acc[R];
     MBAOPS_UNROLL
     for (int r = 0; r < R; ++r) acc[r] = splat(bias);
@@ -128,11 +130,11 @@ MBAOPS_INLINE void visit_gradient(const A* grad, int64_t step, int64_t width, co
 }
 
 // sums[tap] += grad * the tap's samples, and bias_sum += grad.
-template <int K, int R, class A>
+template <int K, int S, int R, class A>
 void accumulate(const Strip<A> s, const A* grad, int64_t step, Vec<A>* sums, Vec<A>& bias_sum) {
   constexpr int J = kColumns<K>;
   const int64_t kw = K == 3 ? 3 : s.kernel_width;
-  const Chain<K, R, A> chain(s);
+  const Chain<K, S, R, A> chain(s);
   Vec<A> total{};
   visit_gradient<R>(grad, step, s.width, [&](int64_t, const Vec<A>* g, auto) {
     Vec<A> column = g[0];
@@ -191,10 +193,11 @@ class Stage {
       ahead.output = static_cast<char*>(out) +
                      (plane * bands_.runs.axis.out + band.end_row) * width_ * element_;
     }
-    for_each_run(band, [&](auto k, auto count, const Strip<A>& strip, const Run& run) {
+    for_each_run(band, [&](auto k, auto s, auto count, const Strip<A>& strip, const Run& run) {
       const int64_t start = output_row(plane, run), step = bands_.runs.step * width_;
-      correlate<k, count>(strip, weight, bias, direct ? static_cast<A*>(out) + start : wide_rows_,
-                          direct ? step : width_, streamed, ahead);
+      correlate<k, s, count>(strip, weight, bias,
+                             direct ? static_cast<A*>(out) + start : wide_rows_,
+                             direct ? step : width_, streamed, ahead);
       if (!direct) finish(activation, out, start, run.count);
     });
   }
@@ -205,11 +208,11 @@ class Stage {
     stage(plane, band, in);
     Vec<A>& bias_sum = sums[bands_.runs.axis.kernel * bands_.cols.kernel];
     const bool direct = element_ == sizeof(A);
-    for_each_run(band, [&](auto k, auto count, const Strip<A>& strip, const Run& run) {
+    for_each_run(band, [&](auto k, auto s, auto count, const Strip<A>& strip, const Run& run) {
       const int64_t start = output_row(plane, run), step = bands_.runs.step * width_;
       if (!direct) widen(grad, start, run.count);
-      accumulate<k, count>(strip, direct ? static_cast<const A*>(grad) + start : wide_rows_,
-                           direct ? step : width_, sums, bias_sum);
+      accumulate<k, s, count>(strip, direct ? static_cast<const A*>(grad) + start : wide_rows_,
+                              direct ? step : width_, sums, bias_sum);
     });
   }
 
@@ -229,7 +232,7 @@ class Stage {
 
   template <class F>
   MBAOPS_INLINE void for_each_run(const Band& band, const F& f) const {
-    with_chain<A>(bands_.runs.chain, [&](auto k) {
+    bands_.with_chain([&](auto k, auto s) {
       for (int64_t i = band.first_run; i < band.end_run; ++i) {
         const Run& run = bands_.runs.list[i];
         const Strip<A> strip{buffer_,
@@ -239,7 +242,7 @@ class Stage {
                              bands_.cols.kernel,
                              width_};
         with_count<Bands<A>::run_length(k)>(run.count,
-                                            [&](auto count) { f(k, count, strip, run); });
+                                            [&](auto count) { f(k, s, count, strip, run); });
       }
     });
   }

@@ -93,7 +93,9 @@ def _reassemble(x: Tensor, masks: Tensor, k: int, groups: int, s: int, from_logi
         check_operand(op, "masks", masks, (n, groups * k * k, h * s, w * s), x)
 
     options: tuple[Any, ...] = (k, groups, s, from_logits)
-    if not dispatch.runs_native("carafe_forward", x):
+    # The CPU kernel stages k² masks with a margin of k // 2, which would dwarf a small map.
+    dwarfed = x.is_cpu and k > 15 and k > 2 * min(h, w)
+    if dwarfed or not dispatch.runs_native("carafe_forward", x):
         return _reference(x, masks, options)
     options = (*options, dispatch.is_channels_last(x), dispatch.is_channels_last(masks))
     if dispatch.needs_grad(x, masks):

@@ -73,3 +73,9 @@ def test_holds_no_large_temporary(layout):
     grad = grad.to(memory_format=layout)
     held = peak_bytes(lambda: mbaops.ops.carafe_from_logits(x, logits, 5).backward(grad))
     assert 0 <= held - (grad.nbytes + x.nbytes + logits.nbytes) < grad.nbytes / 2
+
+
+def test_a_window_far_larger_than_the_map_takes_little_memory():
+    x, masks = torch.randn(1, 1, 1, 1), torch.randn(1, 21 * 21, 1, 1, requires_grad=True)
+    held = peak_bytes(lambda: mbaops.ops.carafe(x, masks, 21, 1, 1).backward())
+    assert held < 20 * masks.nbytes
