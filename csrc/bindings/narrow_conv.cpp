@@ -79,22 +79,16 @@ std::vector<Tensor> narrow_conv_forward(const std::vector<Tensor>& parts, const 
 std::vector<Tensor> narrow_conv_backward(const std::vector<Tensor>& grad,
                                          const std::vector<Tensor>& parts, const Tensor& filter,
                                          const Shape& geometry, bool transposed,
-                                         const std::vector<Tensor>& addends,
-                                         const OptionalTensor& mean, const OptionalTensor& variance,
-                                         const OptionalTensor& weight, const OptionalTensor& bias,
-                                         const OptionalTensor& slope, double eps,
-                                         int64_t activation, bool want_filter, bool want_parts) {
+                                         const std::vector<Tensor>& addends, bool want_filter,
+                                         bool want_parts) {
   Call call("narrow_conv2d", first_part(parts));
   NarrowConv p = problem_of(call, parts[0], geometry);
   const Maps& input = (transposed ? p.coarse : p.fine) = inputs(call, parts, p.batch);
   (transposed ? p.fine : p.coarse) = inputs(call, grad, p.batch);
-  call.check(!(mean || weight || bias || slope) || (p.is_pointwise() && !transposed),
-             "only a 1x1 transforms its input");
   std::vector<Tensor> grads{
       call.output_if(want_filter, weight_shape(p), Layout::planar, accumulator(p.dtype))};
   NarrowConvBackward data{parameter(call, "the filter", filter, weight_shape(p)),
-                          channel_transform(call, total(input.channels), mean, variance, weight,
-                                            bias, slope, eps, activation),
+                          {},
                           {input.height, input.width, input.channels, {}},
                           addends_for(call, addends, input, p.batch),
                           data_of(grads[0])};
@@ -106,8 +100,32 @@ std::vector<Tensor> narrow_conv_backward(const std::vector<Tensor>& grad,
   return grads;
 }
 
+// For a 1x1 of tail(x): adds the gradient of tail(x) to `total`, and returns that of the filter.
+Tensor narrow_conv_backward_in_place(const Tensor& total, const Tensor& grad, const Tensor& x,
+                                     const Tensor& filter, const OptionalTensor& mean,
+                                     const OptionalTensor& variance, const OptionalTensor& weight,
+                                     const OptionalTensor& bias, const OptionalTensor& slope,
+                                     double eps, int64_t activation) {
+  Call call("narrow_conv2d", x);
+  NarrowConv p = problem_of(call, x, {1, 1, 0});
+  p.fine = inputs(call, {x}, p.batch);
+  p.coarse = inputs(call, {grad}, p.batch);
+  call.check(p.is_pointwise(), "the gradient is not of the map's size");
+  Maps sums = p.fine;
+  sums.data[0] = overwritten(call, "the total", total, shape_of(x));
+  Tensor grad_filter = call.output(weight_shape(p), Layout::planar, accumulator(p.dtype));
+  mbaops::narrow_conv_backward(p, false,
+                               {parameter(call, "the filter", filter, weight_shape(p)),
+                                channel_transform(call, sums.channels[0], mean, variance, weight,
+                                                  bias, slope, eps, activation),
+                                sums, sums, data_of(grad_filter)},
+                               call);
+  return grad_filter;
+}
+
 MBAOPS_KERNEL(narrow_conv_forward);
 MBAOPS_KERNEL(narrow_conv_backward);
+MBAOPS_KERNEL(narrow_conv_backward_in_place);
 
 }  // namespace
 }  // namespace mbaops::bindings

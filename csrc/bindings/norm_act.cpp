@@ -103,8 +103,34 @@ std::vector<Tensor> norm_act_backward(const Tensor& grad_out, const std::vector<
   return grads;
 }
 
+// Turns `grad` into the gradient of the NCHW map x, and returns those of the weight, bias and
+// slope.
+std::vector<Tensor> norm_act_backward_in_place(
+    const Tensor& grad, const Tensor& x, const OptionalTensor& mean, const OptionalTensor& variance,
+    const OptionalTensor& weight, const OptionalTensor& bias, const OptionalTensor& slope,
+    double eps, int64_t activation, bool batch_statistics) {
+  Call call("norm_act", x);
+  call.check(x.is_cpu(), "only the CPU works in place");
+  const Parts parts(call, {x}, {}, false, batch_statistics);
+  const int64_t channels = parts.out[1];
+  call.check(mean || !batch_statistics, "the batch's statistics are missing");
+  void* data = overwritten(call, "the gradient", grad, parts.out);
+  std::vector<Tensor> grads;
+  for (int i = 0; i < 3; ++i) {
+    grads.push_back(call.output({channels}, Layout::planar, accumulator(call.dtype())));
+  }
+  mbaops::norm_act_backward(
+      parts.whole,
+      {data, parts.data[0], nullptr,
+       channel_transform(call, channels, mean, variance, weight, bias, slope, eps, activation),
+       data, nullptr, data_of(grads[0]), data_of(grads[1]), data_of(grads[2])},
+      call);
+  return grads;
+}
+
 MBAOPS_KERNEL(norm_act_forward);
 MBAOPS_KERNEL(norm_act_backward);
+MBAOPS_KERNEL(norm_act_backward_in_place);
 
 }  // namespace
 }  // namespace mbaops::bindings

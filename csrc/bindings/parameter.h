@@ -32,6 +32,12 @@ inline ChannelTransform channel_transform(Call& call, int64_t channels, const Op
           static_cast<Activation>(activation)};
 }
 
+// The data of a dense NCHW map that an op reads and then overwrites.
+inline void* overwritten(Call& call, const char* name, const Tensor& map, const Shape& shape) {
+  call.check(call.input(name, map, shape) == data_of(map), "a map to overwrite is not dense");
+  return data_of(map);
+}
+
 // The first of the maps that an op concatenates.
 inline const Tensor& first_part(const std::vector<Tensor>& parts) {
   STD_TORCH_CHECK(!parts.empty(), "mbaops: there is no input map");

@@ -44,7 +44,7 @@ struct NarrowConvBackward {
   // activation is none or prelu. The gradient is that of the input.
   ChannelTransform input_transform;
   Maps grad_input;    // without maps where it is not wanted
-  Maps addends;       // added to grad_input; shaped like it, or without maps
+  Maps addends;       // added to grad_input; shaped like it, or without maps. A 1x1's may be it
   void* grad_weight;  // has accumulator(dtype); null where it is not wanted
 };
 

@@ -37,7 +37,7 @@ struct NormActBackward {
   const void* x;
   const void* residual;  // may be null
   ChannelTransform transform;
-  void* grad_x;
+  void* grad_x;         // on the CPU, may be grad_out
   void* grad_residual;  // may be null
   void* grad_weight;
   void* grad_bias;

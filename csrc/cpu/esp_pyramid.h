@@ -77,15 +77,14 @@ struct Padding {
     for (int64_t i = 0; i < count; i += L) store(values + i, Vec<A>{});
   }
 
-  // Rows [top, bottom) of channel = a dense plane + the padded channel `base`, which may be null.
+  // Rows [top, bottom) of channel = those of a dense plane.
   template <class T>
-  void pad(const T* dense, const A* base, int64_t top, int64_t bottom, A* channel) const {
+  void pad(const T* dense, int64_t top, int64_t bottom, A* channel) const {
     const int64_t columns = width, step = pitch;
     dense += top * columns;
     for (int64_t row = top * step, end = bottom * step; row < end; row += step, dense += columns) {
       for (int64_t x = 0; x < columns; x += L) {
-        const Vec<A> value = load(dense + x, columns - x);
-        store(channel + row + x, base ? value + load(base + row + x) : value);
+        store(channel + row + x, load(dense + x, columns - x));
       }
       clear(channel + row + step - kHalo, kHalo);
     }
@@ -99,8 +98,7 @@ struct Padding {
     with_storage<A>(p.dtype, [&]<class T>(T) {
       for_rows(device, channels, [&](int64_t image, int64_t top, int64_t bottom) {
         for (int64_t i = image * channels; i < (image + 1) * channels; ++i) {
-          pad(static_cast<const T*>(reduced) + i * area(), nullptr, top, bottom,
-              padded + i * plane);
+          pad(static_cast<const T*>(reduced) + i * area(), top, bottom, padded + i * plane);
         }
       });
     });

@@ -205,20 +205,25 @@ class SeparableBackward {
   template <class T>
   void add_copies(int64_t image, int64_t top, int64_t bottom, T* grad) const {
     const int64_t width = p_.width, next = n_ * plane_;
-    for (int64_t y = top, first = 0, end = 0; y < bottom; ++y) {
-      while (top_of(first + 1) + kHalo <= y) ++first;
-      while (end < stripes_ && reach_of(end) <= y) ++end;
-      int64_t rows[2 * kHalo / kLeastStripeRows + 2];  // where the copies hold this row
+    for (int64_t first = 0, end = 0, stop; top < bottom; top = stop) {
+      // The stripes [first, end) reach all of the rows [top, stop).
+      while (top_of(first + 1) + kHalo <= top) ++first;
+      while (end < stripes_ && reach_of(end) <= top) ++end;
+      stop = std::min({bottom, top_of(first + 1) + kHalo, end < stripes_ ? reach_of(end) : bottom});
+      const int64_t count = end - first;
+      const A* rows[2 * kHalo / kLeastStripeRows + 2];
       for (int64_t s = first; s < end; ++s) {
-        rows[s - first] = (image * stripes_ + s) * next + (y - reach_of(s) + 1) * pitch_;
+        rows[s - first] =
+            copies_ + (image * stripes_ + s) * next + (top - reach_of(s) + 1) * pitch_;
       }
       for (int64_t c = 0; c < n_; ++c) {
-        T* to = grad + ((image * n_ + c) * p_.height + y) * width;
-        for (int64_t x = 0; x < width; x += L) {
-          Vec<A> total{};
-          for (int64_t s = 0; s < end - first; ++s)
-            total += load(copies_ + rows[s] + c * plane_ + x);
-          store(to + x, total, width - x);
+        T* to = grad + ((image * n_ + c) * p_.height + top) * width;
+        for (int64_t y = 0, at = c * plane_; y < stop - top; ++y, to += width) {
+          for (int64_t x = 0; x < width; x += L, at += L) {
+            Vec<A> total = load(rows[0] + at);
+            for (int64_t s = 1; s < count; ++s) total += load(rows[s] + at);
+            store(to + x, total, width - x);
+          }
         }
       }
     }

@@ -102,7 +102,7 @@ class Products {
     const int64_t traffic = p.batch * channels * target.height * target.width * target.item *
                             (output.addends.channels() ? 3 : 1);
     with_storage<A>(p.dtype, [&]<class T>(T) {
-      streamed_ = true;
+      streamed_ = !output.addends.channels() || output.addends.first != target.first;
       for (int64_t c = 0; c < channels; ++c) {
         streamed_ &= should_stream(traffic, target.at<T>(0, c), target.width);
       }

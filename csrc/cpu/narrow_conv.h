@@ -37,16 +37,8 @@ struct Planes {
   // Queues a rectangle of every channel, clipped to the map.
   void prefetch(int64_t image, int64_t top, int64_t rows, int64_t left, int64_t columns,
                 Prefetches& prefetches) const {
-    const int64_t bottom = std::min(top + rows, height), right = std::min(left + columns, width);
-    top = std::max<int64_t>(top, 0), left = std::max<int64_t>(left, 0);
-    if (left >= right || top >= bottom) return;
-    const bool whole_rows = right - left == width;
-    const int64_t runs = whole_rows ? 1 : bottom - top, pitch = width * item;
-    const int64_t bytes = whole_rows ? (bottom - top) * pitch : (right - left) * item;
-    for (int64_t c = 0; c < channels(); ++c) {
-      const char* run = at<char>(image, c) + top * pitch + left * item;
-      for (int64_t i = 0; i < runs; ++i) prefetches.add(run + i * pitch, bytes);
-    }
+    const Patch patch(height, width, item, top, top + rows, left, left + columns);
+    for (int64_t c = 0; c < channels(); ++c) prefetches.add(at<char>(image, c), patch);
   }
 
   int64_t height, width, item;

@@ -13,6 +13,7 @@
 #include "cpu/activation.h"
 #include "cpu/parallel.h"
 #include "cpu/parameter.h"
+#include "cpu/streaming.h"
 
 namespace mbaops {
 namespace cpu {
@@ -24,7 +25,7 @@ constexpr int64_t kRun = 4096;
 constexpr int64_t kLeastSharedPlane = 2048, kLeastRun = 128;
 // The largest map that is read whole twice, and how far ahead of a planar store its line is asked
 // for.
-constexpr int64_t kCachedBytes = 8 << 20, kStoreLead = 512;
+constexpr int64_t kRereadBytes = 8 << 20, kStoreLead = 512;
 // Interleaved pixels that share one load of the coefficients; each is a stream to prefetch.
 constexpr int64_t kStripPixels = 8;
 constexpr int64_t kMostChunks = 128, kLeastChunkPixels = 64;
@@ -35,7 +36,7 @@ struct Strip {
   int64_t start, out_start, rows, stride, out_stride, length;
 };
 
-// How each layout reads a per-channel array, prepares a store, and calls f(offset in x, offset in
+// How each layout reads a per-channel array, stores a vector, and calls f(offset in x, offset in
 // out, lanes).
 struct Planar {
   template <class A>
@@ -43,8 +44,10 @@ struct Planar {
     return splat(values[c]);
   }
   template <class T>
-  static MBAOPS_INLINE void expect(T* target) {
+  static MBAOPS_INLINE void put(T* target, Vec<Acc<T>> value, int lanes, bool streams) {
+    if (kStreams<T> && streams) return stream(target, value);
     __builtin_prefetch(target + kStoreLead, 1);
+    store(target, value, lanes);
   }
   template <int Lanes, class F>
   static MBAOPS_INLINE void for_each(Strip strip, const F& f) {
@@ -63,7 +66,10 @@ struct Interleaved {
   static MBAOPS_INLINE Vec<A> at(const std::vector<A>& values, int64_t c) {
     return load(values.data() + c);
   }
-  static MBAOPS_INLINE void expect(void*) {}
+  template <class T>
+  static MBAOPS_INLINE void put(T* target, Vec<Acc<T>> value, int lanes, bool) {
+    store(target, value, lanes);
+  }
   template <int Lanes, class F>
   static MBAOPS_INLINE void for_each(Strip strip, const F& f) {
     for (int64_t row = 0; row < strip.rows; ++row) {
@@ -80,6 +86,13 @@ MBAOPS_INLINE void with_known(Activation activation, const F& f) {
                                                                   : f(activation);
 }
 
+// Both passes, with the op before or after them, touch three maps of the output's size.
+template <class T>
+bool streams_to(const NormAct& p, void* target) {
+  const int64_t bytes = p.batch * p.out_channels * p.pixels * bytes_of(p.dtype);
+  return should_stream(3 * bytes, static_cast<T*>(target), p.pixels);
+}
+
 constexpr int kSums = 3;
 using Totals = std::array<double, kSums>;
 
@@ -94,7 +107,8 @@ struct Forward {
         data(data),
         x(static_cast<const T*>(data.x)),
         coefficients(given(problem, data.transform), problem.channels),
-        reduces(problem.batch_statistics) {
+        reduces(problem.batch_statistics),
+        streamed(streams_to<T>(problem, data.out)) {
     if (reduces) estimate_means();
   }
 
@@ -156,12 +170,12 @@ struct Forward {
     const V bias = Order::at(coefficients.bias, c), slope = Order::at(coefficients.slope, c);
     const T *source = x, *residual = static_cast<const T*>(data.residual);
     T* target = static_cast<T*>(data.out);
+    const bool streams = streamed;
     with_known<Order>(data.transform.activation, [&](Activation activation) MBAOPS_LAMBDA {
       Order::template for_each<kLanes<T>>(strip, [&](int64_t in, int64_t out, int n) MBAOPS_LAMBDA {
         V y = (load(source + in, n) - mean) * scale + bias;
-        Order::expect(target + out);
         if (residual) y += load(residual + in, n);
-        store(target + out, activate(activation, y, slope), n);
+        Order::put(target + out, activate(activation, y, slope), n, streams);
       });
     });
   }
@@ -170,7 +184,7 @@ struct Forward {
   const NormActForward& data;
   const T* x;
   Coefficients<A> coefficients;
-  bool reduces;
+  bool reduces, streamed;
 };
 
 template <class T>
@@ -184,7 +198,8 @@ struct Backward {
         coefficients(data.transform, problem.channels),
         mean_grad(problem.channels + kLanes<T>),
         projection(mean_grad),
-        reduces(problem.batch_statistics || data.grad_weight) {}
+        reduces(problem.batch_statistics || data.grad_weight),
+        streamed(data.grad_x != data.grad_out && streams_to<T>(problem, data.grad_x)) {}
 
   // Calls f(offset in x, lanes, x - mean, the activation's input, and the gradients after and
   // before it).
@@ -233,11 +248,11 @@ struct Backward {
     const V scale = Order::at(coefficients.scale, c);
     const V offset = Order::at(mean_grad, c), along = Order::at(projection, c);
     T *grad_x = static_cast<T*>(data.grad_x), *grad_residual = static_cast<T*>(data.grad_residual);
-    const bool centred = p.batch_statistics;
+    const bool centred = p.batch_statistics, streams = streamed;
     for_each<Order>(strip, c, [&](int64_t in, int n, V deviation, V, V, V before) MBAOPS_LAMBDA {
-      Order::expect(grad_x + in);
       if (grad_residual) store(grad_residual + in, before, n);
-      store(grad_x + in, (centred ? before - offset - deviation * along : before) * scale, n);
+      Order::put(grad_x + in, (centred ? before - offset - deviation * along : before) * scale, n,
+                 streams);
     });
   }
 
@@ -245,7 +260,7 @@ struct Backward {
   const NormActBackward& data;
   Coefficients<A> coefficients;
   std::vector<A> mean_grad, projection;
-  bool reduces;
+  bool reduces, streamed;
 };
 
 template <class Pass>
@@ -256,21 +271,26 @@ void run_planar(const NormAct& p, Pass& pass, Device& device) {
     return Strip{
         image * stride + start, image * out_stride + start, images, stride, out_stride, length};
   };
+  const auto in_ranges = [&](int64_t items, const auto& body) {
+    parallel(device, items, p.batch * stride, [&](int64_t begin, int64_t end) {
+      body(begin, end);
+      if (pass.streamed) end_streaming();
+    });
+  };
   if (!pass.reduces && p.pixels < kLeastSharedPlane) {
-    return parallel(
-        device, p.batch * p.channels, p.batch * stride, [&](int64_t begin, int64_t end) {
-          for (int64_t left = end - begin, image = begin / p.channels, c = begin % p.channels;
-               left > 0; --left) {
-            pass.template map<Planar>(strip(c, image, 1, 0, p.pixels), c);
-            if (++c == p.channels) c = 0, ++image;
-          }
-        });
+    return in_ranges(p.batch * p.channels, [&](int64_t begin, int64_t end) {
+      for (int64_t left = end - begin, image = begin / p.channels, c = begin % p.channels; left > 0;
+           --left) {
+        pass.template map<Planar>(strip(c, image, 1, 0, p.pixels), c);
+        if (++c == p.channels) c = 0, ++image;
+      }
+    });
   }
   if (!pass.reduces) {
     // A thread takes the same pixels of every channel, as it does in the convolutions around this
     // op.
     const int64_t runs = ceil_div(p.pixels, kLeastRun);
-    return parallel(device, p.batch * runs, p.batch * stride, [&](int64_t begin, int64_t end) {
+    return in_ranges(p.batch * runs, [&](int64_t begin, int64_t end) {
       for (int64_t image = begin / runs; image * runs < end; ++image) {
         const int64_t first = std::max<int64_t>(begin - image * runs, 0) * kLeastRun;
         const int64_t length = std::min((end - image * runs) * kLeastRun, p.pixels) - first;
@@ -280,12 +300,12 @@ void run_planar(const NormAct& p, Pass& pass, Device& device) {
       }
     });
   }
-  if (p.pixels >= kLeastSharedPlane && p.batch * stride * bytes_of(p.dtype) <= kCachedBytes) {
+  if (p.pixels >= kLeastSharedPlane && p.batch * stride * bytes_of(p.dtype) <= kRereadBytes) {
     // The map stays in the shared cache between the passes, so threads can keep to their pixels.
     const int64_t runs = ceil_div(p.pixels, kRun), tasks = p.batch * runs * p.channels;
     const int64_t length = round_up(ceil_div(p.pixels, runs), kLanes<float>);
     const auto for_each_run = [&](const auto& f) {
-      parallel(device, tasks, p.batch * stride, [&](int64_t begin, int64_t end) {
+      in_ranges(tasks, [&](int64_t begin, int64_t end) {
         for (int64_t task = begin; task < end; ++task) {
           const int64_t c = task % p.channels, run = task / p.channels, pixel = run % runs * length;
           f(task, strip(c, run / runs, 1, pixel, std::clamp<int64_t>(p.pixels - pixel, 0, length)),
@@ -309,7 +329,7 @@ void run_planar(const NormAct& p, Pass& pass, Device& device) {
         [&](int64_t, const Strip& run, int64_t c) { pass.template map<Planar>(run, c); });
   }
   const int64_t group = std::max<int64_t>(kRun / p.pixels, 1);
-  parallel(device, p.channels, p.batch * stride, [&](int64_t begin, int64_t end) {
+  in_ranges(p.channels, [&](int64_t begin, int64_t end) {
     for (int64_t c = begin; c < end; ++c) {
       Totals totals{};
       for (int64_t image = 0; image < p.batch; image += group) {

@@ -9,6 +9,21 @@
 
 namespace mbaops::cpu::narrow {
 
+// The rows [top, bottom) and columns [left, right) of a plane, clipped to it, as runs of bytes.
+struct Patch {
+  Patch(int64_t height, int64_t width, int64_t item, int64_t top, int64_t bottom, int64_t left,
+        int64_t right)
+      : pitch(width * item) {
+    top = std::max<int64_t>(top, 0), left = std::max<int64_t>(left, 0);
+    start = top * pitch + left * item;
+    bytes = (std::min(right, width) - left) * item;
+    runs = bytes > 0 ? std::min(bottom, height) - top : 0;
+    if (bytes == pitch && runs > 0) bytes *= std::exchange(runs, 1);
+  }
+
+  int64_t pitch, start, bytes, runs;
+};
+
 // Cache lines that a task will soon read or write. A tile takes a short run from each of hundreds
 // of channels, which no hardware prefetcher follows, so the inner loops fetch one line with each
 // step.
@@ -38,6 +53,11 @@ class Prefetches {
       std::memcpy(end + i, &lines, sizeof lines);
     }
     left.end = end + count;
+  }
+
+  MBAOPS_INLINE void add(const char* plane, const Patch& patch) {
+    for (int64_t i = 0; i < patch.runs; ++i)
+      add(plane + patch.start + i * patch.pitch, patch.bytes);
   }
 
   Cursor left{lines_, lines_};

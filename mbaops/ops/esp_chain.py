@@ -1,7 +1,7 @@
 """Residual ESP blocks in a row as one step of autograd, which keeps one wide map for each block.
 
 That map is the norm's input. In backward, the next block's 1x1 applies the norm and the PReLU to it
-as it reads it.
+as it reads it, and one gradient map passes through all blocks in place.
 """
 
 from collections.abc import Sequence
@@ -46,6 +46,7 @@ class _Chain(torch.autograd.Function):
                 [x], reduce, POINTWISE, False, x.shape[2:], [len(reduce)], [], *norm_act.NO_TAIL
             )
             merged = esp_pyramid.raw_forward(reduced, arms, x, *norm_act.NO_TAIL)
+            del x  # so that its memory, still in the cache, can take the next
             x, mean, variance = norm_act.raw_forward([merged], None, *tail[:8], False)
             norm_act.update_running(tail, x, mean, variance)
             kept += [reduced, merged, *((mean, variance) if tail.batch_statistics else tail[:2])]
@@ -82,14 +83,14 @@ class _Chain(torch.autograd.Function):
         for i in reversed(range(len(results))):
             reduce, _, _, _, *arms = parameters[i]
             reduced, merged = results[i][:2]
-            *of_tail, _, grad = norm_act.raw_backward(
-                grad, [merged], None, *tails[i], ctx.settings[i][2], False, True
-            )
+            norm = (*tails[i], ctx.settings[i][2])
+            if grads:
+                of_tail = norm_act.raw_backward_in_place(grad, merged, *norm)
+            else:  # the first gradient is the caller's
+                *of_tail, _, grad = norm_act.raw_backward(grad, [merged], None, *norm, False, True)
             of_reduced, *of_arms = esp_pyramid.raw_backward(grad, reduced, arms)
             source, tail = sources[i]
-            of_reduce, grad = narrow_conv.raw_backward(
-                [of_reduced], [source], reduce, POINTWISE, False, [grad], *tail, True, True
-            )
+            of_reduce = narrow_conv.raw_backward_in_place(grad, of_reduced, source, reduce, *tail)
             grads[:0] = [of_reduce, *of_tail, *of_arms]
         wanted = ctx.needs_input_grad[1:]
         return None, *(g if w else None for g, w in zip([grad, *grads], wanted, strict=True))

@@ -49,16 +49,23 @@ raw_forward = dispatch.define(
         (parts if transposed else out_shape)[0], weight
     ),
 )
-# Returns the filter's gradient, then the maps' plus any `addends`. A 1x1 may be given the maps as
-# they were before a tail.
+# Returns the filter's gradient, then the maps' plus any `addends`.
 raw_backward = dispatch.define(
     "narrow_conv_backward(Tensor[] grads, Tensor[] parts, Tensor filter, int[] geometry,"
-    f" bool transposed, Tensor[] addends, {TAIL_SCHEMA}, bool want_filter, bool want_parts)"
-    " -> Tensor[]",
+    " bool transposed, Tensor[] addends, bool want_filter, bool want_parts) -> Tensor[]",
     _fake_backward,
     lambda grads, parts, weight, _, transposed, *rest, out_shape: (
         sum(rest[-2:]) * _flops((parts if transposed else grads)[0], weight)
     ),
+)
+# For a 1x1 of `tail(x)`: adds that map's gradient to `total`, and returns the filter's.
+raw_backward_in_place = dispatch.define(
+    "narrow_conv_backward_in_place(Tensor(a!) total, Tensor grad, Tensor x, Tensor filter,"
+    f" {TAIL_SCHEMA}) -> Tensor",
+    lambda _, grad, x, weight, *tail: x.new_empty(
+        weight.shape, dtype=dispatch.accumulator(x.dtype)
+    ),
+    lambda _, grad, x, weight, *tail, out_shape: 2 * _flops(grad, weight),
 )
 
 
@@ -98,7 +105,7 @@ class _NarrowConv(torch.autograd.Function):
                 grads = (grads[0], *(other if own is None else own + other for own, other in pairs))
             return None, None, None, None, *grads
         want_weight, *want_parts = wanted = ctx.needs_input_grad[4:]
-        options = (geometry, transposed, list(relayed), *NO_TAIL, want_weight, any(want_parts))
+        options = (geometry, transposed, list(relayed), want_weight, any(want_parts))
         pairs = zip(raw_backward([grad], parts, weight, *options), wanted, strict=True)
         return None, None, None, None, *[g if w else None for g, w in pairs]
 

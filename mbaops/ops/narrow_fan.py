@@ -36,7 +36,7 @@ class _Fan(torch.autograd.Function):
             of_x, of_weight = dispatch.reference_gradients(_reference, saved, torch.cat(grads, 1))
             of_x = sum(others, of_x) if want_x else None
         elif want_x or want_weight:
-            options = (narrow_conv.POINTWISE, False, others, *NO_TAIL, want_weight, want_x)
+            options = (narrow_conv.POINTWISE, False, others, want_weight, want_x)
             of_weight, of_x = narrow_conv.raw_backward(grads, [x], weight, *options)
         own = (of_x if want_x else None, of_weight if want_weight else None)
         return None, *own, *grads[: len(want_addends)]

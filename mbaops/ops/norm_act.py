@@ -61,6 +61,12 @@ raw_backward = dispatch.define(
     " bool batch_statistics, bool channels_last, bool want_parameters) -> Tensor[]",
     _fake_backward,
 )
+# On the CPU, in NCHW: turns `grad` into that of `x`, and returns the parameters'.
+raw_backward_in_place = dispatch.define(
+    f"norm_act_backward_in_place(Tensor(a!) grad, Tensor x, {TAIL_SCHEMA}, bool batch_statistics)"
+    " -> Tensor[]",
+    lambda grad, x, *_: _fake_vectors([x], 3, True),
+)
 
 
 def saved_tail(saved: Sequence[Tensor | None], settings: tuple[float, int, bool]) -> NormAct:
