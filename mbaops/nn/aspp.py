@@ -50,7 +50,7 @@ class Pyramid(nn.Module):
         check_operand(type(self).__name__, "x", x, ("N", self.in_channels, "H", "W"), x)
         if runs_fused(x) and self._entry_is_plain() and not _is_few_pixels(x):
             return in_layout_of(x, self.aggregator.refine(self._merge(to_channels_last(x))))
-        outputs = [branch(x) for branch in self.branches]
+        outputs = [in_layout_of(x, branch(x)) for branch in self.branches]
         return self.aggregator(torch.cat(outputs, 1) if self.caps is None else self.caps(outputs))
 
     def frozen(self) -> nn.Module:

@@ -12,7 +12,7 @@ from mbaops.ops.channels_last import as_map, in_layout_of, pixel_rows, to_channe
 from mbaops.ops.checks import check_map, check_operand, check_pair
 from mbaops.ops.linear import gemm_wins, linear, matmul
 from mbaops.ops.unfolded_conv import unfolded_conv
-from mbaops.ops.widening import widened, widening_wins
+from mbaops.ops.widening import compute_dtype, widened, widening_wins
 from mbaops.reference.dense_conv import dense_conv2d as reference_conv2d
 
 _OP = "dense_conv2d"
@@ -92,9 +92,14 @@ def product_wins(x: Tensor, pixels: int, outs: int, converted: bool = False) -> 
     With ``converted``, the caller will make ``x`` channels-last.
     """
     batch, ins, height, width = x.shape
-    if batch > 1 and height * width == 1:  # stock takes oneDNN, whose set-up outlasts the product
-        return x.dtype == torch.float32
-    return (converted or dispatch.is_channels_last(x)) and gemm_wins(x, pixels, outs, ins)
+    dtype, single = compute_dtype(x), height * width == 1
+    interleaved = converted or dispatch.is_channels_last(x)
+    # In the first two cases stock takes oneDNN's convolution, whose set-up outlasts the product.
+    if dtype.itemsize == 2:
+        return pixels <= 64 and (interleaved or single)
+    if batch > 1 and single:
+        return dtype == torch.float32
+    return interleaved and gemm_wins(x, pixels, outs, ins)
 
 
 def _unfolding_wins(x: Tensor, weight: Tensor, size: Sequence[int]) -> bool:

@@ -44,15 +44,17 @@ def widening_wins(x: Any, weight: Any, *others: Any, multiplies: int = 0) -> boo
     """
     if not (isinstance(x, Tensor) and x.is_cpu and (dtype := compute_dtype(x)) in _HALVES):
         return False
-    if x.dim() != 4 or not isinstance(weight, Tensor) or not dispatch.runs_native("gemm", x):
+    if x.dim() != 4 or not isinstance(weight, Tensor):
         return False
-    if torch.compiler.is_compiling():  # a compiled backward pass would run under autocast again
+    large, always = weight.numel() >= _LARGE_WEIGHT, dtype in _WITHOUT_ONEDNN
+    if not (always or ((large or multiplies) and weight.dtype == torch.float32)):
         return False
-    if dtype not in _WITHOUT_ONEDNN:
-        pixels, few = pixel_count(x), _FEW_IN_TRAINING if torch.is_grad_enabled() else _FEW_PIXELS
-        large = weight.numel() >= _LARGE_WEIGHT and pixels <= few
-        if weight.dtype != torch.float32 or not (large or pixels * weight.numel() <= multiplies):
-            return False
+    # A compiled backward pass would run under autocast again.
+    if torch.compiler.is_compiling() or not dispatch.runs_native("gemm", x):
+        return False
+    pixels, few = pixel_count(x), _FEW_IN_TRAINING if torch.is_grad_enabled() else _FEW_PIXELS
+    if not (always or (large and pixels <= few) or pixels * weight.numel() <= multiplies):
+        return False
     allowed = (torch.float32, *_HALVES) if torch.is_autocast_enabled("cpu") else (dtype,)
     given = (x, weight, *(other for other in others if other is not None))
     return all(isinstance(tensor, Tensor) and tensor.dtype in allowed for tensor in given)

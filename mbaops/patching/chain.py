@@ -113,6 +113,8 @@ def _extend(stages: list[Stage], layers: Iterable[nn.Module]) -> None:
         conv, norm = stages[-1][1:3] if stages and not stages[-1].activation else (None, None)
         if is_observed(layer):
             stages.append(Stage([layer]))
+        elif type(layer) is nn.Identity:
+            continue
         elif isinstance(layer, PatchedConv2d) or type(layer) is nn.Conv2d:
             stages.append(Stage([layer], layer))
         elif isinstance(layer, nn.BatchNorm2d) and (code := own_activation(layer)) is not None:
@@ -120,8 +122,6 @@ def _extend(stages: list[Stage], layers: Iterable[nn.Module]) -> None:
                 stages[-1] = Stage([conv, layer], conv, layer, code)
             else:
                 stages.append(Stage([layer], None, layer, code))
-        elif type(layer) is nn.Identity:
-            continue
         elif is_plain_sequence(layer):
             _extend(stages, layer)  # type: ignore[arg-type]
         elif (conv is not None or norm is not None) and (code := _fusable_activation(layer)):

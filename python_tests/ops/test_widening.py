@@ -52,3 +52,12 @@ def test_a_small_mrb_compiles_under_autocast():
     out.sum().backward()
     assert error(out.detach(), layer(x).detach()) < 2**-5
     assert all(parameter.grad.isfinite().all() for parameter in layer.parameters())
+
+
+@pytest.mark.parametrize("size", [(1, 1), (5, 6)])
+def test_a_few_half_pixels_take_a_product(size):
+    layer = DenseConv2d(40, 24, 1).bfloat16()
+    x = torch.randn(2, 40, *size).bfloat16().contiguous(memory_format=CHANNELS_LAST)
+    found = results(layer, x)
+    for actual, wanted in zip(found, results(layer.float(), x.float()), strict=True):
+        assert actual.dtype == torch.bfloat16 and error(actual, wanted) < 2**-8
