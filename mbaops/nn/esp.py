@@ -191,7 +191,7 @@ class FrozenESP(nn.Module):
         residual = planar if self.residual else None
         unchanged = reduced.dtype == x.dtype and not reduced.requires_grad
         if unchanged and has_kernel(reduced):
-            out = raw_forward(reduced, weights, residual, *tail[:7])
+            out = raw_forward(reduced, weights, residual, *fused.kernel_arguments(tail))
         else:
             out = esp_pyramid(reduced, weights[: len(RATES)], weights[len(RATES) :], residual, tail)
         return out if planar is x else in_layout_of(x, out)

@@ -4,7 +4,8 @@ That map is the norm's input. In backward, the next block's 1x1 applies the norm
 as it reads it, and one gradient map passes through all blocks in place.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from mbaops.ops import dispatch, esp_pyramid, narrow_conv, norm_act
 from mbaops.ops.narrow_conv import POINTWISE
+from mbaops.ops.norm_act import NO_TAIL, kernel_arguments
 from mbaops.reference.esp_pyramid import RATES
 from mbaops.reference.esp_pyramid import esp_pyramid as _reference_pyramid
 from mbaops.reference.narrow_conv import narrow_conv2d as _reference_conv
@@ -29,70 +31,75 @@ class Block(NamedTuple):
     tail: NormAct
 
     def parameters(self) -> list[Any]:
-        return [self.reduce, *self.tail[2:5], *self.arms]
+        return [self.reduce, *norm_act.parameters_of(self.tail), *self.arms]
+
+    def with_parameters(self, tensors: Iterator[Any]) -> "Block":
+        """A copy that takes its ``parameters`` from the iterator."""
+        reduce, weight, bias, slope = islice(tensors, 4)
+        tail = self.tail._replace(weight=weight, bias=bias, slope=slope)
+        return Block(reduce, list(islice(tensors, len(self.arms))), tail)
 
 
-def _split(flat: Sequence[Any], counts: Sequence[int]) -> list[list[Any]]:
-    remaining = iter(flat)
-    return [list(islice(remaining, count)) for count in counts]
+def _reference(blocks: list[Block], x: Tensor, *parameters: Tensor) -> Tensor:
+    remaining = iter(parameters)
+    for block in blocks:
+        reduce, arms, tail = block.with_parameters(remaining)
+        if tail.batch_statistics:
+            tail = tail._replace(running_mean=None, running_var=None)
+        x = _reference_pyramid(_reference_conv(x, reduce), arms[:_ARMS], arms[_ARMS:], x, tail)
+    return x
 
 
 class _Chain(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, blocks: list[Block], x: Tensor, *parameters: Tensor | None) -> Tensor:
         kept: list[Tensor | None] = [x, *parameters]
+        ctx.blocks = []
         for reduce, arms, tail in blocks:
             (reduced,) = narrow_conv.raw_forward(
-                [x], reduce, POINTWISE, False, x.shape[2:], [len(reduce)], [], *norm_act.NO_TAIL
+                [x], reduce, POINTWISE, False, x.shape[2:], [len(reduce)], [], *NO_TAIL
             )
-            merged = esp_pyramid.raw_forward(reduced, arms, x, *norm_act.NO_TAIL)
+            merged = esp_pyramid.raw_forward(reduced, arms, x, *NO_TAIL)
             del x  # so that its memory, still in the cache, can take the next
-            x, mean, variance = norm_act.raw_forward([merged], None, *tail[:8], False)
-            norm_act.update_running(tail, x, mean, variance)
-            kept += [reduced, merged, *((mean, variance) if tail.batch_statistics else tail[:2])]
+            x, mean, variance = norm_act.raw_forward(
+                [merged], None, *kernel_arguments(tail), tail.batch_statistics, False
+            )
+            if tail.batch_statistics:
+                norm_act.update_running(tail, x, mean, variance)
+                tail = tail._replace(running_mean=mean, running_var=variance)
+            ctx.blocks.append(Block(reduce, arms, tail))
+            kept += [reduced, merged]
         ctx.save_for_backward(*kept)
-        ctx.counts = [len(block.parameters()) for block in blocks]
-        ctx.settings = [block.tail[5:8] for block in blocks]
         return x
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        first, *saved = ctx.saved_tensors
-        total = sum(ctx.counts)
-        results = _split(saved[total:], [4] * len(ctx.counts))
+        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        inputs, maps = saved[: len(wanted)], saved[len(wanted) :]
         if torch.is_grad_enabled():
-
-            def chain(x: Tensor, *flat: Any) -> Tensor:
-                blocks = zip(_split(flat, ctx.counts), results, ctx.settings, strict=True)
-                for (reduce, *rest), result, settings in blocks:
-                    tail, arms = norm_act.saved_tail([*result[2:], *rest[:3]], settings), rest[3:]
-                    reduced = _reference_conv(x, reduce)
-                    x = _reference_pyramid(reduced, arms[:_ARMS], arms[_ARMS:], x, tail)
-                return x
-
-            return None, *dispatch.reference_gradients(chain, [first, *saved[:total]], grad)
-
-        parameters = _split(saved, ctx.counts)
-        tails = [
-            (*result[2:], *own[1:4], *settings[:2])
-            for result, own, settings in zip(results, parameters, ctx.settings, strict=True)
-        ]
-        # What each block's input was made from.
-        sources = [(first, norm_act.NO_TAIL), *zip([r[1] for r in results], tails, strict=True)]
+            return None, *dispatch.reference_gradients(
+                partial(_reference, ctx.blocks), inputs, grad
+            )
+        parameters = iter(inputs[1:])
+        blocks = [block.with_parameters(parameters) for block in ctx.blocks]
+        reduced, merged = maps[::2], maps[1::2]
+        # Block i read tails[i](sources[i]), and ended with tails[i + 1](sources[i + 1]).
+        sources = [inputs[0], *merged]
+        tails = [NO_TAIL, *(kernel_arguments(block.tail) for block in blocks)]
         grads: list[Tensor | None] = []
-        for i in reversed(range(len(results))):
-            reduce, _, _, _, *arms = parameters[i]
-            reduced, merged = results[i][:2]
-            norm = (*tails[i], ctx.settings[i][2])
+        for i, (reduce, arms, tail) in reversed(list(enumerate(blocks))):
+            norm = (*tails[i + 1], tail.batch_statistics)
             if grads:
-                of_tail = norm_act.raw_backward_in_place(grad, merged, *norm)
+                of_tail = norm_act.raw_backward_in_place(grad, merged[i], *norm)
             else:  # the first gradient is the caller's
-                *of_tail, _, grad = norm_act.raw_backward(grad, [merged], None, *norm, False, True)
-            of_reduced, *of_arms = esp_pyramid.raw_backward(grad, reduced, arms)
-            source, tail = sources[i]
-            of_reduce = narrow_conv.raw_backward_in_place(grad, of_reduced, source, reduce, *tail)
+                *of_tail, _, grad = norm_act.raw_backward(
+                    grad, [merged[i]], None, *norm, False, True
+                )
+            of_reduced, *of_arms = esp_pyramid.raw_backward(grad, reduced[i], arms)
+            of_reduce = narrow_conv.raw_backward_in_place(
+                grad, of_reduced, sources[i], reduce, *tails[i]
+            )
             grads[:0] = [of_reduce, *of_tail, *of_arms]
-        wanted = ctx.needs_input_grad[1:]
         return None, *(g if w else None for g, w in zip([grad, *grads], wanted, strict=True))
 
 

@@ -67,18 +67,20 @@ def stock_wins(x: Tensor, channels: int, stride: int) -> bool:
     Our vectors lie along rows and stock's along channels, so what counts is the share of lanes
     that each fills. Stock is at its best in channels-last inference.
     """
-    if not (has_raw_ops(x) and x.dtype in (torch.float32, torch.bfloat16)):
+    if not (has_raw_ops(x) and x.dtype != torch.float16):
         return False
     n, _, height, width = x.shape
     interleaved = dispatch.is_channels_last(x)
     if n * height * width < (96 if interleaved else 32) * stride**2:
         return True  # packing the weights would outlast the arithmetic
+    if x.dtype == torch.float64:
+        return False
     lanes = _LANES.get(native.instruction_set, 4)
     ours, stock = (size / (size + -size % lanes) for size in (-(-width // stride), channels))
     if not interleaved or torch.is_grad_enabled():
         return ours < 0.5 * stock
     # With AVX-512 stock may multiply bfloat16 as it is.
-    return ours < (1.25 if x.dtype == torch.bfloat16 and lanes == 16 else 0.9) * stock
+    return ours < (1.25 if x.dtype == torch.bfloat16 and lanes == 16 else 1) * stock
 
 
 def raw_forward(x: Tensor, *operands: Any) -> Tensor:
@@ -206,13 +208,13 @@ def esp_pyramid(
         out = _reference(x, weights, depthwise, residual)
         return out if tail is None else norm_act.norm_act(out, tail)
     weights = [*weights, *depthwise]
-    records = dispatch.needs_grad(x, residual, *weights, *(tail or ())[2:5])
+    records = dispatch.needs_grad(x, residual, *weights, *norm_act.parameters_of(tail or NormAct()))
     if tail is not None and records and depthwise and residual is not None:
         arguments = norm_act.function_arguments(tail)
         out, mean, variance = _SeparableWithTail.apply(*arguments, residual, x, *weights)
         norm_act.update_running(tail, out, mean, variance)
     elif tail is not None and not records and fuses_tail(tail):
-        out = raw_forward(x, weights, residual, *tail[:7])
+        out = raw_forward(x, weights, residual, *norm_act.kernel_arguments(tail))
     else:
         out = _Pyramid.apply(residual, x, *weights)
         out = out if tail is None else norm_act.norm_act(out, tail)

@@ -10,7 +10,15 @@ from torch import Tensor
 from mbaops.ops import dispatch
 from mbaops.ops.channels_last import in_layout_of
 from mbaops.ops.checks import check_int, check_operand, check_pair
-from mbaops.ops.norm_act import NO_TAIL, TAIL_SCHEMA, check_parts, check_tail, norm_act
+from mbaops.ops.norm_act import (
+    NO_TAIL,
+    TAIL_SCHEMA,
+    check_parts,
+    check_tail,
+    kernel_arguments,
+    norm_act,
+    parameters_of,
+)
 from mbaops.reference.activation import NONE, PRELU
 from mbaops.reference.narrow_conv import narrow_conv2d as _reference
 from mbaops.reference.norm_act import NormAct
@@ -200,9 +208,11 @@ def narrow_conv2d(
         out, *aliases = _NarrowConv.apply(geometry, transposed, whole, relay, weight, *parts)
         if relay and isinstance(x, list):
             x[:] = aliases
-    elif tail is not None and fuses_tail(tail) and not dispatch.needs_grad(*tail[2:5]):
+    elif tail is not None and fuses_tail(tail) and not dispatch.needs_grad(*parameters_of(tail)):
         check_tail(_OP, tail, (first.shape[0], outs, *whole), first)
-        (out,) = raw_forward(parts, weight, geometry, transposed, whole, [outs], [], *tail[:7])
+        (out,) = raw_forward(
+            parts, weight, geometry, transposed, whole, [outs], [], *kernel_arguments(tail)
+        )
         tail = None
     else:
         (out,) = raw_forward(parts, weight, geometry, transposed, whole, [outs], [], *NO_TAIL)

@@ -23,6 +23,16 @@ TAIL_SCHEMA = (
 NO_TAIL = (None, None, None, None, None, 0.0, NONE)
 
 
+def kernel_arguments(tail: NormAct) -> tuple[Any, ...]:
+    """The arguments for ``TAIL_SCHEMA``."""
+    return tail[:7]
+
+
+def parameters_of(tail: NormAct) -> tuple[Tensor | None, ...]:
+    """The fields that get gradients."""
+    return tail.weight, tail.bias, tail.slope
+
+
 def joined_shape(parts: Sequence[Tensor]) -> tuple[int, int, int, int]:
     """The shape of the maps' concatenation."""
     n, channels, h, w = parts[0].shape
@@ -161,7 +171,7 @@ def check_tail(op: str, tail: NormAct, shape: Sequence[int], like: Tensor) -> No
 def function_arguments(tail: NormAct) -> tuple[Any, ...]:
     """A tail as an ``autograd.Function`` takes it: its settings, then its five tensors."""
     statistics = (None, None) if tail.batch_statistics else tail[:2]
-    return (tail.eps, tail.activation, tail.batch_statistics), *statistics, *tail[2:5]
+    return (tail.eps, tail.activation, tail.batch_statistics), *statistics, *parameters_of(tail)
 
 
 def update_running(tail: NormAct, out: Tensor, mean: Tensor, variance: Tensor) -> None:
@@ -204,11 +214,15 @@ def norm_act_of_parts(parts: list[Tensor], tail: NormAct, residual: Tensor | Non
         return _reference(parts, tail, residual)
     if residual is not None and len(parts) > 1:
         parts = [torch.cat(parts, 1)]
-    if dispatch.needs_grad(*parts, residual, *tail[2:5]):
+    if dispatch.needs_grad(*parts, residual, *parameters_of(tail)):
         out, mean, variance = _NormAct.apply(*function_arguments(tail), residual, *parts)
     else:
         out, mean, variance = raw_forward(
-            parts, residual, *tail[:8], dispatch.is_channels_last(first)
+            parts,
+            residual,
+            *kernel_arguments(tail),
+            tail.batch_statistics,
+            dispatch.is_channels_last(first),
         )
     update_running(tail, out, mean, variance)
     return out
