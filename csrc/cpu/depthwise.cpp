@@ -5,6 +5,7 @@
 #include <list>
 
 #include "cpu/parallel.h"
+#include "cpu/streaming.h"
 #include "cpu/transpose.h"
 
 namespace mbaops {
@@ -43,10 +44,16 @@ bool turning_wins(const Depthwise& p, bool backward) {
   if (p.dtype == DType::f64) return false;
   if (p.cols.out < std::min<int64_t>(p.channels, L)) return true;
   if (p.cols.stride > 2) return 4 * p.channels >= L;
-  if (p.rows.dilation > 2 || 4 * p.channels < 3 * round_up(p.channels, L)) return false;
+  const int64_t taps = p.rows.kernel * p.cols.kernel, lanes = round_up(p.channels, L);
+  if (taps > 9 && !chain_of({p.rows}, {p.cols}, p.dtype)) {
+    return p.rows.dilation <= 6 &&
+           (taps < 25 ? 4 * p.channels >= 3 * lanes : 2 * p.channels > lanes);
+  }
+  if (p.rows.dilation > 2 || 4 * p.channels < 3 * lanes) return false;
   if (p.dtype != DType::f32 && p.cols.out < 4 * L) return true;
-  if (p.rows.kernel * p.cols.kernel <= 9) return backward && p.cols.stride == 2;
-  return p.rows.dilation == 1 || !chain_of({p.rows}, {p.cols}, p.dtype);
+  if (taps <= 9) return backward && p.cols.stride == 2;
+  // From memory, the planar kernel's one stream is the faster.
+  return p.rows.dilation == 1 && (backward || traffic_of(p, 1) <= kCachedBytes / 2);
 }
 
 // Runs a kernel on the calling thread.

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cpu/depthwise.h"
+#include "cpu/streaming.h"
 
 namespace mbaops::cpu {
 
@@ -23,7 +24,8 @@ struct Bands {
   // would outrun the hardware's prefetching of the output.
   static constexpr int run_length(int chain) { return chain > 3 ? 7 : 4; }
 
-  // A 3x3 of stride 2 has a chain too, whose outputs share one row.
+  // A 3x3 of stride 2 has a chain too, whose outputs share one row. It serves only cached
+  // maps: its arithmetic ends too soon to prefetch the next band from memory.
   static bool halves(const Stencil& rows, const Stencil& cols) {
     return std::is_same_v<A, float> && rows.kernel == 3 && cols.kernel == 3 && rows.stride == 2 &&
            rows.dilation == 1;
@@ -44,10 +46,12 @@ struct Bands {
     call.template operator()<0, 1>();
   }
 
-  Bands(const Stencil& rows, const Stencil& cols, DType dtype)
+  Bands(const Stencil& rows, const Stencil& cols, DType dtype, int64_t traffic)
       : cols(cols),
         dtype(dtype),
-        runs(rows, halves(rows, cols) ? 3 : chain_of(rows, cols, dtype), 0) {
+        runs(rows,
+             halves(rows, cols) && traffic <= kCachedBytes / 2 ? 3 : chain_of(rows, cols, dtype),
+             0) {
     runs.length = run_length(runs.chain);
     lay_out_row();
     // At least four halos high, so that restaging the halo costs little.

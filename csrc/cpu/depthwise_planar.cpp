@@ -278,10 +278,11 @@ class Stage {
 template <class A>
 void forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
   const int64_t taps = p.rows.kernel * p.cols.kernel, planes = p.batch * p.channels;
-  const Bands<A> bands({p.rows}, {p.cols}, p.dtype);
+  const int64_t traffic = traffic_of(p, 1);
+  const Bands<A> bands({p.rows}, {p.cols}, p.dtype, traffic);
   const auto weight = widened<A>(p.dtype, data.weight, p.channels * taps);
   const auto bias = widened<A>(p.dtype, data.bias, p.channels);
-  const int64_t count = std::ssize(bands.list), traffic = traffic_of(p, 1);
+  const int64_t count = std::ssize(bands.list);
   parallel(
       device, planes * count, planes * p.rows.out * round_up(p.cols.out, kLanes<A>) * taps / 4,
       [&](Arena& arena) { return Stage<A>(bands, arena); },
@@ -300,8 +301,10 @@ void forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
 template <class A>
 void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device) {
   const int64_t taps = p.rows.kernel * p.cols.kernel;
-  const Bands<A> of_x({p.rows}, {p.cols}, p.dtype);
-  const Bands<A> of_grad(Stencil::transposed(p.rows), Stencil::transposed(p.cols), p.dtype);
+  const int64_t traffic = traffic_of(p, !!data.grad_x + !!data.grad_weight);
+  const Bands<A> of_x({p.rows}, {p.cols}, p.dtype, traffic);
+  const Bands<A> of_grad(Stencil::transposed(p.rows), Stencil::transposed(p.cols), p.dtype,
+                         traffic);
   auto flipped = widened<A>(p.dtype, data.weight, p.channels * taps);
   for (auto w = flipped.begin(); w != flipped.end(); w += taps) std::reverse(w, w + taps);
 
@@ -311,7 +314,6 @@ void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device)
   const int64_t units = p.batch * x_bands, pixels = p.batch * p.rows.out * p.cols.out;
   const int64_t slices = std::min(units, std::max(ceil_div(128, p.channels), pixels >> 18));
   std::vector<A> partial(data.grad_weight ? p.channels * slices * (taps + 1) : 0);
-  const int64_t traffic = traffic_of(p, !!data.grad_x + !!data.grad_weight);
 
   struct Workspace {
     Stage<A> x, grad;

@@ -34,6 +34,32 @@ struct Piece {
   }
 };
 
+// Asks for the whole planes that a slot takes next, a share with each tile. They are too far from
+// these, and read in too many streams, for the hardware's prefetcher.
+class Lookahead {
+ public:
+  // `planes` leads from the piece's first plane to the next piece's; 0 asks for nothing.
+  Lookahead(const Piece& piece, int64_t planes, int64_t tiles)
+      : next_(static_cast<const char*>(piece.tensor) +
+              (piece.first + planes * piece.area) * bytes_of(piece.dtype)),
+        share_(planes ? ceil_div(piece.planes * piece.area * bytes_of(piece.dtype), tiles) : 0) {}
+
+  MBAOPS_INLINE void advance() {
+    for (int64_t i = 0; i < share_; i += 64) __builtin_prefetch(next_ + i, 0, 2);
+    next_ += share_;
+  }
+
+ private:
+  const char* next_;
+  int64_t share_;
+};
+
+// The planes from a slot's in image n to those taken after them; 0 if the maps are likely in cache.
+int64_t planes_ahead(const Depthwise& p, int64_t inputs, int64_t n) {
+  if (traffic_of(p, inputs) <= kCachedBytes / 2) return 0;
+  return n + 1 < p.batch ? p.channels : L - n * p.channels;
+}
+
 // One correlation on buffers, in bands of `height` output rows.
 struct Turned {
   Turned(const Stencil& rows, const Stencil& cols, int64_t height)
@@ -47,6 +73,8 @@ struct Turned {
       most_sources = std::max(most_sources, sources);
     }
   }
+
+  int64_t tiles() const { return height * std::ssize(sweep.cols.list); }
 
   // Calls f(tile) over the band that starts at row y.
   template <class F>
@@ -63,15 +91,19 @@ struct Turned {
   }
 
   __attribute__((noinline)) void correlate(int64_t y, const V* in, const V* weight,
-                                           Activation activation, V* out) const {
+                                           Activation activation, V* out, Lookahead input,
+                                           Lookahead output) const {
     for_each_tile(y, [&, taps = taps](const auto& tile) MBAOPS_LAMBDA {
+      input.advance(), output.advance();
       correlate_tile(tile, reinterpret_cast<const float*>(in), weight, taps, activation, false,
                      reinterpret_cast<float*>(out));
     });
   }
 
-  __attribute__((noinline)) void accumulate(const V* in, const V* grad, V* sums) const {
+  __attribute__((noinline)) void accumulate(const V* in, const V* grad, V* sums,
+                                            Lookahead input) const {
     for_each_tile(0, [&, taps = taps](const auto& tile) MBAOPS_LAMBDA {
+      input.advance();
       accumulate_tile(tile, reinterpret_cast<const float*>(in),
                       reinterpret_cast<const float*>(grad), sums, taps);
     });
@@ -146,7 +178,9 @@ void depthwise_turned_forward(const Depthwise& p, const DepthwiseForward& data, 
                 piece_of(p, data.x, plane, rows.in, p.cols.in, rows.sources(y, y + count));
             const Piece out = piece_of(p, data.out, plane, rows.out, p.cols.out, {y, count});
             in.read(buffers.in);
-            turned.correlate(y, buffers.in, weight, data.activation, buffers.out);
+            const int64_t ahead = per_image == 1 ? planes_ahead(p, 1, unit) : 0;
+            turned.correlate(y, buffers.in, weight, data.activation, buffers.out,
+                             {in, ahead, turned.tiles()}, {out, ahead, turned.tiles()});
             out.write(buffers.out);
           }
         }
@@ -182,16 +216,22 @@ void depthwise_turned_backward(const Depthwise& p, const DepthwiseBackward& data
             slots.pack(slot, data.weight, nullptr, true, buffers.weight);
             for (int64_t n = p.batch * slice / slices; n < p.batch * (slice + 1) / slices; ++n) {
               const int64_t plane = n * p.channels + slots.first_channel(slot);
-              piece_of(p, data.grad_out, plane, rows.out, p.cols.out, {0, rows.out})
-                  .read(buffers.out);
+              const int64_t ahead = planes_ahead(p, 2, n);
+              const Piece grad =
+                  piece_of(p, data.grad_out, plane, rows.out, p.cols.out, {0, rows.out});
+              grad.read(buffers.out);
               if (sums) {
-                piece_of(p, data.x, plane, rows.in, p.cols.in, x_rows).read(buffers.in);
-                of_x.accumulate(buffers.in, buffers.out, sums);
+                const Piece x = piece_of(p, data.x, plane, rows.in, p.cols.in, x_rows);
+                x.read(buffers.in);
+                of_x.accumulate(buffers.in, buffers.out, sums, {x, ahead, of_x.tiles()});
               }
               if (!data.grad_x) continue;
+              const Piece grad_x =
+                  piece_of(p, data.grad_x, plane, rows.in, p.cols.in, {0, rows.in});
               of_grad.correlate(0, buffers.out + grad_top * p.cols.out, buffers.weight,
-                                Activation::none, buffers.in);
-              piece_of(p, data.grad_x, plane, rows.in, p.cols.in, {0, rows.in}).write(buffers.in);
+                                Activation::none, buffers.in, {grad, ahead, of_grad.tiles()},
+                                {grad_x, ahead, of_grad.tiles()});
+              grad_x.write(buffers.in);
             }
           }
         }

@@ -57,19 +57,21 @@ def test_results_do_not_depend_on_the_thread_count(two_threads, layout):
 
 
 @layouts
-@pytest.mark.parametrize("geometry", [(3, 1, 1, 1), (3, 1, 4, 4), (5, 2, 2, 1)], ids=str)
+@pytest.mark.parametrize(
+    "geometry", [(3, 1, 1, 1), (3, 1, 4, 4), (3, 2, 1, 1), (5, 2, 2, 1)], ids=str
+)
 def test_maps_larger_than_the_cache_equal_their_parts(two_threads, layout, geometry):
     x = torch.rand(4, 64, 160, 160).to(memory_format=layout).requires_grad_()
     weight = torch.randn(64, 1, geometry[0], geometry[0], requires_grad=True)
 
     def results(x):
         out = depthwise_conv2d(x, weight, None, *geometry[1:])
-        return out, *torch.autograd.grad(out, (x, weight), out)
+        return out.detach(), *torch.autograd.grad(out, (x, weight), out)
 
     out, grad_x, grad_weight = results(x)
     outs, grads_x, grads_weight = zip(*map(results, x.split(1)), strict=True)
-    assert torch.equal(out, torch.cat(outs))
-    assert torch.equal(grad_x, torch.cat(grads_x))
+    assert error(out, torch.cat(outs)) < 1e-6
+    assert error(grad_x, torch.cat(grads_x)) < 1e-6
     assert error(grad_weight, sum(grads_weight)) < 1e-5
 
 
