@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mbaops import reference
+from mbaops import native, reference
 from mbaops.benchmarks.timing import peak_bytes
 from mbaops.ops import depthwise_conv2d
 from mbaops.ops.depthwise import depthwise_activated
@@ -128,6 +128,7 @@ def test_fused_activation(backend, layout, name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("backend", native.instruction_sets(), indirect=True)
 def test_silu_over_the_whole_range(backend, dtype):
     largest = torch.finfo(dtype).max
     x = torch.cat([torch.linspace(-800, 800, 4001), torch.tensor([-1, 1])]).to(dtype)
