@@ -19,6 +19,12 @@ using V = Vec<float>;
 using Lanes = Mask<float>;
 constexpr int L = kLanes<float>;
 
+// Masked loads leave gaps in a stream, which stop the hardware's prefetcher.
+template <class T>
+MBAOPS_INLINE void prefetch_after(const T* values) {
+  __builtin_prefetch(values + 4096 / sizeof(T), 0, 2);
+}
+
 // The samples of one vector of outputs, and the lanes in which each row and column of them exists.
 struct Window {
   V samples[9];
@@ -88,6 +94,7 @@ struct Plan {
       }
       int64_t i = begin;
       auto advance = [&](bool inner) MBAOPS_LAMBDA {
+        prefetch_after(in + i + down);
         MBAOPS_UNROLL
         for (int r = 0; r < 3; ++r) {
           const T* row = in + i + (r - 1) * down;
@@ -159,6 +166,7 @@ __attribute__((noinline)) void backward_plane(const Plan& plan, const T* grad, c
   plan.for_each_window<Adjacent>(grad, grad_x,
                                  [&](const Window& window, int64_t i, int64_t count) MBAOPS_LAMBDA {
                                    if (x) {
+                                     prefetch_after(x + i);
                                      const V centre = load(x + i, count);
                                      MBAOPS_UNROLL
                                      for (int tap = 0; tap < 9; ++tap)

@@ -41,6 +41,7 @@ class Walk {
     sweep_.add_rows(0, vertical.out, 0);
     runs = p.batch * sweep_.runs();
     const int64_t fitting = kBlockBytes / sizeof(T) / (fresh_rows_ * in_row_ + out_row_);
+    // Small kernels have little to reuse.
     block =
         sweep_.square ? 1 : std::clamp<int64_t>(fitting, 1, std::min(kBlockRows, slots.taps - 1));
   }
@@ -145,7 +146,9 @@ class Walk {
   __attribute__((noinline)) void along_lines(int64_t begin, int64_t count, const T* in,
                                              const T* out, const F f) const {
     const Slots<A> slots = this->slots;
-    const bool near = ahead_ == Ahead::tile, far = ahead_ == Ahead::block;
+    // Wide pixels are streams long enough for the hardware.
+    const bool near = ahead_ == Ahead::tile && slots.channels * sizeof(T) < 2048;
+    const bool far = ahead_ == Ahead::block;
     OutputRow rows[2 * kBlockRows];  // this block's and the next one's
     for (int64_t i = 0; i < count << far; ++i) rows[i] = row_at(begin + i);
     // Each tile asks for an equal share of the rows ahead, in memory order.

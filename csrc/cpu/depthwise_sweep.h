@@ -107,7 +107,8 @@ struct Sweep {
     const int64_t unit = axis.stride * axis.spread, common = std::gcd(unit, axis.dilation);
     const int64_t spacing = axis.dilation / common * axis.spread;
     // Where spaced pixels would leave the tiles mostly empty, each tap is a chain of its own.
-    const bool chained = axis.kernel > unit / common && axis.out > 2 * spacing;
+    const int64_t shared = ceil_div(axis.kernel, unit / common);
+    const bool chained = shared > 1 && axis.out * std::min<int64_t>(shared, 4) / 8 > spacing;
     cols.step = chained ? spacing : axis.spread;
     tap_step = chained ? unit / common : axis.kernel;
     cols.for_each_run(0, axis.out, [&](Run& run) {
