@@ -1,4 +1,4 @@
-// What the ESP pyramid's two passes share: zero-padded copies of maps, their tiles, and the arms'
+// What the ESP pyramid's passes share: zero-padded copies of maps, their tiles, and the arms'
 // taps.
 #pragma once
 

@@ -20,6 +20,7 @@ from mbaops.reference.esp_pyramid import RATES, merge_arms
 from mbaops.reference.esp_pyramid import esp_pyramid as reference_pyramid
 from mbaops.reference.narrow_conv import narrow_conv2d as reference_conv
 from mbaops.reference.norm_act import NormAct
+from mbaops.reference.norm_act import norm_act as reference_norm_act
 
 
 class ESP(nn.Module):
@@ -75,11 +76,7 @@ class ESP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         check_operand("ESP", "x", x, ("N", self.in_channels, "H", "W"), x)
         if self._runs_stock_convolutions(x):
-            reduced = self.reduce(x)
-            merged = merge_arms([arm(reduced) for arm in self.arms], x if self.residual else None)
-            if self.out_channels < merged.numel() < FEW_VALUES:
-                return in_layout_of(x, self.act(self.norm(merged)))
-            return in_layout_of(x, norm_act(merged, self.norm, self.act))
+            return in_layout_of(x, self._with_stock_convolutions(*dispatch.autocast(x)))
         planar = to_planar(x)
         inputs = [planar]
         reduced = convolve(self.reduce, inputs, relay=self.residual)
@@ -111,6 +108,13 @@ class ESP(nn.Module):
             return False
         takes_x = x.dtype == reduce.weight.dtype or torch.is_autocast_enabled("cpu")
         return takes_x and stock_wins(x, reduce.out_channels, reduce.stride[1])
+
+    def _with_stock_convolutions(self, x: Tensor) -> Tensor:
+        reduced, norm, act = self.reduce(x), self.norm, self.act
+        merged = merge_arms([arm(reduced) for arm in self.arms], x if self.residual else None)
+        if merged.numel() < FEW_VALUES and fuses(norm, act):
+            return reference_norm_act(merged, tail_of(norm, act, merged.shape))
+        return norm_act(merged, norm, act)
 
     def _arm_weights(self) -> tuple[list[Tensor], list[Tensor]] | None:
         """The dense or 1x1 weights, and the depthwise ones; None if an arm was altered."""
@@ -183,6 +187,7 @@ class FrozenESP(nn.Module):
         tail = NormAct(mean, variance, weight, bias, slope, self.eps, self.activation)
         check_operand("ESP", "x", x, ("N", reduce.shape[1], "H", "W"), x)
         if len(weights) == len(RATES) and stock_wins(x, len(reduce), self.stride):
+            (x,) = dispatch.autocast(x)
             reduced = reference_conv(x, reduce, self.stride, self.padding)
             merged = reference_pyramid(reduced, weights, (), x if self.residual else None)
             return in_layout_of(x, fused.norm_act(merged, tail))

@@ -81,6 +81,13 @@ def test_maps_that_stock_convolutions_take(shape, layout):
         torch.testing.assert_close(out, exact(x.double()).float(), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("size", [(2, 2), (8, 32)], ids=["stock convolutions", "kernels"])
+def test_autocast_gives_one_dtype_at_any_size(size):
+    block, x = ESP(40), torch.randn(2, 40, *size)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert block(x).dtype == mbaops.freeze(block)(x).dtype == torch.bfloat16
+
+
 def stage(separable=False):
     return randomised(ESPStage(*(ESP(11, separable=separable) for _ in range(3))))
 
