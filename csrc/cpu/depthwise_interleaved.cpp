@@ -87,7 +87,10 @@ class Walk {
     const int64_t n = index / sweep_.runs(), channels = slots.channels;
     const Run down = sweep_.rows.list[index % sweep_.runs()];
     const int64_t* rows = sweep_.rows.table.data() + down.table;
-    const bool prefetch = ahead_ != Ahead::nothing && sweep_.cols.step == 1;
+    // A dilated tile's successors lie far ahead, so it prefetches only what is surely in memory.
+    const bool prefetch = sweep_.cols.step == 1
+                              ? ahead_ != Ahead::nothing
+                              : ahead_ == Ahead::block && sweep_.cols.step * channels <= 512;
     for (const Run& across : sweep_.cols.list) {
       const int64_t* columns = sweep_.cols.table.data() + across.table;
       auto visit = [&]<Fill Filled, bool Whole>() MBAOPS_LAMBDA {
@@ -121,7 +124,7 @@ class Walk {
   // Asks for what the tile after the next one adds to the samples and outputs.
   template <class Tile>
   static MBAOPS_INLINE void prefetch_square(const Tile& tile, const T* in, const T* out) {
-    const int64_t ahead = 2 * kSquareColumns * tile.slot.channels;
+    const int64_t ahead = 2 * kSquareColumns * tile.column_step;
     if (out) {
       tile.for_each_pixel(
           out + ahead, [](int, const T* pixel) MBAOPS_LAMBDA { __builtin_prefetch(pixel, 0, 2); });
@@ -131,7 +134,7 @@ class Walk {
     for (int r = 0; r < kSquareRows; ++r, row = stepped(row + tile.sample_step)) {
       MBAOPS_UNROLL
       for (int x = 1; x <= kSquareColumns; ++x)
-        __builtin_prefetch(row + x * tile.slot.channels, 0, 2);
+        __builtin_prefetch(row + x * tile.column_step, 0, 2);
     }
   }
 
