@@ -112,7 +112,7 @@ class _Pyramid(torch.autograd.Function):
 
 
 class _SeparableWithTail(torch.autograd.Function):
-    """Separable arms are cheap, so a residual block computes their sum again in backward."""
+    """Separable arms are cheap, so their sum is computed again in backward instead of kept."""
 
     @staticmethod
     def forward(
@@ -209,7 +209,7 @@ def esp_pyramid(
         return out if tail is None else norm_act.norm_act(out, tail)
     weights = [*weights, *depthwise]
     records = dispatch.needs_grad(x, residual, *weights, *norm_act.parameters_of(tail or NormAct()))
-    if tail is not None and records and depthwise and residual is not None:
+    if tail is not None and records and depthwise:
         arguments = norm_act.function_arguments(tail)
         out, mean, variance = _SeparableWithTail.apply(*arguments, residual, x, *weights)
         norm_act.update_running(tail, out, mean, variance)
