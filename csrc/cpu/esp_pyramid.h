@@ -188,53 +188,79 @@ inline void prefetch_arm(const EspPyramid& p, const RowTile& tile, int arm, cons
   }
 }
 
-// The positions of a tile's 3x3 windows in a padded channel. A row outside the map is a row of
-// zeros.
-template <class A>
-class Windows {
- public:
-  Windows(const Padding<A>& padding, const RowTile& tile, int64_t rate) : rate_(rate) {
-    for (int v = 0; v < tile.count; ++v) {
-      for (int i = 0; i < 3; ++i) {
-        const int64_t down = (i - 1) * rate, y = tile.rows[v] + down;
-        const bool inside = y >= 0 && y < padding.height;
-        rows_[v][i] = inside ? tile.positions[v] + down * padding.pitch : -padding.pitch;
+// The part of a tile that lies in one row, and the three rows that it reads in a padded channel. A
+// row outside the map is a row of zeros.
+struct Segment {
+  int64_t rows[3], vectors;
+};
+
+// Filters the segments of a channel. A load that spans two cache lines costs double, so with a
+// Shift, which is the rate, the neighbours are shuffled out of whole vectors.
+template <int Shift, class A>
+MBAOPS_INLINE void filter_segments(const Segment* segment, const Segment* end, int64_t rate,
+                                   const A* channel, const A* weights, A* out,
+                                   Prefetches::Cursor& ahead) {
+  constexpr int L = kLanes<A>;
+  Vec<A> w[9];
+  MBAOPS_UNROLL
+  for (int tap = 0; tap < 9; ++tap) w[tap] = splat(weights[tap]);
+  for (; segment < end; ++segment) {
+    const A* rows[3] = {channel + segment->rows[0], channel + segment->rows[1],
+                        channel + segment->rows[2]};
+    const auto column = [&](int j, int64_t x) MBAOPS_LAMBDA {
+      return w[j] * load(rows[0] + x) + w[3 + j] * load(rows[1] + x) + w[6 + j] * load(rows[2] + x);
+    };
+    const int64_t count = segment->vectors * L;
+    if constexpr (Shift == 0) {
+      for (int64_t x = 0; x < count; x += L, out += L) {
+        ahead.step();
+        store(out, column(0, x - rate) + column(1, x) + column(2, x + rate));
+      }
+    } else {
+      Vec<A> before = column(0, -L), left = column(0, 0), middle = column(1, 0),
+             right = column(2, 0);
+      for (int64_t x = L; x <= count; x += L, out += L) {
+        ahead.step();
+        const Vec<A> after = column(2, x);
+        const Vec<A> sum = shuffle(before, left, [](int i) { return L - Shift + i; }) + middle +
+                           shuffle(right, after, [](int i) { return Shift + i; });
+        before = left, left = column(0, x), middle = column(1, x), right = after;
+        store(out, sum);
       }
     }
   }
-
-  // Calls f(v, the nine vectors of its window) for the first `count` vectors.
-  template <class F>
-  MBAOPS_INLINE void for_each(const A* channel, int count, const F& f) const {
-    const A* columns[3] = {channel - rate_, channel, channel + rate_};
-    for (int v = 0; v < count; ++v) {
-      const int64_t rows[3] = {rows_[v][0], rows_[v][1], rows_[v][2]};
-      f(v, [&](int tap) MBAOPS_LAMBDA { return load(columns[tap % 3] + rows[tap / 3]); });
-    }
-  }
-
- private:
-  int64_t rate_, rows_[Tile::kCapacity][3];
-};
+}
 
 // out[c] = the depthwise 3x3 of padded channel c on a tile, for c < channels.
 template <class A>
 void depthwise_tile(const Padding<A>& padding, const RowTile& tile, int64_t rate, const A* padded,
                     const A* weights, int64_t channels, A* out, Prefetches& prefetches) {
+  Segment segments[Tile::kCapacity], *end = segments;
+  for (int v = 0; v < tile.count; ++v) {
+    if (v == 0 || tile.rows[v] != tile.rows[v - 1]) {
+      for (int i = 0; i < 3; ++i) {
+        const int64_t down = (i - 1) * rate, y = tile.rows[v] + down;
+        const bool inside = y >= 0 && y < padding.height;
+        end->rows[i] = inside ? tile.positions[v] + down * padding.pitch : -padding.pitch;
+      }
+      end++->vectors = 0;
+    }
+    ++end[-1].vectors;
+  }
   Prefetches::Cursor ahead = prefetches.left;
-  const Windows<A> windows(padding, tile, rate);
-  const int64_t plane = padding.plane, stride = padding.stride;
-  for (int64_t c = 0; c < channels; ++c, weights += 9, padded += plane, out += stride) {
-    Vec<A> w[9];
-    MBAOPS_UNROLL
-    for (int tap = 0; tap < 9; ++tap) w[tap] = splat(weights[tap]);
-    windows.for_each(padded, tile.count, [&](int v, const auto& x) MBAOPS_LAMBDA {
-      ahead.step();
-      const Vec<A> even = w[0] * x(0) + w[2] * x(2) + w[4] * x(4) + w[6] * x(6) + w[8] * x(8);
-      const Vec<A> odd = w[1] * x(1) + w[3] * x(3) + w[5] * x(5) + w[7] * x(7);
-      store(out + v * kLanes<A>, even + odd);
+  const auto run = [&](auto shift) MBAOPS_LAMBDA {
+    const int64_t plane = padding.plane, stride = padding.stride;
+    for (int64_t c = 0; c < channels; ++c, weights += 9, padded += plane, out += stride) {
+      filter_segments<shift()>(segments, end, rate, padded, weights, out, ahead);
+      for (int v = tile.count; v % kGroup; ++v) store(out + v * kLanes<A>, Vec<A>{});
+    }
+  };
+  if (kLanes<A> == 16 && rate < 16) {
+    with_count<4>(std::bit_width(uint64_t(rate)), [&](auto arm) MBAOPS_LAMBDA {
+      run(std::integral_constant<int, kLanes<A> == 16 ? rate_of(arm() - 1) : 0>{});
     });
-    for (int v = tile.count; v % kGroup; ++v) store(out + v * kLanes<A>, Vec<A>{});
+  } else {
+    run(std::integral_constant<int, 0>{});
   }
   prefetches.left.next = ahead.next;
 }
