@@ -56,6 +56,17 @@ bool turning_wins(const Depthwise& p, bool backward) {
   return p.rows.dilation == 1 && (backward || traffic_of(p, 1) <= kCachedBytes / 2);
 }
 
+// The rowwise kernel needs long rows. The tiles prefetch, and serve maps that are not in cache.
+bool rowwise_wins(const Depthwise& p) {
+  const int64_t taps = p.rows.kernel * p.cols.kernel;
+  if (p.dtype == DType::f64 || taps > kRowwiseTaps) return false;
+  const bool flat = p.cols.stride == 1, cached = traffic_of(p, 1) <= kCachedBytes;
+  if (pixels_collide(p)) return cached && p.cols.out >= 7 && (taps <= 4 || !flat);
+  if (p.cols.out < (taps == 1 ? 8 : flat ? 48 : 24)) return false;
+  if (flat && 2 * p.channels <= L) return true;
+  return cached && (taps <= 4 || (!flat && p.channels >= L && p.channels < 256));
+}
+
 // Runs a kernel on the calling thread.
 class OneThread final : public Device {
  public:
@@ -130,6 +141,8 @@ void depthwise_forward(const Depthwise& p, const DepthwiseForward& data, Device&
     depthwise_flat_forward(p, data, device);
   } else if (is_planar(p)) {
     (turning_wins(p, false) ? depthwise_turned_forward : depthwise_planar_forward)(p, data, device);
+  } else if (rowwise_wins(p)) {
+    depthwise_rowwise_forward(p, data, device);
   } else if (has_few_channels(p)) {
     with_storage<float>(p.dtype, [&]<class T>(T) { forward_as_planes<T>(p, data, device); });
   } else {

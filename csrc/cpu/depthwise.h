@@ -145,6 +145,13 @@ constexpr int64_t kTurnedPixels = (256 << 10) / kVectorBytes;
 // The flat kernel pays only where the instruction set masks lanes for free.
 constexpr bool kHasFlat = kVectorBytes == 64;
 
+// The largest window of the rowwise kernel, which serves the types that accumulate in float.
+constexpr int kRowwiseTaps = 9;
+
+// Whether a channel's values at successive pixels crowd into a few sets of the first-level cache.
+inline bool pixels_collide(const Depthwise& p) { return p.channels * bytes_of(p.dtype) % 512 == 0; }
+
+void depthwise_rowwise_forward(const Depthwise&, const DepthwiseForward&, Device&);
 void depthwise_turned_forward(const Depthwise&, const DepthwiseForward&, Device&);
 void depthwise_turned_backward(const Depthwise&, const DepthwiseBackward&, Device&);
 void depthwise_flat_forward(const Depthwise&, const DepthwiseForward&, Device&);

@@ -49,6 +49,7 @@ struct Bands {
   Bands(const Stencil& rows, const Stencil& cols, DType dtype, int64_t traffic)
       : cols(cols),
         dtype(dtype),
+        is_read(rows.in),
         runs(rows,
              halves(rows, cols) && traffic <= kCachedBytes / 2 ? 3 : chain_of(rows, cols, dtype),
              0) {
@@ -73,7 +74,9 @@ struct Bands {
       A* to = buffer + margin + pitch;
       const int64_t n = cols.in, step = pitch, second = phase_pitch;
       auto each_row = [&](const auto& copy) {
-        for (int64_t y = 0; y < band.sources; ++y, from += n, to += step) copy();
+        for (int64_t y = 0; y < band.sources; ++y, from += n, to += step) {
+          if (is_read[band.first_source + y]) copy();
+        }
       };
       if (cols.stride == 1 && cols.spread == 1) {
         each_row([&] {
@@ -113,7 +116,8 @@ struct Bands {
 
   Stencil cols;
   DType dtype;
-  Runs runs;  // over rows; the table holds offsets in the buffer
+  std::vector<char> is_read;  // by input row; a stride wider than the window skips some
+  Runs runs;                  // over rows; the table holds offsets in the buffer
   std::vector<Band> list;
   std::vector<int64_t> shifts;  // of each column tap, within a staged row
   std::vector<int64_t> read_phases;
@@ -146,7 +150,10 @@ struct Bands {
   void add_band(const Stencil& rows, int64_t begin, int64_t end) {
     const int64_t first = rows.sources(begin, end).first;
     Band band{first, rows.sources(begin, end).second, end, std::ssize(runs.list), 0};
-    runs.add(begin, end, [&](int64_t y) { return margin + (y < 0 ? 0 : (y - first + 1) * pitch); });
+    runs.add(begin, end, [&](int64_t y) {
+      if (y >= 0) is_read[y] = true;
+      return margin + (y < 0 ? 0 : (y - first + 1) * pitch);
+    });
     band.end_run = std::ssize(runs.list);
     most_sources = std::max(most_sources, band.sources);
     list.push_back(band);

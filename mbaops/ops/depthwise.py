@@ -8,12 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mbaops import reference
+from mbaops import native, reference
 from mbaops.ops import dispatch
 from mbaops.ops.checks import check_map, check_operand, check_pair
 from mbaops.reference.activation import NONE, activate
 
 _OP = "depthwise_conv2d"
+
+# The types in which oneDNN has a depthwise kernel with instructions of this processor's own.
+_ONEDNN_TYPES: tuple[torch.dtype, ...] = ()
+if torch.backends.mkldnn.is_available() and native.instruction_set == "avx512":
+    _ONEDNN_TYPES = (torch.float32, *[torch.bfloat16] * torch.cpu._is_avx512_bf16_supported())
 
 #: Stride, padding and dilation, each for height and then width.
 Geometry = Sequence[int]
@@ -104,6 +109,33 @@ def _cudnn_wins(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     return window not in ((3, 3), (5, 5), (7, 7)) or geometry[:4] != (1, 1, *[window[0] // 2] * 2)
 
 
+def _onednn_wins(x: Tensor, weight: Tensor, geometry: Geometry, output_area: int) -> bool:
+    """Inference with small windows that barely overlap, on channels-last maps in the shared cache.
+
+    Both kernels then wait for that cache, and oneDNN keeps more loads in flight. On outputs of
+    32 MiB or more, stock loses that again to page faults.
+    """
+    if torch.compiler.is_compiling() or x.nbytes < 1 << 19 or x.dtype not in _ONEDNN_TYPES:
+        return False
+    (batch, channels, _, _), (_, _, rows, cols) = x.shape, weight.shape
+    taps, strided = rows * cols, geometry[1] > 1
+    if x.dtype == torch.float32:
+        loses = strided and 4 < taps <= 9 and channels >= 256 and x.nbytes >= 4 << 20
+    else:
+        # oneDNN also rounds to bfloat16 in one instruction, which tells where a vector does little.
+        loses = taps <= 9 if strided else taps <= 4 and channels > 8
+        loses &= x.nbytes >= 2 << 20 or (channels <= 8 if strided else taps > 1)
+    return (
+        loses
+        and x.is_cpu
+        and channels > 1
+        and x.is_contiguous(memory_format=torch.channels_last)
+        and geometry[2:] == (rows // 2, cols // 2, 1, 1)
+        and batch * channels * output_area * x.itemsize < 32 << 20
+        and torch.backends.mkldnn.enabled
+    )
+
+
 def _pad_by_name(
     x: Tensor, weight: Tensor, name: str, stride: tuple[int, int], dilation: tuple[int, int]
 ) -> tuple[Tensor, tuple[int, int]]:
@@ -157,6 +189,8 @@ def depthwise_activated(
         return activate(_reference(x, weight, bias, geometry), activation)
     if dispatch.needs_grad(x, weight, bias):
         return activate(_Depthwise.apply(x, weight, bias, geometry), activation)
+    if activation == NONE and _onednn_wins(x, weight, geometry, height * width):
+        return _reference(x, weight, bias, geometry)
     return _forward(x, weight, bias, geometry, dispatch.is_channels_last(x), activation)
 
 

@@ -36,6 +36,16 @@ def test_large_cases_on_two_threads(two_threads, layout, case):
     check(SPEC, arguments(*LARGE[case]), torch.float32, "cpu", layout)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_strided_inference_on_a_wide_map_keeps_its_layout_and_values(dtype):
+    x = torch.randn(4, 256, 33, 35).to(dtype, memory_format=CHANNELS_LAST)
+    weight = torch.randn(256, 1, 3, 3).to(dtype)
+    out = depthwise_conv2d(x, weight, None, 2, 1)
+    assert out.is_contiguous(memory_format=CHANNELS_LAST)
+    in_training = depthwise_conv2d(x, weight.requires_grad_(), None, 2, 1)
+    torch.testing.assert_close(out, in_training)
+
+
 @layouts
 def test_more_than_65535_channels(two_threads, layout):
     # float64 convolves one group at a time, so here the reference runs in float32.
@@ -112,19 +122,14 @@ def test_named_padding_and_unbatched_input(padding):
 
 @layouts
 @pytest.mark.parametrize("name", ["RELU", "RELU6", "HARDSWISH", "SILU"])
-def test_fused_activation(backend, layout, name):
-    x = 2 * torch.randn(1, 19, 9, 21).to(backend, memory_format=layout)
-    weight, bias, kind = (
-        x.new_empty(19, 1, 3, 3).normal_(),
-        x.new_ones(19),
-        getattr(activation, name),
-    )
-    expected = activation.activate(
-        F.conv2d(x.double(), weight.double(), bias.double(), 1, 1, 1, 19), kind
-    )
-    torch.testing.assert_close(
-        depthwise_activated(x, weight, bias, 1, 1, 1, kind), expected.float()
-    )
+@pytest.mark.parametrize(("channels", "stride"), [(19, 1), (19, 2), (128, 2)])
+def test_fused_activation(backend, layout, name, channels, stride):
+    x = 2 * torch.randn(1, channels, 5, 49).to(backend, memory_format=layout)
+    weight, bias = x.new_empty(channels, 1, 3, 3).normal_(), x.new_ones(channels)
+    kind = getattr(activation, name)
+    exact = F.conv2d(x.double(), weight.double(), bias.double(), stride, 1, 1, channels)
+    actual = depthwise_activated(x, weight, bias, stride, 1, 1, kind)
+    torch.testing.assert_close(actual, activation.activate(exact, kind).float())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

@@ -24,6 +24,7 @@ def draw(rng):
     spans = [d * (k - 1) for k, d in zip(kernel, dilation, strict=True)]
     padding = [rng.choice([0, span // 2, span // 2, span + 1]) for span in spans]
     size = [max(rng.randint(1, 36), s + 1 - 2 * p) for s, p in zip(spans, padding, strict=True)]
+    size[1] += 40 * (size[0] < 8)
     shape = (rng.randint(1, 2), rng.choice([1, 2, 3, 8, 17, 32]), *size)
     return arguments(shape, kernel, stride, padding, dilation, bias=rng.random() < 0.5)
 
@@ -51,6 +52,11 @@ SPECS = [
             lambda: arguments((1, 2, 8, 21), (2, 4), (3, 1), (0, 5), (2, 3)),
             lambda: arguments((2, 16, 11, 13), padding=1),
             lambda: arguments((2, 20, 13, 19), padding=2, dilation=2),
+            lambda: arguments((2, 3, 4, 53), padding=1),
+            lambda: arguments((1, 25, 3, 50), 2, padding=(4, 1), dilation=(3, 1)),
+            lambda: arguments((1, 17, 5, 51), stride=2, padding=1),
+            lambda: arguments((1, 256, 3, 15), stride=2, padding=1),
+            lambda: arguments((2, 5, 7, 26), 1, stride=3),
         ],
         draw=draw,
         errors=[
