@@ -4,6 +4,7 @@
 // A task owns a run of output elements, in memory order. Both passes are bound by memory bandwidth.
 #include "core/cap_concat.h"
 
+#include <functional>
 #include <numeric>
 
 #include "cpu/parallel.h"
@@ -26,30 +27,32 @@ std::vector<A> scales_of(const A* weights, size_t n) {
 }
 
 struct Runs {
-  explicit Runs(const CapConcat& p)
+  Runs(const CapConcat& p, int lanes)
       : widths(p.widths),
         width(std::accumulate(widths.begin(), widths.end(), int64_t{0})),
         elements(p.rows * width),
         narrow(width > 0 && width < 64 * std::ssize(widths)),
-        length(narrow ? ceil_div(kTaskElements / 8, width) * width : kTaskElements),
-        tasks(ceil_div(elements, length)) {}
+        length(narrow ? ceil_div(kTaskElements / 4, width) * width : kTaskElements),
+        tasks(ceil_div(elements, length)) {
+    for (int64_t n : widths) guard = std::max(guard, n % lanes ? ceil_div(lanes, n) : 0);
+  }
 
-  // Calls f(branch, offset in the branch, offset in the output, length, rows) on each piece of a
-  // task.
-  template <class F>
-  void for_each(int64_t task, const F& f) const {
+  // Partial vectors that overlap in memory wait for one another. So short pieces are moved in whole
+  // vectors, whose excess the next piece overwrites: rows(first, last) gets the rows of a task for
+  // which that excess stays within it. For the rest, calls piece(branch, offset in the branch,
+  // offset in the output, length).
+  template <class Rows, class Piece>
+  void for_each(int64_t task, const Rows& rows, const Piece& piece) const {
     const int64_t begin = task * length, end = std::min(begin + length, elements);
-    if (narrow) {  // whole rows, a branch at a time, to keep the bookkeeping out of the short
-                   // pieces
-      for (int64_t i = 0, start = begin; i < std::ssize(widths); start += widths[i++]) {
-        f(i, begin / width * widths[i], start, widths[i], (end - begin) / width);
-      }
-      return;
+    int64_t row = begin / width;
+    if (const int64_t last = end / width - guard; narrow && row < last) {
+      rows(row, last);
+      row = last;
     }
-    for (int64_t row = begin / width, start = row * width; start < end; ++row) {
+    for (int64_t start = row * width; start < end; ++row) {
       for (size_t i = 0; i < widths.size(); start += widths[i++]) {
         const int64_t from = std::max(start, begin), to = std::min(start + widths[i], end);
-        if (from < to) f(i, row * widths[i] + from - start, from, to - from, 1);
+        if (from < to) piece(i, row * widths[i] + from - start, from, to - from);
       }
     }
   }
@@ -57,7 +60,7 @@ struct Runs {
   const std::vector<int64_t>& widths;
   int64_t width, elements;
   bool narrow;
-  int64_t length, tasks;
+  int64_t length, tasks, guard = 0;
 };
 
 // Writes value(k, count) to out + k, a vector at a time, for k < n.
@@ -76,25 +79,30 @@ MBAOPS_INLINE void write(T* out, int64_t n, bool streamed, const F& value) {
 template <class T>
 void forward(const CapConcat& p, const CapConcatForward& data, Device& device) {
   const auto scales = scales_of(static_cast<const Acc<T>*>(data.weights), p.widths.size());
-  const Runs runs(p);
+  const Runs runs(p, kLanes<T>);
   const bool streamed = 2 * runs.elements * bytes_of(p.dtype) > kCachedBytes;
-  parallel(device, runs.tasks, runs.elements, [&](int64_t begin, int64_t end) {
-    for (int64_t task = begin; task < end; ++task) {
-      runs.for_each(task, [&](size_t i, int64_t from, int64_t to, int64_t n, int64_t rows) {
-        const T* branch = static_cast<const T*>(data.branches[i]) + from;
-        T* out = static_cast<T*>(data.out) + to;
-        const Acc<T> scale = scales[i];
-        // Partial vectors that overlap in memory wait for one another.
-        for (; sizeof(T) > 2 && n <= 4 && rows > 0; --rows, branch += n, out += runs.width) {
-          for (int64_t k = 0; k < n; ++k) store_scalar(out + k, load_scalar(branch + k) * scale);
-        }
-        for (const int64_t width = runs.width; rows > 0; --rows, branch += n, out += width) {
-          write(out, n, streamed, [&](int64_t k, int64_t count) MBAOPS_LAMBDA {
-            return load(branch + k, count) * scale;
-          });
-        }
-      });
+  auto rows = [&](int64_t first, int64_t last) {
+    T* out = static_cast<T*>(data.out) + first * runs.width;
+    const int64_t *widths = p.widths.data(), count = std::ssize(p.widths);
+    const auto [branches, factors] = std::pair{&data.branches[0], scales.data()};
+    for (int64_t row = first; row < last; ++row) {
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t n = widths[i];
+        const T* branch = static_cast<const T*>(branches[i]) + row * n;
+        const Acc<T> scale = factors[i];
+        for (int64_t k = 0; k < n; k += kLanes<T>) store(out + k, load(branch + k) * scale);
+        out += n;
+      }
     }
+  };
+  auto piece = [&](size_t i, int64_t from, int64_t to, int64_t n) {
+    const T* branch = static_cast<const T*>(data.branches[i]) + from;
+    const Acc<T> scale = scales[i];
+    write(static_cast<T*>(data.out) + to, n, streamed,
+          [&](int64_t k, int64_t count) MBAOPS_LAMBDA { return load(branch + k, count) * scale; });
+  };
+  parallel(device, runs.tasks, runs.elements, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) runs.for_each(task, rows, piece);
     end_streaming();
   });
 }
@@ -104,27 +112,45 @@ void backward(const CapConcat& p, const CapConcatBackward& data, Device& device)
   using A = Acc<T>;
   const size_t count = p.widths.size();
   const auto scales = scales_of(static_cast<const A*>(data.weights), count);
-  const Runs runs(p);
+  const Runs runs(p, kLanes<T>);
   const bool streamed = 3 * runs.elements * bytes_of(p.dtype) > kCachedBytes;
   std::vector<double> partial(runs.tasks * count);
-  parallel(device, runs.tasks, runs.elements, [&](int64_t begin, int64_t end) {
-    for (int64_t task = begin; task < end; ++task) {
-      runs.for_each(task, [&](size_t i, int64_t from, int64_t to, int64_t n, int64_t rows) {
-        const T* branch = static_cast<const T*>(data.branches[i]) + from;
-        const T* grad = static_cast<const T*>(data.grad_out) + to;
-        T* grad_branch = static_cast<T*>(data.grad_branches[i]) + from;
-        const A scale = scales[i];
-        Vec<A> dot{};
-        for (const int64_t width = runs.width; rows > 0;
-             --rows, branch += n, grad_branch += n, grad += width) {
-          write(grad_branch, n, streamed, [&](int64_t k, int64_t count) MBAOPS_LAMBDA {
+  auto rows = [&](double* dots, int64_t first, int64_t last) {
+    for (int64_t i = 0, start = first * runs.width; i < std::ssize(scales);
+         start += p.widths[i++]) {
+      const int64_t n = p.widths[i], width = runs.width;
+      const T* branch = static_cast<const T*>(data.branches[i]) + first * n;
+      const T* grad = static_cast<const T*>(data.grad_out) + start;
+      T* grad_branch = static_cast<T*>(data.grad_branches[i]) + first * n;
+      const A scale = scales[i];
+      Vec<A> dot{};
+      for (int64_t row = first; row < last; ++row, branch += n, grad_branch += n, grad += width) {
+        for (int64_t k = 0; k < n; k += kLanes<T>) {
+          const Vec<A> g = load(grad + k);
+          dot += keep_first(g * load(branch + k), std::min<int64_t>(n - k, kLanes<T>));
+          store(grad_branch + k, g * scale);
+        }
+      }
+      dots[i] += sum(dot);
+    }
+  };
+  auto piece = [&](double* dots, size_t i, int64_t from, int64_t to, int64_t n) {
+    const T* branch = static_cast<const T*>(data.branches[i]) + from;
+    const T* grad = static_cast<const T*>(data.grad_out) + to;
+    const A scale = scales[i];
+    Vec<A> dot{};
+    write(static_cast<T*>(data.grad_branches[i]) + from, n, streamed,
+          [&](int64_t k, int64_t count) MBAOPS_LAMBDA {
             const Vec<A> g = load(grad + k, count);
             dot += g * load(branch + k, count);
             return g * scale;
           });
-        }
-        partial[task * count + i] += sum(dot);
-      });
+    dots[i] += sum(dot);
+  };
+  parallel(device, runs.tasks, runs.elements, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      double* dots = &partial[task * count];
+      runs.for_each(task, std::bind_front(rows, dots), std::bind_front(piece, dots));
     }
     end_streaming();
   });
