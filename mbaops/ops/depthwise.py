@@ -132,7 +132,7 @@ def _onednn_wins(x: Tensor, weight: Tensor, geometry: Geometry, output_area: int
         and x.is_contiguous(memory_format=torch.channels_last)
         and geometry[2:] == (rows // 2, cols // 2, 1, 1)
         and batch * channels * output_area * x.itemsize < 32 << 20
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
     )
 
 

@@ -34,7 +34,7 @@ class _Fan(torch.autograd.Function):
         of_x = of_weight = None
         if torch.is_grad_enabled() and (want_x or want_weight):
             of_x, of_weight = dispatch.reference_gradients(_reference, saved, torch.cat(grads, 1))
-            of_x = sum(others, of_x) if want_x else None
+            of_x = None if of_x is None else sum(others, of_x)
         elif want_x or want_weight:
             options = (narrow_conv.POINTWISE, False, others, want_weight, want_x)
             of_weight, of_x = narrow_conv.raw_backward(grads, [x], weight, *options)
