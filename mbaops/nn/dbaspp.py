@@ -24,7 +24,7 @@ from mbaops.ops.pyramid_max_pool import pyramid_max_pool
 from mbaops.ops.resize import resize
 from mbaops.ops.resize_grids import sum_of_resized
 from mbaops.reference.activation import PRELU, activate
-from mbaops.reference.norm_act import concatenate
+from mbaops.reference.norm_act import NormAct, concatenate
 from mbaops.reference.pyramid_max_pool import pyramid_max_pool as reference_max_pool
 
 # Below these a map is small. One in channels-last also saves two changes of layout.
@@ -169,7 +169,7 @@ class DBASPP(nn.Module):
             maps += [resize(grid, size) for grid in grids]
         else:
             maps += [sum_of_resized([grid], size) for grid in grids]
-        return in_layout_of(x, torch.cat(maps, 1))
+        return in_layout_of(x, _joined(maps))
 
     def project(self, x: Tensor, conv: nn.Conv2d) -> Tensor:
         """`conv(self(x))`. A bias-free 1x1 needs no concat, and reads the grids unresized."""
@@ -191,6 +191,15 @@ def _is_small(x: Tensor) -> bool:
     """Whether a map has too few pixels to fill the CPU kernels' vectors, which channels then do."""
     few = _FEW_INTERLEAVED_PIXELS if dispatch.is_channels_last(x) else _FEW_PIXELS
     return x.is_cpu and runs_fused(x) and bool(x.shape[2] * x.shape[3] < few)
+
+
+def _joined(maps: list[Tensor]) -> Tensor:
+    """`torch.cat`. A norm that does nothing writes it to memory that needs no page faults."""
+    first = maps[0]
+    large = first.is_cpu and runs_fused(first) and not _is_small(first)
+    if large and not (dispatch.needs_grad(*maps) or torch.is_autocast_enabled("cpu")):
+        return fused.norm_act(maps, NormAct())
+    return torch.cat(maps, 1)
 
 
 def _is_plain_pointwise(layer: Any) -> bool:
