@@ -24,6 +24,7 @@ _WITHOUT_ONEDNN = tuple(
 
 # On few pixels, rounding and reordering a large weight outlasts multiplying by it in fp32.
 _LARGE_WEIGHT, _FEW_PIXELS, _FEW_IN_TRAINING = 1 << 19, 24, 128
+_WINOGRAD_TILE = 4
 
 
 def pixel_count(x: Tensor) -> int:
@@ -52,7 +53,10 @@ def widening_wins(x: Any, weight: Any, *others: Any, multiplies: int = 0) -> boo
     # A compiled backward pass would run under autocast again.
     if torch.compiler.is_compiling() or not dispatch.runs_native("gemm", x):
         return False
-    pixels, few = pixel_count(x), _FEW_IN_TRAINING if torch.is_grad_enabled() else _FEW_PIXELS
+    # A 3x3 on many tiny images suits none of our kernels, and stock runs it slower in fp32.
+    suits_kernels = min(x.shape[2:]) >= _WINOGRAD_TILE or weight.shape[-1] == 1
+    few = _FEW_IN_TRAINING if torch.is_grad_enabled() and suits_kernels else _FEW_PIXELS
+    pixels = pixel_count(x)
     if not (always or (large and pixels <= few) or pixels * weight.numel() <= multiplies):
         return False
     allowed = (torch.float32, *_HALVES) if torch.is_autocast_enabled("cpu") else (dtype,)
