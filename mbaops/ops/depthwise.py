@@ -17,7 +17,7 @@ _OP = "depthwise_conv2d"
 
 # The types in which oneDNN has a depthwise kernel with instructions of this processor's own.
 _ONEDNN_TYPES: tuple[torch.dtype, ...] = ()
-if torch.backends.mkldnn.is_available() and native.instruction_set == "avx512":
+if torch.backends.mkldnn.is_available() and native.instruction_set in ("avx512", "avx2"):
     _ONEDNN_TYPES = (torch.float32, *[torch.bfloat16] * torch.cpu._is_avx512_bf16_supported())
 
 #: Stride, padding and dilation, each for height and then width.
