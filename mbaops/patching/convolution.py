@@ -54,9 +54,9 @@ def has_kernel(conv: nn.Conv2d, x: Tensor) -> bool:
     if compute_dtype(x) != torch.float32:
         weight = conv.weight
         # In a half type only a large weight repays the checks before its product.
-        if conv.kernel_size == (1, 1) and weight.numel() >= 1 << 17:
-            if product_wins(x, pixel_count(x), conv.out_channels, _sets_layout(weight)):
-                return True
+        large = conv.kernel_size == (1, 1) and weight.numel() >= 1 << 17
+        if large and product_wins(x, pixel_count(x), conv.out_channels, _sets_layout(weight)):
+            return True
         return widening_wins(x, weight)
     return conv.kernel_size != (1, 1) or product_wins(
         x, pixel_count(x), conv.out_channels, _sets_layout(conv.weight)

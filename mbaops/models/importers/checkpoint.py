@@ -15,6 +15,7 @@ from mbaops.atomic import require_absent
 from mbaops.errors import InputError
 from mbaops.extras import require
 from mbaops.models.folder import CONFIG_FILE, WEIGHTS_FILE, first_difference
+from mbaops.models.importers.legacy_file import read_legacy_file
 
 Preset = TypeVar("Preset")
 Renames = Sequence[tuple[str, str]]
@@ -28,8 +29,11 @@ def read_checkpoint(file: str | os.PathLike[str]) -> dict[str, Tensor]:
         raise InputError(f"there is no file {file}")
     allowed = _numpy_scalars()
     try:
-        with torch.serialization.safe_globals(allowed):
-            content = torch.load(file, map_location="cpu", weights_only=True)
+        with Path(file).open("rb") as stream, torch.serialization.safe_globals(allowed):
+            if stream.peek(2).startswith(b"PK"):
+                content = torch.load(stream, map_location="cpu", weights_only=True)
+            else:
+                content = read_legacy_file(stream)
     except pickle.UnpicklingError as error:
         found = re.search(r"GLOBAL (\S+)", str(error))
         fault = f"holds a Python object ({found[1]})" if found else "is not a file of plain weights"

@@ -8,6 +8,7 @@ import mbaops
 from mbaops.data.images import list_images, read_mask
 from mbaops.errors import InputError
 from mbaops.models.importers import import_espnet
+from mbaops.models.importers.checkpoint import read_checkpoint
 
 
 @pytest.fixture
@@ -75,7 +76,7 @@ def test_wrong_options_are_refused(camvid_file, tmp_path, options, message):
     ],
 )
 def test_a_misfit_is_named_by_its_own_key(camvid_file, tmp_path, key, tensor, message):
-    weights = torch.load(camvid_file, "cpu", weights_only=True) | {key: tensor}
+    weights = read_checkpoint(camvid_file) | {key: tensor}
     torch.save({k: v for k, v in weights.items() if v is not None}, tmp_path / "changed.pth")
     with pytest.raises(InputError, match=f"{key} {message}"):
         import_espnet(tmp_path / "changed.pth", tmp_path / "out", preset="camvid")
