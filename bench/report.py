@@ -47,14 +47,6 @@ def _ms(time: float) -> str:
     return f"{time:.0f}" if time >= 100 else f"{time:.3g}"
 
 
-def _against_all_peers(result: Result) -> bool:
-    return any(peer.startswith("compiled") for peer in result.peers)
-
-
-def _mark(result: Result) -> str:
-    return "" if _against_all_peers(result) else " †"
-
-
 def speed_table(results: list[Result]) -> str:
     return _table(
         "Case | Mode | NCHW | NHWC | Fastest peer | Ratio | Target | Floor | MB, ours / eager",
@@ -63,7 +55,7 @@ def speed_table(results: list[Result]) -> str:
                 f"`{r.name}`",
                 r.mode,
                 *map(_ms, r.ours.values()),
-                f"{_ms(r.peers[r.fastest_peer])} {r.fastest_peer}{_mark(r)}",
+                f"{_ms(r.peers[r.fastest_peer])} {r.fastest_peer}",
                 f"{r.ratio:.2f}" + (" **miss**" if r.ratio < (r.target or 0) else ""),
                 f"{r.target:g}",
                 _ms(r.floor),
@@ -125,7 +117,6 @@ def accuracy_table(runs: dict[str, list[dict[str, Any]]]) -> str:
 
 def draw_chart(results: list[Result], machine: str, path: Path) -> None:
     """For each charted case and mode, the worst ratio among its sizes."""
-    results = list(filter(_against_all_peers, results))
     figure = Figure(figsize=(8, 4.4), layout="constrained")
     axes = figure.subplots()
     for mode, label, shift in (("forward", "inference", -0.2), ("train", "training step", 0.2)):
@@ -165,7 +156,10 @@ def filled(page: Path) -> str:
 
 
 def speed_results() -> list[Result]:
-    return [Result(**row) for row in _load("cpu")["results"]]
+    record = _load("cpu")
+    if record["quick"]:
+        raise SystemExit("the tables need every peer: run mbaops bench without --quick")
+    return [Result(**row) for row in record["results"]]
 
 
 if __name__ == "__main__":
