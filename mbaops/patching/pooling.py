@@ -9,7 +9,7 @@ _WHOLE_MAP = (1, (1, 1), [1, 1])
 
 
 class PatchedGlobalPool(Patch, nn.AdaptiveAvgPool2d):
-    """Stock's gradient is always NCHW, which slows each sum with a channels-last one."""
+    """In torch 2.14 stock's gradient is NCHW, which slows each sum with a channels-last one."""
 
     @classmethod
     def match(cls, module: nn.Module) -> str | None:

@@ -75,7 +75,8 @@ def test_fused_and_reference_paths_learn_camvid_alike(shared_data):
     curves = []
     for path in (nullcontext, mbaops.use_reference):
         model, losses = copy.deepcopy(start), []
-        optimiser = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+        # At three times this rate, rounding noise in the input moves the reference's loss by 1%.
+        optimiser = torch.optim.SGD(model.parameters(), 0.003, momentum=0.9)
         for step in range(8):
             batch = slice(step % 2, None, 2)
             with path():

@@ -125,7 +125,7 @@ def test_a_global_pool_keeps_its_gradient_channels_last(x):
     assert patched(x).stride() == stock(x).stride()
     grads = [torch.autograd.grad(m(x).square().sum(), x)[0] for m in (patched, stock)]
     assert_close(*grads)
-    assert grads[0].is_contiguous(memory_format=torch.channels_last)
+    assert grads[0].stride(1) == 1  # dense, or in torch 2.16 broadcast over the pixels
 
 
 def test_a_channels_last_weight_takes_a_planar_map_to_the_matrix_kernel():
