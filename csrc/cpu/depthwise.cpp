@@ -94,8 +94,8 @@ void forward_as_planes(const Depthwise& p, const DepthwiseForward& data, Device&
   const int64_t images = std::clamp<int64_t>(fitting / p.rows.out, 1, p.batch);
   const int64_t bands = ceil_div(p.rows.out, height);
   const int64_t in_rows = std::min(p.rows.in, (height - 1) * p.rows.stride + halo + 1);
-  const auto weight = widened<float>(p.dtype, data.weight, channels * taps);
-  const auto bias = widened<float>(p.dtype, data.bias, channels);
+  const auto weight = widened<float>({data.weight, p.dtype}, channels * taps);
+  const auto bias = widened<float>({data.bias, p.dtype}, channels);
 
   auto run = [&](int64_t task, float* in, float* out) {
     const int64_t y = task % bands * height, n = task / bands * images;

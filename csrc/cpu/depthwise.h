@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/depthwise.h"
-#include "cpu/simd.h"
+#include "cpu/parameter.h"
 
 namespace mbaops::cpu {
 
@@ -104,17 +104,6 @@ struct Runs {
   std::vector<Run> list;
   std::vector<int64_t> table;
 };
-
-// Null values give zeros.
-template <class A>
-std::vector<A> widened(DType dtype, const void* values, int64_t count) {
-  std::vector<A> wide(count);
-  if (values) {
-    with_storage<A>(
-        dtype, [&]<class T>(T) { convert(static_cast<const T*>(values), wide.data(), count); });
-  }
-  return wide;
-}
 
 // Adds up sums[slice][channel][tap] over the slices, in order. The bias follows the weights' taps.
 template <class A>

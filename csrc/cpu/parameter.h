@@ -6,8 +6,6 @@
 #include "core/parameter.h"
 #include "cpu/simd.h"
 
-#define MBAOPS_LAMBDA __attribute__((always_inline))
-
 namespace mbaops::cpu {
 
 // The first `count` values, or `absent` each, with room to load a vector at any of them.
