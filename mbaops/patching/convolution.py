@@ -51,16 +51,14 @@ def has_kernel(conv: nn.Conv2d, x: Tensor) -> bool:
         return conv.groups > 1 and is_depthwise(conv)
     if _dense_padding(conv) is None:
         return False
-    if compute_dtype(x) != torch.float32:
-        weight = conv.weight
-        # In a half type only a large weight repays the checks before its product.
-        large = conv.kernel_size == (1, 1) and weight.numel() >= 1 << 17
-        if large and product_wins(x, pixel_count(x), conv.out_channels, _sets_layout(weight)):
-            return True
-        return widening_wins(x, weight)
-    return conv.kernel_size != (1, 1) or product_wins(
-        x, pixel_count(x), conv.out_channels, _sets_layout(conv.weight)
-    )
+    weight, is_fp32 = conv.weight, compute_dtype(x) == torch.float32
+    if conv.kernel_size != (1, 1):
+        return is_fp32 or widening_wins(x, weight)
+    # In a half type only a large weight repays the checks before its product.
+    repays = is_fp32 or weight.numel() >= 1 << 17
+    if repays and product_wins(x, pixel_count(x), conv.out_channels, _sets_layout(weight)):
+        return True
+    return not is_fp32 and widening_wins(x, weight)
 
 
 def convolve(
