@@ -1,7 +1,7 @@
 # mbaops_add_backend(<name> DEVICE <cpu|cuda> SOURCES <kernel files>...)
 #
 # Makes the library lib<name>.so from the kernels and the bindings of the ops that they implement:
-# csrc/bindings/<op>.cpp joins where a source is named <op>.cpp or <op>.cu. Bindings are compiled
+# csrc/bindings/<op>.cpp joins where a source file or its folder is named <op>. Bindings are compiled
 # once, however many back ends use them.
 
 function(mbaops_link_binding backend stem)
@@ -17,8 +17,13 @@ endfunction()
 function(mbaops_add_backend name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" DEVICE SOURCES)
   add_library(${name} MODULE ${arg_SOURCES})
-  foreach(file IN LISTS arg_SOURCES ITEMS binding host_memory library device_${arg_DEVICE})
-    cmake_path(GET file STEM stem)
+  set(stems binding host_memory library device_${arg_DEVICE})
+  foreach(file IN LISTS arg_SOURCES)
+    string(REGEX MATCH "([^/]*)/?([^/.]*)\\.[a-z]+$" folder_and_stem ${file})
+    list(APPEND stems ${CMAKE_MATCH_1} ${CMAKE_MATCH_2})
+  endforeach()
+  list(REMOVE_DUPLICATES stems)
+  foreach(stem IN LISTS stems)
     if(EXISTS ${PROJECT_SOURCE_DIR}/csrc/bindings/${stem}.cpp)
       mbaops_link_binding(${name} ${stem})
     endif()

@@ -11,7 +11,7 @@ endif()
 set(flags_avx2 -mavx2 -mfma -mf16c -mtune=haswell)
 set(flags_avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mtune=icelake-server)
 
-file(GLOB cpu_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/csrc/cpu/*.cpp)
+file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/csrc/cpu/*.cpp)
 foreach(set IN LISTS instruction_sets)
   mbaops_add_backend(mbaops_cpu_${set} DEVICE cpu SOURCES ${cpu_sources})
   # The kernels vectorise and unroll explicitly, so -O3 would only add build time.

@@ -81,7 +81,7 @@ endif()
 set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
 enable_language(CUDA)
 
-file(GLOB cuda_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/csrc/cuda/*.cu
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/csrc/cuda/*.cu
      ${PROJECT_SOURCE_DIR}/csrc/cuda/*.cpp)
 mbaops_add_backend(mbaops_cuda DEVICE cuda SOURCES ${cuda_sources})
 set_target_properties(mbaops_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)

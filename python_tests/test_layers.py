@@ -46,7 +46,7 @@ def test_imports_run_downward():
 
 @pytest.mark.parametrize("folder", INCLUDES)
 def test_includes_run_downward(folder):
-    for path in (ROOT / "csrc" / folder).iterdir():
+    for path in (ROOT / "csrc" / folder).rglob("*.*"):
         text = path.read_text()
         assert set(re.findall(r'#include "(\w+)/', text)) <= INCLUDES[folder], path
         assert folder == "bindings" or not re.search(r"#include <(torch|ATen|c10)", text), path

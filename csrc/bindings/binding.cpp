@@ -33,7 +33,7 @@ Shape dense_strides(const Shape& shape, Layout layout) {
       throw std::runtime_error("mbaops: a tensor would have more than 2^63 elements");
     }
   };
-  if (layout == Layout::interleaved && shape.size() == 4) {
+  if (layout == Layout::nhwc && shape.size() == 4) {
     for (size_t dim : {1, 3, 2, 0}) place(dim);
   } else {
     for (size_t dim = shape.size(); dim-- > 0;) place(dim);
@@ -103,7 +103,7 @@ const void* Call::input(const char* name, const std::optional<Tensor>& tensor, c
 
 const int64_t* Call::labels(const char* name, const Tensor& tensor, const Shape& shape) {
   return static_cast<const int64_t*>(
-      dense(name, tensor, shape, Layout::planar, aoti_torch_dtype_int64()));
+      dense(name, tensor, shape, Layout::nchw, aoti_torch_dtype_int64()));
 }
 
 Tensor Call::allocate(const Shape& shape, Layout layout, int32_t dtype) {
@@ -137,11 +137,11 @@ Tensor Call::output_if(bool wanted, const Shape& shape, Layout layout, std::opti
 }
 
 Tensor Call::output_labels(const Shape& shape) {
-  return allocate(shape, Layout::planar, aoti_torch_dtype_int64());
+  return allocate(shape, Layout::nchw, aoti_torch_dtype_int64());
 }
 
 void* Call::scratch(int64_t bytes) {
-  return held_.emplace_back(allocate({bytes}, Layout::planar, aoti_torch_dtype_uint8()))
+  return held_.emplace_back(allocate({bytes}, Layout::nchw, aoti_torch_dtype_uint8()))
       .mutable_data_ptr();
 }
 

@@ -21,7 +21,7 @@ using Tensor = torch::stable::Tensor;
 using Shape = std::vector<int64_t>;
 
 constexpr Layout layout_of(bool channels_last) {
-  return channels_last ? Layout::interleaved : Layout::planar;
+  return channels_last ? Layout::nhwc : Layout::nchw;
 }
 
 Shape shape_of(const Tensor& tensor);
@@ -50,13 +50,12 @@ class Call final : public Device {
   // The data of a tensor that must have this shape and dtype (by default the call's). It is dense
   // in `layout`: a tensor that is not is copied. An absent tensor gives null.
   const void* input(const char* name, const std::optional<Tensor>& tensor, const Shape& shape,
-                    Layout layout = Layout::planar, std::optional<DType> dtype = {});
+                    Layout layout = Layout::nchw, std::optional<DType> dtype = {});
   const int64_t* labels(const char* name, const Tensor& tensor, const Shape& shape);
 
   // A new, uninitialised, dense tensor; one with no elements where it is not `wanted`.
-  Tensor output(const Shape& shape, Layout layout = Layout::planar,
-                std::optional<DType> dtype = {});
-  Tensor output_if(bool wanted, const Shape& shape, Layout layout = Layout::planar,
+  Tensor output(const Shape& shape, Layout layout = Layout::nchw, std::optional<DType> dtype = {});
+  Tensor output_if(bool wanted, const Shape& shape, Layout layout = Layout::nchw,
                    std::optional<DType> dtype = {});
   Tensor output_labels(const Shape& shape);
 

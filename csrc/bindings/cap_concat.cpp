@@ -11,7 +11,7 @@ struct Concatenation {
                 Layout layout) {
     const auto [n, c, h, w] = call.nchw(branches[0]);
     call.check(n > 0 && h > 0 && w > 0, "the branches are empty");
-    const int64_t pixels_in_row = layout == Layout::planar ? h * w : 1;
+    const int64_t pixels_in_row = layout == Layout::nchw ? h * w : 1;
     problem = {call.dtype(), n * h * w / pixels_in_row, {}};
     out = {n, 0, h, w};
     for (const Tensor& branch : branches) {

@@ -57,7 +57,7 @@ std::vector<Tensor> esp_pyramid_backward(const Tensor& grad_out, const Tensor& r
   EspPyramidBackward data{
       call.input("the gradient", grad_out, pyramid.out), pyramid.data, data_of(grads[0]), {}, {}};
   for (size_t i = 0; i < weights.size(); ++i) {
-    grads.push_back(call.output(shape_of(weights[i]), Layout::planar, accumulator(call.dtype())));
+    grads.push_back(call.output(shape_of(weights[i]), Layout::nchw, accumulator(call.dtype())));
     (i < kEspArms ? data.grad_weights : data.grad_depthwise)[i % kEspArms] = data_of(grads.back());
   }
   mbaops::esp_pyramid_backward(pyramid.problem, data, call);

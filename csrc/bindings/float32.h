@@ -6,7 +6,7 @@
 namespace mbaops::bindings {
 
 inline const float* floats(Call& call, const char* name, const std::optional<Tensor>& tensor,
-                           const Shape& shape, Layout layout = Layout::planar) {
+                           const Shape& shape, Layout layout = Layout::nchw) {
   return static_cast<const float*>(call.input(name, tensor, shape, layout, DType::f32));
 }
 

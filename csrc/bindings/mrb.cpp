@@ -12,7 +12,7 @@ std::tuple<Tensor, Tensor> mrb_forward(const Tensor& x, const Tensor& w_expand,
                                        const Optional& b_depthwise, const Tensor& w_project,
                                        const Optional& b_project, const Optional& residual,
                                        bool want_hidden) {
-  constexpr Layout kNhwc = Layout::interleaved;
+  constexpr Layout kNhwc = Layout::nhwc;
   Call call("mrb", x);
   const auto [n, in, h, w] = call.nchw(x);
   const int64_t wide = std::get<0>(call.nchw(w_expand));

@@ -5,7 +5,7 @@
 namespace mbaops::bindings {
 namespace {
 
-constexpr Layout kNhwc = Layout::interleaved;
+constexpr Layout kNhwc = Layout::nhwc;
 
 MrbHidden problem_of(const Call& call, const Tensor& hidden) {
   const auto [n, c, h, w] = call.nchw(hidden);

@@ -86,7 +86,7 @@ std::vector<Tensor> narrow_conv_backward(const std::vector<Tensor>& grad,
   const Maps& input = (transposed ? p.coarse : p.fine) = inputs(call, parts, p.batch);
   (transposed ? p.fine : p.coarse) = inputs(call, grad, p.batch);
   std::vector<Tensor> grads{
-      call.output_if(want_filter, weight_shape(p), Layout::planar, accumulator(p.dtype))};
+      call.output_if(want_filter, weight_shape(p), Layout::nchw, accumulator(p.dtype))};
   NarrowConvBackward data{parameter(call, "the filter", filter, weight_shape(p)),
                           {},
                           {input.height, input.width, input.channels, {}},
@@ -113,7 +113,7 @@ Tensor narrow_conv_backward_in_place(const Tensor& total, const Tensor& grad, co
   call.check(p.is_pointwise(), "the gradient is not of the map's size");
   Maps sums = p.fine;
   sums.data[0] = overwritten(call, "the total", total, shape_of(x));
-  Tensor grad_filter = call.output(weight_shape(p), Layout::planar, accumulator(p.dtype));
+  Tensor grad_filter = call.output(weight_shape(p), Layout::nchw, accumulator(p.dtype));
   mbaops::narrow_conv_backward(p, false,
                                {parameter(call, "the filter", filter, weight_shape(p)),
                                 channel_transform(call, sums.channels[0], mean, variance, weight,

@@ -32,7 +32,7 @@ struct Parts {
   }
   // Where part i starts in the concatenated map, in bytes.
   int64_t map_offset(size_t i) const {
-    return starts[i] * (whole.layout == Layout::planar ? whole.pixels : 1) * bytes_of(whole.dtype);
+    return starts[i] * (whole.layout == Layout::nchw ? whole.pixels : 1) * bytes_of(whole.dtype);
   }
   // Part i's entries of a per-channel output; null where that is not wanted.
   void* entries(const Tensor& vector, size_t i) const {
@@ -58,8 +58,8 @@ std::tuple<Tensor, Tensor, Tensor> norm_act_forward(
       channel_transform(call, channels, mean, variance, weight, bias, slope, eps, activation);
   Tensor out = call.output(parts.out, parts.whole.layout);
   const DType wide = accumulator(call.dtype());
-  Tensor batch_mean = call.output_if(batch_statistics, {channels}, Layout::planar, wide);
-  Tensor batch_variance = call.output_if(batch_statistics, {channels}, Layout::planar, wide);
+  Tensor batch_mean = call.output_if(batch_statistics, {channels}, Layout::nchw, wide);
+  Tensor batch_variance = call.output_if(batch_statistics, {channels}, Layout::nchw, wide);
   for (size_t i = 0; i < maps.size(); ++i) {
     mbaops::norm_act_forward(parts.problem(i),
                              {parts.data[i], parts.residual, transform.from(parts.starts[i]),
@@ -117,7 +117,7 @@ std::vector<Tensor> norm_act_backward_in_place(
   void* data = overwritten(call, "the gradient", grad, parts.out);
   std::vector<Tensor> grads;
   for (int i = 0; i < 3; ++i) {
-    grads.push_back(call.output({channels}, Layout::planar, accumulator(call.dtype())));
+    grads.push_back(call.output({channels}, Layout::nchw, accumulator(call.dtype())));
   }
   mbaops::norm_act_backward(
       parts.whole,

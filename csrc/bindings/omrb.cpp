@@ -5,7 +5,7 @@
 namespace mbaops::bindings {
 namespace {
 
-constexpr Layout kNhwc = Layout::interleaved;
+constexpr Layout kNhwc = Layout::nhwc;
 
 // The arguments that both passes share, checked.
 struct Paths {
@@ -16,7 +16,7 @@ struct Paths {
     call.check(z.numel() > 0, "the map is empty");
     problem = {call.dtype(), n * h * w, c, eps};
     inputs = {call.input("the map", z, map, kNhwc), call.input("dropout", dropout, map, kNhwc),
-              call.input("affine", affine, {4, c}, Layout::planar, accumulator(call.dtype()))};
+              call.input("affine", affine, {4, c}, Layout::nchw, accumulator(call.dtype()))};
   }
 
   Shape map;
@@ -39,7 +39,7 @@ std::tuple<Tensor, Tensor> omrb_backward(const Tensor& grad_normed, const Tensor
   Call call("omrb", z);
   const Paths paths(call, z, dropout, affine, eps);
   Tensor grad_z = call.output(paths.map, kNhwc);
-  Tensor grad_affine = call.output(shape_of(affine), Layout::planar, accumulator(call.dtype()));
+  Tensor grad_affine = call.output(shape_of(affine), Layout::nchw, accumulator(call.dtype()));
   mbaops::omrb_backward(paths.problem,
                         {paths.inputs, call.input("a gradient", grad_normed, paths.map, kNhwc),
                          call.input("a gradient", grad_vertical, paths.map, kNhwc), data_of(grad_z),

@@ -12,7 +12,7 @@ inline Parameter parameter(Call& call, const char* name, const OptionalTensor& t
                            const Shape& shape) {
   const bool narrow = tensor && static_cast<int64_t>(tensor->element_size()) == 2;
   const DType dtype = narrow ? call.dtype() : accumulator(call.dtype());
-  return {call.input(name, tensor, shape, Layout::planar, dtype), dtype};
+  return {call.input(name, tensor, shape, Layout::nchw, dtype), dtype};
 }
 
 inline ChannelTransform channel_transform(Call& call, int64_t channels, const OptionalTensor& mean,

@@ -24,10 +24,10 @@ std::vector<Tensor> pyramid_avg_pool_forward(const Tensor& x, const Shape& windo
   std::vector<Tensor> grids;
   std::vector<void*> data;
   for (int64_t window : windows) {
-    grids.push_back(call.output(grid_shape(p, window), Layout::interleaved));
+    grids.push_back(call.output(grid_shape(p, window), Layout::nhwc));
     data.push_back(data_of(grids.back()));
   }
-  mbaops::pyramid_avg_pool_forward(p, call.input("x", x, shape, Layout::interleaved), data, call);
+  mbaops::pyramid_avg_pool_forward(p, call.input("x", x, shape, Layout::nhwc), data, call);
   return grids;
 }
 
@@ -38,10 +38,9 @@ Tensor pyramid_avg_pool_backward(const std::vector<Tensor>& grads, const Shape& 
   call.check(grads.size() == windows.size(), "each window needs a gradient");
   std::vector<const void*> data;
   for (size_t i = 0; i < grads.size(); ++i) {
-    data.push_back(
-        call.input("a gradient", grads[i], grid_shape(p, windows[i]), Layout::interleaved));
+    data.push_back(call.input("a gradient", grads[i], grid_shape(p, windows[i]), Layout::nhwc));
   }
-  Tensor grad_x = call.output(shape, Layout::interleaved);
+  Tensor grad_x = call.output(shape, Layout::nhwc);
   mbaops::pyramid_avg_pool_backward(p, data, data_of(grad_x), call);
   return grad_x;
 }

@@ -9,8 +9,8 @@ Tensor resize(const Tensor& x, int64_t height, int64_t width, bool align_corners
   Call call("resize", x);
   const auto [n, c, h, w] = call.nchw(x);
   call.check(x.numel() > 0 && height > 0 && width > 0, "a map is empty");
-  const float* from = floats(call, "x", x, shape_of(x), Layout::interleaved);
-  Tensor out = call.output({n, c, height, width}, Layout::interleaved);
+  const float* from = floats(call, "x", x, shape_of(x), Layout::nhwc);
+  Tensor out = call.output({n, c, height, width}, Layout::nhwc);
   auto axis = [&](int64_t given, int64_t wanted) {
     return transposed ? ResizeAxis{wanted, given} : ResizeAxis{given, wanted};
   };

@@ -20,12 +20,12 @@ std::tuple<Tensor, Tensor> upsample_cross_entropy(const Tensor& logits, const Te
   call.check(target.dim() == 3, "target must have three dimensions");
   const Upsample p = problem_of(call, logits, target.size(1), target.size(2), channels_last);
   const DType wide = accumulator(p.dtype);
-  Tensor totals = call.output({3}, Layout::planar, wide);
+  Tensor totals = call.output({3}, Layout::nchw, wide);
   Tensor grad_sum = call.output_if(want_gradient, shape_of(logits), p.layout, wide);
   mbaops::upsample_cross_entropy(p,
                                  {call.input("logits", logits, shape_of(logits), p.layout),
                                   call.labels("target", target, {p.batch, p.rows.out, p.cols.out}),
-                                  call.input("weight", weight, {p.classes}, Layout::planar, wide),
+                                  call.input("weight", weight, {p.classes}, Layout::nchw, wide),
                                   ignore_index, data_of(totals), data_of(grad_sum)},
                                  call);
   return {totals, grad_sum};

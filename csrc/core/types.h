@@ -15,7 +15,7 @@ namespace mbaops {
 enum class DType { f32, f64, f16, bf16 };
 
 // Dense NCHW, or dense NHWC (torch's channels_last).
-enum class Layout { planar, interleaved };
+enum class Layout { nchw, nhwc };
 
 // Half types accumulate in fp32.
 constexpr DType accumulator(DType type) { return type == DType::f64 ? DType::f64 : DType::f32; }

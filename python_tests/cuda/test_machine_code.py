@@ -17,10 +17,10 @@ MMA_HALF, MMA_TF32 = r"HMMA\.16816\.F32", r"HMMA\.1688\.F32\.TF32"
 
 #: Patterns of kernels, and of the instructions that each of them has on sm_80 and later.
 EXPECTED = {
-    "depthwise_planar_kernel": [COPY_128, r"LDS\.128", STORE_128],
-    f"depthwise_interleaved_kernel<{FLOAT}, 3, false": [COPY_128, r"LDS\.128", STORE_128],
-    "depthwise_interleaved_kernel<float, 3, true": [COPY_128, r"LDS\.128", STORE_128],
-    f"depthwise_interleaved_kernel<{HALF}, 3, true": [COPY_128, r"LDS\.64", r"STG\.E\.64"],
+    "depthwise_nchw_kernel": [COPY_128, r"LDS\.128", STORE_128],
+    f"depthwise_nhwc_kernel<{FLOAT}, 3, false": [COPY_128, r"LDS\.128", STORE_128],
+    "depthwise_nhwc_kernel<float, 3, true": [COPY_128, r"LDS\.128", STORE_128],
+    f"depthwise_nhwc_kernel<{HALF}, 3, true": [COPY_128, r"LDS\.64", r"STG\.E\.64"],
     "depthwise_strided_(backward_)?kernel<float, 3, 4": [LOAD_128, STORE_128],
     "carafe_(forward_kernel<float|input_gradient_kernel<float, ., false)": [
         COPY_128,

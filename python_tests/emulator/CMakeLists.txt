@@ -12,7 +12,7 @@ if(NOT MBAOPS_CUDA_INCLUDE_DIR)
   return()
 endif()
 
-file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/csrc/cuda/*.cu *.cu)
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/csrc/cuda/*.cu *.cu)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 
 # The emulator itself is where the time goes, so it is optimised, and the same in both libraries.
@@ -20,7 +20,7 @@ add_library(emulator_headers INTERFACE)
 target_include_directories(emulator_headers INTERFACE include)
 target_include_directories(emulator_headers SYSTEM INTERFACE ${MBAOPS_CUDA_INCLUDE_DIR})
 add_library(emulator_core OBJECT device.cpp memory.cpp scheduler.cpp
-            ${PROJECT_SOURCE_DIR}/csrc/cuda/tunable.cpp)
+            ${PROJECT_SOURCE_DIR}/csrc/cuda/common/tunable.cpp)
 target_link_libraries(emulator_core PRIVATE emulator_headers torch_stable)
 target_compile_options(emulator_core PRIVATE -O2 -Wall)
 

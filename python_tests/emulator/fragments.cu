@@ -1,6 +1,6 @@
 // One warp's matrix instructions on registers that a test gives lane by lane, so that
 // test_fragments.py can hold their host twins to the layouts in the PTX manual.
-#include "cuda/ptx.h"
+#include "cuda/common/ptx.h"
 
 namespace mbaops::cuda {
 namespace {

@@ -2,8 +2,8 @@
 // Correct, it reverses each tile of 256 floats, and writes each tile's sum.
 #include <string>
 
-#include "cuda/ptx.h"
-#include "cuda/reduce.h"
+#include "cuda/common/ptx.h"
+#include "cuda/common/reduce.h"
 
 namespace mbaops::cuda {
 namespace {

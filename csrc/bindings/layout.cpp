@@ -1,0 +1,22 @@
+#include "core/layout.h"
+
+#include "bindings/float32.h"
+
+namespace mbaops::bindings {
+namespace {
+
+Tensor change_layout(const Tensor& x, bool channels_last) {
+  Call call("change_layout", x);
+  const auto [n, c, h, w] = call.nchw(x);
+  call.check(x.numel() > 0, "x is empty");
+  const float* from = floats(call, "x", x, shape_of(x), layout_of(!channels_last));
+  Tensor out = call.output(shape_of(x), layout_of(channels_last));
+  const int64_t rows = channels_last ? c : h * w, cols = channels_last ? h * w : c;
+  transpose_images({n, rows, cols, from, floats_of(out)}, call);
+  return out;
+}
+
+MBAOPS_KERNEL(change_layout);
+
+}  // namespace
+}  // namespace mbaops::bindings

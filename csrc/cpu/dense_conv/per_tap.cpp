@@ -1,0 +1,92 @@
+// The convolution of core/dense_conv.h, tap by tap: for each row of the output and each tap, a
+// matrix product (pixels, in) x (in, out) over just the pixels whose source is not padding.
+//
+// At dilations near the map's size that takes fewer multiplies than Winograd's half-empty tiles. A
+// task owns rows of the output and a part of the input channels. The FMA units limit the speed.
+#include "core/dense_conv.h"
+#include "cpu/gemm/split_sum.h"
+
+namespace mbaops::cpu {
+namespace {
+
+struct Plan : Winograd, WinogradForward {
+  Plan(const Winograd& problem, const WinogradForward& data, Device& device)
+      : Winograd(problem),
+        WinogradForward(data),
+        lines(batch * rows.out),
+        sum(device, channel_parts(in_channels, device.threads()), out,
+            lines * cols.out * out_channels, epilogue),
+        blocks(std::min<int64_t>(lines, device.threads() / sum.parts)) {}
+
+  int64_t lines;
+  SplitSum sum;
+  int64_t blocks;
+};
+
+class Worker {
+ public:
+  Worker(const Plan& plan, Arena& arena) : p_(plan), taps_(arena.take<float>(9 * kTapSize)) {}
+
+  void prepare() {}
+
+  void run(int64_t task) {
+    const int64_t part = task / p_.blocks, block = task % p_.blocks;
+    const int64_t top = p_.lines * block / p_.blocks, bottom = p_.lines * (block + 1) / p_.blocks;
+    const int64_t begin = p_.sum.begin(part, p_.in_channels, kFloats);
+    const int64_t end = p_.sum.begin(part + 1, p_.in_channels, kFloats);
+    const int64_t slice = block_size(end - begin, kSlice, kFloats);
+    const int64_t line_size = p_.cols.out * p_.out_channels;
+    float* out = p_.sum.out(part);
+    std::fill(out + top * line_size, out + bottom * line_size, 0.f);
+    for (int64_t o = 0; o < p_.out_channels; o += kPanel) {
+      const int64_t outs = std::min<int64_t>(kPanel, p_.out_channels - o);
+      for (int64_t in = begin; in < end; in += slice) {
+        const int64_t depth = std::min(slice, end - in);
+        for (int tap = 0; tap < 9; ++tap) {
+          pack(p_.tap(tap).from(in, o), depth, outs, taps_ + tap * kTapSize);
+        }
+        for (int64_t line = top; line < bottom; ++line) {
+          add_taps(line, p_.x + in, depth, out + line * line_size + o, outs);
+        }
+      }
+    }
+    finish(out + top * line_size, (bottom - top) * p_.cols.out, p_.out_channels, p_.out_channels,
+           p_.sum.epilogue(part, top * line_size));
+  }
+
+ private:
+  static constexpr int64_t kSlice = 128, kTapSize = kSlice * kPanel;
+
+  void add_taps(int64_t line, const float* x, int64_t depth, float* out, int64_t outs) const {
+    const int64_t image = line / p_.rows.out;
+    for (int i = 0; i < 3; ++i) {
+      const int64_t y = p_.rows.source(line % p_.rows.out, i);
+      if (y < 0 || y >= p_.rows.in) continue;
+      // The middle tap goes first: it reads the whole row, which the others then find in the cache.
+      for (int j : {1, 0, 2}) {
+        const int64_t shift = p_.cols.source(0, j), left = std::max<int64_t>(0, -shift);
+        const int64_t right = std::min(p_.cols.out, p_.cols.in - shift);
+        if (left >= right) continue;
+        const int64_t pixel = (image * p_.rows.in + y) * p_.cols.in + left + shift;
+        multiply({right - left, outs, depth, Matrix{x + pixel * p_.in_channels, p_.in_channels, 1},
+                  taps_ + (i * 3 + j) * kTapSize, out + left * p_.out_channels, p_.out_channels,
+                  true});
+      }
+    }
+  }
+
+  const Plan& p_;
+  float* taps_;
+};
+
+}  // namespace
+}  // namespace mbaops::cpu
+
+void mbaops::direct_conv_forward(const Winograd& problem, const WinogradForward& data,
+                                 Device& device) {
+  using namespace cpu;
+  const Plan p(problem, data, device);
+  const int64_t work = 9 * p.lines * p.cols.out * p.in_channels * p.out_channels / kFloats;
+  run_workers<Worker>(device, p, p.sum.parts * p.blocks, work);
+  p.sum.finish(device);
+}

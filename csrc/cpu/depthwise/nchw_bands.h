@@ -1,0 +1,163 @@
+// Staging for the planar depthwise kernels. A band of a plane's rows is copied into a buffer that
+// stays in cache: widened, with zero margins, and with a stride's phases apart. Every tap of every
+// geometry is then a plain vector load at a fixed offset.
+#pragma once
+
+#include "cpu/common/streaming.h"
+#include "cpu/depthwise/depthwise.h"
+
+namespace mbaops::cpu {
+
+struct Band {
+  int64_t first_source, sources;  // the input rows to stage
+  int64_t end_row;                // of the output
+  int64_t first_run, end_run;
+};
+
+// The buffer's first row is all zeros. Neighbouring rows share the margin between them.
+template <class A>
+struct Bands {
+  static constexpr int L = kLanes<A>;
+  static constexpr int64_t kBandBytes = 24 << 10;  // half of a first-level cache
+
+  // Long chains need more accumulators to hide their FMAs' latency. More than four rows of a 3x3
+  // would outrun the hardware's prefetching of the output.
+  static constexpr int run_length(int chain) { return chain > 3 ? 7 : 4; }
+
+  // A 3x3 of stride 2 has a chain too, whose outputs share one row. It serves only cached
+  // maps: its arithmetic ends too soon to prefetch the next band from memory.
+  static bool halves(const Stencil& rows, const Stencil& cols) {
+    return std::is_same_v<A, float> && rows.kernel == 3 && cols.kernel == 3 && rows.stride == 2 &&
+           rows.dilation == 1;
+  }
+
+  // Calls f(chain, stride along it), both as std::integral_constant.
+  template <class F>
+  MBAOPS_INLINE void with_chain(const F& f) const {
+    auto call = [&]<int K, int S>() MBAOPS_LAMBDA {
+      f(std::integral_constant<int, K>{}, std::integral_constant<int, S>{});
+    };
+    if constexpr (std::is_same_v<A, float>) {
+      if (runs.chain && runs.axis.stride == 2) return call.template operator()<3, 2>();
+      if (runs.chain == 3) return call.template operator()<3, 1>();
+      if (runs.chain == 5) return call.template operator()<5, 1>();
+      if (runs.chain == 7) return call.template operator()<7, 1>();
+    }
+    call.template operator()<0, 1>();
+  }
+
+  Bands(const Stencil& rows, const Stencil& cols, DType dtype, int64_t traffic)
+      : cols(cols),
+        dtype(dtype),
+        is_read(rows.in),
+        runs(rows,
+             halves(rows, cols) && traffic <= kCachedBytes / 2 ? 3 : chain_of(rows, cols, dtype),
+             0) {
+    runs.length = run_length(runs.chain);
+    lay_out_row();
+    // At least four halos high, so that restaging the halo costs little.
+    const int64_t halo = (rows.kernel - 1) * rows.dilation / rows.stride;
+    const int64_t fitting = kBandBytes / (pitch * sizeof(A)) * rows.spread / rows.stride;
+    const int64_t wanted = std::max({fitting, 4 * std::min(halo, rows.out), int64_t{1}});
+    const int64_t height = round_up(ceil_div(rows.out, std::max<int64_t>(rows.out / wanted, 1)),
+                                    runs.step * runs.length);
+    for (int64_t y = 0; y < rows.out; y += height)
+      add_band(rows, y, std::min(y + height, rows.out));
+  }
+
+  int64_t buffer_size() const { return margin + (most_sources + 1) * pitch + L; }
+
+  // Copies a band of `plane` into a buffer that started as zeros.
+  void stage(const Band& band, const void* plane, A* buffer) const {
+    with_storage<A>(dtype, [&]<class T>(T) {
+      const T* from = static_cast<const T*>(plane) + band.first_source * cols.in;
+      A* to = buffer + margin + pitch;
+      const int64_t n = cols.in, step = pitch, second = phase_pitch;
+      auto each_row = [&](const auto& copy) {
+        for (int64_t y = 0; y < band.sources; ++y, from += n, to += step) {
+          if (is_read[band.first_source + y]) copy();
+        }
+      };
+      if (cols.stride == 1 && cols.spread == 1) {
+        each_row([&] {
+          int64_t x = 0;
+          for (; x + L <= n; x += L) store(to + x, load(from + x));
+          if (x < n) store(to + x, load(from + x, n - x));
+        });
+      } else if (cols.stride == 2 && n > 1) {
+        each_row([&] {
+          for (int64_t x = 0; x < n; x += 2 * L) {
+            const Vec<A> a = load(from + x, n - x);
+            const Vec<A> b = n - x > L ? load(from + x + L, n - x - L) : Vec<A>{};
+            store(to + x / 2, unzip<0>(a, b));
+            store(to + x / 2 + second, unzip<1>(a, b));
+          }
+        });
+      } else if (cols.spread == 2) {
+        each_row([&] {
+          for (int64_t x = 0; x < n; x += L) {
+            const Vec<A> a = load(from + x, n - x);
+            store(to + 2 * x, zip<0>(a, Vec<A>{}));
+            if (n - x > L / 2) store(to + 2 * x + L, zip<1>(a, Vec<A>{}));
+          }
+        });
+      } else {
+        each_row([&] {
+          for (int64_t phase : read_phases) {
+            A* place = to + phase * second;
+            for (int64_t x = phase; x < n; x += cols.stride, place += cols.spread) {
+              *place = load_scalar(from + x);
+            }
+          }
+        });
+      }
+    });
+  }
+
+  Stencil cols;
+  DType dtype;
+  std::vector<char> is_read;  // by input row; a stride wider than the window skips some
+  Runs runs;                  // over rows; the table holds offsets in the buffer
+  std::vector<Band> list;
+  std::vector<int64_t> shifts;  // of each column tap, within a staged row
+  std::vector<int64_t> read_phases;
+  int64_t margin = 0, phase_pitch = 0, pitch = 0, most_sources = 0;
+
+ private:
+  // Tap j of output x reads place x + shift of one phase. A tap that meets no sample is moved to
+  // the nearest zeros, so the margins never exceed the output's width, whatever the dilation.
+  void lay_out_row() {
+    const int64_t width = (cols.in - 1) * cols.spread + 1, phases = std::min(cols.stride, width);
+    const int64_t length = ceil_div(width, cols.stride), span = round_up(cols.out, L);
+    std::vector<int64_t> phase_of;
+    int64_t gap = 0;
+    for (int64_t j = 0; j < cols.kernel; ++j) {
+      const int64_t shift = floor_div(cols.source(0, j), cols.stride);
+      const int64_t phase = cols.source(0, j) - shift * cols.stride;
+      shifts.push_back(phase < phases ? std::clamp(shift, -span, length) : length);
+      phase_of.push_back(phase < phases ? phase : 0);
+      gap = std::max({gap, -shifts[j], shifts[j] + span - length});
+    }
+    for (int64_t phase = 0; phase < phases; ++phase) {
+      if (std::ranges::count(phase_of, phase)) read_phases.push_back(phase);
+    }
+    margin = round_up(gap, L);
+    phase_pitch = round_up(length + gap, L);
+    pitch = phases * phase_pitch;
+    for (int64_t j = 0; j < cols.kernel; ++j) shifts[j] += phase_of[j] * phase_pitch;
+  }
+
+  void add_band(const Stencil& rows, int64_t begin, int64_t end) {
+    const int64_t first = rows.sources(begin, end).first;
+    Band band{first, rows.sources(begin, end).second, end, std::ssize(runs.list), 0};
+    runs.add(begin, end, [&](int64_t y) {
+      if (y >= 0) is_read[y] = true;
+      return margin + (y < 0 ? 0 : (y - first + 1) * pitch);
+    });
+    band.end_run = std::ssize(runs.list);
+    most_sources = std::max(most_sources, band.sources);
+    list.push_back(band);
+  }
+};
+
+}  // namespace mbaops::cpu

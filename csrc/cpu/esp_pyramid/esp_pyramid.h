@@ -1,0 +1,335 @@
+// What the ESP pyramid's passes share: zero-padded copies of maps, their tiles, and the arms'
+// taps.
+#pragma once
+
+#include "core/esp_pyramid.h"
+#include "cpu/esp_pyramid/winograd.h"
+
+namespace mbaops::cpu::narrow {
+
+constexpr int64_t rate_of(int arm) { return int64_t{1} << arm; }
+
+// Dense arms but the last work on pairs of rows, which a band of this height holds whole.
+constexpr int kPairedArms = kEspArms - 1;
+constexpr int64_t kBandRows = rate_of(kPairedArms);
+
+// A tile, and the map's row under each of its vectors.
+struct RowTile : Tile {
+  int64_t image;
+  int64_t rows[kCapacity];
+  int64_t run;  // this many vectors at a time follow each other in the map
+  Band band;    // for dense arms
+
+  // The tap rows [first, end) of which some vector of the group at v finds inside the map.
+  std::pair<int, int> tap_rows(int v, int64_t rate, int64_t height) const {
+    return {rows[std::min(v + kGroup, count) - 1] < rate, 2 + (rows[v] + rate < height)};
+  }
+};
+
+// The layout of padded channels. Zeros as wide as the largest dilation follow each row and so
+// precede the next. Tap rows outside the map are skipped, so the only zero rows needed between
+// channels are those that the other vectors of a group reach into.
+template <class A>
+struct Padding {
+  static constexpr int64_t L = kLanes<A>, kHalo = rate_of(kEspArms - 1), kBandPixels = 64;
+
+  // Separable arms take tiles whose output fills `tile_bytes`. Dense ones take bands, narrow enough
+  // to make `least_tiles`.
+  Padding(const EspPyramid& p, int64_t tile_bytes, int64_t least_tiles)
+      : batch(p.batch),
+        height(p.height),
+        width(p.width),
+        row_vectors(ceil_div(width, L)),
+        pitch(row_vectors * L + kHalo),
+        lead((kGroup - 1) * pitch + kHalo),
+        plane(spread<A>(lead + height * pitch)) {
+    if (p.separable) {
+      const int64_t most =
+          std::clamp<int64_t>(std::min(batch * height * row_vectors / least_tiles,
+                                       tile_bytes / (p.out_channels() * kVectorBytes)),
+                              2 * kGroup, Tile::kCapacity);
+      image_tiles = ceil_div(height * row_vectors, most);
+      tile_vectors = round_up(ceil_div(height * row_vectors, image_tiles), kGroup);
+      image_tiles = ceil_div(height * row_vectors, tile_vectors);
+    } else {
+      const int64_t bands = ceil_div(height, kBandRows);
+      const int64_t most = std::min(kBandPixels / L, Tile::kCapacity / kBandRows);
+      band_columns = std::clamp(ceil_div(least_tiles, batch * bands), ceil_div(row_vectors, most),
+                                row_vectors);
+      image_tiles = bands * band_columns;
+      tile_vectors =
+          round_up(std::min(height, kBandRows) * ceil_div(row_vectors, band_columns), kGroup);
+    }
+    stride = spread<A>(tile_vectors * L);
+  }
+
+  int64_t tiles() const { return batch * image_tiles; }
+  int64_t area() const { return height * width; }
+
+  // Returns the first pixel of `planes` padded channels. `pad` must fill each.
+  A* allocate(Device& device, int64_t planes) const {
+    A* data = device.scratch_array<A>(planes * plane + lead);
+    std::fill_n(data, lead, A{});
+    return data + lead;
+  }
+
+  static MBAOPS_INLINE void clear(A* values, int64_t count) {
+    for (int64_t i = 0; i < count; i += L) store(values + i, Vec<A>{});
+  }
+
+  // Rows [top, bottom) of channel = those of a dense plane.
+  template <class T>
+  void pad(const T* dense, int64_t top, int64_t bottom, A* channel) const {
+    const int64_t columns = width, step = pitch;
+    dense += top * columns;
+    for (int64_t row = top * step, end = bottom * step; row < end; row += step, dense += columns) {
+      for (int64_t x = 0; x < columns; x += L) {
+        store(channel + row + x, load(dense + x, columns - x));
+      }
+      clear(channel + row + step - kHalo, kHalo);
+    }
+    if (bottom == height) clear(channel + height * step, plane - height * step);
+  }
+
+  // A padded copy of the reduced map. A thread copies the rows that it is likely to read.
+  const A* pad_reduced(const EspPyramid& p, const void* reduced, Device& device) const {
+    const int64_t channels = p.channels;
+    A* padded = allocate(device, batch * channels);
+    with_storage<A>(p.dtype, [&]<class T>(T) {
+      for_rows(device, channels, [&](int64_t image, int64_t top, int64_t bottom) {
+        for (int64_t i = image * channels; i < (image + 1) * channels; ++i) {
+          pad(static_cast<const T*>(reduced) + i * area(), top, bottom, padded + i * plane);
+        }
+      });
+    });
+    return padded;
+  }
+
+  // Calls f(image, top, bottom) on ranges of rows that cover a map of `channels`, in parallel.
+  template <class F>
+  void for_rows(Device& device, int64_t channels, const F& f) const {
+    parallel(device, batch * height, batch * channels * area(), [&](int64_t begin, int64_t end) {
+      for (int64_t image = begin / height; image * height < end; ++image) {
+        const int64_t first = image * height;
+        f(image, std::max(begin, first) - first, std::min(end - first, height));
+      }
+    });
+  }
+
+  void list(int64_t task, RowTile& tile) const {
+    const int64_t index = task % image_tiles;
+    tile.image = task / image_tiles;
+    if (!band_columns) return list_run(index, tile);
+    const int64_t top = index / band_columns * kBandRows, column = index % band_columns;
+    list_rectangle(top, std::min(top + kBandRows, height), row_vectors * column / band_columns,
+                   row_vectors * (column + 1) / band_columns, tile);
+  }
+
+  // The rows [top, bottom) of the columns of vectors [left, right).
+  void list_rectangle(int64_t top, int64_t bottom, int64_t left, int64_t right,
+                      RowTile& tile) const {
+    tile.count = 0;
+    for (int64_t y = top; y < bottom; ++y) {
+      for (int64_t v = left; v < right; ++v) add(y, v * L, tile);
+    }
+    tile.close();
+    tile.band = {bottom - top, right - left, top * pitch + left * L, pitch, -top,
+                 height - top, -pitch};
+    tile.run = right - left == row_vectors ? tile.count : right - left;
+  }
+
+  void add(int64_t y, int64_t x, RowTile& tile) const {
+    tile.rows[tile.count] = y;
+    tile.add(y * pitch + x, y * width + x, std::min(L, width - x));
+  }
+
+  // A run of an image's vectors, in row order.
+  void list_run(int64_t index, RowTile& tile) const {
+    const int64_t first = index * tile_vectors;
+    tile.count = 0;
+    for (int64_t y = first / row_vectors, x = first % row_vectors * L;
+         y < height && tile.count < tile_vectors;) {
+      add(y, x, tile);
+      if ((x += L) >= width) x = 0, ++y;
+    }
+    tile.close();
+    tile.run = tile.count;
+  }
+
+  // Where a dense arm reads `channels` padded channels: by tap row, then channel, then tap column.
+  // It covers the tap rows within `reach` of the middle one.
+  std::vector<int64_t> tap_offsets(int64_t channels, int64_t rate, int64_t reach) const {
+    std::vector<int64_t> offsets;
+    offsets.reserve(9 * channels);
+    for (int64_t i = -reach; i <= reach; ++i) {
+      for (int64_t c = 0; c < channels; ++c) {
+        for (int64_t j = -1; j <= 1; ++j) offsets.push_back(c * plane + (i * pitch + j) * rate);
+      }
+    }
+    return offsets;
+  }
+
+  int64_t batch, height, width, row_vectors, pitch, lead, plane;
+  int64_t tile_vectors, image_tiles;
+  int64_t band_columns = 0;  // bands side by side
+  int64_t stride;            // between the channels of a tile in cache
+};
+
+// Queues a tile of one arm's slice of a map that is shaped like the output.
+inline void prefetch_arm(const EspPyramid& p, const RowTile& tile, int arm, const void* map,
+                         Prefetches& prefetches) {
+  const int64_t item = bytes_of(p.dtype), plane = p.height * p.width * item, last = tile.run - 1;
+  const int64_t bytes = (tile.pixels[last] + tile.lanes[last] - tile.pixels[0]) * item;
+  const char* channel =
+      static_cast<const char*>(map) + (tile.image * p.out_channels() + p.arm_start(arm)) * plane;
+  for (int64_t c = p.arm_channels(arm); c > 0; --c, channel += plane) {
+    for (int64_t v = 0; v < tile.count; v += tile.run)
+      prefetches.add(channel + tile.pixels[v] * item, bytes);
+  }
+}
+
+// The part of a tile that lies in one row, and the three rows that it reads in a padded channel. A
+// row outside the map is a row of zeros.
+struct Segment {
+  int64_t rows[3], vectors;
+};
+
+// Filters the segments of a channel. A load that spans two cache lines costs double, so with a
+// Shift, which is the rate, the neighbours are shuffled out of whole vectors.
+template <int Shift, class A>
+MBAOPS_INLINE void filter_segments(const Segment* segment, const Segment* end, int64_t rate,
+                                   const A* channel, const A* weights, A* out,
+                                   Prefetches::Cursor& ahead) {
+  constexpr int L = kLanes<A>;
+  Vec<A> w[9];
+  MBAOPS_UNROLL
+  for (int tap = 0; tap < 9; ++tap) w[tap] = splat(weights[tap]);
+  for (; segment < end; ++segment) {
+    const A* rows[3] = {channel + segment->rows[0], channel + segment->rows[1],
+                        channel + segment->rows[2]};
+    const auto column = [&](int j, int64_t x) MBAOPS_LAMBDA {
+      return w[j] * load(rows[0] + x) + w[3 + j] * load(rows[1] + x) + w[6 + j] * load(rows[2] + x);
+    };
+    const int64_t count = segment->vectors * L;
+    if constexpr (Shift == 0) {
+      for (int64_t x = 0; x < count; x += L, out += L) {
+        ahead.step();
+        store(out, column(0, x - rate) + column(1, x) + column(2, x + rate));
+      }
+    } else {
+      Vec<A> before = column(0, -L), left = column(0, 0), middle = column(1, 0),
+             right = column(2, 0);
+      for (int64_t x = L; x <= count; x += L, out += L) {
+        ahead.step();
+        const Vec<A> after = column(2, x);
+        const Vec<A> sum = shuffle(before, left, [](int i) { return L - Shift + i; }) + middle +
+                           shuffle(right, after, [](int i) { return Shift + i; });
+        before = left, left = column(0, x), middle = column(1, x), right = after;
+        store(out, sum);
+      }
+    }
+  }
+}
+
+// out[c] = the depthwise 3x3 of padded channel c on a tile, for c < channels.
+template <class A>
+void depthwise_tile(const Padding<A>& padding, const RowTile& tile, int64_t rate, const A* padded,
+                    const A* weights, int64_t channels, A* out, Prefetches& prefetches) {
+  Segment segments[Tile::kCapacity], *end = segments;
+  for (int v = 0; v < tile.count; ++v) {
+    if (v == 0 || tile.rows[v] != tile.rows[v - 1]) {
+      for (int i = 0; i < 3; ++i) {
+        const int64_t down = (i - 1) * rate, y = tile.rows[v] + down;
+        const bool inside = y >= 0 && y < padding.height;
+        end->rows[i] = inside ? tile.positions[v] + down * padding.pitch : -padding.pitch;
+      }
+      end++->vectors = 0;
+    }
+    ++end[-1].vectors;
+  }
+  Prefetches::Cursor ahead = prefetches.left;
+  const auto run = [&](auto shift) MBAOPS_LAMBDA {
+    const int64_t plane = padding.plane, stride = padding.stride;
+    for (int64_t c = 0; c < channels; ++c, weights += 9, padded += plane, out += stride) {
+      filter_segments<shift()>(segments, end, rate, padded, weights, out, ahead);
+      for (int v = tile.count; v % kGroup; ++v) store(out + v * kLanes<A>, Vec<A>{});
+    }
+  };
+  if (kLanes<A> == 16 && rate < 16) {
+    with_count<4>(std::bit_width(uint64_t(rate)), [&](auto arm) MBAOPS_LAMBDA {
+      run(std::integral_constant<int, kLanes<A> == 16 ? rate_of(arm() - 1) : 0>{});
+    });
+  } else {
+    run(std::integral_constant<int, 0>{});
+  }
+  prefetches.left.next = ahead.next;
+}
+
+// A dense arm's (rows, channels, 3, 3) weights as the matrix that goes with tap_offsets.
+// Transposed, its rows are the input channels and its taps are mirrored. It covers tap rows [first,
+// end).
+inline WeightView dense_view(int64_t rows, int64_t channels, bool transposed, int first = 0,
+                             int end = 3) {
+  WeightView view{transposed ? channels : rows, transposed ? 9 : 9 * channels, {}};
+  view.columns.reserve(9 * std::max(rows, channels));
+  for (int64_t i = first; i < end; ++i) {
+    for (int64_t k = 0; k < (transposed ? rows : channels); ++k) {
+      for (int64_t tap = 3 * i; tap < 3 * i + 3; ++tap) {
+        view.columns.push_back(transposed ? 9 * channels * k + 8 - tap : 9 * k + tap);
+      }
+    }
+  }
+  return view;
+}
+
+// The same weights for pairs of rows.
+inline KernelRows paired_view(int64_t rows, int64_t channels, bool transposed) {
+  return {dense_view(rows, channels, transposed, 0, 1), transposed ? -3 : 3};
+}
+
+// The five dense arms or their transposes, as maps from padded channels to a tile.
+template <class A>
+class DenseArms {
+ public:
+  DenseArms(const EspPyramid& p, const Padding<A>& padding, bool transposed) : padding_(padding) {
+    for (int a = 0; a < kEspArms; ++a) {
+      const int64_t rows = p.arm_channels(a), n = p.channels;
+      const std::vector<A> weights = widened<A>(p.weights[a], rows * n * 9);
+      offsets[a] = padding.tap_offsets(transposed ? rows : n, rate_of(a), a >= kPairedArms);
+      if (a < kPairedArms) {
+        paired_.emplace_back(weights.data(), paired_view(rows, n, transposed));
+      } else {
+        direct_.emplace_back(weights.data(), dense_view(rows, n, transposed));
+      }
+    }
+  }
+
+  // out (+)= an arm of `source` on a tile. `scratch` is as for multiply_pairs.
+  void apply(int arm, const RowTile& tile, const A* source, A* out, bool accumulate, A* scratch,
+             Prefetches& prefetches) const {
+    const int64_t *taps = offsets[arm].data(), stride = padding_.stride;
+    if (arm < kPairedArms) {
+      return multiply_pairs(paired_[arm], source, taps, Pairs(tile.band, rate_of(arm), kLanes<A>),
+                            out, stride, accumulate, scratch, prefetches);
+    }
+    const Filter<A>& filter = direct_[arm - kPairedArms];
+    const int64_t depth = filter.depth / 3;
+    for (int v = 0; v < tile.count; v += kGroup) {
+      const auto [first, end] = tile.tap_rows(v, rate_of(arm), padding_.height);
+      multiply(filter, {source, tile.positions + v, taps, first * depth, end * depth},
+               out + v * kLanes<A>, stride, accumulate, prefetches);
+    }
+  }
+
+  std::vector<int64_t> offsets[kEspArms];
+
+ private:
+  const Padding<A>& padding_;
+  std::vector<PairedFilter<A>> paired_;
+  std::vector<Filter<A>> direct_;
+};
+
+// esp_pyramid_separable.cpp
+void separable_backward(const EspPyramid& problem, const EspPyramidBackward& data, Device& device);
+
+}  // namespace mbaops::cpu::narrow

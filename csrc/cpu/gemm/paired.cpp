@@ -1,0 +1,316 @@
+// The paired product (see gemm_paired.h): step k pairs with step k + depth / 3.
+//
+// Adding a to b keeps the digits of both only if they are of one size, so each row of a and each
+// column of b is divided by a power of two near its root mean square. The error is then about
+// twice a plain product's. A row whose results are far smaller than those sizes promise, or are not
+// finite, is multiplied again plainly. No row meets another. All four vector pipes limit the speed.
+#include "cpu/gemm/paired.h"
+
+#include <algorithm>
+
+namespace mbaops::cpu {
+namespace {
+
+constexpr int64_t kThird = round_up(kPairedDepth / 3 + 2, kLine);
+constexpr int kVectors = 2;  // across a tile
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+
+using Bits = Vec<uint32_t>;
+
+// Zen 5, the first of AMD's processors with this instruction, issues two 512-bit additions beside
+// two FMAs. On Intel's they share ports, and pairing would lose.
+bool has_spare_adders() {
+#if defined(__AVX512F__)
+  static const bool found = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
+  return found;
+#else
+  return false;
+#endif
+}
+
+MBAOPS_INLINE Floats magnitude(Floats v) { return (Floats)((Bits)v & 0x7fffffff); }
+
+MBAOPS_INLINE bool any_reaches(Floats v, float least) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(v, splat(least), _CMP_GE_OQ);
+#else
+  return sum(v >= least ? splat(1.f) : Floats{}) > 0;
+#endif
+}
+
+// The power of two near the root of a mean square, and its inverse. Where the squares come near
+// overflow, the unit is merely large.
+struct Scale {
+  MBAOPS_INLINE explicit Scale(Floats mean_square) : in_range(mean_square < 1e30f) {
+    const Bits halved = ((Bits)max(splat(1e-30f), mean_square) >> 1) + 0x20000000;
+    unit = in_range ? (Floats)(halved & 0x7f800000) : splat(0x1p40f);
+    inverse = (Floats)(0x7f000000 - (Bits)unit);
+  }
+  Mask<float> in_range;
+  Floats unit, inverse;
+};
+
+// Every other pair has a0 and b0 negated. Where the values share a sign, as after a ReLU, the terms
+// a0 a1 would otherwise pile up far above the result.
+void balance_panel(float* panel, int64_t cols, int64_t depth, Balance& balance) {
+  const int64_t third = depth / 3;
+  with_count<kTileVectors>(ceil_div(cols, kFloats), [&](auto vectors) {
+    constexpr int V = vectors();
+    Floats squares[V] = {}, peaks[V] = {}, inverse[V], excess[V] = {};
+    for (int64_t k = 0; k < depth; ++k) {
+      MBAOPS_UNROLL
+      for (int v = 0; v < V; ++v) {
+        const Floats b = load(panel + k * kPanel + v * kFloats);
+        squares[v] += b * b;
+        peaks[v] = max(magnitude(b), peaks[v]);
+      }
+    }
+    MBAOPS_UNROLL
+    for (int v = 0; v < V; ++v) {
+      const Scale scale(squares[v] * (1.f / depth));
+      inverse[v] = scale.inverse;
+      balance.unit[v] = peaks[v] + squares[v] == 0 ? Floats{} : scale.unit;  // zeros stay exact
+      // Unrelated rows and columns give results near the root of the depth.
+      const float least = highest(balance.unit[v])[0] * std::sqrt(static_cast<float>(depth)) / 16;
+      balance.least[v] = any_reaches(scale.in_range ? Floats{} : splat(1.f), 1) ? kNaN : least;
+    }
+    float sign = 1;
+    for (float* row = panel; row < panel + third * kPanel; row += kPanel, sign = -sign) {
+      MBAOPS_UNROLL
+      for (int v = 0; v < V; ++v) {
+        float *first = row + v * kFloats, *second = first + third * kPanel;
+        const Floats b0 = load(first) * inverse[v] * sign, b1 = load(second) * inverse[v];
+        store(first, b0);
+        store(second, b1);
+        excess[v] += b0 * b1;
+      }
+    }
+    for (float* row = panel + 2 * third * kPanel; row < panel + depth * kPanel; row += kPanel) {
+      MBAOPS_UNROLL
+      for (int v = 0; v < V; ++v) store(row + v * kFloats, load(row + v * kFloats) * inverse[v]);
+    }
+    std::copy_n(excess, V, balance.excess);
+  });
+}
+
+// Lane r of the result is the sum of rows[r], which it overwrites.
+template <int Count, int Step = 1>
+MBAOPS_INLINE Floats sum_each(Floats* rows) {
+  MBAOPS_UNROLL
+  for (int r = 0; r < Count; r += 2) {
+    const Floats a = rows[r], b = r + 1 < Count ? rows[r + 1] : Floats{};
+    rows[r / 2] = unzip<0>(a, b) + unzip<1>(a, b);
+  }
+  if constexpr (2 * Step < kFloats) return sum_each<(Count + 1) / 2, 2 * Step>(rows);
+  return rows[0];
+}
+
+// Scaled rows of a, each in three parts: a0, a1, and the steps that stay plain.
+struct Strip {
+  alignas(64) float values[kPairedRows][3][kThird];
+  float unit[kLine], excess[kLine];
+  float least[kLine];  // a factor on the panel's: 1, 0 for a row of zeros, or NaN
+
+  // Past `rows`, the last row repeats.
+  void fill(Matrix a, int64_t rows, int64_t depth) {
+    const int64_t third = depth / 3;
+    const float* from[kPairedRows];
+    Floats squares[kPairedRows] = {}, products[kPairedRows] = {};
+    MBAOPS_UNROLL
+    for (int r = 0; r < kPairedRows; ++r) from[r] = a.at(std::min<int64_t>(r, rows - 1), 0);
+    auto add_squares = [&](int64_t k, int64_t n) MBAOPS_LAMBDA {
+      MBAOPS_UNROLL
+      for (int r = 0; r < kPairedRows; ++r) {
+        const Floats value = load(from[r] + k, n);
+        squares[r] += value * value;
+      }
+    };
+    int64_t k = 0;
+    for (; k + kFloats <= depth; k += kFloats) add_squares(k, kFloats);
+    if (k < depth) add_squares(k, depth - k);
+    const Floats total = sum_each<kPairedRows>(squares);
+    const Scale scale(total * (1.f / depth));
+    float inverse[kLine], totals[kLine];
+    store(totals, total);
+    store(inverse, scale.inverse);
+    store(unit, scale.unit);
+    store(least, scale.in_range ? splat(1.f) : splat(kNaN));
+
+    const Floats signs = (lane_numbers<float>() & 1) != 0 ? splat(-1.f) : splat(1.f);
+    auto copy = [&](int64_t paired, int64_t plain) MBAOPS_LAMBDA {
+      MBAOPS_UNROLL
+      for (int r = 0; r < kPairedRows; ++r) {
+        const Floats a0 = load(from[r] + k, paired) * (inverse[r] * signs);
+        const Floats a1 = load(from[r] + third + k, paired) * inverse[r];
+        store(values[r][0] + k, a0);
+        store(values[r][1] + k, a1);
+        store(values[r][2] + k, load(from[r] + 2 * third + k, plain) * inverse[r]);
+        products[r] += a0 * a1;
+      }
+    };
+    for (k = 0; k + kFloats <= third; k += kFloats) copy(kFloats, kFloats);
+    for (; k < depth - 2 * third; k += kFloats) {
+      copy(std::max<int64_t>(third - k, 0), depth - 2 * third - k);
+    }
+    store(excess, -sum_each<kPairedRows>(products));
+    for (int r = 0; r < rows; ++r) {
+      if (totals[r] == 0 && is_zero(a.at(r, 0), depth)) unit[r] = least[r] = 0;
+    }
+  }
+
+  static bool is_zero(const float* row, int64_t depth) {
+    Floats total{};
+    for (int64_t k = 0; k < depth; k += kFloats) total += magnitude(load(row + k, depth - k));
+    return sum(total) == 0;
+  }
+};
+
+// Walks the lines of half of the next strip's rows, one with each step.
+struct NextStrip {
+  const float* line;
+  int64_t row_stride;
+  int row = 0;
+
+  MBAOPS_INLINE void prefetch() {
+    __builtin_prefetch(line + row * row_stride, 0, 2);
+    const bool wraps = ++row == kPairedRows / 2;
+    line += wraps * kLine;
+    row *= !wraps;
+  }
+};
+
+// Writes the rows of the tile at (row, col) that are set in `wanted`. Returns those that have
+// cancelled instead, which a plain tile never does.
+template <int Vectors, bool Paired>
+__attribute__((noinline)) unsigned multiply_tile(const Product& p, const Strip& strip, int64_t row,
+                                                 int64_t col, unsigned wanted, NextStrip next) {
+  const Balance& balance = p.balances[col / kPanel];
+  const int64_t third = p.depth / 3;
+  const float* panel = p.packed + col / kPanel * kPanel * p.depth + col % kPanel;
+  const int64_t first = col % kPanel / kFloats;
+  Floats sums[kPairedRows][Vectors];
+  MBAOPS_UNROLL
+  for (int r = 0; r < kPairedRows; ++r) {
+    MBAOPS_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      sums[r][v] = Paired ? strip.excess[r] - balance.excess[first + v] : Floats{};
+    }
+  }
+  auto plain_step = [&](const float* a, const float* from) MBAOPS_LAMBDA {
+    Floats b[Vectors];
+    MBAOPS_UNROLL
+    for (int v = 0; v < Vectors; ++v) b[v] = in_register(load(from + v * kFloats));
+    MBAOPS_UNROLL
+    for (int r = 0; r < kPairedRows; ++r) {
+      const Floats value = in_register(splat(a[r * 3 * kThird]));
+      MBAOPS_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[r][v] += value * b[v];
+    }
+  };
+  const float* a = strip.values[0][0];
+  for (const float* end = a + third; a != end; ++a, panel += kPanel) {
+    if (next.line) next.prefetch();
+    const float* second = panel + third * kPanel;
+    if constexpr (Paired) {
+      Floats b0[Vectors], b1[Vectors], b2[Vectors];
+      MBAOPS_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        b0[v] = in_register(load(panel + v * kFloats));
+        b1[v] = in_register(load(second + v * kFloats));
+        b2[v] = in_register(load(second + third * kPanel + v * kFloats));
+      }
+      MBAOPS_UNROLL
+      for (int r = 0; r < kPairedRows; ++r) {
+        const Floats a0 = in_register(splat(a[r * 3 * kThird]));
+        const Floats a1 = in_register(splat(a[(r * 3 + 1) * kThird]));
+        MBAOPS_UNROLL
+        for (int v = 0; v < Vectors; ++v) sums[r][v] += (a0 + b1[v]) * (a1 + b0[v]);
+        const Floats a2 = in_register(splat(a[(r * 3 + 2) * kThird]));
+        MBAOPS_UNROLL
+        for (int v = 0; v < Vectors; ++v) sums[r][v] += a2 * b2[v];
+      }
+    } else {
+      plain_step(a, panel);
+      plain_step(a + kThird, second);
+      plain_step(a + 2 * kThird, second + third * kPanel);
+    }
+  }
+  for (int64_t k = 0; k < p.depth - 3 * third; ++k) {
+    plain_step(a + 2 * kThird + k, panel + (2 * third + k) * kPanel);
+  }
+
+  const Epilogue e = p.epilogue;
+  const int64_t stride = p.out_stride, last = p.cols - col - (Vectors - 1) * kFloats;
+  const bool accumulate = p.accumulate;
+  float* const out = p.out;
+  const float least = (balance.least[first] + balance.least[first + Vectors - 1]) / 2;
+  unsigned cancelled = 0;
+  MBAOPS_UNROLL
+  for (int r = 0; r < kPairedRows; ++r) {
+    if (!(wanted >> r & 1)) continue;
+    Floats peak{};
+    MBAOPS_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      sums[r][v] *= balance.unit[first + v];
+      peak = v ? max(peak, magnitude(sums[r][v])) : magnitude(sums[r][v]);
+    }
+    if (Paired && !any_reaches(peak, least * strip.least[r])) {
+      cancelled |= 1u << r;
+      continue;
+    }
+    const float unit = strip.unit[r];
+    MBAOPS_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const int64_t at = (row + r) * stride + col + v * kFloats;
+      const int64_t n = v + 1 < Vectors ? kFloats : last;
+      Floats value = sums[r][v] * unit;
+      if (accumulate) value += load(out + at, n);
+      if (e.bias) value += load(e.bias + col + v * kFloats, n);
+      if (e.residual) value += load(e.residual + at, n);
+      store(out + at, e.relu ? max(Floats{}, value) : value, n);
+    }
+  }
+  return cancelled;
+}
+
+}  // namespace
+
+bool pairing_pays(int64_t rows, int64_t cols, int64_t depth) {
+  // Scaling costs a share that falls with the rows and the columns, and undoing it with the depth.
+  // A last tile that is one vector wide is slower than a plain one.
+  const float per_row = ceil_div(cols, kFloats) % kVectors ? 48 : 24;
+  return has_spare_adders() && 40.f / rows + per_row / cols + 48.f / depth < 1;
+}
+
+const Balance* balance(float* packed, int64_t rows, int64_t cols, int64_t depth,
+                       Balance* balances) {
+  if (depth > kPairedDepth || !pairing_pays(rows, cols, depth)) return nullptr;
+  for (int64_t col = 0; col < cols; col += kPanel) {
+    balance_panel(packed + col * depth, cols - col, depth, balances[col / kPanel]);
+  }
+  return balances;
+}
+
+void multiply_paired(const Product& p) {
+  if (kVectorBytes < 64) return;  // nothing is ever balanced
+  Strip strip;
+  // Once a strip and a quarter of the other tiles have cancelled, the rest are plain.
+  int64_t trust = 1 + 3 * ceil_div(p.cols, kVectors * kFloats);
+  for (int64_t row = 0; row < p.rows; row += kPairedRows) {
+    const int64_t rows = std::min<int64_t>(kPairedRows, p.rows - row);
+    strip.fill(p.a.from(row, 0), rows, p.depth);
+    for (int64_t col = 0; col < p.cols; col += kVectors * kFloats) {
+      if (col % kPanel == 0) prefetch_for_tile(p, row, col, rows, nullptr);
+      const float* half = p.a.at(row + kPairedRows + (col ? kPairedRows / 2 : 0), 0);
+      const NextStrip next{col < kPanel ? half : nullptr, p.a.row_stride};
+      with_count<kVectors>(ceil_div(p.cols - col, kFloats), [&](auto v) {
+        unsigned wanted = (1u << rows) - 1;
+        if (trust > 0) wanted = multiply_tile<v(), true>(p, strip, row, col, wanted, next);
+        if (wanted) multiply_tile<v(), false>(p, strip, row, col, wanted, next);
+        trust += wanted ? -3 : 1;
+      });
+    }
+  }
+}
+
+}  // namespace mbaops::cpu

@@ -1,0 +1,257 @@
+// The register tiles of pixel_gemm.h. Both run at the FMA units' rate: a step of 6 x 4 makes 24
+// FMAs from 10 loads.
+#include "cpu/narrow_conv/microkernel.h"
+
+namespace mbaops::cpu::narrow {
+namespace {
+
+// Calls f(first row, rows) on even blocks: 25 rows make five blocks of 5, not four of 6 and a 1.
+template <class F>
+MBAOPS_INLINE void for_row_blocks(int64_t rows, const F& f) {
+  const int blocks = static_cast<int>(ceil_div(rows, kMostRows));
+  const int least = static_cast<int>(rows) / blocks, larger = static_cast<int>(rows) % blocks;
+  for (int block = 0, first = 0; block < blocks; ++block) {
+    const int count = least + (block < larger);
+    f(int64_t{first}, count);
+    first += count;
+  }
+}
+
+// A panel holds this many steps' inputs, and stays in the L1 cache.
+constexpr int64_t kPanelSteps = 112;
+constexpr int64_t kCachedBytes = 35 << 10, kLeastSteps = 20;
+
+// Where a register tile finds its kGroup inputs for each step. The first block of rows gathers
+// them, and leaves them in a panel, aligned and in order, for the other blocks.
+template <class A, Terms Kind>
+struct Gathered {
+  MBAOPS_INLINE Vec<A> operator()(int64_t step, int i) const {
+    Vec<A> x = load(first[i] + first_steps[step]);
+    if constexpr (Kind == Terms::sum) x += load(second[i] + second_steps[step]);
+    if constexpr (Kind == Terms::difference) x -= load(second[i] + second_steps[step]);
+    return x;
+  }
+
+  const A *first[kGroup], *second[kGroup];
+  const int64_t *first_steps, *second_steps;
+};
+
+template <class A>
+struct Packed {
+  MBAOPS_INLINE Vec<A> operator()(int64_t step, int i) const { return panel[step * kGroup + i]; }
+
+  const Vec<A>* panel;
+};
+
+template <class A, class Input>
+MBAOPS_INLINE void read_step(const Input& input, int64_t step, Vec<A>* x, Vec<A>* panel) {
+  MBAOPS_UNROLL
+  for (int i = 0; i < kGroup; ++i) x[i] = input(step, i);
+  if constexpr (!std::is_same_v<Input, Packed<A>>) {
+    MBAOPS_UNROLL
+    for (int i = 0; i < kGroup; ++i) panel[step * kGroup + i] = x[i];
+  }
+}
+
+// Calls f(std::integral_constant<int, rows>, the input that a block of rows reads).
+template <class A, class F>
+MBAOPS_INLINE void with_block(int rows, bool gathers, Terms terms,
+                              const Gathered<A, Terms::one>& at, const Vec<A>* panel, const F& f) {
+  with_count<kMostRows>(rows, [&](auto count) MBAOPS_LAMBDA {
+    if (!gathers) return f(count, Packed<A>{panel});
+    if (terms == Terms::one) return f(count, at);
+    if (terms == Terms::sum) return f(count, std::bit_cast<Gathered<A, Terms::sum>>(at));
+    f(count, std::bit_cast<Gathered<A, Terms::difference>>(at));
+  });
+}
+
+template <class A, int Rows, class Input>
+__attribute__((noinline)) void multiply_block(const A* weights, const Input& given, int64_t steps,
+                                              Vec<A>* panel, A* out, int64_t stride,
+                                              bool accumulate, Prefetches& prefetches) {
+  constexpr int L = kLanes<A>;
+  const Input input = given;  // a copy, which the stores cannot alias
+  Prefetches::Cursor ahead = prefetches.left;
+  Vec<A> sums[Rows][kGroup];
+  MBAOPS_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    MBAOPS_UNROLL
+    for (int v = 0; v < kGroup; ++v)
+      sums[r][v] = accumulate ? load(out + r * stride + v * L) : Vec<A>{};
+  }
+  for (int64_t step = 0; step < steps; ++step, weights += Rows) {
+    ahead.step();
+    Vec<A> x[kGroup];
+    read_step<A>(input, step, x, panel);
+    MBAOPS_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Vec<A> weight = splat(weights[r]);
+      MBAOPS_UNROLL
+      for (int v = 0; v < kGroup; ++v) sums[r][v] += weight * x[v];
+    }
+  }
+  prefetches.left.next = ahead.next;
+  MBAOPS_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    MBAOPS_UNROLL
+    for (int v = 0; v < kGroup; ++v) store(out + r * stride + v * L, sums[r][v]);
+  }
+}
+
+// Lane i of the result is the sum of the lanes of vectors[First + i], for Span of the Count
+// vectors.
+template <int First, int Span, int Count, class V>
+MBAOPS_INLINE V lane_sums(const V* vectors) {
+  if constexpr (First >= Count) {
+    return V{};
+  } else if constexpr (Span == 1) {
+    return vectors[First];
+  } else {
+    const V a = lane_sums<First, Span / 2, Count>(vectors);
+    const V b = lane_sums<First + Span / 2, Span / 2, Count>(vectors);
+    return unzip<0>(a, b) + unzip<1>(a, b);
+  }
+}
+
+// A register tile's sums lie at row * kGroup + column in a block of this size.
+template <class A>
+constexpr int64_t kBlockSums = round_up(kMostRows * kGroup, kLanes<A>);
+
+template <class A, int Rows, class Input>
+__attribute__((noinline)) void correlate_block(const A* dense, int64_t stride, const Input& given,
+                                               int64_t steps, Vec<A>* panel, A* out,
+                                               Prefetches& prefetches) {
+  constexpr int L = kLanes<A>, kCount = Rows * kGroup;
+  const Input input = given;
+  Prefetches::Cursor ahead = prefetches.left;
+  Vec<A> sums[kCount];
+  MBAOPS_UNROLL
+  for (int i = 0; i < kCount; ++i) sums[i] = Vec<A>{};
+  for (int64_t step = 0; step < steps; ++step, dense += L) {
+    ahead.step();
+    Vec<A> x[kGroup];
+    read_step<A>(input, step, x, panel);
+    MBAOPS_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Vec<A> y = in_register(load(dense + r * stride));
+      MBAOPS_UNROLL
+      for (int j = 0; j < kGroup; ++j) sums[r * kGroup + j] += y * x[j];
+    }
+  }
+  prefetches.left.next = ahead.next;
+  [&]<int... I>(std::integer_sequence<int, I...>) MBAOPS_LAMBDA {
+    (store(out + I * L, load(out + I * L) + lane_sums<I * L, L, kCount>(sums)), ...);
+  }(std::make_integer_sequence<int, ceil_div(kCount, L)>{});
+}
+
+// The length of even pieces of `total` steps, none longer than `most`.
+int64_t even_piece(int64_t total, int64_t most) {
+  return total <= most ? total : ceil_div(total, ceil_div(total, most));
+}
+
+}  // namespace
+
+template <class A>
+Filter<A>::Filter(const A* weights, const WeightView& view)
+    : rows(view.rows), depth(view.depth()), packed(rows * depth) {
+  A* next = packed.data();
+  for_row_blocks(rows, [&](int64_t first, int count) {
+    with_count<kMostRows>(count, [&](auto block) {
+      constexpr int kRows = block();
+      const A* corner = weights + first * view.row_stride;
+      for (int64_t column : view.columns) {
+        MBAOPS_UNROLL
+        for (int r = 0; r < kRows; ++r) *next++ = corner[r * view.row_stride + column];
+      }
+    });
+  });
+}
+
+template <class A>
+void multiply(const Filter<A>& filter, const Operand<A>& input, A* out, int64_t stride,
+              bool accumulate, Prefetches& prefetches, const RowSink* sink) {
+  Vec<A> panel[kPanelSteps * kGroup];
+  Gathered<A, Terms::one> at;
+  for (int v = 0; v < kGroup; ++v) {
+    at.first[v] = input.source + input.positions[v];
+    at.second[v] = input.source + input.others[v];
+  }
+  const int64_t piece = even_piece(input.end - input.begin, kPanelSteps);
+  int64_t k = input.begin;
+  do {
+    const int64_t steps = std::min(piece, input.end - k);
+    const bool finishes = sink && k + steps == input.end;
+    at.first_steps = at.second_steps = input.offsets + k;
+    for_row_blocks(filter.rows, [&](int64_t first, int count) MBAOPS_LAMBDA {
+      const A* weights = filter.packed.data() + first * filter.depth + k * count;
+      if (finishes) sink->expect(first, count);
+      with_block<A>(count, first == 0, input.terms, at, panel,
+                    [&](auto rows, const auto& from) MBAOPS_LAMBDA {
+                      multiply_block<A, rows()>(weights, from, steps, panel, out + first * stride,
+                                                stride, accumulate, prefetches);
+                    });
+      if (finishes) sink->take(first, count);
+    });
+    accumulate = true;
+  } while ((k += piece) < input.end);
+}
+
+template <class A>
+int64_t correlation_size(int64_t rows, int64_t depth) {
+  return ceil_div(rows, kMostRows) * ceil_div(depth, kGroup) * kBlockSums<A>;
+}
+
+template <class A>
+void correlate(const A* dense, int64_t rows, int64_t stride, int64_t count, const Operand<A>& input,
+               A* sums, Prefetches& prefetches) {
+  Vec<A> panel[kPanelSteps * kGroup];
+  Gathered<A, Terms::one> at;
+  // Where it costs few more lane sums, a piece of `dense` stays in the L1 cache beside the panel.
+  const int64_t cached = kCachedBytes / (kVectorBytes * (rows + kGroup));
+  const bool fits = input.terms == Terms::one && cached >= kLeastSteps;
+  const int64_t piece = even_piece(count, fits ? std::min(cached, kPanelSteps) : kPanelSteps),
+                block_size = correlation_size<A>(1, input.end - input.begin);
+  for (int64_t v = 0; v < count; v += piece) {
+    at.first_steps = input.positions + v, at.second_steps = input.others + v;
+    for (int64_t k = input.begin; k < input.end; k += kGroup) {
+      for (int j = 0; j < kGroup; ++j) {
+        at.first[j] = at.second[j] = input.source + input.offsets[std::min(k + j, input.end - 1)];
+      }
+      A* out = sums + (k - input.begin) / kGroup * kBlockSums<A>;
+      for_row_blocks(rows, [&](int64_t first, int block_rows) MBAOPS_LAMBDA {
+        with_block<A>(block_rows, first == 0, input.terms, at, panel,
+                      [&](auto block, const auto& from) MBAOPS_LAMBDA {
+                        correlate_block<A, block()>(dense + first * stride + v * kLanes<A>, stride,
+                                                    from, std::min(piece, count - v), panel, out,
+                                                    prefetches);
+                      });
+        out += block_size;
+      });
+    }
+  }
+}
+
+template <class A>
+void unpack_correlation(const A* sums, const WeightView& view, A* weights) {
+  for_row_blocks(view.rows, [&](int64_t first, int count) {
+    for (int64_t k = 0; k < view.depth(); ++k) {
+      const A* column = sums + k / kGroup * kBlockSums<A> + k % kGroup;
+      A* target = weights + first * view.row_stride + view.columns[k];
+      for (int r = 0; r < count; ++r) target[r * view.row_stride] = column[r * kGroup];
+    }
+    sums += correlation_size<A>(1, view.depth());
+  });
+}
+
+#define MBAOPS_INSTANTIATE(A)                                                                 \
+  template struct Filter<A>;                                                                  \
+  template void multiply(const Filter<A>&, const Operand<A>&, A*, int64_t, bool, Prefetches&, \
+                         const RowSink*);                                                     \
+  template int64_t correlation_size<A>(int64_t, int64_t);                                     \
+  template void correlate(const A*, int64_t, int64_t, int64_t, const Operand<A>&, A*,         \
+                          Prefetches&);                                                       \
+  template void unpack_correlation(const A*, const WeightView&, A*);
+MBAOPS_INSTANTIATE(float)
+MBAOPS_INSTANTIATE(double)
+
+}  // namespace mbaops::cpu::narrow

@@ -1,0 +1,105 @@
+// The argmax of each window of several adaptive poolings of (planes, H, W).
+//
+// A task owns a plane, which is read from memory once and from the cache for the other grids. For a
+// band of rows, vectors find each column's largest value and its row; a scalar scan of the columns
+// finishes the band's windows. The latency of compare and select limits it.
+#include "core/pyramid_max_pool.h"
+
+#include "cpu/common/parallel.h"
+#include "cpu/common/simd.h"
+
+namespace mbaops {
+namespace cpu {
+namespace {
+
+// Columns in flight, to hide that latency.
+constexpr int kVectors = 4;
+
+template <class T>
+void column_maxima(const T* band, int64_t rows, int64_t width, Acc<T>* values,
+                   Element<Mask<Acc<T>>>* found_in) {
+  using A = Acc<T>;
+  constexpr int64_t L = kLanes<T>;
+  for (int64_t x = 0; x < width; x += kVectors * L) {
+    Vec<A> best[kVectors];
+    Mask<A> best_row[kVectors] = {}, row{};
+    int64_t columns[kVectors];
+    MBAOPS_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      columns[v] = std::min(x + v * L, width);
+      best[v] = splat(-std::numeric_limits<A>::infinity());
+    }
+    for (int64_t y = 0; y < rows; ++y, row += 1) {
+      MBAOPS_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Vec<A> value = load(band + y * width + columns[v], width - columns[v]);
+        // A NaN wins, and then loses only to another NaN.
+        best_row[v] = value != value ? row : value > best[v] ? row : best_row[v];
+        best[v] = value != value ? value : max(value, best[v]);
+      }
+    }
+    MBAOPS_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      store(values + x + v * L, best[v]);
+      std::memcpy(found_in + x + v * L, &best_row[v], sizeof row);
+    }
+  }
+}
+
+// The column of [left, right) with a NaN, or else with the largest value, in the earliest row.
+template <class A, class Row>
+int64_t best_column(const A* values, const Row* rows, int64_t left, int64_t right) {
+  A largest = values[left];
+  bool any_nan = false;
+  for (int64_t x = left; x < right; ++x) {
+    largest = std::max(largest, values[x]);
+    any_nan |= values[x] != values[x];
+  }
+  int64_t best = -1;
+  for (int64_t x = left; x < right; ++x) {
+    if (any_nan ? values[x] != values[x] : values[x] == largest) {
+      if (best < 0 || rows[x] < rows[best]) best = x;
+    }
+  }
+  return best;
+}
+
+template <class T>
+void argmax(const PyramidMaxPool& p, const T* x, int64_t* indices, Device& device) {
+  using A = Acc<T>;
+  using Row = Element<Mask<A>>;
+  int64_t windows = 0;
+  for (int64_t bins : p.bins) windows += bins * bins;
+  const int64_t area = p.height * p.width, pitch = round_up(p.width, kVectors * kLanes<T>);
+  const int64_t work = p.planes * area * std::ssize(p.bins), bytes = 2 * pitch * sizeof(A);
+  parallel(device, p.planes, work, bytes, [&](int64_t begin, int64_t end, void* space) {
+    A* values = static_cast<A*>(space);
+    Row* rows = reinterpret_cast<Row*>(values + pitch);
+    int64_t* index = indices + begin * windows;
+    for (int64_t plane = begin; plane < end; ++plane) {
+      for (int64_t bins : p.bins) {
+        for (int64_t i = 0; i < bins; ++i) {
+          const int64_t top = i * p.height / bins, bottom = ceil_div((i + 1) * p.height, bins);
+          column_maxima(x + plane * area + top * p.width, bottom - top, p.width, values, rows);
+          for (int64_t j = 0; j < bins; ++j) {
+            const int64_t left = j * p.width / bins, right = ceil_div((j + 1) * p.width, bins);
+            const int64_t column = best_column(values, rows, left, right);
+            *index++ = (top + rows[column]) * p.width + column;
+          }
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace cpu
+
+void pyramid_argmax(const PyramidMaxPool& problem, const void* x, int64_t* indices,
+                    Device& device) {
+  cpu::with_type(problem.dtype, [&]<class T>(T) {
+    cpu::argmax(problem, static_cast<const T*>(x), indices, device);
+  });
+}
+
+}  // namespace mbaops

@@ -1,0 +1,179 @@
+// Bilinear resizing of logits, a row at a time: each source row is resized horizontally once, for
+// all classes, into a line that stays in cache. An output row is a blend of two lines.
+#pragma once
+
+#include <vector>
+
+#include "core/upsample.h"
+#include "cpu/common/parallel.h"
+#include "cpu/common/simd.h"
+
+namespace mbaops::cpu::upsample {
+
+template <class V>
+MBAOPS_INLINE V mix(V low, V high, Element<V> share) {
+  return low * (1 - share) + high * share;
+}
+
+template <class A>
+struct Plan {
+  static constexpr int L = kLanes<A>;
+
+  explicit Plan(const Upsample& p)
+      : p(p),
+        planar(p.layout == Layout::nchw),
+        class_step(planar ? p.rows.in * p.cols.in : 1),
+        pixel_step(planar ? 1 : p.classes),
+        vectors(ceil_div(p.cols.out, L)),
+        band(std::clamp<int64_t>(p.batch * p.rows.in / 32, 4, 32)),
+        bands(ceil_div(p.rows.in, band)),
+        first_output(p.rows.in + 1, p.rows.out) {
+    for (int64_t x = 0; x < vectors * L; ++x) {
+      columns.push_back(p.cols.blend<A>(std::min(x, p.cols.out - 1)));
+    }
+    for (int64_t y = p.rows.out; y-- > 0;) first_output[p.rows.blend<A>(y).low] = y;
+    for (int64_t y = p.rows.in; y-- > 0;)
+      first_output[y] = std::min(first_output[y], first_output[y + 1]);
+  }
+
+  int64_t tasks() const { return p.batch * bands; }
+  // A pixel's label and logarithm cost as much as a few classes.
+  int64_t work() const {
+    return p.batch * (p.classes + 4) * p.rows.out * p.cols.out * sizeof(A) / 4;
+  }
+  // A line is [vector of columns][class].
+  int64_t line_size() const { return vectors * p.classes; }
+  int64_t row_offset(int64_t n, int64_t y) const {
+    return n * p.classes * p.rows.in * p.cols.in + y * p.cols.in * pixel_step;
+  }
+
+  Upsample p;
+  bool planar;
+  int64_t class_step, pixel_step, vectors, band, bands;
+  std::vector<int64_t> first_output;  // the first output row whose upper source is this or later
+  std::vector<Blend<A>> columns;
+};
+
+// One thread's two lines. Resizing is vectorised over classes, and transposed in registers.
+template <class A>
+class Lines {
+ public:
+  static constexpr int L = kLanes<A>;
+  using V = Vec<A>;
+
+  Lines(const Plan<A>& plan, Arena& arena)
+      : plan_(plan),
+        row_(arena.take<V>(round_up(plan.p.cols.in, L))),
+        upper_(arena.take<V>(plan.line_size())),
+        lower_(arena.take<V>(plan.line_size())) {}
+
+  // For each source row y of a task: output_row(Y, share, upper, lower) for the output rows whose
+  // upper source it is, and then done(y).
+  template <class OutputRow, class Done>
+  void sweep(int64_t task, const void* logits, const OutputRow& output_row, const Done& done) {
+    const int64_t n = task / plan_.bands, begin = task % plan_.bands * plan_.band;
+    const ResizeAxis rows = plan_.p.rows;
+    int64_t lower_holds = -1;
+    for (int64_t y = begin; y < std::min(begin + plan_.band, rows.in); ++y) {
+      const int64_t first = plan_.first_output[y], end = plan_.first_output[y + 1];
+      if (first < end && rows.in == rows.out) {
+        resize(logits, n, y, upper_);
+      } else if (first < end) {
+        lower_holds == y ? std::swap(upper_, lower_) : resize(logits, n, y, upper_);
+        resize(logits, n, lower_holds = std::min(y + 1, rows.in - 1), lower_);
+      }
+      for (int64_t out = first; out < end; ++out) {
+        output_row(n * rows.out + out, rows.blend<A>(out).share, upper_,
+                   rows.in == rows.out ? upper_ : lower_);
+      }
+      done(n, y);
+    }
+  }
+
+  // The transpose of resize: writes a row of the gradient, with these steps between its values.
+  void resize_back(const V* line, A* row, int64_t class_step, int64_t pixel_step) {
+    const int64_t classes = plan_.p.classes, width = plan_.p.cols.in;
+    if (unchanged() && pixel_step == 1) {
+      for (int64_t c = 0; c < classes; ++c) {
+        for (int64_t x = 0; x < width; x += L)
+          store(row + c * class_step + x, line[x / L * classes + c], width - x);
+      }
+      return;
+    }
+    for (int64_t c = 0; c < classes; c += L) {
+      std::fill_n(row_, round_up(width, L), V{});
+      if (unchanged()) {
+        for (int64_t v = 0; v < plan_.vectors; ++v)
+          read_square(line + v * classes + c, classes - c, row_ + v * L);
+      }
+      for (int64_t v = 0; !unchanged() && v < plan_.vectors; ++v) {
+        V square[L];
+        read_square(line + v * classes + c, classes - c, square);
+        for (int i = 0; i < L; ++i) {
+          const Blend<A>& blend = plan_.columns[v * L + i];
+          row_[blend.low] += square[i] * (1 - blend.share);
+          row_[blend.high] += square[i] * blend.share;
+        }
+      }
+      for (int64_t x = 0; x < width; x += L) {
+        if (pixel_step == 1) transpose(row_ + x);
+        for (int64_t i = 0; i < std::min<int64_t>(L, pixel_step == 1 ? classes - c : width - x);
+             ++i) {
+          pixel_step == 1 ? store(row + (c + i) * class_step + x, row_[x + i], width - x)
+                          : store(row + (x + i) * pixel_step + c, row_[x + i], classes - c);
+        }
+      }
+    }
+  }
+
+ private:
+  bool unchanged() const { return plan_.p.cols.in == plan_.p.cols.out; }
+
+  static MBAOPS_INLINE void read_square(const V* from, int64_t count, V* square) {
+    V block[L];
+    MBAOPS_UNROLL
+    for (int i = 0; i < L; ++i) block[i] = i < count ? from[i] : V{};
+    transpose(block);
+    MBAOPS_UNROLL
+    for (int i = 0; i < L; ++i) square[i] = block[i];
+  }
+
+  void resize(const void* logits, int64_t n, int64_t y, V* line) {
+    const int64_t classes = plan_.p.classes, width = plan_.p.cols.in;
+    const bool direct = plan_.planar && unchanged();
+    for (int64_t c = 0; c < classes; c += L) {
+      const int64_t count = std::min<int64_t>(L, classes - c);
+      with_storage<A>(plan_.p.dtype, [&]<class T>(T) {
+        const T* source =
+            static_cast<const T*>(logits) + plan_.row_offset(n, y) + c * plan_.class_step;
+        for (int64_t x = 0; !plan_.planar && x < width; ++x)
+          row_[x] = load(source + x * classes, count);
+        for (int64_t x = 0; plan_.planar && x < width; x += L) {
+          V* square = direct ? line + x / L * classes + c : row_ + x;
+          for (int64_t i = 0; i < count; ++i)
+            square[i] = load(source + i * plan_.class_step + x, width - x);
+          if (!direct) read_square(square, count, square);
+        }
+      });
+      for (int64_t v = 0; !direct && v < plan_.vectors; ++v) {
+        V square[L];
+        MBAOPS_UNROLL
+        for (int i = 0; i < L; ++i) {
+          const Blend<A>& blend = plan_.columns[v * L + i];
+          square[i] =
+              unchanged() ? row_[blend.low] : mix(row_[blend.low], row_[blend.high], blend.share);
+        }
+        transpose(square);
+        MBAOPS_UNROLL
+        for (int i = 0; i < L; ++i) {
+          if (i < count) line[v * classes + c + i] = square[i];
+        }
+      }
+    }
+  }
+
+  const Plan<A>& plan_;
+  V *row_, *upper_, *lower_;
+};
+
+}  // namespace mbaops::cpu::upsample

@@ -1,0 +1,93 @@
+// Sums down the columns of a block whose threads form rows of `lanes`, a power of two up to 32.
+// Kernels that reduce over pixels write one such sum for each block, and a second launch adds those
+// up. The order is fixed, so results repeat.
+#pragma once
+
+#include "cuda/common/reduce.h"
+
+namespace mbaops::cuda {
+
+template <class A>
+constexpr int64_t column_sum_bytes(int threads, int lanes, int columns_per_lane) {
+  return int64_t{sizeof(A)} * (threads / kWarpSize) * lanes * (3 * columns_per_lane / 2);
+}
+
+// Calls use(lane, k, sum of values[k] over that lane's threads) once for each column, in some
+// thread. The whole block calls this. `shared` holds column_sum_bytes, and is free again on return.
+// Adjacent threads get a lane's columns kRun at a time, and then the next lane's.
+template <int kRun, class A, int K, class Use>
+__device__ __forceinline__ void sum_columns(Pack<A, K> values, int lanes, A* shared, Use use) {
+#pragma unroll 1
+  for (int bit = lanes; bit < kWarpSize; bit *= 2) {
+#pragma unroll
+    for (int k = 0; k < K; ++k) values[k] += __shfl_xor_sync(kWholeWarp, values[k], bit);
+  }
+  constexpr int kPitch = kRun | 1;  // an odd pitch spreads the lanes over the banks
+  const int lane = threadIdx.x % kWarpSize, warp_pitch = lanes * (K / kRun) * kPitch;
+  A* own = shared + threadIdx.x / kWarpSize * warp_pitch + lane * kPitch;
+#pragma unroll
+  for (int k = 0; k < K; ++k) {
+    store_shared(own + k / kRun * lanes * kPitch + k % kRun, values[k], lane < lanes);
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int column = threadIdx.x; column < lanes * K; column += blockDim.x) {
+    const int run = column / kRun, in_run = column % kRun;
+    A sum = 0;
+#pragma unroll 1
+    for (unsigned warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
+      sum += load_shared(shared + warp * warp_pitch + run * kPitch + in_run);
+    }
+    use(run & (lanes - 1), (run >> __popc(lanes - 1)) * kRun + in_run, sum);
+  }
+  __syncthreads();
+}
+
+// The second launch, over a (parts, columns) matrix of sums. A block takes eight columns.
+struct Totals {
+  static constexpr int kThreads = 256, kLanes = 8;
+
+  template <class A>
+  static Grid grid(int64_t columns) {
+    return {ceil_div(columns, kLanes), kThreads, kThreads / kWarpSize * kLanes * sizeof(A)};
+  }
+
+  static __device__ __forceinline__ int64_t column() {
+    return int64_t{blockIdx.x} * kLanes + threadIdx.x % kLanes;
+  }
+
+  // Whether this thread is the one that writes its column's result.
+  static __device__ __forceinline__ bool writes(int64_t columns) {
+    return threadIdx.x < kLanes && column() < columns;
+  }
+
+  // Gives each thread the sum of term(part) over all parts, for its column.
+  template <class A, class Term>
+  static __device__ __forceinline__ A sum(int64_t parts, Term term) {
+    A total = 0;
+#pragma unroll 4
+    for (int64_t part = threadIdx.x / kLanes; part < parts; part += kThreads / kLanes) {
+      total += term(part);
+    }
+    A* shared = shared_memory<A>() + threadIdx.x % kLanes;
+    store_shared(shared + threadIdx.x / kWarpSize * kLanes, warp_sum(total, kLanes),
+                 threadIdx.x % kWarpSize < kLanes);
+    __syncthreads();
+    total = 0;
+#pragma unroll
+    for (int warp = 0; warp < kThreads / kWarpSize; ++warp) {
+      total += load_shared(shared + warp * kLanes);
+    }
+    __syncthreads();
+    return total;
+  }
+
+  template <class A>
+  static __device__ __forceinline__ A sum(const A* matrix, int64_t parts, int64_t row_stride,
+                                          bool active) {
+    return sum<A>(
+        parts, [&](int64_t part) { return load(matrix + part * row_stride + column(), active); });
+  }
+};
+
+}  // namespace mbaops::cuda

@@ -1,0 +1,134 @@
+// Where adaptive max pooling finds its values, for several grids at once.
+//
+// A block owns one grid of one plane, and splits into as many teams as the grid has windows, so a
+// 1x1 grid still has the whole block reading. A plane's grids are adjacent blocks, so all but the
+// first find it in the L2 cache. Comparisons limit the speed.
+#include "core/pyramid_max_pool.h"
+
+#include <algorithm>
+
+#include "cuda/common/divide.h"
+#include "cuda/common/reduce.h"
+
+namespace mbaops::cuda {
+namespace {
+
+constexpr int kThreads = 256, kSmallestTeam = 8, kGridsAtOnce = 8;
+
+struct Grids {
+  struct {
+    Divisor bins;
+    int team;
+    int64_t first_cell;
+  } grids[kGridsAtOnce];
+  Divisor count;
+  int height, width;
+  int64_t cells;  // of all grids in all launches
+};
+
+template <class A>
+struct Candidate {
+  A value;
+  int offset;
+
+  // NaN beats every number, and the first of equals wins.
+  __device__ __forceinline__ void meet(A other, int other_offset) {
+    if (other > value || other != other || (other == value && other_offset < offset)) {
+      value = other, offset = other_offset;
+    }
+  }
+};
+
+// floor(dividend / bins), for the small multiples of a side that bound a window.
+__device__ __forceinline__ int edge(const Divisor& bins, int64_t dividend) {
+  bins.peel(dividend);
+  return static_cast<int>(dividend);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2)
+    pyramid_argmax_kernel(const __grid_constant__ Grids p, const T* x, int64_t* indices) {
+  using A = Wide<T>;
+  int plane = blockIdx.x;
+  const auto& grid = p.grids[p.count.peel(plane)];
+  const int cells = grid.bins * grid.bins, team = grid.team, member = threadIdx.x & (team - 1);
+  x += int64_t{plane} * p.height * p.width;
+#pragma unroll 1
+  for (int first = 0; first < cells; first += kThreads / team) {
+    const int cell = first + threadIdx.x / team;
+    int down = min(cell, cells - 1);
+    const int64_t across = grid.bins.peel(down);
+    const int top = edge(grid.bins, int64_t{down} * p.height),
+              left = edge(grid.bins, across * p.width);
+    const int rows = edge(grid.bins, (down + int64_t{1}) * p.height + grid.bins - 1) - top;
+    const int cols = edge(grid.bins, (across + 1) * p.width + grid.bins - 1) - left;
+    const int start = top * p.width + left, area = cell < cells ? rows * cols : 0;
+
+    Candidate<A> best{-INFINITY, start};
+    const int col_step = team % cols, step = team / cols * p.width + col_step;
+    int col = member % cols;
+    int64_t offset = start + int64_t{member / cols} * p.width + col;
+#pragma unroll 8
+    for (int64_t index = member; index < area; index += team) {
+      best.meet(widen(load(x + offset)), static_cast<int>(offset));
+      const bool wraps = (col += col_step) >= cols;
+      offset += step + (wraps ? p.width - cols : 0);
+      col -= wraps ? cols : 0;
+    }
+#pragma unroll 1
+    for (int bit = 1; bit < min(team, kWarpSize); bit *= 2) {
+      const A value = __shfl_xor_sync(kWholeWarp, best.value, bit);
+      best.meet(value, __shfl_xor_sync(kWholeWarp, best.offset, bit));
+    }
+    if (team > kWarpSize) {  // then this is the only turn
+      A* values = shared_memory<A>() + threadIdx.x / kWarpSize;
+      int* offsets = reinterpret_cast<int*>(shared_memory<A>() + kThreads / kWarpSize) +
+                     threadIdx.x / kWarpSize;
+      store_shared(values, best.value, threadIdx.x % kWarpSize == 0);
+      store_shared(offsets, best.offset, threadIdx.x % kWarpSize == 0);
+      __syncthreads();
+#pragma unroll 1
+      for (int warp = 1; member == 0 && warp < team / kWarpSize; ++warp) {
+        best.meet(load_shared(values + warp), load_shared(offsets + warp));
+      }
+    }
+    store(indices + plane * p.cells + grid.first_cell + cell, int64_t{best.offset},
+          member == 0 && cell < cells);
+  }
+}
+
+template <class T>
+void run(const PyramidMaxPool& problem, const T* x, int64_t* indices, Device& device) {
+  Grids p{};
+  p.width = Divisor(problem.width);
+  // A team's step may reach that many rows past the plane.
+  p.height = Divisor((problem.height + kThreads) * p.width) / p.width - kThreads;
+  for (int64_t bins : problem.bins) p.cells += bins * bins;
+  int64_t first_cell = 0;
+  for (size_t first = 0; first < problem.bins.size(); first += kGridsAtOnce) {
+    p.count = Divisor(std::min<size_t>(kGridsAtOnce, problem.bins.size() - first));
+    for (int i = 0; i < p.count; ++i) {
+      const int64_t bins = problem.bins[first + i];
+      p.grids[i] = {Divisor(bins),
+                    kThreads / power_of_two(bins * bins, 1, kThreads / kSmallestTeam), first_cell};
+      first_cell += bins * bins;
+    }
+    launch(pyramid_argmax_kernel<T>,
+           {problem.planes * p.count, kThreads, kThreads / kWarpSize * 16}, device.stream(), p, x,
+           indices);
+  }
+}
+
+}  // namespace
+}  // namespace mbaops::cuda
+
+namespace mbaops {
+
+void pyramid_argmax(const PyramidMaxPool& problem, const void* x, int64_t* indices,
+                    Device& device) {
+  cuda::visit_dtype(problem.dtype, [&]<class T>(T) {
+    cuda::run(problem, static_cast<const T*>(x), indices, device);
+  });
+}
+
+}  // namespace mbaops
