@@ -8,12 +8,13 @@ from pkgutil import extend_path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mbaops import nn, ops, reference
+    from mbaops import nn, ops, reference, selection
     from mbaops.inference import Predictor
     from mbaops.models import create_model, load, save
-    from mbaops.nn.freeze import freeze
-    from mbaops.ops.dispatch import use_reference
     from mbaops.patching import patch, unpatch
+    from mbaops.patching.freezing import freeze
+    from mbaops.selection.backend import use_reference
+    from mbaops.selection.tuning import tune
 
 # Run from a checkout, the sources shadow the installed package, which holds the compiled kernels.
 __path__ = extend_path(__path__, __name__)
@@ -28,6 +29,8 @@ __all__ = [
     "patch",
     "reference",
     "save",
+    "selection",
+    "tune",
     "unpatch",
     "use_reference",
 ]
@@ -35,12 +38,13 @@ __all__ = [
 _HOMES = {
     "Predictor": "inference",
     "create_model": "models",
-    "freeze": "nn.freeze",
+    "freeze": "patching.freezing",
     "load": "models",
     "patch": "patching",
     "save": "models",
+    "tune": "selection.tuning",
     "unpatch": "patching",
-    "use_reference": "ops.dispatch",
+    "use_reference": "selection.backend",
 }
 
 

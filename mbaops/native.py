@@ -3,10 +3,12 @@
 import ctypes
 import os
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -24,8 +26,21 @@ except ModuleNotFoundError as error:
         f"pip install {Path(__file__).parents[1]}"
     ) from error
 
-#: The names of the raw ops that have a kernel, by device type.
-kernels: dict[str, frozenset[str]] = {}
+
+class Backend(NamedTuple):
+    """A loaded library of kernels."""
+
+    #: "cuda", or the instruction set of a CPU library.
+    name: str
+    #: The raw ops that it implements.
+    kernels: frozenset[str]
+    #: For the CUDA emulator, the architecture that it imitates, such as 90 for sm_90.
+    architecture: int = 0
+
+
+#: The back end of each device type.
+backends: dict[str, Backend] = {}
+_libraries: dict[str, Path] = {}
 
 
 def library_path(name: str) -> Path:
@@ -38,9 +53,21 @@ def instruction_sets() -> list[str]:
     return list(_C.instruction_sets())
 
 
-def _attach(library: ctypes.CDLL, device: str) -> None:
+def processor() -> str:
+    """The processor's model name."""
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return model[1] if model else platform.machine()
+
+
+def _attach(path: Path, device: str, architecture: int = 0) -> None:
+    library = ctypes.CDLL(str(path))
+    if device in _libraries:
+        ctypes.CDLL(str(_libraries[device])).mbaops_detach()
     library.mbaops_attach.restype = ctypes.c_char_p
-    kernels[device] = frozenset(library.mbaops_attach(device.upper().encode()).decode().split())
+    kernels = frozenset(library.mbaops_attach(device.upper().encode()).decode().split())
+    name = path.stem.partition("mbaops_cpu_")[2] or "cuda"
+    backends[device], _libraries[device] = Backend(name, kernels, architecture), path
 
 
 def _choose_instruction_set() -> str:
@@ -61,30 +88,29 @@ def _load_cuda() -> str:
     if torchs < built and 0 < _C.driver_version() // 1000 < built:
         return f"built with CUDA {_C.cuda_version}, which this driver is too old for"
     try:
-        _attach(ctypes.CDLL(str(library_path("cuda"))), "cuda")
+        _attach(library_path("cuda"), "cuda")
     except OSError as error:
         return f"its library does not load: {error}"
     return ""
 
 
 instruction_set = _choose_instruction_set()
-_cpu = ctypes.CDLL(str(library_path(f"cpu_{instruction_set}")))
-_attach(_cpu, "cpu")
+_attach(library_path(f"cpu_{instruction_set}"), "cpu")
 cuda_off_reason = _load_cuda()
 
 
 @contextmanager
-def attached(path: Path) -> Iterator[None]:
-    """Runs CPU tensors on another library: that of another instruction set, or the emulator."""
-    global _cpu
-    previous, library = _cpu, ctypes.CDLL(str(path))
-    previous.mbaops_detach()
-    _attach(_cpu := library, "cpu")
+def attached(path: Path, architecture: int = 90) -> Iterator[None]:
+    """Runs CPU tensors on another library: that of another instruction set, or the emulator.
+
+    In the emulator, ops make the choices that they make on a GPU of this ``architecture``.
+    """
+    previous = _libraries["cpu"], "cpu", backends["cpu"].architecture
+    _attach(path, "cpu", 0 if "mbaops_cpu_" in path.stem else architecture)
     try:
         yield
     finally:
-        library.mbaops_detach()
-        _attach(_cpu := previous, "cpu")
+        _attach(*previous)
 
 
 def _describe_cuda() -> str:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import mbaops
+from mbaops._compat import inductor_freezing
 from mbaops.benchmarks.case import Function, Workload
 
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
@@ -100,7 +101,7 @@ def _compiled(function: Function, setting: Setting) -> Function:
     compiled = torch.compile(function, dynamic=False, options=options)
     # Dynamo must see the freezing switch too, or it passes the weights as inputs. Only the call
     # that compiles pays for setting it.
-    first = [torch._inductor.config.patch(freezing=not setting.train)(lambda *x: compiled(*x))]
+    first = [inductor_freezing(not setting.train)(lambda *x: compiled(*x))]
     return lambda *inputs: (first.pop() if first else compiled)(*inputs)
 
 

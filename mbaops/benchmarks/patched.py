@@ -7,12 +7,11 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
 
 from mbaops.benchmarks import timing
 from mbaops.benchmarks.contenders import Setting, make_step
 from mbaops.errors import InputError
-from mbaops.ops.dispatch import is_channels_last
+from mbaops.ops.layout import is_nhwc
 from mbaops.patching import PatchReport, patch, unpatch
 
 Mode = Literal["forward", "train"]
@@ -54,6 +53,14 @@ class PatchComparison:
         return "\n".join([header, *rows, footer])
 
 
+def _leaves(value: object) -> list[object]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)):
+        return [leaf for item in value for leaf in _leaves(item)]
+    return [value]
+
+
 class SingleOutput(nn.Module):
     """A model that returns a dict or a sequence, as one that returns one tensor."""
 
@@ -62,7 +69,7 @@ class SingleOutput(nn.Module):
         self.model = model
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        leaves = _pytree.tree_leaves(self.model(*inputs))
+        leaves = _leaves(self.model(*inputs))
         outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
         if not outputs:
             raise InputError("the model returned no floating-point tensor to compare")
@@ -91,7 +98,7 @@ def compare_patched(
             f"compare_patched: modes is a list of 'forward' and 'train', got {modes!r}"
         )
     first = inputs[0]
-    last = first.dim() == 4 and is_channels_last(first)
+    last = is_nhwc(first)
     layout = torch.channels_last if last else torch.contiguous_format
     device, dtype = first.device.type, first.dtype if first.is_floating_point() else torch.float32
 

@@ -1,8 +1,6 @@
 """Runs named cases, and prints and saves each result as it comes."""
 
 import json
-import platform
-import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -49,10 +47,8 @@ def describe_machine(device: str) -> str:
     """The hardware and the torch that figures belong to."""
     if device != "cpu":
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return (
-        f"{model[1] if model else platform.machine()}, {native.instruction_set}, "
+        f"{native.processor()}, {native.instruction_set}, "
         f"{torch.get_num_threads()} threads, torch {torch.__version__}"
     )
 

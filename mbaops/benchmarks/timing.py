@@ -65,9 +65,9 @@ def peak_bytes(step: Step, device: str = "cpu") -> int:
         before = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
-    # The profiler would log each start and stop, and would not see a cached block being reused.
+    # The profiler would log each start and stop.
     with (
-        patch.dict(os.environ, KINETO_LOG_LEVEL="6", MBAOPS_CACHE_MB="0"),
+        patch.dict(os.environ, KINETO_LOG_LEVEL="6"),
         profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as trace,
     ):
         step()

@@ -20,7 +20,7 @@ from mbaops.errors import InputError
 from mbaops.extras import require
 from mbaops.inference.preprocessing import preprocess
 from mbaops.models import config_of, load
-from mbaops.ops.dispatch import use_reference
+from mbaops.selection.backend import use_reference
 
 OPSET = 18
 TOLERANCE = 1e-3

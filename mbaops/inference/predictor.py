@@ -16,8 +16,8 @@ from mbaops.inference.overlay import overlay
 from mbaops.inference.preprocessing import preprocess
 from mbaops.inference.tiling import blended_tiles
 from mbaops.models import config_of, load
-from mbaops.nn.freeze import freeze
 from mbaops.ops.upsample import upsample_argmax
+from mbaops.patching.freezing import freeze
 
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
 

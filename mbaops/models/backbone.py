@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from mbaops import extras
 from mbaops.errors import InputError
+from mbaops.nn._fused.networks import run_trunk
 from mbaops.patching import patch
 
 _LARGEST_STRIDE = 16
@@ -66,12 +67,12 @@ def trunk_features(trunk: Any, x: Tensor) -> list[Tensor]:
     their running statistics, even in training.
     """
     if not trunk.training or x.shape[0] != 1 or max(x.shape[2:]) > _LARGEST_STRIDE:
-        return trunk(x)
+        return run_trunk(trunk, x)
     norms = [m for m in trunk.modules() if isinstance(m, nn.BatchNorm2d) and m.training]
     try:
         for norm in norms:
             norm.training = False
-        return trunk(x)
+        return run_trunk(trunk, x)
     finally:
         for norm in norms:
             norm.training = True

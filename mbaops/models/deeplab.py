@@ -13,9 +13,8 @@ from mbaops.nn.aspp import ASPP, EXTRA_BRANCHES, MBAASPP, BranchName, Pyramid
 from mbaops.nn.conv_block import ConvBlock, init_kaiming
 from mbaops.nn.decoder import Decoder
 from mbaops.nn.dense_conv import DenseConv2d
-from mbaops.ops.channels_last import in_layout_of
+from mbaops.ops.layout import in_layout_of
 from mbaops.ops.resize import resize
-from mbaops.ops.widening import in_faster_layout
 
 _SKIP_STRIDE = 4
 _SKIP_CHANNELS = 48
@@ -52,7 +51,7 @@ class DeepLabV3Plus(nn.Module):
 
     def logits(self, x: Tensor) -> Tensor:
         """Logits at a quarter of the size of `x`."""
-        shallow, deep = trunk_features(self.backbone, in_faster_layout(x))
+        shallow, deep = trunk_features(self.backbone, x)
         features = self.decoder(self.skip(shallow), self.pyramid(deep))
         return in_layout_of(x, self.classifier(features))
 

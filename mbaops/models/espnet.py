@@ -2,19 +2,17 @@
 
 from typing import Any, Literal
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mbaops.errors import InputError
+from mbaops.fusion import run_narrow
+from mbaops.nn._fused.networks import halve
 from mbaops.nn.dbaspp import DBASPP
 from mbaops.nn.esp import ESP, ESPStage
 from mbaops.nn.norm_act import norm_act
-from mbaops.nn.prelu_layers import NORM_EPS, ConvPReLU, NormPReLU, convolve, to_planar
-from mbaops.ops.channels_last import runs_fused
+from mbaops.nn.prelu_layers import NORM_EPS, ConvPReLU, NormPReLU
 from mbaops.ops.checks import check_map
-from mbaops.ops.depthwise import depthwise_conv2d
-from mbaops.reference.exporting import is_exporting
+from mbaops.ops.layout import to_nchw
 
 Decoder = Literal["cityscapes", "camvid"]
 Context = Literal["dbaspp", "denseaspp", "densenet", "aspp", "none"]
@@ -77,31 +75,30 @@ class ESPNet(nn.Module):
         if x.shape[1] != 3:
             raise ValueError(f"ESPNet: x must have 3 channels, got shape {tuple(x.shape)}")
         # Each step rebinds `y`, so that inference frees a map as soon as nothing needs it.
-        skip2, skip4, y = self._encode(to_planar(x))
+        skip2, skip4, y = self._encode(to_nchw(x))
         if self.context is None:
-            y = convolve(self.score8, [y], self.norm8)
+            y = run_narrow(self.score8, [y], self.norm8)
         elif isinstance(self.context, DBASPP):
             y = norm_act(self.context.project(y, self.score8), self.norm8)
         else:
-            y = convolve(self.score8, [self.context(y)], self.norm8)
-        y = convolve(self.up8, [y], size=skip4.shape[2:])
+            y = run_narrow(self.score8, [self.context(y)], self.norm8)
+        y = run_narrow(self.up8, [y], size=skip4.shape[2:])
         y = self.refine4(self.merge4(skip4, y))
         y = self.refine2(self.up4(y, size=skip2.shape[2:]), skip2)
         del skip2, skip4
-        return convolve(self.classifier, [y], size=x.shape[2:])
+        return run_narrow(self.classifier, [y], size=x.shape[2:])
 
     def _encode(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The decoder's skips at strides 2 and 4, and the features at stride 8."""
-        image = _halve(x)
+        image = halve(x)
         skip2 = self.stem(x)
         y = self.fuse2(skip2, image)
         if self.decoder == "camvid":
             skip2 = y
         y = self.down4(y)
-        fused = [self.fuse4(self.blocks4(y), y, _halve(image))]
-        del y
-        skip4 = convolve(self.score4, fused, relay=True)
-        y = self.down8(fused.pop())
+        y = self.fuse4(self.blocks4(y), y, halve(image))
+        skip4 = run_narrow(self.score4, [y])
+        y = self.down8(y)
         return skip2, skip4, self.fuse8(y, self.blocks8(y))
 
     def logits(self, x: Tensor) -> Tensor:
@@ -164,15 +161,6 @@ def espnet_dbaspp(
             raise InputError(f"espnet_dbaspp: rates must be positive integers, got {rates}")
         options["rates"] = rates
     return ESPNet(num_classes, p, q, decoder, separable=True, context=DBASPP(256, **options))
-
-
-def _halve(image: Tensor) -> Tensor:
-    """A 3x3 average at stride 2 that counts the padding. Stock has no SIMD for it in NCHW."""
-    # In torch 2.11, exported pooling holds only for sizes of the example's parity.
-    any_size = is_exporting() and torch.SymInt in map(type, image.shape[2:])
-    if any_size or (image.is_cpu and image.element_size() >= 4 and runs_fused(image)):
-        return depthwise_conv2d(image, image.new_full((3, 1, 3, 3), 1 / 9), stride=2, padding=1)
-    return F.avg_pool2d(image, 3, stride=2, padding=1)
 
 
 def _doubling(in_channels: int, out_channels: int) -> nn.ConvTranspose2d:

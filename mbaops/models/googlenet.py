@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from mbaops.errors import InputError
 from mbaops.nn.aggregators import create_aggregator
 from mbaops.nn.conv_block import ConvBlock
-from mbaops.ops.channels_last import to_channels_last
+from mbaops.ops.layout import to_nhwc
 
 # Widths of each block: 1x1; reduce, 3x3; reduce, double 3x3; pool projection.
 _STAGES = (
@@ -74,7 +74,7 @@ class GoogLeNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Logits (N, classes) for images of any size."""
-        features = self.stages(self.stem(to_channels_last(x)))
+        features = self.stages(self.stem(to_nhwc(x)))
         return self.classifier(self.dropout(features.mean((2, 3))))
 
 

@@ -7,9 +7,8 @@ from torch import Tensor, nn
 from mbaops.models.backbone import create_backbone, trunk_features
 from mbaops.nn.dense_conv import DenseConv2d
 from mbaops.nn.mpfa import MPFA
-from mbaops.ops.channels_last import in_layout_of
+from mbaops.ops.layout import in_layout_of
 from mbaops.ops.resize import resize
-from mbaops.ops.widening import in_faster_layout
 
 
 class MPFANet(nn.Module):
@@ -34,7 +33,7 @@ class MPFANet(nn.Module):
 
     def logits(self, x: Tensor) -> Tensor:
         """Logits at the trunk's output stride."""
-        (features,) = trunk_features(self.backbone, in_faster_layout(x))
+        (features,) = trunk_features(self.backbone, x)
         return in_layout_of(x, self.classifier(self.mpfa(features)))
 
 

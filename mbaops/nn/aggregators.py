@@ -8,12 +8,12 @@ from typing import Literal, get_args
 
 from torch import Tensor, nn
 
+from mbaops import fusion
 from mbaops.errors import InputError
+from mbaops.fusion.fold import fold_norms
 from mbaops.nn.conv_block import ConvBlock
 from mbaops.nn.dense_conv import DenseConv2d
-from mbaops.nn.freeze import can_fold, fold_norm
 from mbaops.nn.mrb import MRB
-from mbaops.nn.norm_act import norm_act
 from mbaops.nn.omrb import OMRB
 from mbaops.reference.activation import RELU
 
@@ -28,26 +28,24 @@ class ConvAggregator(nn.Module):
     ) -> None:
         super().__init__()
         self.conv: nn.Conv2d = DenseConv2d(in_channels, out_channels, 1, bias=False)
-        self.norm: nn.Module | None = nn.BatchNorm2d(out_channels)
+        self.norm = nn.BatchNorm2d(out_channels)
         self.dropout = nn.Dropout(0.1)
         self.blocks = nn.Sequential(
             *(ConvBlock(out_channels, out_channels, size) for size in kernel_sizes)
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.refine(self.conv(x))
+        return fusion.run([self.conv, self.norm, RELU, self.dropout, self.blocks], x)
 
     @property
     def entry(self) -> nn.Conv2d:
         return self.conv
 
     def refine(self, z: Tensor) -> Tensor:
-        return self.blocks(self.dropout(norm_act(z, self.norm, RELU)))
+        return fusion.run([self.norm, RELU, self.dropout, self.blocks], z)
 
-    def frozen(self) -> nn.Module:
-        if self.norm is not None and can_fold(self.conv, self.norm):
-            self.conv, self.norm = fold_norm(self.conv, self.norm), None
-        return self
+    def fold(self) -> None:
+        fold_norms(self, ["conv", "norm"])
 
 
 def create_aggregator(

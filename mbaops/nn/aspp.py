@@ -7,19 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from mbaops.errors import InputError
-from mbaops.nn.aggregators import AggregatorName, ConvAggregator, create_aggregator
+from mbaops.nn._fused import aspp as fused
+from mbaops.nn.aggregators import AggregatorName, create_aggregator
 from mbaops.nn.cap import CAPConcat
 from mbaops.nn.conv_block import ConvBlock, init_kaiming
-from mbaops.nn.dense_conv import is_plain_pointwise
 from mbaops.nn.global_pooling import CARAFEPooling, GlobalPooling, Pooling
-from mbaops.nn.mrb import MRB
-from mbaops.nn.omrb import OMRB
-from mbaops.nn.plain import is_plain
 from mbaops.nn.pooling_transformer import PoolingTransformer
-from mbaops.ops.channels_last import in_layout_of, runs_fused, to_channels_last
 from mbaops.ops.checks import check_operand
-from mbaops.ops.linear import linear
-from mbaops.ops.widening import compute_dtype, pixel_count
+from mbaops.ops.layout import in_layout_of
 
 BranchName = Literal["carafe_avg", "carafe_max", "carafe_conv", "ppt_avg", "ppt_max", "ppt_conv"]
 EXTRA_BRANCHES: tuple[BranchName, ...] = get_args(BranchName)
@@ -48,50 +43,16 @@ class Pyramid(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         check_operand(type(self).__name__, "x", x, ("N", self.in_channels, "H", "W"), x)
-        if runs_fused(x) and self._entry_is_plain() and not _is_few_pixels(x):
-            return in_layout_of(x, self.aggregator.refine(self._merge(to_channels_last(x))))
+        if (out := fused.pyramid(self, x)) is not None:
+            return out
         outputs = [in_layout_of(x, branch(x)) for branch in self.branches]
-        return self.aggregator(torch.cat(outputs, 1) if self.caps is None else self.caps(outputs))
+        joined = torch.cat(outputs, 1) if self.caps is None else self.caps(outputs)
+        return in_layout_of(x, self.aggregator(joined))
 
-    def frozen(self) -> nn.Module:
-        if self.caps is not None and self._entry_is_plain():
-            weight = self._branch_weights().flatten(1)[..., None, None]
+    def fold(self) -> None:
+        if self.caps is not None and fused.has_plain_entry(self):
+            weight = fused.branch_weights(self).flatten(1)[..., None, None]
             self.aggregator.entry.weight, self.caps = nn.Parameter(weight), None
-        return self
-
-    def _entry_is_plain(self) -> bool:
-        """Whether the CAPs and the aggregator's first convolution may go uncalled."""
-        return (
-            (self.caps is None or is_plain(self.caps, CAPConcat))
-            and is_plain(self.aggregator, ConvAggregator, MRB, OMRB)
-            and is_plain_pointwise(self.aggregator.entry)
-        )
-
-    def _branch_weights(self) -> Tensor:
-        """The aggregator's first weight with the CAP scales folded in: (out, branch, channel)."""
-        weights = self.aggregator.entry.weight.flatten(1).unflatten(1, (len(self.branches), -1))
-        return weights if self.caps is None else weights * self.caps.scales()[:, None]
-
-    def _merge(self, x: Tensor) -> Tensor:
-        """The aggregator's 1x1 convolution of the concatenation, as a sum over the branches."""
-        masks, vectors, others = [], [], []
-        for branch, weight in zip(self.branches, self._branch_weights().unbind(1), strict=True):
-            if isinstance(branch, GlobalPooling) and branch.has_factors():
-                vector, mask = branch.factors(x)
-                masks.append(mask.flatten(1))
-                vectors.append(linear(vector, weight))
-            else:
-                others.append((branch, weight))
-        total = None
-        if masks:
-            total = torch.stack(masks, 2) @ torch.stack(vectors, 1)
-            total = total.unflatten(1, x.shape[2:])
-        bias = self.aggregator.entry.bias
-        for branch, weight in others:
-            total = linear(branch(x).permute(0, 2, 3, 1), weight, bias, total)
-            bias = None
-        assert total is not None
-        return total.permute(0, 3, 1, 2)
 
 
 class ASPP(Pyramid):
@@ -151,7 +112,11 @@ class MASPP(Pyramid):
 
 
 class MBAASPP(MASPP):
-    """`MASPP` with CAPs on its branches and an OMRB to merge them."""
+    """Multi-branch aggregation ASPP, which maps (N, in_channels, H, W) to (N, out_channels, H, W).
+
+    It is `MASPP`, with the same arguments and two other defaults. Cascaded adaptive parameters
+    (`CAPConcat`) scale the branches, and an overlap MobileNetV2 residual block (`OMRB`) merges them.
+    """
 
     def __init__(
         self,
@@ -176,11 +141,6 @@ class MBAASPP(MASPP):
             pool_size,
             transformer_channels,
         )
-
-
-def _is_few_pixels(x: Tensor) -> bool:
-    """There a product for each branch costs more than the concatenation, most so in oneDNN."""
-    return x.is_cpu and pixel_count(x) <= (2048 if compute_dtype(x).itemsize == 2 else 64)
 
 
 def _conv_branches(in_channels: int, out_channels: int, rates: Sequence[int]) -> list[nn.Module]:

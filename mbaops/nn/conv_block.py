@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 
-from mbaops.nn.dense_conv import DenseConv2d, FrozenConv2d
-from mbaops.nn.freeze import can_fold, fold_norm
-from mbaops.nn.norm_act import norm_act
+from mbaops import fusion
+from mbaops.fusion.fold import fold_norms
+from mbaops.nn.dense_conv import DenseConv2d
 from mbaops.reference.activation import RELU
 
 
@@ -25,12 +25,10 @@ class ConvBlock(nn.Module):
         self.norm = nn.BatchNorm2d(out_channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return norm_act(self.conv(x), self.norm, RELU)
+        return fusion.run([self.conv, self.norm, RELU], x)
 
-    def frozen(self) -> nn.Module:
-        if type(self) is not ConvBlock or not can_fold(self.conv, self.norm):
-            return self
-        return FrozenConv2d(fold_norm(self.conv, self.norm), relu=True)
+    def fold(self) -> None:
+        fold_norms(self, ["conv", "norm"])
 
 
 def init_kaiming(module: nn.Module) -> None:

@@ -4,9 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from mbaops.fusion.eligibility import computes_as
 from mbaops.ops.depthwise import depthwise_conv2d
 
 
+@computes_as(nn.Conv2d)
 class DepthwiseConv2d(nn.Conv2d):
     """``nn.Conv2d(channels, channels, ..., groups=channels)``, with the same state dict."""
 

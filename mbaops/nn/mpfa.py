@@ -1,23 +1,19 @@
 """Multiple path feature aggregation, the head of MPFANet (Jeon and Rhee, 2021)."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mbaops import fusion
 from mbaops.errors import InputError
+from mbaops.fusion.fold import fold_norms
+from mbaops.nn._fused import mpfa as fused
 from mbaops.nn.conv_block import ConvBlock
-from mbaops.nn.dense_conv import DenseConv2d, FrozenConv2d, is_plain_pointwise
+from mbaops.nn.dense_conv import DenseConv2d
 from mbaops.nn.depthwise import DepthwiseConv2d
-from mbaops.nn.freeze import can_fold, fold_norm, is_fixed_norm
-from mbaops.nn.norm_act import norm_act
-from mbaops.nn.plain import is_plain
-from mbaops.ops.channels_last import in_layout_of, runs_fused, to_channels_last
 from mbaops.ops.checks import check_operand
-from mbaops.ops.dense_conv import dense_conv2d
-from mbaops.ops.depthwise import depthwise_activated
+from mbaops.ops.layout import in_layout_of, to_nhwc
 from mbaops.ops.pyramid_avg_pool import pyramid_avg_pool
 from mbaops.ops.resize import resize
 from mbaops.reference.activation import RELU6
@@ -41,48 +37,17 @@ class InvertedResidual(nn.Module):
         self.project_norm = nn.BatchNorm2d(width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.refine(self.reduce(x))
+        return self.refine(fusion.run([self.reduce, self.reduce_norm], x))
 
-    def refine(self, reduced: Tensor) -> Tensor:
-        """Everything after the first convolution."""
-        x = norm_act(reduced, self.reduce_norm)
-        hidden = norm_act(self.expand(x), self.expand_norm, RELU6)
-        hidden = norm_act(self.depthwise(hidden), self.depthwise_norm, RELU6)
-        return norm_act(self.project(hidden), self.project_norm, residual=x)
+    def refine(self, x: Tensor) -> Tensor:
+        """MobileNetV2's block, on the narrowed input."""
+        expand = self.expand, self.expand_norm, RELU6
+        depthwise = self.depthwise, self.depthwise_norm, RELU6
+        return fusion.run([*expand, *depthwise, self.project, self.project_norm, fusion.Add(x)], x)
 
-
-def _folds(block: InvertedResidual) -> bool:
-    """Whether `block` is as it was built, with statistics to fold into its convolutions."""
-    return (
-        is_plain(block, InvertedResidual)
-        and _joins(block.reduce, block.reduce_norm)
-        and can_fold(block.expand, block.expand_norm)
-        and is_plain(block.depthwise, DepthwiseConv2d)
-        and block.depthwise.padding_mode == "zeros"
-        and is_fixed_norm(block.depthwise_norm)
-        and can_fold(block.project, block.project_norm)
-    )
-
-
-def _joins(conv: nn.Module, norm: nn.Module) -> bool:
-    return can_fold(conv, norm) and is_plain_pointwise(conv)
-
-
-class FrozenBottleneck(nn.Module):
-    """What follows an `InvertedResidual`'s first convolution and norm, for inference."""
-
-    def __init__(self, block: InvertedResidual) -> None:
-        super().__init__()
-        self.expand = FrozenConv2d(fold_norm(block.expand, block.expand_norm))
-        depthwise = fold_norm(block.depthwise, block.depthwise_norm)
-        self.weight, self.bias = depthwise.weight, depthwise.bias
-        self.geometry = (depthwise.stride, depthwise.padding, depthwise.dilation)
-        self.project = FrozenConv2d(fold_norm(block.project, block.project_norm))
-
-    def forward(self, x: Tensor) -> Tensor:
-        hidden = F.relu6(self.expand(x), inplace=True)
-        hidden = depthwise_activated(hidden, self.weight, self.bias, *self.geometry, RELU6)
-        return self.project(hidden, x)
+    def fold(self) -> None:
+        for name in ("reduce", "expand", "depthwise", "project"):
+            fold_norms(self, [name, f"{name}_norm"])
 
 
 class MPFA(nn.Module):
@@ -127,53 +92,19 @@ class MPFA(nn.Module):
             for rate in residual_rates
         )
         self.pools = nn.ModuleList(ConvBlock(in_channels, path // len(windows)) for _ in windows)
-        self.projection: nn.Module = ConvBlock(in_channels, path)
-        self.entry: nn.Module | None = None  # set by `frozen`
+        self.projection = ConvBlock(in_channels, path)
 
     def forward(self, x: Tensor) -> Tensor:
         check_operand("MPFA", "x", x, ("N", self.in_channels, "H", "W"), x)
-        features = to_channels_last(x)
-        residuals, projected = self._pointwise_paths(features)
-        outs = [*(branch(features) for branch in self.atrous), *residuals]
-        for pool, grid in zip(self.pools, pyramid_avg_pool(features, self.windows), strict=True):
-            outs.append(resize(pool(grid), x.shape[2:]))
-        outs.append(projected)
-        return in_layout_of(x, torch.cat([to_channels_last(out) for out in outs], 1))
+        features = to_nhwc(x)
+        if (out := fused.mpfa(self, features)) is None:
+            residuals = [block(features) for block in self.residuals]
+            out = self.aggregate(features, residuals, self.projection(features))
+        return in_layout_of(x, out)
 
-    def frozen(self) -> nn.Module:
-        """Joins the 1x1 convolutions that read the wide map, so that it is read once for all."""
-        blocks: list[Any] = list(self.residuals)
-        projection: Any = self.projection
-        if self.entry is not None or not is_plain(projection, ConvBlock):
-            return self
-        if not (
-            _joins(projection.conv, projection.norm) and all(_folds(block) for block in blocks)
-        ):
-            return self
-        convs = [fold_norm(block.reduce, block.reduce_norm) for block in blocks]
-        convs.append(fold_norm(projection.conv, projection.norm))
-        joined = nn.Conv2d(self.in_channels, self.out_channels // 2, 1, device="meta")
-        joined.weight = nn.Parameter(torch.cat([conv.weight for conv in convs]))
-        joined.bias = nn.Parameter(torch.cat([c.bias for c in convs if c.bias is not None]))
-        self.entry, self.projection = FrozenConv2d(joined), nn.ReLU()
-        self.residuals = nn.ModuleList(FrozenBottleneck(block) for block in blocks)
-        return self
-
-    def _pointwise_paths(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
-        """The inverted residuals, and the projection."""
-        blocks: list[Any] = list(self.residuals)
-        if self.entry is not None:
-            reduced, projected = self.entry(x).chunk(2, 1)
-            pairs = zip(blocks, reduced.chunk(len(blocks), 1), strict=True)
-            outs = [block(to_channels_last(share)) for block, share in pairs]
-            return outs, self.projection(projected)
-        if not runs_fused(x) or not all(
-            is_plain(block, InvertedResidual)
-            and is_plain_pointwise(block.reduce)
-            and block.reduce.bias is None
-            for block in blocks
-        ):
-            return [block(x) for block in blocks], self.projection(x)
-        reduced = dense_conv2d(x, torch.cat([block.reduce.weight for block in blocks]))
-        pairs = zip(blocks, reduced.chunk(len(blocks), 1), strict=True)
-        return [block.refine(share) for block, share in pairs], self.projection(x)
+    def aggregate(self, x: Tensor, residuals: Sequence[Tensor], projected: Tensor) -> Tensor:
+        """Joins the four paths, given the two that begin with a 1x1 convolution of `x`."""
+        atrous = [branch(x) for branch in self.atrous]
+        grids = zip(self.pools, pyramid_avg_pool(x, self.windows), strict=True)
+        pooled = [resize(pool(grid), x.shape[2:]) for pool, grid in grids]
+        return torch.cat([to_nhwc(out) for out in (*atrous, *residuals, *pooled, projected)], 1)

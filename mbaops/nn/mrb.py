@@ -1,12 +1,11 @@
 """The MobileNetV2 residual block (MRB), which in spite of its name has no skip connection."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mbaops.nn.dense_conv import is_plain_pointwise
-from mbaops.nn.plain import is_depthwise, is_plain, is_same_3x3
-from mbaops.ops.dense_conv import dense_conv2d
-from mbaops.ops.mrb import mrb, mrb_hidden
+from mbaops import fusion
+from mbaops.fusion.eligibility import is_depthwise, is_same_3x3, is_unmodified
+from mbaops.ops.mrb import mrb_hidden
+from mbaops.reference.activation import HARDSWISH
 
 
 class MRB(nn.Module):
@@ -26,12 +25,8 @@ class MRB(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """The block's output, plus `residual` if one is given."""
-        expand, depthwise, project = self.expand, self.depthwise, self.project
-        if is_plain_pointwise(expand) and _are_as_built(depthwise, project):
-            hidden = (expand.weight, expand.bias, depthwise.weight, depthwise.bias)
-            return mrb(x, *hidden, project.weight, project.bias, residual)
-        out = self.refine(expand(x))
-        return out if residual is None else out + residual
+        layers = [self.expand, HARDSWISH, self.depthwise, HARDSWISH, self.project]
+        return fusion.run([*layers, fusion.Add(residual)], x)
 
     @property
     def entry(self) -> nn.Conv2d:
@@ -39,16 +34,11 @@ class MRB(nn.Module):
 
     def refine(self, z: Tensor) -> Tensor:
         """All that follows the first convolution."""
-        if not _are_as_built(self.depthwise, self.project):
-            return self.project(F.hardswish(self.depthwise(F.hardswish(z))))
-        hidden = mrb_hidden(z, self.depthwise.weight, self.depthwise.bias)
-        return dense_conv2d(hidden, self.project.weight, self.project.bias)
-
-
-def _are_as_built(depthwise: nn.Module, project: nn.Module) -> bool:
-    return (
-        is_plain(depthwise, nn.Conv2d)
-        and is_depthwise(depthwise)
-        and is_same_3x3(depthwise)
-        and is_plain_pointwise(project)
-    )
+        depthwise = self.depthwise
+        if (
+            is_unmodified(depthwise, nn.Conv2d)
+            and is_depthwise(depthwise)
+            and is_same_3x3(depthwise)
+        ):
+            return fusion.run([self.project], mrb_hidden(z, depthwise.weight, depthwise.bias))
+        return fusion.run([HARDSWISH, depthwise, HARDSWISH, self.project], z)

@@ -6,17 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mbaops import fusion
+from mbaops._compat import is_exporting
 from mbaops.errors import InputError
+from mbaops.fusion.eligibility import is_unmodified
 from mbaops.nn.conv_block import init_kaiming
 from mbaops.nn.dense_conv import DenseConv2d
 from mbaops.nn.depthwise import DepthwiseConv2d
 from mbaops.nn.global_pooling import Pooling
 from mbaops.nn.mrb import MRB
-from mbaops.nn.plain import is_plain
 from mbaops.ops.attention import attention
-from mbaops.ops.linear import linear
 from mbaops.reference.adaptive_pool import adaptive_avg_pool, adaptive_max_pool
-from mbaops.reference.exporting import is_exporting
 
 _RATIOS = (1, 2, 4, 8)
 
@@ -94,7 +94,7 @@ class PoolingTransformer(nn.Module):
 
 
 def _call_linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    return linear(x, layer.weight, layer.bias) if is_plain(layer, nn.Linear) else layer(x)
+    return fusion.run_linear(layer, x) if is_unmodified(layer, nn.Linear) else layer(x)
 
 
 def _as_tokens(x: Tensor) -> Tensor:

@@ -1,14 +1,13 @@
-"""Multi-head attention: our own kernel for fp32 on the CPU, torch's everywhere else."""
+"""Multi-head attention: our own kernel in float32 on the CPU, or torch's."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mbaops.ops import dispatch
-from mbaops.ops.checks import check_int, check_operand
+from mbaops.ops.autograd import differentiable
+from mbaops.ops.checks import check_int, check_map, check_operand
 from mbaops.reference.attention import attention as reference_attention
+from mbaops.selection.choice import Candidate, Choice
 
 _forward = dispatch.define(
     "attention_forward(Tensor query, Tensor key_value, int heads) -> (Tensor, Tensor)",
@@ -23,24 +22,35 @@ _backward = dispatch.define(
 )
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key_value: Tensor, heads: int) -> Tensor:
-        out, log_sum = _forward(query, key_value, heads)
-        ctx.save_for_backward(query, key_value, out, log_sum)
-        ctx.heads = heads
-        return out
+def _training_forward(heads: int, query: Tensor, key_value: Tensor) -> tuple[Tensor, list[Tensor]]:
+    out, log_sum = _forward(query, key_value, heads)
+    return out, [query, key_value, out, log_sum]
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        if not torch.is_grad_enabled():
-            return *_backward(grad, *saved, ctx.heads), None
-        with sdpa_kernel(SDPBackend.MATH):  # torch's fused kernels have no second derivative
-            grads = dispatch.reference_gradients(
-                lambda query, pairs: reference_attention(query, pairs, ctx.heads), saved[:2], grad
-            )
-        return *grads, None
+
+def _training_reference(heads: int, query: Tensor, key_value: Tensor) -> Tensor:
+    with sdpa_kernel(SDPBackend.MATH):  # torch's fused kernels have no second derivative
+        return reference_attention(query, key_value, heads)
+
+
+_training = differentiable(
+    "Attention",
+    _training_forward,
+    lambda heads, wanted, grad, *saved: _backward(grad, *saved, heads),
+    _training_reference,
+)
+
+
+def _on_kernel(query: Tensor, key_value: Tensor, heads: int) -> Tensor:
+    if dispatch.needs_grad(query, key_value):
+        return _training(heads, query, key_value)
+    return _forward(query, key_value, heads)[0]
+
+
+_CHOICE = Choice(
+    "attention",
+    reference_attention,
+    kernel=Candidate(_on_kernel, "attention_forward", lambda p: p.float32 and 0 not in p.operand),
+)
 
 
 def attention(query: Tensor, key_value: Tensor, heads: int) -> Tensor:
@@ -52,17 +62,12 @@ def attention(query: Tensor, key_value: Tensor, heads: int) -> Tensor:
         heads: a divisor of C.
     """
     query, key_value = dispatch.autocast(query, key_value)
-    check_operand("attention", "query", query, ("N", "L", "C"), query)
+    check_map("attention", "query", query, "N, L, C")
     batch, _, channels = query.shape
     check_operand("attention", "key_value", key_value, (batch, "S", 2 * channels), query)
     if channels % check_int("attention", "heads", heads, 1):
         raise ValueError(f"attention: heads must divide the {channels} channels, got {heads}")
-    if (
-        query.dtype != torch.float32
-        or not dispatch.runs_native("attention_forward", query)
-        or key_value.numel() == 0
-    ):
-        return reference_attention(query, key_value, heads)
-    if dispatch.needs_grad(query, key_value):
-        return _Attention.apply(query, key_value, heads)
-    return _forward(query, key_value, heads)[0]
+    training = dispatch.needs_grad(query, key_value)
+    return _CHOICE.pick(query, training, operand=(key_value.shape[1], heads))(
+        query, key_value, heads
+    )

@@ -3,56 +3,67 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from mbaops import reference
 from mbaops.ops import dispatch
+from mbaops.ops.autograd import differentiable
 from mbaops.ops.checks import FLOATS, check_map, check_operand
+from mbaops.ops.layout import is_nhwc
+from mbaops.selection.choice import Candidate, Choice
 
 _OP = "cap_concat"
 
 
-def _fake_forward(branches: list[Tensor], weights: Tensor, channels_last: bool) -> Tensor:
+def _fake_forward(branches: list[Tensor], weights: Tensor, nhwc: bool) -> Tensor:
     n, _, h, w = branches[0].shape
     channels = sum(branch.shape[1] for branch in branches)
-    return dispatch.new_map(branches[0], (n, channels, h, w), channels_last)
+    return dispatch.new_map(branches[0], (n, channels, h, w), nhwc)
 
 
 def _fake_backward(
-    grad: Tensor, branches: list[Tensor], weights: Tensor, channels_last: bool
+    grad: Tensor, branches: list[Tensor], weights: Tensor, nhwc: bool
 ) -> list[Tensor]:
-    grads = [dispatch.new_map(branch, branch.shape, channels_last) for branch in branches]
+    grads = [dispatch.new_map(branch, branch.shape, nhwc) for branch in branches]
     return [*grads, weights.new_empty(weights.shape)]
 
 
 _forward = dispatch.define(
-    "cap_concat_forward(Tensor[] branches, Tensor weights, bool channels_last) -> Tensor",
+    "cap_concat_forward(Tensor[] branches, Tensor weights, bool nhwc) -> Tensor",
     _fake_forward,
 )
 _backward = dispatch.define(
-    "cap_concat_backward(Tensor grad, Tensor[] branches, Tensor weights, bool channels_last)"
-    " -> Tensor[]",
+    "cap_concat_backward(Tensor grad, Tensor[] branches, Tensor weights, bool nhwc) -> Tensor[]",
     _fake_backward,
 )
 
 
-class _CapConcat(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weights: Tensor, *branches: Tensor) -> Tensor:
-        ctx.save_for_backward(weights, *branches)
-        ctx.channels_last = dispatch.is_channels_last(branches[0])
-        return _forward(list(branches), weights, ctx.channels_last)
+def _training_backward(
+    nhwc: bool, wanted: Any, grad: Tensor, weights: Tensor, *branches: Tensor
+) -> Any:
+    *grad_branches, grad_weights = _backward(grad, list(branches), weights, nhwc)
+    return grad_weights, *grad_branches
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weights, *branches = saved = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            return dispatch.reference_gradients(
-                lambda weights, *branches: reference.cap_concat(branches, weights), saved, grad
-            )
-        *grad_branches, grad_weights = _backward(grad, branches, weights, ctx.channels_last)
-        return grad_weights, *grad_branches
+
+_training = differentiable(
+    "CapConcat",
+    lambda nhwc, weights, *branches: (
+        _forward(list(branches), weights, nhwc),
+        (weights, *branches),
+    ),
+    _training_backward,
+    lambda _, weights, *branches: reference.cap_concat(branches, weights),
+)
+
+
+def _on_kernel(branches: Sequence[Tensor], weights: Tensor) -> Tensor:
+    nhwc, weights = is_nhwc(branches[0]), weights.to(dispatch.accumulator(branches[0].dtype))
+    if dispatch.needs_grad(weights, *branches):
+        return _training(nhwc, weights, *branches)
+    return _forward(list(branches), weights, nhwc)
+
+
+_CHOICE = Choice(_OP, reference.cap_concat, kernel=Candidate(_on_kernel, "cap_concat_forward"))
 
 
 def cap_concat(branches: Sequence[Tensor], weights: Tensor) -> Tensor:
@@ -74,10 +85,5 @@ def cap_concat(branches: Sequence[Tensor], weights: Tensor) -> Tensor:
     for i in range(1, len(branches)):
         check_operand(_OP, f"branches[{i}]", branches[i], (n, "C", h, w), first)
     check_operand(_OP, "weights", weights, (len(branches),), first, FLOATS)
-
-    if not dispatch.runs_native("cap_concat_forward", first):
-        return reference.cap_concat(branches, weights)
-    weights = weights.to(dispatch.accumulator(first.dtype))
-    if dispatch.needs_grad(weights, *branches):
-        return _CapConcat.apply(weights, *branches)
-    return _forward(list(branches), weights, dispatch.is_channels_last(first))
+    training = dispatch.needs_grad(weights, *branches)
+    return _CHOICE.pick(first, training, operand=weights.shape)(branches, weights)

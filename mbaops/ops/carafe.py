@@ -1,32 +1,43 @@
 """CARAFE: content-aware upsampling, as mmcv defines it."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from mbaops import reference
 from mbaops.ops import dispatch
+from mbaops.ops.autograd import differentiable
 from mbaops.ops.checks import check_int, check_map, check_operand
+from mbaops.ops.layout import is_nhwc
+from mbaops.selection.choice import Candidate, Choice
 
 _LARGEST_WINDOW_OR_SCALE = 1023
 _OPTIONS = (
-    "int kernel_size, int groups, int scale_factor, bool from_logits, bool channels_last,"
-    " bool masks_channels_last"
+    "int kernel_size, int groups, int scale_factor, bool from_logits, bool nhwc, bool masks_nhwc"
 )
 
 
-def _fake_forward(x: Tensor, masks: Tensor, *options: Any) -> Tensor:
-    (n, c, h, w), (_, _, scale, _, channels_last, _) = x.shape, options
-    return dispatch.new_map(x, (n, c, h * scale, w * scale), channels_last)
+class _Options(NamedTuple):
+    kernel_size: int
+    groups: int
+    scale_factor: int
+    from_logits: bool
+    nhwc: bool
+    masks_nhwc: bool
 
 
-def _fake_backward(grad: Tensor, x: Tensor, masks: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    channels_last, masks_channels_last, want_x, want_masks = options[-4:]
+def _fake_forward(x: Tensor, masks: Tensor, *fields: Any) -> Tensor:
+    (n, c, h, w), options = x.shape, _Options(*fields)
+    scale = options.scale_factor
+    return dispatch.new_map(x, (n, c, h * scale, w * scale), options.nhwc)
+
+
+def _fake_backward(grad: Tensor, x: Tensor, masks: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    *_, nhwc, masks_nhwc, want_x, want_masks = rest
     return (
-        dispatch.new_map(x, x.shape, channels_last, want_x),
-        dispatch.new_map(masks, masks.shape, masks_channels_last, want_masks),
+        dispatch.new_map(x, x.shape, nhwc, want_x),
+        dispatch.new_map(masks, masks.shape, masks_nhwc, want_masks),
     )
 
 
@@ -43,30 +54,28 @@ _backward = dispatch.define(
 )
 
 
-def _reference(x: Tensor, masks: Tensor, options: tuple[Any, ...]) -> Tensor:
-    kernel_size, groups, scale_factor, from_logits, *_ = options
-    function = reference.carafe_from_logits if from_logits else reference.carafe
-    return function(x, masks, kernel_size, groups, scale_factor)
+def _stock(options: _Options, x: Tensor, masks: Tensor) -> Tensor:
+    function = reference.carafe_from_logits if options.from_logits else reference.carafe
+    return function(x, masks, options.kernel_size, options.groups, options.scale_factor)
 
 
-class _Carafe(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, masks: Tensor, options: tuple[Any, ...]) -> Tensor:
-        ctx.save_for_backward(x, masks)
-        ctx.options = options
-        return _forward(x, masks, *options)
+_training = differentiable(
+    "Carafe",
+    lambda options, *inputs: (_forward(*inputs, *options), inputs),
+    lambda options, wanted, grad, *inputs: _backward(grad, *inputs, *options, *wanted),
+    _stock,
+)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            grads = dispatch.reference_gradients(
-                lambda x, masks: _reference(x, masks, ctx.options), saved, grad
-            )
-            return *grads, None
-        want_x, want_masks = ctx.needs_input_grad[:2]
-        grad_x, grad_masks = _backward(grad, *saved, *ctx.options, want_x, want_masks)
-        return grad_x if want_x else None, grad_masks if want_masks else None, None
+
+def _on_kernel(options: _Options, x: Tensor, masks: Tensor) -> Tensor:
+    return (
+        _training(options, x, masks)
+        if dispatch.needs_grad(x, masks)
+        else _forward(x, masks, *options)
+    )
+
+
+_CHOICE = Choice("carafe", _stock, kernel=Candidate(_on_kernel, "carafe_forward"))
 
 
 def check_window(op: str, name: str, size: Any) -> int:
@@ -92,15 +101,8 @@ def _reassemble(x: Tensor, masks: Tensor, k: int, groups: int, s: int, from_logi
     else:
         check_operand(op, "masks", masks, (n, groups * k * k, h * s, w * s), x)
 
-    options: tuple[Any, ...] = (k, groups, s, from_logits)
-    # The CPU kernel stages k² masks with a margin of k // 2, which would dwarf a small map.
-    dwarfed = x.is_cpu and k > 15 and k > 2 * min(h, w)
-    if dwarfed or not dispatch.runs_native("carafe_forward", x):
-        return _reference(x, masks, options)
-    options = (*options, dispatch.is_channels_last(x), dispatch.is_channels_last(masks))
-    if dispatch.needs_grad(x, masks):
-        return _Carafe.apply(x, masks, options)
-    return _forward(x, masks, *options)
+    chosen = _CHOICE.pick(x, dispatch.needs_grad(x, masks), operand=(groups, s, k, k), traits=(op,))
+    return chosen(_Options(k, groups, s, from_logits, is_nhwc(x), is_nhwc(masks)), x, masks)
 
 
 def carafe(

@@ -7,6 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mbaops.ops import dispatch
+from mbaops.reference.activation import NONE, PRELU, SILU
+from mbaops.reference.epilogue import Epilogue
+from mbaops.reference.geometry import ConvGeometry
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 LARGEST_INT = 2**31 - 1
 
@@ -19,15 +24,21 @@ def check_tensor(op: str, name: str, tensor: Any) -> None:
         raise TypeError(f"{op}: {name} must be a dense tensor, got a sparse or nested one")
 
 
-def check_map(op: str, name: str, x: Any) -> None:
-    """Requires a floating-point (N, C, H, W) tensor."""
+def check_map(op: str, name: str, x: Any, axes: str = "N, C, H, W") -> None:
+    """Requires a floating-point tensor with these axes, or with any if they begin with dots."""
     check_tensor(op, name, x)
-    if x.dim() != 4:
-        raise ValueError(f"{op}: {name} must have shape (N, C, H, W), got {tuple(x.shape)}")
+    if x.dim() != axes.count(",") + 1 and (x.dim() == 0 or not axes.startswith("...")):
+        raise ValueError(f"{op}: {name} must have shape ({axes}), got {tuple(x.shape)}")
     if x.dtype not in FLOATS:
         raise TypeError(
             f"{op}: {name} must have dtype float32, float64, float16 or bfloat16, got {x.dtype}"
         )
+
+
+def operand_dtypes(x: Tensor) -> tuple[torch.dtype, ...]:
+    """The dtypes that a convolution takes beside ``x``: its own, or any that autocast will cast."""
+    casts = x.dtype != torch.float64 and dispatch.autocast_is_on(x)
+    return (torch.float32, torch.bfloat16, torch.float16) if casts else (x.dtype,)
 
 
 def check_operand(
@@ -77,3 +88,66 @@ def check_pair(op: str, name: str, value: Any, least: int) -> tuple[int, int]:
     if len(value) not in (1, 2):
         raise ValueError(f"{op}: {name} must be an integer or a pair of them, got {value!r}")
     return check_int(op, name, value[0], least), check_int(op, name, value[-1], least)
+
+
+def check_geometry(op: str, stride: Any, padding: Any, dilation: Any) -> ConvGeometry:
+    """Requires a convolution's three settings, each as `check_pair` takes it."""
+    return ConvGeometry(
+        *check_pair(op, "stride", stride, 1),
+        *check_pair(op, "padding", padding, 0),
+        *check_pair(op, "dilation", dilation, 1),
+    )
+
+
+def check_output_size(
+    op: str, x: Tensor, weight: Tensor, geometry: ConvGeometry
+) -> tuple[int, int]:
+    """Requires that the kernel fits the padded map, and returns the size of the result."""
+    height, width = geometry.output_size(x.shape, weight.shape)
+    if height < 1 or width < 1:
+        raise ValueError(
+            f"{op}: x, {tuple(x.shape[2:])} with padding {geometry.padding}, must be at least as "
+            f"large as the kernel, {tuple(weight.shape[2:])} with dilation {geometry.dilation}"
+        )
+    return height, width
+
+
+def check_parts(op: str, x: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    """Requires a map, or several that differ in their channels alone, and returns them.
+
+    Autocast settles their dtype where they differ in that too.
+    """
+    parts: list[Any] = list(x) if isinstance(x, (list, tuple)) else [x]
+    if not parts:
+        raise ValueError(f"{op}: x must hold at least one map, got none")
+    if len(parts) > 1 and len({getattr(part, "dtype", None) for part in parts}) > 1:
+        parts = list(dispatch.autocast(*parts))
+    first = parts[0]
+    check_map(op, "x", first)
+    for i in range(1, len(parts)):
+        n, _, h, w = first.shape
+        check_operand(op, f"x[{i}]", parts[i], (n, "C", h, w), first)
+    return parts
+
+
+def check_epilogue(op: str, epilogue: Epilogue, shape: Sequence[int], like: Tensor) -> None:
+    """Requires an epilogue that fits a map of ``shape``, with the dtype and device of ``like``."""
+    dtypes, channels = (like.dtype, dispatch.accumulator(like.dtype)), (shape[1],)
+    device = like.device
+    for i, tensor in enumerate(epilogue.tensors()):
+        if tensor is not None and not (
+            isinstance(tensor, Tensor)
+            and tensor.shape == channels
+            and tensor.dtype in dtypes
+            and tensor.device == device
+        ):
+            check_operand(op, Epilogue._fields[i], tensor, channels, like, dtypes)
+    if (epilogue.running_mean is None) != (epilogue.running_var is None):
+        raise ValueError(f"{op}: running_mean and running_var must be given together, got one")
+    check_int(op, "activation", epilogue.activation, NONE, SILU)
+    if (epilogue.slope is not None) != (epilogue.activation == PRELU):
+        raise ValueError(f"{op}: slope must be given for PReLU, and for no other activation")
+    if epilogue.batch_statistics and shape[0] * shape[2] * shape[3] == 1:
+        raise ValueError(
+            f"{op}: batch statistics need more than one value per channel, got shape {tuple(shape)}"
+        )

@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mbaops import native
+from mbaops import _compat
 from mbaops.ops import dispatch, norm_act
-from mbaops.ops.channels_last import in_layout_of
-from mbaops.ops.checks import check_map, check_operand
-from mbaops.ops.narrow_conv import fuses_tail, has_raw_ops
-from mbaops.ops.tensor_cores import convolutions_use_tf32
+from mbaops.ops.autograd import differentiable
+from mbaops.ops.checks import check_epilogue, check_map, check_operand
+from mbaops.ops.dispatch import EPILOGUE
+from mbaops.ops.layout import in_layout_of
+from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue
 from mbaops.reference.esp_pyramid import RATES
-from mbaops.reference.esp_pyramid import esp_pyramid as _reference
-from mbaops.reference.norm_act import NormAct
+from mbaops.reference.esp_pyramid import esp_pyramid as reference_pyramid
+from mbaops.selection.backend import on_cpu
+from mbaops.selection.choice import Candidate, Choice
 
 _OP = "esp_pyramid"
 _ARMS = len(RATES)
-_LANES = {"avx512": 16, "avx2": 8}
-_WIDEST_ON_CUDA = 64  # wider arms are plain convolutions, and go to cuDNN
 
 
 def _output_shape(x: Tensor, weights: Sequence[Tensor]) -> tuple[int, int, int, int]:
@@ -39,7 +39,7 @@ def _flops(x: Sequence[int], weights: Sequence[Sequence[int]]) -> int:
 
 # `weights` holds the five dense or pointwise weights, then the depthwise ones if there are any.
 _forward_op = dispatch.define(
-    f"esp_pyramid_forward(Tensor x, Tensor[] weights, Tensor? residual, {norm_act.TAIL_SCHEMA},"
+    f"esp_pyramid_forward(Tensor x, Tensor[] weights, Tensor? residual, {EPILOGUE},"
     " bool tf32) -> Tensor",
     lambda x, weights, *_: x.new_empty(_output_shape(x, weights)),
     lambda x, weights, *_, out_shape: _flops(x, weights),
@@ -51,112 +51,100 @@ _backward_op = dispatch.define(
 )
 
 
+@_compat.run_while_tracing
+def convolutions_use_tf32() -> bool:
+    """torch's switch, whether set through ``cudnn.allow_tf32`` or through ``fp32_precision``."""
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
+
+
 def _uses_tf32(x: Tensor) -> bool:
-    return x.is_cuda and convolutions_use_tf32()
+    return not on_cpu(x) and convolutions_use_tf32()
 
 
-def has_kernel(x: Tensor) -> bool:
-    """Whether the pyramid on ``x`` runs as one kernel."""
-    too_wide = x.is_cuda and x.shape[1] > _WIDEST_ON_CUDA
-    return not too_wide and dispatch.runs_native("esp_pyramid_forward", x)
+def forward(x: Tensor, weights: Any, residual: Any, epilogue: Epilogue = NO_EPILOGUE) -> Tensor:
+    """The kernel, without checks or autograd."""
+    return _forward_op(x, list(weights), residual, *epilogue.kernel_arguments(), _uses_tf32(x))
 
 
-def stock_wins(x: Tensor, channels: int, stride: int) -> bool:
-    """Whether stock convolutions are faster in a block on ``x``, with dense arms of ``channels``.
-
-    Our vectors lie along rows and stock's along channels, so what counts is the share of lanes
-    that each fills. Stock is at its best in channels-last inference.
-    """
-    if not (has_raw_ops(x) and x.dtype != torch.float16):
-        return False
-    n, _, height, width = x.shape
-    interleaved = dispatch.is_channels_last(x)
-    if n * height * width < (96 if interleaved else 32) * stride**2:
-        return True  # packing the weights would outlast the arithmetic
-    if x.dtype == torch.float64:
-        return False
-    lanes = _LANES.get(native.instruction_set, 4)
-    ours, stock = (size / (size + -size % lanes) for size in (-(-width // stride), channels))
-    if not interleaved or torch.is_grad_enabled():
-        return ours < 0.5 * stock
-    # With AVX-512 stock may multiply bfloat16 as it is.
-    return ours < (1.25 if x.dtype == torch.bfloat16 and lanes == 16 else 1) * stock
-
-
-def raw_forward(x: Tensor, *operands: Any) -> Tensor:
-    """The kernel, without checks or autograd: the weights, the residual, then a tail's fields."""
-    return _forward_op(x, *operands, _uses_tf32(x))
-
-
-def raw_backward(grad: Tensor, x: Tensor, weights: list[Tensor]) -> list[Tensor]:
+def backward(grad: Tensor, x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
     """The gradient of ``x``, then those of the weights."""
-    return _backward_op(grad, x, weights, _uses_tf32(x))
+    return _backward_op(grad, x, list(weights), _uses_tf32(x))
 
 
-class _Pyramid(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, residual: Tensor | None, x: Tensor, *weights: Tensor) -> Tensor:
-        ctx.save_for_backward(x, *weights)
-        return raw_forward(x, list(weights), residual, *norm_act.NO_TAIL)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, *weights = saved = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            grads = dispatch.reference_gradients(
-                lambda x, *w: _reference(x, w[:_ARMS], w[_ARMS:]), saved, grad
-            )
-        else:
-            grads = tuple(raw_backward(grad, x, weights))
-        return grad if ctx.needs_input_grad[0] else None, *grads
+def reference(x: Tensor, weights: Any, residual: Any, epilogue: Epilogue = NO_EPILOGUE) -> Tensor:
+    """Stock PyTorch, with the weights in one list as the kernels take them."""
+    return reference_pyramid(x, weights[:_ARMS], weights[_ARMS:], residual, epilogue)
 
 
-class _SeparableWithTail(torch.autograd.Function):
-    """Separable arms are cheap, so their sum is computed again in backward instead of kept."""
+_training = differentiable(
+    "EspPyramid",
+    lambda _, residual, x, *weights: (forward(x, weights, residual), (None, x, *weights)),
+    lambda _, wanted, grad, __, x, *weights: (grad, *backward(grad, x, weights)),
+    lambda _, residual, x, *weights: reference(x, weights, residual),
+)
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        settings: tuple[float, int, bool],
-        mean: Tensor | None,
-        variance: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        slope: Tensor | None,
-        residual: Tensor | None,
-        x: Tensor,
-        *weights: Tensor,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        merged = raw_forward(x, list(weights), residual, *norm_act.NO_TAIL)
-        out, batch_mean, batch_variance = norm_act.raw_forward(
-            [merged], None, mean, variance, weight, bias, slope, *settings, False
-        )
-        if settings[2]:
-            mean, variance = batch_mean, batch_variance
-        ctx.save_for_backward(mean, variance, weight, bias, slope, residual, x, *weights)
-        ctx.settings = settings
-        ctx.mark_non_differentiable(batch_mean, batch_variance)
-        return out, batch_mean, batch_variance
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[3:]
-        if torch.is_grad_enabled():
+def _recomputing_forward(settings: Epilogue, *inputs: Any) -> Any:
+    epilogue, residual, x, *weights = norm_act.unflatten(settings, inputs)
+    out, mean, variance = norm_act.forward([forward(x, weights, residual)], epilogue)
+    used = norm_act.with_statistics(epilogue, mean, variance)
+    return (out, mean, variance), (*used.tensors(), residual, x, *weights)
 
-            def pyramid(*inputs: Any) -> Tensor:
-                residual, x, *weights = inputs[5:]
-                tail = norm_act.saved_tail(inputs, ctx.settings)
-                return _reference(x, weights[:_ARMS], weights[_ARMS:], residual, tail)
 
-            return None, *dispatch.reference_gradients(pyramid, saved, grad)
-        residual, x, *weights = saved[5:]
-        merged = raw_forward(x, weights, residual, *norm_act.NO_TAIL)
-        *tail_grads, _, grad_merged = norm_act.raw_backward(
-            grad, [merged], None, *saved[:5], *ctx.settings, False, any(wanted[:3])
-        )
-        del merged
-        grads = [*tail_grads, grad_merged, *raw_backward(grad_merged, x, weights)]
-        return None, None, None, *(g if w else None for g, w in zip(grads, wanted, strict=True))
+def _recomputing_backward(settings: Epilogue, wanted: Any, grad: Tensor, *saved: Any) -> Any:
+    epilogue, residual, x, *weights = norm_act.unflatten(settings, saved)
+    *of_epilogue, _, grad = norm_act.backward(grad, [forward(x, weights, residual)], epilogue)
+    return *of_epilogue, grad, *backward(grad, x, weights)
+
+
+def _recomputing_reference(settings: Epilogue, *inputs: Any) -> Tensor:
+    epilogue, residual, x, *weights = norm_act.unflatten(settings, inputs)
+    return reference(x, weights, residual, norm_act.with_statistics(epilogue, None, None))
+
+
+_recomputing = differentiable(
+    "RecomputingEspPyramid",
+    _recomputing_forward,
+    _recomputing_backward,
+    _recomputing_reference,
+    statistics=True,
+)
+
+
+def _stock(x: Tensor, weights: Any, residual: Any, epilogue: Epilogue) -> Tensor:
+    return norm_act.finish(reference(x, weights, residual), epilogue)
+
+
+def _on_kernel(x: Tensor, weights: Any, residual: Any, epilogue: Epilogue) -> Tensor:
+    if epilogue.batch_statistics or dispatch.needs_grad(x, residual, *weights, *epilogue.tensors()):
+        return in_layout_of(x, norm_act.finish(_training(None, residual, x, *weights), epilogue))
+    return in_layout_of(x, forward(x, weights, residual, epilogue))
+
+
+def _recompute(x: Tensor, weights: Any, residual: Any, epilogue: Epilogue) -> Tensor:
+    """Computes the arms' sum again in the backward pass, in place of keeping it."""
+    tensors = norm_act.with_statistics(epilogue, None, None).tensors()
+    out, mean, variance = _recomputing(epilogue.with_tensors(), *tensors, residual, x, *weights)
+    norm_act.update_running(epilogue, out, mean, variance)
+    return in_layout_of(x, out)
+
+
+_CHOICE = Choice(
+    _OP,
+    _stock,
+    kernel=Candidate(_on_kernel, "esp_pyramid_forward"),
+    recompute=Candidate(_recompute, "esp_pyramid_forward", lambda p: p.training),
+)
+
+
+def run(
+    x: Tensor, weights: Sequence[Tensor], residual: Tensor | None, epilogue: Epilogue
+) -> Tensor:
+    """``esp_pyramid`` without its checks, and with any depthwise weights after the others."""
+    x, residual = dispatch.autocast(x, residual)
+    traits = ("separable",) * (len(weights) > _ARMS) + ("norm",) * epilogue.has_norm()
+    chosen = _CHOICE.pick(x, dispatch.needs_grad(x, residual, *weights), traits=traits)
+    return chosen(x, weights, residual, epilogue)
 
 
 def _check_weights(x: Tensor, weights: Sequence[Tensor], depthwise: Sequence[Tensor]) -> None:
@@ -181,9 +169,9 @@ def esp_pyramid(
     weights: Sequence[Tensor],
     depthwise: Sequence[Tensor] = (),
     residual: Tensor | None = None,
-    tail: NormAct | None = None,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
-    """``tail(cat([a1, a2, a2+a4, a2+a4+a8, a2+a4+a8+a16]) + residual)``.
+    """``epilogue(cat([a1, a2, a2+a4, a2+a4+a8, a2+a4+a8+a16]) + residual)``.
 
     Arm ``ad`` is a 3x3 convolution of x with dilation d and zero padding. The kernels work in NCHW.
 
@@ -193,7 +181,7 @@ def esp_pyramid(
             float32. The first may have any number of outputs.
         depthwise: five of (C, 1, 3, 3), which make the arms separable.
         residual: shaped like the output.
-        tail: a norm and an activation, as in ``norm_act``.
+        epilogue: a norm and an activation.
     """
     x, residual = dispatch.autocast(x, residual)
     check_map(_OP, "x", x)
@@ -201,21 +189,5 @@ def esp_pyramid(
     shape = _output_shape(x, weights)
     if residual is not None:
         check_operand(_OP, "residual", residual, shape, x)
-    if tail is not None:
-        norm_act.check_tail(_OP, tail, shape, x)
-
-    if not has_kernel(x):
-        out = _reference(x, weights, depthwise, residual)
-        return out if tail is None else norm_act.norm_act(out, tail)
-    weights = [*weights, *depthwise]
-    records = dispatch.needs_grad(x, residual, *weights, *norm_act.parameters_of(tail or NormAct()))
-    if tail is not None and records and depthwise:
-        arguments = norm_act.function_arguments(tail)
-        out, mean, variance = _SeparableWithTail.apply(*arguments, residual, x, *weights)
-        norm_act.update_running(tail, out, mean, variance)
-    elif tail is not None and not records and fuses_tail(tail):
-        out = raw_forward(x, weights, residual, *norm_act.kernel_arguments(tail))
-    else:
-        out = _Pyramid.apply(residual, x, *weights)
-        out = out if tail is None else norm_act.norm_act(out, tail)
-    return in_layout_of(x, out)
+    check_epilogue(_OP, epilogue, shape, x)
+    return run(x, [*weights, *depthwise], residual, epilogue)

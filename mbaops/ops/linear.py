@@ -1,4 +1,4 @@
-"""Matrix products: our own kernel for fp32 on the CPU, torch's BLAS everywhere else."""
+"""Matrix products, on our own kernels in float32 on the CPU, or on torch's BLAS."""
 
 from typing import Any
 
@@ -6,68 +6,96 @@ import torch
 from torch import Tensor
 
 from mbaops.ops import dispatch
-from mbaops.ops.checks import check_operand
+from mbaops.ops.autograd import needs_reference
+from mbaops.ops.checks import check_map, check_operand
+from mbaops.ops.dispatch import EPILOGUE
+from mbaops.ops.prepared import Prepared, packed
+from mbaops.reference.epilogue import with_bias
 from mbaops.reference.linear import linear as reference_linear
-
-_gemm = dispatch.define(
-    "gemm(Tensor a, Tensor b, Tensor? bias, Tensor? residual, bool relu) -> Tensor",
-    lambda a, b, *_: a.new_empty(a.shape[0], b.shape[1]),
-    lambda a, b, *_, out_shape: 2 * a[0] * a[1] * b[1],
-)
-
-# Fewer rows do not repay packing, fewer columns leave most of a vector empty, and fewer multiplies
-# do not repay the call. A weight that outgrows the cache is packed as fast as it can be read.
-_LEAST_ROWS, _LEAST_COLS, _LEAST_MULTIPLIES, _LARGE_WEIGHT = 12, 8, 1 << 20, 1 << 19
+from mbaops.selection.choice import Candidate, Choice, Run
 
 
-def gemm_wins(x: Tensor, rows: int, cols: int, depth: int) -> bool:
-    """Whether our kernel takes this product of ``x``."""
-    return (
-        x.dtype == torch.float32
-        and dispatch.runs_native("gemm", x)
-        and rows >= (2 if cols * depth >= _LARGE_WEIGHT else _LEAST_ROWS)
-        and cols >= _LEAST_COLS
-        and rows * cols * depth >= _LEAST_MULTIPLIES
+def _stock(a: Tensor, b: Tensor, bias: Any = None, residual: Any = None, _: Any = None) -> Tensor:
+    return reference_linear(a, b.T, bias, residual)
+
+
+def _kernel(name: str) -> Candidate:
+    kernel = dispatch.define(
+        f"{name}(Tensor a, Tensor b, Tensor? packed, Tensor? residual, {EPILOGUE}) -> Tensor",
+        lambda a, b, *_: a.new_empty(a.shape[0], b.shape[1]),
+        lambda a, b, *_, out_shape: 2 * a[0] * a[1] * b[1],
     )
 
+    def run(a: Tensor, b: Tensor, bias: Any, residual: Any, prepared: Prepared | None) -> Tensor:
+        panels = None if prepared is None else packed(prepared, b.T)
+        return kernel(a, b, panels, residual, *with_bias(bias).kernel_arguments())
 
-def matmul(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None = None,
-    residual: Tensor | None = None,
-    relu: bool = False,
+    return Candidate(run, name, lambda p: p.float32 and p.out_channels > 0)
+
+
+_CHOICE = Choice("matmul", _stock, gemm=_kernel("gemm"), gemm_paired=_kernel("gemm_paired"))
+
+
+def _pick(a: Tensor, columns: int) -> Run:
+    return _CHOICE.pick(a, out_channels=columns, traits=() if a.stride(1) == 1 else ("transposed",))
+
+
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, residual: Any = None) -> Tensor:
+    """``a @ b + bias + residual`` on matrices of any strides, without autograd or checks."""
+    return _pick(a, b.shape[1])(a, b, bias, residual, None)
+
+
+def _product(
+    product: Run, x: Tensor, weight: Tensor, bias: Any, residual: Any, prepared: Any
 ) -> Tensor:
-    """``relu(a @ b + bias + residual)`` on matrices of any strides, without autograd or checks."""
-    if gemm_wins(a, a.shape[0], b.shape[1], a.shape[1]):
-        return _gemm(a, b, bias, residual, relu)
-    if a.is_cpu and a.dtype == torch.float32 and torch.is_autocast_enabled("cpu"):
-        with torch.autocast("cpu", enabled=False):  # the backward pass of a widened layer
-            return matmul(a, b, bias, residual, relu)
-    out = reference_linear(a, b.T, bias, residual)
-    return out.relu_() if relu else out
+    rows = x.reshape(-1, x.shape[-1])
+    residual = None if residual is None else residual.reshape(-1, weight.shape[0])
+    out = product(rows, weight.T, bias, residual, prepared)
+    # Detached, the result is no longer a view, which a caller could not always change in place.
+    return out if x.dim() == 2 else out.view(*x.shape[:-1], weight.shape[0]).detach()
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+        ctx: Any, product: Run, x: Tensor, weight: Tensor, bias: Any, residual: Any
     ) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return _gemm(x, weight.T, bias, residual, False)
+        # Each operand is needed only for the gradient of the other.
+        _, want_x, want_weight, *_ = ctx.needs_input_grad
+        ctx.save_for_backward(x if want_weight else None, weight if want_x else None)
+        return _product(product, x, weight, bias, residual, None)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        want_x, want_weight, want_bias, want_residual = ctx.needs_input_grad
-        product: Any = torch.mm if torch.is_grad_enabled() else matmul
-        grad = grad.contiguous()
+        _, want_x, want_weight, want_bias, want_residual = ctx.needs_input_grad
+        product: Any = torch.mm if needs_reference(grad) else matmul
+        rows = grad.reshape(-1, grad.shape[-1]).contiguous()
         return (
-            product(grad, weight) if want_x else None,
-            product(grad.T, x) if want_weight else None,
-            grad.sum(0) if want_bias else None,
+            None,
+            product(rows, weight).view(*grad.shape[:-1], -1) if want_x else None,
+            product(rows.T, x.reshape(-1, x.shape[-1])) if want_weight else None,
+            rows.sum(0) if want_bias else None,
             grad if want_residual else None,
         )
+
+
+def run(
+    x: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    residual: Any = None,
+    prepared: Prepared | None = None,
+) -> Tensor:
+    """``linear`` without its checks."""
+    x, weight, bias, residual = dispatch.autocast(x, weight, bias, residual)
+    columns, depth = weight.shape
+    product = _CHOICE.pick(x, shape=(x.numel() // max(depth, 1), depth), out_channels=columns)
+    if product is _stock:
+        return reference_linear(x, weight, bias, residual)
+    if dispatch.needs_grad(x, weight, bias, residual):
+        return _Linear.apply(product, x, weight, bias, residual)
+    return _product(product, x, weight, bias, residual, prepared)
 
 
 def linear(
@@ -82,17 +110,10 @@ def linear(
         residual: (..., out).
     """
     x, weight, bias, residual = dispatch.autocast(x, weight, bias, residual)
+    check_map("linear", "x", x, "..., in")
     check_operand("linear", "weight", weight, ("out", x.shape[-1]), x)
-    cols, depth = weight.shape
-    shape = (*x.shape[:-1], cols)
     if bias is not None:
-        check_operand("linear", "bias", bias, (cols,), x)
+        check_operand("linear", "bias", bias, weight.shape[:1], x)
     if residual is not None:
-        check_operand("linear", "residual", residual, shape, x)
-    if depth == 0 or not gemm_wins(x, x.numel() // depth, cols, depth):
-        return reference_linear(x, weight, bias, residual)
-    x = x.reshape(-1, depth)
-    residual = None if residual is None else residual.reshape(-1, cols)
-    if dispatch.needs_grad(x, weight, bias, residual):
-        return _Linear.apply(x, weight, bias, residual).view(shape)
-    return _gemm(x, weight.T, bias, residual, False).view(shape)
+        check_operand("linear", "residual", residual, (*x.shape[:-1], weight.shape[0]), x)
+    return run(x, weight, bias, residual)

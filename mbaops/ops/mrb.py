@@ -1,29 +1,51 @@
-"""The MobileNetV2 residual block of MBA-ASPP: 1x1, Hardswish, depthwise 3x3, Hardswish, 1x1."""
+"""The MobileNetV2 residual block (MRB): a 1x1, a depthwise 3x3 and a 1x1 convolution."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mbaops.ops import dispatch
-from mbaops.ops.channels_last import as_map, in_layout_of, pixel_rows, to_channels_last
-from mbaops.ops.checks import check_map, check_operand
-from mbaops.ops.linear import matmul
-from mbaops.ops.tensor_cores import has_half_products
-from mbaops.ops.widening import widened, widening_wins
+from mbaops.ops.autograd import differentiable, differentiable_in_float32
+from mbaops.ops.checks import check_map, check_operand, operand_dtypes
+from mbaops.ops.convolution import stock_backward, stock_forward
+from mbaops.ops.dense_conv import matmul_backward, matmul_forward
+from mbaops.ops.layout import in_layout_of, to_nhwc
+from mbaops.ops.prepared import Prepared, packed
+from mbaops.reference.activation import HARDSWISH, NONE, activate
+from mbaops.reference.epilogue import Epilogue, with_bias
+from mbaops.reference.geometry import POINTWISE, ConvGeometry
 from mbaops.reference.mrb import mrb as reference_mrb
 from mbaops.reference.mrb import mrb_hidden as reference_hidden
+from mbaops.selection.choice import Candidate, Choice, Run
+from mbaops.selection.problem import Problem
 
 _OP = "mrb"
-
-# An expansion this small takes less time in the fp32 kernel than oneDNN takes to set it up.
-_SET_UP_MULTIPLIES = 12_000_000
+_SAME_3X3 = ConvGeometry(1, 1, 1, 1)
 
 
-def _fake_block(x: Tensor, w_expand: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    w_project, want_hidden = rest[3], rest[-1]
-    batch, _, *size = x.shape
+class Layer(NamedTuple):
+    """One of the block's three convolutions."""
+
+    weight: Tensor
+    epilogue: Epilogue
+    prepared: Prepared | None = None
+
+
+def is_standard(layers: Sequence[Layer]) -> bool:
+    """Whether the epilogues are those of `mrb`. Only the CPU's fused kernel takes others."""
+    activations = [layer.epilogue.activation for layer in layers]
+    has_norm = any([layer.epilogue.has_norm() for layer in layers])
+    return activations == [HARDSWISH, HARDSWISH, NONE] and not has_norm
+
+
+def _fake_block(
+    x: Tensor, w_expand: Tensor, _: Tensor, w_project: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    (batch, _, *size), (_, _, _, want_hidden, *_) = x.shape, rest
     return (
         dispatch.new_map(x, (batch, w_project.shape[0], *size), True),
         dispatch.new_map(x, (batch, w_expand.shape[0], *size), True, want_hidden),
@@ -42,13 +64,6 @@ def _fake_hidden_backward(
     )
 
 
-_block = dispatch.define(
-    "mrb_forward(Tensor x, Tensor w_expand, Tensor? b_expand, Tensor w_depthwise,"
-    " Tensor? b_depthwise, Tensor w_project, Tensor? b_project, Tensor? residual,"
-    " bool want_hidden) -> (Tensor, Tensor)",
-    _fake_block,
-    lambda x, w, *rest, out_shape: 2 * x[0] * x[2] * x[3] * w[0] * (x[1] + 9 + rest[3][0]),
-)
 _hidden_forward = dispatch.define(
     "mrb_hidden_forward(Tensor hidden, Tensor weight, Tensor? bias) -> Tensor",
     lambda hidden, *_: dispatch.new_map(hidden, hidden.shape, True),
@@ -62,118 +77,206 @@ _hidden_backward = dispatch.define(
 )
 
 
-def _fuses(x: Tensor, hidden_channels: int, out_channels: int, training: bool) -> bool:
-    """Whether one kernel runs the whole block; if not, torch's BLAS runs the two products."""
-    if not dispatch.runs_native("mrb_forward", x):
-        return False
-    if x.is_cpu and dispatch.runs_native("gemm", x):
-        return x.dtype == torch.float32
-    # The kernel's registers hold 128 channels. One block walks the whole hidden width, so a wide
-    # one needs enough pixels to occupy the GPU; cuBLAS splits it among blocks.
-    pixels = x.shape[0] * x.shape[2] * x.shape[3]
-    return (
-        not training
-        and x.dtype in (torch.float16, torch.bfloat16)
-        and max(x.shape[1], out_channels) <= 128
-        and (hidden_channels <= 256 or pixels >= 16 * hidden_channels)
-        and (not x.is_cuda or has_half_products(x.device.index))
+def _fits_kernel(p: Problem) -> bool:
+    if not p.cuda:
+        return p.float32
+    # The kernel multiplies half types on tensor cores, and its registers hold 128 channels.
+    fits = p.half and p.hardware.architecture >= 80 and max(p.channels, p.out_channels) <= 128
+    return fits and "standard" in p.traits and not p.training
+
+
+def _kernel(name: str) -> Candidate:
+    epilogues = (
+        dispatch.epilogue_schema(f"{layer}_") for layer in ("expand", "depthwise", "project")
+    )
+    kernel = dispatch.define(
+        f"{name}(Tensor x, Tensor w_expand, Tensor w_depthwise, Tensor w_project,"
+        " Tensor? packed_expand, Tensor? packed_project, Tensor? residual, bool want_hidden,"
+        f" {', '.join(epilogues)}) -> (Tensor, Tensor)",
+        _fake_block,
+        lambda x, expand, _, project, *rest, out_shape: (
+            2 * x[0] * x[2] * x[3] * expand[0] * (x[1] + 9 + project[0])
+        ),
+    )
+
+    def run(x: Tensor, layers: Sequence[Layer], residual: Any, want_hidden: bool) -> Any:
+        expand, depthwise, project = layers
+        panels = [
+            packed(layer.prepared, layer.weight) if x.dtype == torch.float32 else None
+            for layer in (expand, project)
+        ]
+        fields = [field for layer in layers for field in layer.epilogue.kernel_arguments()]
+        weights = expand.weight, depthwise.weight, project.weight
+        return kernel(x, *weights, *panels, residual, want_hidden, *fields)
+
+    return Candidate(run, name, _fits_kernel)
+
+
+def _around_hidden_kernel(pointwise: Run, x: Tensor, layers: Any, residual: Any, _: bool) -> Any:
+    expand, depthwise, project = layers
+    hidden = pointwise(x, expand.weight, POINTWISE, with_bias(expand.epilogue.bias))
+    filtered = _hidden_forward(hidden, depthwise.weight, depthwise.epilogue.bias)
+    return pointwise(filtered, project.weight, POINTWISE, project.epilogue, residual), hidden
+
+
+def _stock(x: Tensor, layers: Sequence[Layer], residual: Any, _: bool) -> Any:
+    (w_expand, first, _), depthwise, project = layers
+    hidden = stock_forward(x, w_expand, POINTWISE, first._replace(activation=NONE, slope=None))
+    x = activate(hidden, first.activation, first.slope)
+    x = stock_forward(x, depthwise.weight, _SAME_3X3, depthwise.epilogue)
+    return stock_forward(x, project.weight, POINTWISE, project.epilogue, residual), hidden
+
+
+def _around(pointwise: Run) -> Candidate:
+    run = partial(_around_hidden_kernel, pointwise)
+    return Candidate(run, "mrb_hidden_forward", lambda p: "standard" in p.traits)
+
+
+# A candidate gives the output, and if asked the hidden map before its first activation.
+_FORWARD = Choice(
+    _OP,
+    _stock,
+    fused=_kernel("mrb_forward"),
+    fused_paired=_kernel("mrb_paired_forward"),
+    matmul=_around(matmul_forward),
+    conv=_around(stock_forward),
+)
+# The backward pass always runs the hidden kernel. This chooses for the two 1x1 convolutions.
+_BACKWARD = Choice("mrb_backward", stock_backward, matmul=Candidate(matmul_backward))
+
+
+def _pick_forward(x: Tensor, layers: Sequence[Layer], training: bool) -> Run:
+    expand, _, project = layers
+    return _FORWARD.pick(
+        x,
+        training,
+        operand=expand.weight.shape,
+        out_channels=project.weight.shape[0],
+        traits=("standard",) if is_standard(layers) else (),
     )
 
 
-def _convolves(x: Tensor) -> bool:
-    """Whether to take a 1x1 layer as a convolution: in half types oneDNN's beats its product."""
-    return x.is_cpu and x.dtype.itemsize == 2
+def _standard_layers(operands: Sequence[Any], prepared: Any = (None, None)) -> list[Layer]:
+    w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project = operands
+    return [
+        Layer(w_expand, Epilogue(bias=b_expand, activation=HARDSWISH), prepared[0]),
+        Layer(w_depthwise, Epilogue(bias=b_depthwise, activation=HARDSWISH)),
+        Layer(w_project, with_bias(b_project), prepared[1]),
+    ]
 
 
-def _pointwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if _convolves(x):
-        return torch.conv2d(x, weight, bias)
-    return as_map(matmul(pixel_rows(x), weight.flatten(1).T, bias), x)
+def _training_forward(forward: Run | None, x: Tensor, residual: Any, *operands: Any) -> Any:
+    """Saves one hidden map where stock PyTorch saves four. Without a candidate, saves none."""
+    layers, keeps_hidden = _standard_layers(operands), forward is not None
+    out, hidden = (forward or _pick_forward(x, layers, False))(x, layers, residual, keeps_hidden)
+    return out, (x, None, *operands, hidden)
 
 
-def _pointwise_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, *wanted: bool
-) -> tuple[Tensor | None, ...]:
-    """The gradients of the input, the weight and the bias. The first needs only the shape of x."""
-    if _convolves(x):
-        geometry = (1, 1), (0, 0), (1, 1), False, (0, 0), 1
-        convolution_backward = torch.ops.aten.convolution_backward.default
-        grads = convolution_backward(grad, x, weight, weight.shape[:1], *geometry, wanted)
-        return tuple(found if want else None for found, want in zip(grads, wanted, strict=True))
-    rows = pixel_rows(grad)
-    return (
-        as_map(matmul(rows, weight.flatten(1)), x) if wanted[0] else None,
-        matmul(rows.T, pixel_rows(x)).view_as(weight) if wanted[1] else None,
-        rows.sum(0) if wanted[2] else None,
+def _training_backward(_: Any, wanted: Any, grad: Tensor, x: Tensor, __: Any, *saved: Any) -> Any:
+    w_expand, b_expand, w_depthwise, b_depthwise, w_project, _, *kept = saved
+    want_x, _, want_expand, *_, want_project, want_bias = wanted
+    pointwise = _BACKWARD.pick(x, True, operand=w_expand.shape, out_channels=w_project.shape[0])
+    hidden = kept[0] if kept else matmul_forward(x, w_expand, POINTWISE, with_bias(b_expand))
+    grad = to_nhwc(grad)
+    grad_filtered, *_ = pointwise(grad, hidden, w_project, POINTWISE, (True, False, False))
+    filtered, grad_hidden, *of_middle = _hidden_backward(
+        grad_filtered, hidden, w_depthwise, b_depthwise, want_project
+    )
+    del grad_filtered
+    # Without a gradient for the weight, only the shape of its input matters.
+    filtered = filtered if want_project else hidden
+    grad_x, of_expand, _ = pointwise(
+        grad_hidden, x, w_expand, POINTWISE, (want_x, want_expand, False)
+    )
+    _, *of_project = pointwise(
+        grad, filtered, w_project, POINTWISE, (False, want_project, want_bias)
+    )
+    return grad_x, grad, of_expand, *of_middle, *of_project
+
+
+def _training_reference(_: Any, x: Tensor, residual: Any, *operands: Any) -> Tensor:
+    w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project = operands
+    return reference_mrb(
+        x, w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project, residual
     )
 
 
-def _forward(x: Tensor, *operands: Any, training: bool) -> tuple[Tensor, Tensor]:
-    """The block's output, and in training the hidden map before its first Hardswish."""
-    w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project, residual = operands
-    if _fuses(x, w_expand.shape[0], w_project.shape[0], training):
-        return _block(x, *operands, training)
-    hidden = _pointwise(x, w_expand, b_expand)
-    out = _pointwise(_hidden_forward(hidden, w_depthwise, b_depthwise), w_project, b_project)
-    # Detached, the output is no longer a view, which a caller could not change in place.
-    return (out if residual is None else out.add_(residual)).detach(), hidden
+_PASSES = _training_forward, _training_backward, _training_reference
+_training = differentiable("Mrb", *_PASSES)
+_in_float32 = differentiable_in_float32("UpcastMrb", *_PASSES)
 
 
-class _Block(torch.autograd.Function):
-    """Saves one hidden map where stock PyTorch saves four."""
-
-    @staticmethod
-    def forward(ctx: Any, *operands: Any) -> Tensor:
-        out, hidden = _forward(*operands, training=True)
-        ctx.save_for_backward(*operands[:-1], hidden)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *operands, hidden = ctx.saved_tensors
-        wanted = ctx.needs_input_grad
-        grad_residual = grad if wanted[7] else None
-        if torch.is_grad_enabled():
-            if not any(wanted[:7]):
-                return *[None] * 7, grad_residual
-            return *dispatch.reference_gradients(reference_mrb, operands, grad), grad_residual
-        x, w_expand, _, w_depthwise, b_depthwise, w_project, _ = operands
-        grad = to_channels_last(grad)
-        grad_filtered = _pointwise_backward(grad, hidden, w_project, True, False, False)[0]
-        filtered, grad_hidden, *middle = _hidden_backward(
-            grad_filtered, hidden, w_depthwise, b_depthwise, wanted[5]
-        )
-        del grad_filtered
-        filtered = filtered if wanted[5] else hidden
-        return (
-            *_pointwise_backward(grad_hidden, x, w_expand, *wanted[:2], False)[:2],
-            *(found if want else None for found, want in zip(middle, wanted[2:5], strict=True)),
-            *_pointwise_backward(grad, filtered, w_project, False, *wanted[5:7])[1:],
-            grad_residual,
-        )
+def infer(x: Tensor, layers: Sequence[Layer], residual: Tensor | None) -> Tensor:
+    """The block with any epilogues, without checks or autograd."""
+    return in_layout_of(x, _pick_forward(x, layers, False)(to_nhwc(x), layers, residual, False)[0])
 
 
-class _Hidden(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(hidden, weight, bias)
-        return _hidden_forward(hidden, weight, bias)
+def _in_compute_dtype(x: Tensor, residual: Any, operands: Sequence[Any], prepared: Any) -> Tensor:
+    x, residual, *operands = dispatch.autocast(x, residual, *operands)
+    layers = _standard_layers(operands, prepared)
+    if not dispatch.needs_grad(x, residual, *operands):
+        return infer(x, layers, residual)
+    forward = _pick_forward(x, layers, True)
+    # torch.compile refuses a tensor that an autograd function gets twice.
+    residual = x.view_as(x) if residual is x else residual
+    if forward is _stock:
+        return _training_reference(None, x, residual, *operands)
+    return in_layout_of(x, _training(forward, to_nhwc(x), residual, *operands))
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            return dispatch.reference_gradients(reference_hidden, saved, grad)
-        _, grad_hidden, _, grad_weight, grad_bias = _hidden_backward(grad, *saved, False)
-        return grad_hidden, grad_weight, grad_bias if ctx.needs_input_grad[2] else None
+
+def _upcast(x: Tensor, residual: Any, operands: Sequence[Any], _: Any) -> Tensor:
+    out = _in_float32(None, to_nhwc(x), residual, *operands)
+    return in_layout_of(x, out).to(dispatch.compute_dtype(x))
+
+
+_PRECISION = Choice("mrb_precision", _in_compute_dtype, upcast=Candidate(_upcast, "gemm"))
+
+
+def run(
+    x: Tensor, operands: Sequence[Any], residual: Any = None, prepared: Any = (None, None)
+) -> Tensor:
+    """``mrb`` without its checks. ``prepared`` keeps the packed weights of two frozen 1x1 layers."""
+    dtype, w_expand = dispatch.compute_dtype(x), operands[0]
+    if dtype.itemsize > 2:
+        return _in_compute_dtype(x, residual, operands, prepared)
+    chosen = _PRECISION.pick(
+        x,
+        dispatch.needs_grad(x, w_expand),
+        dtype=dtype,
+        operand=w_expand.shape,
+        traits=("float32_weight",) if w_expand.dtype == torch.float32 else (),
+    )
+    return chosen(x, residual, operands, prepared)
+
+
+def _hidden_gradients(_: Any, wanted: Any, grad: Tensor, *saved: Any) -> Any:
+    _, grad_hidden, _, grad_weight, grad_bias = _hidden_backward(grad, *saved, False)
+    return grad_hidden, grad_weight, grad_bias
+
+
+_hidden = differentiable(
+    "MrbHidden",
+    lambda _, *inputs: (_hidden_forward(*inputs), inputs),
+    _hidden_gradients,
+    lambda _, *inputs: reference_hidden(*inputs),
+)
+_HIDDEN = Choice(
+    "mrb_hidden",
+    reference_hidden,
+    kernel=Candidate(
+        lambda hidden, *layer: in_layout_of(hidden, _hidden(None, to_nhwc(hidden), *layer)),
+        "mrb_hidden_forward",
+    ),
+)
 
 
 def _check_layer(x: Tensor, name: str, weight: Any, bias: Any, shape: tuple[Any, ...]) -> None:
-    check_operand(_OP, f"w_{name}", weight, shape, x)
+    dtypes = operand_dtypes(x)
+    check_operand(_OP, f"w_{name}", weight, shape, x, dtypes)
     if weight.numel() == 0:
         raise ValueError(f"{_OP}: w_{name} must not be empty, got shape {tuple(weight.shape)}")
     if bias is not None:
-        check_operand(_OP, f"b_{name}", bias, weight.shape[:1], x)
+        check_operand(_OP, f"b_{name}", bias, weight.shape[:1], x, dtypes)
 
 
 def mrb_hidden(hidden: Tensor, w_depthwise: Tensor, b_depthwise: Tensor | None) -> Tensor:
@@ -181,9 +284,7 @@ def mrb_hidden(hidden: Tensor, w_depthwise: Tensor, b_depthwise: Tensor | None) 
     hidden, w_depthwise, b_depthwise = dispatch.autocast(hidden, w_depthwise, b_depthwise)
     check_map(_OP, "hidden", hidden)
     _check_layer(hidden, "depthwise", w_depthwise, b_depthwise, (hidden.shape[1], 1, 3, 3))
-    if not dispatch.runs_native("mrb_hidden_forward", hidden):
-        return reference_hidden(hidden, w_depthwise, b_depthwise)
-    return in_layout_of(hidden, _Hidden.apply(to_channels_last(hidden), w_depthwise, b_depthwise))
+    return _HIDDEN.pick(hidden)(hidden, w_depthwise, b_depthwise)
 
 
 def mrb(
@@ -210,21 +311,11 @@ def mrb(
         b_project: (out,).
         residual: (N, out, H, W).
     """
-    given = x, w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project, residual
-    if widening_wins(*given, multiplies=_SET_UP_MULTIPLIES):
-        return widened(mrb, *given)
-    x, *operands = dispatch.autocast(*given)
-    w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project, residual = operands
     check_map(_OP, "x", x)
     _check_layer(x, "expand", w_expand, b_expand, ("hidden", x.shape[1], 1, 1))
     _check_layer(x, "depthwise", w_depthwise, b_depthwise, (w_expand.shape[0], 1, 3, 3))
     _check_layer(x, "project", w_project, b_project, ("out", w_expand.shape[0], 1, 1))
     if residual is not None:
-        check_operand(_OP, "residual", residual, (x.shape[0], w_project.shape[0], *x.shape[2:]), x)
-
-    if not dispatch.runs_native("mrb_hidden_forward", x):
-        return reference_mrb(x, *operands)
-    interleaved = to_channels_last(x)
-    if dispatch.needs_grad(x, *operands):
-        return in_layout_of(x, _Block.apply(interleaved, *operands))
-    return in_layout_of(x, _forward(interleaved, *operands, training=False)[0])
+        shape = x.shape[0], w_project.shape[0], *x.shape[2:]
+        check_operand(_OP, "residual", residual, shape, x, operand_dtypes(x))
+    return run(x, (w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project), residual)

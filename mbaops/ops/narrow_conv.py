@@ -1,41 +1,42 @@
-"""Dense convolution for few channels, in NCHW, over several maps without their concat."""
+"""Dense convolution for few channels, in NCHW, over several maps without concatenating them."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mbaops.ops import dispatch
-from mbaops.ops.channels_last import in_layout_of
-from mbaops.ops.checks import check_int, check_operand, check_pair
-from mbaops.ops.norm_act import (
-    NO_TAIL,
-    TAIL_SCHEMA,
-    check_parts,
-    check_tail,
-    kernel_arguments,
-    norm_act,
-    parameters_of,
-)
-from mbaops.reference.activation import NONE, PRELU
-from mbaops.reference.narrow_conv import narrow_conv2d as _reference
-from mbaops.reference.norm_act import NormAct
+from mbaops.ops import dispatch, linear, norm_act
+from mbaops.ops.autograd import differentiable
+from mbaops.ops.checks import check_epilogue, check_int, check_operand, check_pair, check_parts
+from mbaops.ops.dispatch import EPILOGUE
+from mbaops.ops.layout import in_layout_of
+from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue
+from mbaops.reference.geometry import POINTWISE, ConvGeometry
+from mbaops.reference.narrow_conv import narrow_conv2d as reference_conv
+from mbaops.reference.norm_act import concatenate
+from mbaops.selection.choice import Candidate, Choice
+from mbaops.selection.problem import Problem
 
 _OP = "narrow_conv2d"
 
-#: The geometry of a 1x1 at stride 1.
-POINTWISE = (1, 1, 0)
+
+class Options(NamedTuple):
+    """How the maps are convolved. The result is cropped at the bottom and right to ``size``."""
+
+    geometry: ConvGeometry
+    transposed: bool
+    size: Sequence[int] | None
 
 
 def _fake_forward(parts: list[Tensor], *rest: Any) -> list[Tensor]:
-    size, channels = rest[3:5]
+    _, _, _, size, channels, *_ = rest
     return [parts[0].new_empty((parts[0].shape[0], count, *size)) for count in channels]
 
 
 def _fake_backward(_: Any, parts: list[Tensor], weight: Tensor, *rest: Any) -> list[Tensor]:
-    want_weight, want_parts = rest[-2:]
+    *_, want_weight, want_parts = rest
     dtype = dispatch.accumulator(parts[0].dtype)
     return [
         weight.new_empty(weight.shape if want_weight else 0, dtype=dtype),
@@ -43,96 +44,117 @@ def _fake_backward(_: Any, parts: list[Tensor], weight: Tensor, *rest: Any) -> l
     ]
 
 
-def _flops(coarse: Sequence[int], weight: Sequence[int]) -> int:
-    return 2 * math.prod((coarse[0], *coarse[2:], *weight))
+def _flops(smaller_map: Sequence[int], weight: Sequence[int]) -> int:
+    return 2 * math.prod((smaller_map[0], *smaller_map[2:], *weight))
 
 
-# The geometry is the kernel size, stride and padding. The output is split into `channels`, and
-# `addends` is empty or holds a map to add to each piece.
-raw_forward = dispatch.define(
-    "narrow_conv_forward(Tensor[] parts, Tensor filter, int[] geometry, bool transposed,"
-    f" SymInt[] size, SymInt[] channels, Tensor[] addends, {TAIL_SCHEMA}) -> Tensor[]",
-    _fake_forward,
-    lambda parts, weight, _, transposed, *rest, out_shape: _flops(
-        (parts if transposed else out_shape)[0], weight
-    ),
-)
-# Returns the filter's gradient, then the maps' plus any `addends`.
-raw_backward = dispatch.define(
-    "narrow_conv_backward(Tensor[] grads, Tensor[] parts, Tensor filter, int[] geometry,"
-    " bool transposed, Tensor[] addends, bool want_filter, bool want_parts) -> Tensor[]",
-    _fake_backward,
-    lambda grads, parts, weight, _, transposed, *rest, out_shape: (
-        sum(rest[-2:]) * _flops((parts if transposed else grads)[0], weight)
-    ),
-)
-# For a 1x1 of `tail(x)`: adds that map's gradient to `total`, and returns the filter's.
-raw_backward_in_place = dispatch.define(
+def _define(name: str) -> tuple[Any, Any]:
+    # The output is split into `channels`, and `addends` is empty or has a map to add to each piece.
+    forward = dispatch.define(
+        f"{name}_forward(Tensor[] parts, Tensor filter, int[] geometry, bool transposed,"
+        f" SymInt[] size, SymInt[] channels, Tensor[] addends, {EPILOGUE}) -> Tensor[]",
+        _fake_forward,
+        lambda parts, weight, _, transposed, *rest, out_shape: _flops(
+            (parts if transposed else out_shape)[0], weight
+        ),
+    )
+    # This returns the gradient of the filter, then those of the maps plus any `addends`.
+    backward = dispatch.define(
+        f"{name}_backward(Tensor[] grads, Tensor[] parts, Tensor filter, int[] geometry,"
+        " bool transposed, Tensor[] addends, bool want_filter, bool want_parts) -> Tensor[]",
+        _fake_backward,
+        lambda grads, parts, weight, _, transposed, addends, *wanted, out_shape: (
+            sum(wanted) * _flops((parts if transposed else grads)[0], weight)
+        ),
+    )
+    return forward, backward
+
+
+direct_forward, direct_backward = _define("narrow_conv")
+#: For a 1x1 of `epilogue(x)`: adds that map's gradient to `total`, and returns that of the filter.
+backward_in_place = dispatch.define(
     "narrow_conv_backward_in_place(Tensor(a!) total, Tensor grad, Tensor x, Tensor filter,"
-    f" {TAIL_SCHEMA}) -> Tensor",
-    lambda _, grad, x, weight, *tail: x.new_empty(
+    f" {EPILOGUE}) -> Tensor",
+    lambda _, grad, x, weight, *rest: x.new_empty(
         weight.shape, dtype=dispatch.accumulator(x.dtype)
     ),
-    lambda _, grad, x, weight, *tail, out_shape: 2 * _flops(grad, weight),
+    lambda _, grad, x, weight, *rest, out_shape: 2 * _flops(grad, weight),
 )
 
 
-class _NarrowConv(torch.autograd.Function):
-    """Returns the convolution and, with ``relay``, an alias of each map."""
+def _reference(options: Options, weight: Tensor, *parts: Tensor) -> Tensor:
+    (stride, _, padding, *_), transposed, size = options
+    return reference_conv(parts, weight, stride, padding, transposed, size)
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        geometry: Sequence[int],
-        transposed: bool,
-        size: Sequence[int],
-        relay: bool,
-        weight: Tensor,
-        *parts: Tensor,
-    ) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(weight, *parts)
-        ctx.geometry, ctx.transposed = geometry, transposed
-        outs = [weight.shape[1 if transposed else 0]]
-        (out,) = raw_forward(list(parts), weight, geometry, transposed, size, outs, [], *NO_TAIL)
-        return (out, *parts) if relay else (out,)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, *relayed: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *parts = saved = ctx.saved_tensors
-        geometry, transposed = ctx.geometry, ctx.transposed
-        if torch.is_grad_enabled():
-            grads = dispatch.reference_gradients(
-                lambda w, *x: _reference(
-                    x, w, geometry[1], geometry[2], transposed, grad.shape[2:]
-                ),
-                saved,
-                grad,
+def _stock(parts: list[Tensor], weight: Tensor, options: Options, epilogue: Epilogue) -> Tensor:
+    return norm_act.finish(_reference(options, weight, *parts), epilogue)
+
+
+def _as_product(parts: list[Tensor], weight: Tensor, _: Options, epilogue: Epilogue) -> Tensor:
+    x, (bias, rest) = concatenate(parts), epilogue.split_bias()
+    bias = bias if bias is None else bias.to(x.dtype)
+    out = linear.run(x.permute(0, 2, 3, 1), weight.flatten(1).to(x.dtype), bias).permute(0, 3, 1, 2)
+    return norm_act.finish(out, rest)
+
+
+def _kernels(name: str, raw_forward: Any, raw_backward: Any, supports: Any) -> Candidate:
+    def convolve(
+        parts: Sequence[Tensor], weight: Tensor, options: Options, epilogue: Epilogue
+    ) -> Tensor:
+        channels = [weight.shape[1 if options.transposed else 0]]
+        return raw_forward(
+            list(parts), weight, *options, channels, [], *epilogue.kernel_arguments()
+        )[0]
+
+    def backward(
+        options: Options, wanted: Any, grad: Tensor, weight: Tensor, *parts: Tensor
+    ) -> Any:
+        want_weight, *want_parts = wanted
+        settings = options.geometry, options.transposed, [], want_weight, any(want_parts)
+        return raw_backward([grad], list(parts), weight, *settings)
+
+    training = differentiable(
+        "NarrowConv",
+        lambda options, weight, *parts: (
+            convolve(parts, weight, options, NO_EPILOGUE),
+            (weight, *parts),
+        ),
+        backward,
+        _reference,
+    )
+
+    def run(parts: list[Tensor], weight: Tensor, options: Options, epilogue: Epilogue) -> Tensor:
+        if epilogue.batch_statistics or dispatch.needs_grad(weight, *parts, *epilogue.tensors()):
+            return in_layout_of(
+                parts[0], norm_act.finish(training(options, weight, *parts), epilogue)
             )
-            if relayed:
-                pairs = zip(grads[1:], relayed, strict=True)
-                grads = (grads[0], *(other if own is None else own + other for own, other in pairs))
-            return None, None, None, None, *grads
-        want_weight, *want_parts = wanted = ctx.needs_input_grad[4:]
-        options = (geometry, transposed, list(relayed), want_weight, any(want_parts))
-        pairs = zip(raw_backward([grad], parts, weight, *options), wanted, strict=True)
-        return None, None, None, None, *[g if w else None for g, w in pairs]
+        return in_layout_of(parts[0], convolve(parts, weight, options, epilogue))
+
+    return Candidate(run, f"{name}_forward", supports)
 
 
-def _can_relay(maps: Sequence[Tensor], parts: Sequence[Tensor]) -> bool:
-    """Whether autocast left the maps alone, and each gets a gradient."""
-    return not torch.compiler.is_compiling() and all(
-        part is given and part.requires_grad for given, part in zip(maps, parts, strict=True)
+def _fits_direct(p: Problem) -> bool:
+    return p.geometry.padding_h < p.window[0] <= 3 and p.geometry.stride_h <= 2
+
+
+def _fits_winograd(p: Problem) -> bool:
+    return (
+        p.window == (3, 3) and p.geometry == ConvGeometry(1, 1, 1, 1) and p.dtype != torch.float64
     )
 
 
-def has_raw_ops(x: Tensor) -> bool:
-    """Whether eager code may call the raw ops on ``x``."""
-    return not torch.compiler.is_compiling() and dispatch.runs_native("narrow_conv_forward", x)
+def _is_product(p: Problem) -> bool:
+    return p.window == (1, 1) and p.geometry == POINTWISE and not p.traits
 
 
-def fuses_tail(tail: NormAct) -> bool:
-    """Whether a kernel can apply ``tail`` to each value as it writes it."""
-    return not tail.batch_statistics and tail.activation in (NONE, PRELU)
+_CHOICE = Choice(
+    "narrow_conv",
+    _stock,
+    direct=_kernels("narrow_conv", direct_forward, direct_backward, _fits_direct),
+    winograd=_kernels("narrow_conv_winograd", *_define("narrow_conv_winograd"), _fits_winograd),
+    matmul=Candidate(_as_product, "", _is_product),
+)
 
 
 def output_size(
@@ -146,6 +168,27 @@ def output_size(
     return (h - reach) // stride + 1, (w - reach) // stride + 1
 
 
+def run(
+    parts: Sequence[Tensor],
+    weight: Tensor,
+    stride: int = 1,
+    padding: int = 0,
+    transposed: bool = False,
+    size: Sequence[int] | None = None,
+    epilogue: Epilogue = NO_EPILOGUE,
+) -> Tensor:
+    """``narrow_conv2d`` without its checks."""
+    first, *_ = parts = [part for part in dispatch.autocast(*parts) if part.shape[1]]
+    whole = output_size(first, weight.shape[2], stride, padding, transposed)
+    geometry = ConvGeometry(stride, stride, padding, padding)
+    traits = ("transposed",) if transposed else () if size is None else ("cropped",)
+    training = dispatch.needs_grad(weight, *parts)
+    chosen = _CHOICE.pick(first, training, operand=weight.shape, geometry=geometry, traits=traits)
+    if chosen is not _stock:
+        size = whole if size is None else (min(size[0], whole[0]), min(size[1], whole[1]))
+    return chosen(parts, weight, Options(geometry, transposed, size), epilogue)
+
+
 def narrow_conv2d(
     x: Tensor | Sequence[Tensor],
     weight: Tensor,
@@ -153,13 +196,11 @@ def narrow_conv2d(
     padding: int = 0,
     transposed: bool = False,
     size: Sequence[int] | None = None,
-    tail: NormAct | None = None,
-    relay: bool = False,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
-    """``tail(F.conv2d(cat(x, dim=1), weight, None, stride, padding))``, or ``F.conv_transpose2d``.
+    """``epilogue(F.conv2d(cat(x, dim=1), weight, None, stride, padding))``, or its transpose.
 
-    The CPU kernel takes kernel sizes up to 3 and strides up to 2, and works in NCHW. Elsewhere the
-    convolution is stock, and only the tail is ours.
+    The CPU kernels take kernel sizes up to 3 and strides up to 2, and work in NCHW.
 
     Args:
         x: (N, C, H, W), or several such maps. The output keeps the memory format of the first.
@@ -168,9 +209,7 @@ def narrow_conv2d(
         padding: likewise.
         transposed: whether to run the transposed convolution.
         size: crops the convolution's result at the bottom and right to this height and width.
-        tail: a norm, a bias and an activation, as in ``norm_act``.
-        relay: may replace the maps in the list ``x`` with aliases, for their other readers to use.
-            The backward kernel then adds those readers' gradients as it writes its own.
+        epilogue: a bias or a norm, and an activation.
     """
     maps = x if isinstance(x, (list, tuple)) else (x,)
     parts = check_parts(_OP, dispatch.autocast(*maps) if maps else maps)
@@ -184,37 +223,12 @@ def narrow_conv2d(
         raise ValueError(f"{_OP}: weight must be square and not empty, got {tuple(weight.shape)}")
     stride, padding = check_int(_OP, "stride", stride, 1), check_int(_OP, "padding", padding, 0)
 
-    if not (
-        dispatch.runs_native("narrow_conv_forward", first)
-        and padding < kernel <= 3
-        and stride <= 2
-        and all([part.shape[1] for part in parts])
-    ):
-        out = _reference(parts, weight, stride, padding, transposed, size)
-        return out if tail is None else norm_act(out, tail)
-
     whole = output_size(first, kernel, stride, padding, transposed)
     if min(whole) < 1:
         raise ValueError(
             f"{_OP}: x, {tuple(first.shape[2:])} with padding {padding}, is too small for a kernel "
             f"of size {kernel}"
         )
-    if size is not None:
-        height, width = check_pair(_OP, "size", size, 1)
-        whole = min(height, whole[0]), min(width, whole[1])
-    geometry = (kernel, stride, padding)
-    if dispatch.needs_grad(weight, *parts):
-        relay = relay and _can_relay(maps, parts)
-        out, *aliases = _NarrowConv.apply(geometry, transposed, whole, relay, weight, *parts)
-        if relay and isinstance(x, list):
-            x[:] = aliases
-    elif tail is not None and fuses_tail(tail) and not dispatch.needs_grad(*parameters_of(tail)):
-        check_tail(_OP, tail, (first.shape[0], outs, *whole), first)
-        (out,) = raw_forward(
-            parts, weight, geometry, transposed, whole, [outs], [], *kernel_arguments(tail)
-        )
-        tail = None
-    else:
-        (out,) = raw_forward(parts, weight, geometry, transposed, whole, [outs], [], *NO_TAIL)
-    out = out if tail is None else norm_act(out, tail)
-    return in_layout_of(first, out) if dispatch.is_channels_last(first) else out
+    size = None if size is None else check_pair(_OP, "size", size, 1)
+    check_epilogue(_OP, epilogue, (first.shape[0], outs, *(size or whole)), first)
+    return run(parts, weight, stride, padding, transposed, size, epilogue)

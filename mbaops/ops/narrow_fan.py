@@ -1,4 +1,4 @@
-"""Several 1x1 convolutions of one map in one pass, so that backward writes its gradient once."""
+"""Several 1x1 convolutions of one map in one pass, so that its gradient is written only once."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mbaops.ops import dispatch, narrow_conv
-from mbaops.ops.norm_act import NO_TAIL
+from mbaops.ops import narrow_conv
+from mbaops.ops.autograd import needs_reference, reference_gradients
+from mbaops.reference.epilogue import NO_EPILOGUE
+from mbaops.reference.geometry import POINTWISE
 from mbaops.reference.narrow_conv import narrow_conv2d as _reference
 
 
@@ -17,27 +19,29 @@ class _Fan(torch.autograd.Function):
         ctx: Any, widths: list[int], x: Tensor, weight: Tensor, *addends: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(x, weight)
-        ctx.set_materialize_grads(False)
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)
         ctx.widths = widths
-        geometry = (narrow_conv.POINTWISE, False, x.shape[2:])
-        return x, *narrow_conv.raw_forward([x], weight, *geometry, widths, list(addends), *NO_TAIL)
+        options = POINTWISE, False, x.shape[2:], widths, list(addends)
+        outs = narrow_conv.direct_forward([x], weight, *options, *NO_EPILOGUE.kernel_arguments())
+        return x.view_as(x), *outs
 
     @staticmethod
-    def backward(ctx: Any, relayed: Tensor | None, *given: Tensor | None) -> tuple[Any, ...]:
+    def backward(ctx: Any, of_alias: Tensor | None, *given: Tensor | None) -> tuple[Any, ...]:
         x, weight = saved = ctx.saved_tensors
         grads = [
             x.new_zeros((len(x), width, *x.shape[2:])) if grad is None else grad
             for grad, width in zip(given, ctx.widths, strict=True)
         ]
         _, want_x, want_weight, *want_addends = ctx.needs_input_grad
-        others = [] if relayed is None else [relayed]
+        others = [] if of_alias is None else [of_alias]
         of_x = of_weight = None
-        if torch.is_grad_enabled() and (want_x or want_weight):
-            of_x, of_weight = dispatch.reference_gradients(_reference, saved, torch.cat(grads, 1))
+        if any([needs_reference(grad) for grad in (*grads, *others)]) and (want_x or want_weight):
+            of_x, of_weight = reference_gradients(_reference, saved, torch.cat(grads, 1))
             of_x = None if of_x is None else sum(others, of_x)
         elif want_x or want_weight:
-            options = (narrow_conv.POINTWISE, False, others, want_weight, want_x)
-            of_weight, of_x = narrow_conv.raw_backward(grads, [x], weight, *options)
+            options = (POINTWISE, False, others, want_weight, want_x)
+            of_weight, of_x = narrow_conv.direct_backward(grads, [x], weight, *options)
         own = (of_x if want_x else None, of_weight if want_weight else None)
         return None, *own, *grads[: len(want_addends)]
 
@@ -48,6 +52,6 @@ def fan_out(
     """An alias of ``x``, then ``conv2d(x, weight) + addend`` for each weight, in NCHW.
 
     There may be no addends at all. Other readers of ``x`` should read the alias, whose gradient the
-    backward kernel adds as it writes its own. ``narrow_conv.has_raw_ops(x)`` must hold.
+    backward kernel adds as it writes its own. Only the CPU has these kernels.
     """
     return _Fan.apply([len(weight) for weight in weights], x, torch.cat(list(weights)), *addends)

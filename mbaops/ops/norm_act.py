@@ -1,4 +1,7 @@
-"""Concat, BatchNorm, residual and activation in one op that keeps only its inputs for backward."""
+"""An epilogue as an op of its own: concatenation, BatchNorm, a residual and an activation.
+
+It keeps only its inputs for the backward pass.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,31 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mbaops import _compat
 from mbaops.ops import dispatch
-from mbaops.ops.checks import check_int, check_map, check_operand
-from mbaops.reference.activation import NONE, PRELU, SILU
-from mbaops.reference.norm_act import NormAct
-from mbaops.reference.norm_act import norm_act as _reference
+from mbaops.ops.autograd import differentiable
+from mbaops.ops.checks import check_epilogue, check_operand, check_parts
+from mbaops.ops.dispatch import EPILOGUE
+from mbaops.ops.layout import is_nhwc
+from mbaops.reference.activation import NONE, PRELU, activate
+from mbaops.reference.epilogue import Epilogue
+from mbaops.reference.norm_act import norm_act as reference_norm_act
+from mbaops.selection.choice import Candidate, Choice
 
 _OP = "norm_act"
-
-#: The first seven fields of `NormAct`, as every raw op with a fused tail takes them.
-TAIL_SCHEMA = (
-    "Tensor? mean, Tensor? variance, Tensor? weight, Tensor? bias, Tensor? slope, float eps,"
-    " int activation"
-)
-#: Those arguments for a raw op that is to apply nothing.
-NO_TAIL = (None, None, None, None, None, 0.0, NONE)
-
-
-def kernel_arguments(tail: NormAct) -> tuple[Any, ...]:
-    """The arguments for ``TAIL_SCHEMA``."""
-    return tail[:7]
-
-
-def parameters_of(tail: NormAct) -> tuple[Tensor | None, ...]:
-    """The fields that get gradients."""
-    return tail.weight, tail.bias, tail.slope
 
 
 def joined_shape(parts: Sequence[Tensor]) -> tuple[int, int, int, int]:
@@ -47,182 +37,161 @@ def _fake_vectors(parts: Sequence[Tensor], count: int, wanted: bool) -> list[Ten
 
 
 def _fake_forward(parts: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
-    batch_statistics, channels_last = rest[-2:]
-    out = dispatch.new_map(parts[0], joined_shape(parts), channels_last)
+    *_, batch_statistics, nhwc = rest
+    out = dispatch.new_map(parts[0], joined_shape(parts), nhwc)
     return out, *_fake_vectors(parts, 2, batch_statistics)
 
 
 def _fake_backward(grad: Tensor, parts: list[Tensor], residual: Any, *rest: Any) -> list[Tensor]:
-    channels_last, want_parameters = rest[-2:]
+    *_, nhwc, want_parameters = rest
     return [
         *_fake_vectors(parts, 3, want_parameters),
-        dispatch.new_map(grad, grad.shape, channels_last, residual is not None),
-        *(dispatch.new_map(part, part.shape, channels_last) for part in parts),
+        dispatch.new_map(grad, grad.shape, nhwc, residual is not None),
+        *(dispatch.new_map(part, part.shape, nhwc) for part in parts),
     ]
 
 
-raw_forward = dispatch.define(
-    f"norm_act_forward(Tensor[] parts, Tensor? residual, {TAIL_SCHEMA}, bool batch_statistics,"
-    " bool channels_last) -> (Tensor, Tensor, Tensor)",
+_forward = dispatch.define(
+    f"norm_act_forward(Tensor[] parts, Tensor? residual, {EPILOGUE}, bool batch_statistics,"
+    " bool nhwc) -> (Tensor, Tensor, Tensor)",
     _fake_forward,
 )
-raw_backward = dispatch.define(
-    f"norm_act_backward(Tensor grad, Tensor[] parts, Tensor? residual, {TAIL_SCHEMA},"
-    " bool batch_statistics, bool channels_last, bool want_parameters) -> Tensor[]",
+_backward = dispatch.define(
+    f"norm_act_backward(Tensor grad, Tensor[] parts, Tensor? residual, {EPILOGUE},"
+    " bool batch_statistics, bool nhwc, bool want_parameters) -> Tensor[]",
     _fake_backward,
 )
-# On the CPU, in NCHW: turns `grad` into that of `x`, and returns the parameters'.
-raw_backward_in_place = dispatch.define(
-    f"norm_act_backward_in_place(Tensor(a!) grad, Tensor x, {TAIL_SCHEMA}, bool batch_statistics)"
-    " -> Tensor[]",
-    lambda grad, x, *_: _fake_vectors([x], 3, True),
+#: On the CPU, in NCHW: turns `grad` into the gradient of `x`, and returns those of the parameters.
+backward_in_place = dispatch.define(
+    f"norm_act_backward_in_place(Tensor(a!) grad, Tensor x, {EPILOGUE}, bool batch_statistics)"
+    " -> (Tensor, Tensor, Tensor)",
+    lambda grad, x, *_: tuple(_fake_vectors([x], 3, True)),
 )
 
 
-def saved_tail(saved: Sequence[Tensor | None], settings: tuple[float, int, bool]) -> NormAct:
-    """The tail that repeats a forward pass, from its five tensors, and moves no running average."""
-    mean, variance = (None, None) if settings[2] else saved[:2]
-    return NormAct(mean, variance, saved[2], saved[3], saved[4], *settings)
+def forward(
+    parts: Sequence[Tensor], epilogue: Epilogue, residual: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The kernel without autograd. It gives the output, and the batch's mean and variance."""
+    options = epilogue.batch_statistics, is_nhwc(parts[0])
+    return _forward(list(parts), residual, *epilogue.kernel_arguments(), *options)
 
 
-class _NormAct(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        settings: tuple[float, int, bool],
-        mean: Tensor | None,
-        variance: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        slope: Tensor | None,
-        residual: Tensor | None,
-        *parts: Tensor,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.settings, ctx.channels_last = settings, dispatch.is_channels_last(parts[0])
-        out, batch_mean, batch_variance = raw_forward(
-            list(parts), residual, mean, variance, weight, bias, slope, *settings, ctx.channels_last
-        )
-        if settings[2]:
-            mean, variance = batch_mean, batch_variance
-        # Without an activation, backward does not need the residual's value.
-        kept = None if settings[1] == NONE else residual
-        ctx.save_for_backward(mean, variance, weight, bias, slope, kept, *parts)
-        ctx.mark_non_differentiable(batch_mean, batch_variance)
-        return out, batch_mean, batch_variance
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[3:]
-        grads: Sequence[Tensor | None]
-        if saved[5] is None and not any(wanted[:3]) and not any(wanted[4:]):
-            grads = [None] * len(wanted)
-        elif torch.is_grad_enabled():
-            grads = dispatch.reference_gradients(
-                lambda *t: _reference(t[6:], saved_tail(t, ctx.settings), t[5]), saved, grad
-            )[2:]
-        else:
-            options = (*ctx.settings, ctx.channels_last, any(wanted[:3]))
-            grads = raw_backward(grad, list(saved[6:]), saved[5], *saved[:5], *options)
-        grads = [*grads[:3], grad if saved[5] is None else grads[3], *grads[4:]]
-        return None, None, None, *(g if w else None for g, w in zip(grads, wanted, strict=True))
+def backward(
+    grad: Tensor,
+    parts: Sequence[Tensor],
+    epilogue: Epilogue,
+    residual: Tensor | None = None,
+    want_parameters: bool = True,
+) -> list[Tensor | None]:
+    """The gradients of the epilogue's five tensors, of the residual, and of each part."""
+    options = epilogue.batch_statistics, is_nhwc(parts[0]), want_parameters
+    grads = _backward(grad, list(parts), residual, *epilogue.kernel_arguments(), *options)
+    return [None, None, *grads]
 
 
-def check_parts(op: str, x: Tensor | Sequence[Tensor]) -> list[Tensor]:
-    """Requires a map, or several that differ in their channels alone, and returns them.
+def with_statistics(epilogue: Epilogue, mean: Any, variance: Any) -> Epilogue:
+    """With batch statistics, a copy that holds these in place of the running ones.
 
-    Autocast settles their dtype where they differ in that too.
+    The backward kernel needs the batch's own. The reference needs None, so that it updates nothing.
     """
-    parts: list[Any] = list(x) if isinstance(x, (list, tuple)) else [x]
-    if not parts:
-        raise ValueError(f"{op}: x must hold at least one map, got none")
-    if len(parts) > 1 and len({getattr(part, "dtype", None) for part in parts}) > 1:
-        parts = list(dispatch.autocast(*parts))
-    first = parts[0]
-    check_map(op, "x", first)
-    for i in range(1, len(parts)):
-        n, _, h, w = first.shape
-        check_operand(op, f"x[{i}]", parts[i], (n, "C", h, w), first)
-    return parts
+    if not epilogue.batch_statistics:
+        return epilogue
+    return epilogue.with_tensors(mean, variance, epilogue.weight, epilogue.bias, epilogue.slope)
 
 
-def check_tail(op: str, tail: NormAct, shape: Sequence[int], like: Tensor) -> None:
-    """Requires a tail that fits a map of ``shape``, with the dtype and device of ``like``."""
-    dtypes, channels = (like.dtype, dispatch.accumulator(like.dtype)), (shape[1],)
-    device = like.device
-    for i, tensor in enumerate(tail[:5]):
-        if tensor is not None and not (
-            isinstance(tensor, Tensor)
-            and tensor.shape == channels
-            and tensor.dtype in dtypes
-            and tensor.device == device
-        ):
-            check_operand(op, NormAct._fields[i], tensor, channels, like, dtypes)
-    if (tail.running_mean is None) != (tail.running_var is None):
-        raise ValueError(f"{op}: running_mean and running_var must be given together, got one")
-    check_int(op, "activation", tail.activation, NONE, SILU)
-    if tail.activation == PRELU if tail.slope is None else tail.activation != PRELU:
-        raise ValueError(f"{op}: slope must be given for PReLU, and for no other activation")
-    if tail.batch_statistics and shape[0] * shape[2] * shape[3] == 1:
-        raise ValueError(
-            f"{op}: batch statistics need more than one value per channel, got shape {tuple(shape)}"
-        )
-
-
-def function_arguments(tail: NormAct) -> tuple[Any, ...]:
-    """A tail as an ``autograd.Function`` takes it: its settings, then its five tensors."""
-    statistics = (None, None) if tail.batch_statistics else tail[:2]
-    return (tail.eps, tail.activation, tail.batch_statistics), *statistics, *parameters_of(tail)
-
-
-def update_running(tail: NormAct, out: Tensor, mean: Tensor, variance: Tensor) -> None:
+def update_running(epilogue: Epilogue, out: Tensor, mean: Tensor, variance: Tensor) -> None:
     """Moves the running statistics toward the mean and biased variance of a map like ``out``."""
-    if not tail.batch_statistics or tail.running_mean is None or tail.running_var is None:
+    running_mean, running_var = epilogue.running_mean, epilogue.running_var
+    if not epilogue.batch_statistics or running_mean is None or running_var is None:
         return
     count = out.numel() // out.shape[1]
-    running = [tail.running_mean, tail.running_var]
+    running = [running_mean, running_var]
     if not torch.compiler.is_compiling():
         # As in F.batch_norm, the update leaves valid a graph that holds the old statistics.
         running = [tensor.data for tensor in running]
-    batch = [mean.to(running[0].dtype), (variance * (count / (count - 1))).to(running[1].dtype)]
-    torch._foreach_lerp_(running, batch, tail.momentum)
+    batch = [mean.to(running_mean.dtype), (variance * (count / (count - 1))).to(running_var.dtype)]
+    _compat.for_each("lerp_", running, batch, epilogue.momentum)
 
 
-def norm_act(x: Tensor | Sequence[Tensor], tail: NormAct, residual: Tensor | None = None) -> Tensor:
+def unflatten(settings: Epilogue, tensors: Sequence[Any]) -> tuple[Any, ...]:
+    """The epilogue whose ``tensors()`` begin an autograd function's inputs, then the other inputs."""
+    mean, variance, weight, bias, slope, *others = tensors
+    return settings.with_tensors(mean, variance, weight, bias, slope), *others
+
+
+def _training_forward(settings: Epilogue, *inputs: Any) -> tuple[Any, Sequence[Any]]:
+    epilogue, residual, *parts = unflatten(settings, inputs)
+    out, mean, variance = forward(parts, epilogue, residual)
+    # Without an activation, the residual is only added to the output.
+    kept = None if epilogue.activation == NONE else residual
+    used = with_statistics(epilogue, mean, variance)
+    return (out, mean, variance), (*used.tensors(), kept, *parts)
+
+
+def _training_backward(settings: Epilogue, wanted: Any, grad: Tensor, *saved: Any) -> Any:
+    epilogue, residual, *parts = unflatten(settings, saved)
+    return backward(grad, parts, epilogue, residual, any(wanted[: len(epilogue.tensors())]))
+
+
+def _training_reference(settings: Epilogue, *inputs: Any) -> Tensor:
+    epilogue, residual, *parts = unflatten(settings, inputs)
+    return reference_norm_act(parts, with_statistics(epilogue, None, None), residual)
+
+
+_training = differentiable(
+    "NormAct", _training_forward, _training_backward, _training_reference, statistics=True
+)
+
+
+def _on_kernel(parts: list[Tensor], epilogue: Epilogue, residual: Tensor | None) -> Tensor:
+    if len(parts) > 1 and (residual is not None or not all([part.shape[1] for part in parts])):
+        parts = [torch.cat(parts, 1)]
+    if dispatch.needs_grad(*parts, residual, *epilogue.tensors()):
+        tensors = with_statistics(epilogue, None, None).tensors()
+        out, mean, variance = _training(epilogue.with_tensors(), *tensors, residual, *parts)
+    else:
+        out, mean, variance = forward(parts, epilogue, residual)
+    update_running(epilogue, out, mean, variance)
+    return out
+
+
+_CHOICE = Choice(_OP, reference_norm_act, kernel=Candidate(_on_kernel, "norm_act_forward"))
+
+
+def run(parts: list[Tensor], epilogue: Epilogue, residual: Tensor | None = None) -> Tensor:
+    """``norm_act`` without its checks."""
+    first = parts[0]
+    training = dispatch.needs_grad(*parts, residual, epilogue.weight, epilogue.bias, epilogue.slope)
+    traits = ("norm",) if epilogue.has_norm() else ("activation",) if epilogue.activation else ()
+    channels = first.shape[1] if len(parts) == 1 else joined_shape(parts)[1]
+    chosen = _CHOICE.pick(first, training, out_channels=channels, traits=traits)
+    return chosen(parts, epilogue, residual)
+
+
+def finish(out: Tensor, epilogue: Epilogue, residual: Tensor | None = None) -> Tensor:
+    """Applies an epilogue to the fresh result of a convolution, which it may overwrite."""
+    only_activates = epilogue.bias is None and residual is None and not epilogue.has_norm()
+    if only_activates and epilogue.activation != PRELU:
+        return activate(out, epilogue.activation, inplace=True)
+    return run([out], epilogue, residual)
+
+
+def norm_act(
+    x: Tensor | Sequence[Tensor], epilogue: Epilogue, residual: Tensor | None = None
+) -> Tensor:
     """``act(batch_norm(cat(x, dim=1)) + residual)``.
 
     Args:
         x: (N, C, H, W), or several such maps. The output keeps the memory format of the first.
-        tail: the norm and the activation. Its tensors are (C,), in x's dtype or in float32.
+        epilogue: the norm and the activation. Its tensors are (C,), in x's dtype or in float32.
         residual: shaped like the output.
     """
-    return norm_act_of_parts(check_parts(_OP, x), tail, residual)
-
-
-def norm_act_of_parts(parts: list[Tensor], tail: NormAct, residual: Tensor | None) -> Tensor:
-    """``norm_act`` of what ``check_parts`` has returned."""
-    first, shape = parts[0], joined_shape(parts)
-    check_tail(_OP, tail, shape, first)
+    parts = check_parts(_OP, x)
+    shape = joined_shape(parts)
+    check_epilogue(_OP, epilogue, shape, parts[0])
     if residual is not None:
-        if getattr(residual, "dtype", None) != first.dtype:
+        if getattr(residual, "dtype", None) != parts[0].dtype:
             residual, *parts = dispatch.autocast(residual, *parts)
-            first = parts[0]
-        check_operand(_OP, "residual", residual, shape, first)
-
-    if not dispatch.runs_native("norm_act_forward", first) or (
-        len(parts) > 1 and not all(part.shape[1] for part in parts)
-    ):
-        return _reference(parts, tail, residual)
-    if residual is not None and len(parts) > 1:
-        parts = [torch.cat(parts, 1)]
-    if dispatch.needs_grad(*parts, residual, *parameters_of(tail)):
-        out, mean, variance = _NormAct.apply(*function_arguments(tail), residual, *parts)
-    else:
-        out, mean, variance = raw_forward(
-            parts,
-            residual,
-            *kernel_arguments(tail),
-            tail.batch_statistics,
-            dispatch.is_channels_last(first),
-        )
-    update_running(tail, out, mean, variance)
-    return out
+        check_operand(_OP, "residual", residual, shape, parts[0])
+    return run(parts, epilogue, residual)

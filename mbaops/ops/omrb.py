@@ -5,13 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mbaops.ops import dispatch, norm_act
-from mbaops.ops.channels_last import in_layout_of, to_channels_last
-from mbaops.ops.checks import check_map, check_operand
-from mbaops.ops.dense_conv import dense_conv2d
+from mbaops.ops import dense_conv, dispatch, norm_act
+from mbaops.ops.autograd import differentiable
+from mbaops.ops.checks import check_epilogue, check_map, check_operand
+from mbaops.ops.layout import in_layout_of, to_nhwc
 from mbaops.ops.mrb import mrb
-from mbaops.reference.norm_act import NormAct
+from mbaops.ops.prepared import Prepared, derived
+from mbaops.reference.epilogue import Epilogue
 from mbaops.reference.omrb import omrb_paths as reference_paths
+from mbaops.selection.choice import Candidate, Choice
 
 _OP = "omrb"
 
@@ -34,11 +36,7 @@ class _Moments(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, z: Tensor) -> tuple[Tensor, Tensor]:
-        if dispatch.runs_native("norm_act_forward", z):
-            _, mean, variance = norm_act.raw_forward([z], None, *norm_act.NO_TAIL, True, True)
-        else:
-            wide = z.to(dispatch.accumulator(z.dtype))
-            variance, mean = torch.var_mean(wide, (0, 2, 3), correction=0)
+        _, mean, variance = norm_act.forward([z], Epilogue(batch_statistics=True))
         ctx.save_for_backward(z, mean)
         return mean, variance
 
@@ -52,47 +50,29 @@ class _Moments(torch.autograd.Function):
         return rows.permute(0, 3, 1, 2).to(z.dtype)
 
 
-class _Paths(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, z: Tensor, dropout: Tensor | None, affine: Tensor, eps: float
-    ) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(z, dropout, affine)
-        ctx.eps = eps
-        return _forward(z, dropout, affine, eps)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        if not torch.is_grad_enabled():
-            grad_z, grad_affine = _backward(*grads, *saved, ctx.eps)
-            return grad_z, None, grad_affine, None
-
-        def both_paths(z: Tensor, dropout: Tensor | None, affine: Tensor) -> Tensor:
-            tail = NormAct(weight=affine[2], bias=affine[3])
-            normed, vertical = reference_paths(
-                z.to(affine.dtype), tail, affine[0], affine[1], ctx.eps, 0
-            )
-            return torch.stack([normed, vertical if dropout is None else vertical * dropout])
-
-        return *dispatch.reference_gradients(both_paths, saved, torch.stack(grads)), None
+def _paths_backward(eps: float, wanted: Any, grads: Any, *saved: Any) -> Any:
+    grad_z, grad_affine = _backward(*grads, *saved, eps)
+    return grad_z, None, grad_affine
 
 
-def omrb_paths(
-    z: Tensor, norm: NormAct, ln_weight: Tensor, ln_bias: Tensor, ln_eps: float, dropout: float
-) -> tuple[Tensor, Tensor]:
-    """``layer_norm(z)`` over channels and ``dropout(relu(batch_norm(z)))``, in one pass over z."""
-    check_map(_OP, "z", z)
-    norm_act.check_tail(_OP, norm, z.shape, z)
-    wide = dispatch.accumulator(z.dtype)
-    check_operand(_OP, "ln_weight", ln_weight, z.shape[1:2], z, (z.dtype, wide))
-    check_operand(_OP, "ln_bias", ln_bias, z.shape[1:2], z, (z.dtype, wide))
-    if not 0 <= dropout <= 1:
-        raise ValueError(f"{_OP}: dropout must be from 0 to 1, got {dropout}")
-    if not dispatch.runs_native("omrb_forward", z):
-        return reference_paths(z, norm, ln_weight, ln_bias, ln_eps, dropout)
+def _paths_reference(eps: float, z: Tensor, dropout: Tensor | None, affine: Tensor) -> Any:
+    ln_weight, ln_bias, scale, shift = affine
+    norm = Epilogue(weight=scale, bias=shift)
+    normed, vertical = reference_paths(z.to(affine.dtype), norm, ln_weight, ln_bias, eps, 0)
+    return normed.to(z.dtype), (vertical if dropout is None else vertical * dropout).to(z.dtype)
 
-    mean, variance = norm.running_mean, norm.running_var
+
+_paths = differentiable(
+    "OmrbPaths",
+    lambda eps, *inputs: (_forward(*inputs, eps), inputs),
+    _paths_backward,
+    _paths_reference,
+)
+
+
+def _affine(z: Tensor, norm: Epilogue, ln_weight: Tensor, ln_bias: Tensor) -> Tensor:
+    """The kernel's table: LayerNorm's weight and bias, then BatchNorm's scale and shift."""
+    wide, mean, variance = dispatch.accumulator(z.dtype), norm.running_mean, norm.running_var
     if norm.batch_statistics:
         mean, variance = _Moments.apply(z)
         norm_act.update_running(norm, z, mean.detach(), variance.detach())
@@ -103,11 +83,58 @@ def omrb_paths(
     if mean is not None and variance is not None:
         scale = scale * torch.rsqrt(variance.to(wide) + norm.eps)
         shift = shift - mean * scale
-    affine = torch.stack([ln_weight.to(wide), ln_bias.to(wide), scale, shift])
+    return torch.stack([ln_weight.to(wide), ln_bias.to(wide), scale, shift])
+
+
+def _on_kernel(
+    z: Tensor,
+    norm: Epilogue,
+    ln_weight: Tensor,
+    ln_bias: Tensor,
+    eps: float,
+    dropout: float,
+    prepared: Any,
+) -> tuple[Tensor, Tensor]:
+    z = to_nhwc(z)
+    affine = derived(
+        None if norm.batch_statistics else prepared,
+        f"affine {z.dtype}",
+        lambda: _affine(z, norm, ln_weight, ln_bias),
+        *(*norm.tensors(), ln_weight, ln_bias),
+    )
     noise = torch.dropout(torch.ones_like(z), dropout, True) if dropout else None
     if dispatch.needs_grad(z, affine):
-        return _Paths.apply(z, noise, affine, ln_eps)
-    return _forward(z, noise, affine, ln_eps)
+        return _paths(eps, z, noise, affine)
+    return _forward(z, noise, affine, eps)
+
+
+def _stock(*arguments: Any) -> tuple[Tensor, Tensor]:
+    z, norm, ln_weight, ln_bias, eps, dropout, _ = arguments
+    return reference_paths(z, norm, ln_weight, ln_bias, eps, dropout)
+
+
+_CHOICE = Choice("omrb_paths", _stock, kernel=Candidate(_on_kernel, "omrb_forward"))
+
+
+def omrb_paths(
+    z: Tensor,
+    norm: Epilogue,
+    ln_weight: Tensor,
+    ln_bias: Tensor,
+    ln_eps: float,
+    dropout: float,
+    prepared: Prepared | None = None,
+) -> tuple[Tensor, Tensor]:
+    """``layer_norm(z)`` over channels and ``dropout(relu(batch_norm(z)))``, in one pass over z."""
+    check_map(_OP, "z", z)
+    check_epilogue(_OP, norm, z.shape, z)
+    dtypes = z.dtype, dispatch.accumulator(z.dtype)
+    check_operand(_OP, "ln_weight", ln_weight, z.shape[1:2], z, dtypes)
+    check_operand(_OP, "ln_bias", ln_bias, z.shape[1:2], z, dtypes)
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"{_OP}: dropout must be from 0 to 1, got {dropout}")
+    chosen = _CHOICE.pick(z, dispatch.needs_grad(z, ln_weight))
+    return chosen(z, norm, ln_weight, ln_bias, ln_eps, dropout, prepared)
 
 
 def omrb(
@@ -149,10 +176,10 @@ def omrb(
     check_operand(_OP, "w_overlap", w_overlap, ("C", x.shape[1], 1, 1), x)
     if not training and running_mean is None:
         raise ValueError(f"{_OP}: evaluation needs running_mean and running_var, got None")
-    norm = NormAct(running_mean, running_var, bn_weight, bn_bias, eps=bn_eps)._replace(
+    norm = Epilogue(running_mean, running_var, bn_weight, bn_bias, eps=bn_eps)._replace(
         batch_statistics=training, momentum=momentum
     )
-    z = to_channels_last(dense_conv2d(x, w_overlap))
+    z = dense_conv.run(x, w_overlap)
     normed, vertical = omrb_paths(z, norm, ln_weight, ln_bias, ln_eps, dropout if training else 0)
     weights = (w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project)
     return in_layout_of(x, mrb(normed, *weights, vertical))

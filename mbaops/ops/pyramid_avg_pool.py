@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from mbaops.ops import dispatch
-from mbaops.ops.channels_last import in_layout_of
+from mbaops.ops.autograd import needs_reference, reference_gradients
 from mbaops.ops.checks import check_int, check_map
+from mbaops.ops.layout import in_layout_of
 from mbaops.reference.pyramid_avg_pool import pyramid_avg_pool as _reference
+from mbaops.selection.choice import Candidate, Choice
 
 _OP = "pyramid_avg_pool"
 
@@ -37,18 +39,25 @@ class _Pool(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        if not torch.is_grad_enabled():
+        if not needs_reference(grads[0]):
             return _backward(list(grads), ctx.shape, ctx.windows), None
         # The op is linear, so its gradient is the same at any input.
-        x = grads[0].new_zeros(ctx.shape, requires_grad=True)
-        return torch.autograd.grad(_reference(x, ctx.windows), x, grads, create_graph=True)[0], None
+        x = torch.zeros(ctx.shape, dtype=grads[0].dtype, requires_grad=True)
+        return reference_gradients(lambda x: _reference(x, ctx.windows), [x], grads)[0], None
+
+
+def _on_kernel(x: Tensor, windows: Sequence[int]) -> list[Tensor]:
+    grids = _Pool.apply(x, windows) if dispatch.needs_grad(x) else _forward(x, windows)
+    return [in_layout_of(x, grid) for grid in grids]
+
+
+_CHOICE = Choice(
+    _OP, _reference, kernel=Candidate(_on_kernel, f"{_OP}_forward", lambda p: p.operand)
+)
 
 
 def pyramid_avg_pool(x: Tensor, windows: Sequence[int]) -> list[Tensor]:
     """``[F.avg_pool2d(x, w, ceil_mode=True) for w in windows]``. The kernel works in NHWC."""
     check_map(_OP, "x", x)
     windows = [check_int(_OP, "windows", size, 1) for size in windows]
-    if not windows or not dispatch.runs_native("pyramid_avg_pool_forward", x):
-        return _reference(x, windows)
-    grids = _Pool.apply(x, windows) if dispatch.needs_grad(x) else _forward(x, windows)
-    return [in_layout_of(x, grid) for grid in grids]
+    return _CHOICE.pick(x, dispatch.needs_grad(x), operand=tuple(windows))(x, windows)

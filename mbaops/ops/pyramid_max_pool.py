@@ -8,6 +8,7 @@ from torch import Tensor
 from mbaops.ops import dispatch
 from mbaops.ops.checks import check_int, check_map
 from mbaops.reference.pyramid_max_pool import pyramid_max_pool as _reference
+from mbaops.selection.choice import Candidate, Choice
 
 _OP = "pyramid_max_pool"
 _LARGEST_GRID = 2**15 - 1
@@ -18,12 +19,19 @@ _argmax = dispatch.define(
 )
 
 
+def _on_kernel(x: Tensor, bins: Sequence[int]) -> list[Tensor]:
+    values = x.flatten(2).gather(2, _argmax(x.detach(), bins))
+    grids = values.split([count * count for count in bins], 2)
+    return [grid.unflatten(2, (b, b)).contiguous() for grid, b in zip(grids, bins, strict=True)]
+
+
+_CHOICE = Choice(
+    _OP, _reference, kernel=Candidate(_on_kernel, "pyramid_argmax", lambda p: p.operand)
+)
+
+
 def pyramid_max_pool(x: Tensor, bins: Sequence[int]) -> list[Tensor]:
     """``[F.adaptive_max_pool2d(x, b) for b in bins]``, for x of shape (N, C, H, W)."""
     check_map(_OP, "x", x)
     bins = [check_int(_OP, "bins", count, 1, _LARGEST_GRID) for count in bins]
-    if not bins or not dispatch.runs_native("pyramid_argmax", x):
-        return _reference(x, bins)
-    values = x.flatten(2).gather(2, _argmax(x.detach(), bins))
-    grids = values.split([count * count for count in bins], 2)
-    return [grid.unflatten(2, (b, b)).contiguous() for grid, b in zip(grids, bins, strict=True)]
+    return _CHOICE.pick(x, dispatch.needs_grad(x), operand=tuple(bins))(x, bins)

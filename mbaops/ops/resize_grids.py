@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mbaops.ops import dispatch
+from mbaops.selection.backend import on_cpu
+from mbaops.selection.choice import Candidate, Choice
 
 
 def _shares(cells: tuple[int, ...], size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -24,14 +26,15 @@ def _shares(cells: tuple[int, ...], size: int, dtype: torch.dtype, device: torch
 _kept_shares = lru_cache(64)(torch.inference_mode(False)(_shares))
 
 
-def sum_of_resized(grids: Sequence[Tensor], size: Sequence[int]) -> Tensor:
-    """``sum(F.interpolate(grid, size, mode="bilinear") for grid in grids)``, in NCHW."""
+def _stock(grids: Sequence[Tensor], size: Sequence[int]) -> Tensor:
+    first, *others = [F.interpolate(grid, size, mode="bilinear") for grid in grids]
+    return sum(others, first)
+
+
+def _as_products(grids: Sequence[Tensor], size: Sequence[int]) -> Tensor:
     first = grids[0]
-    if not dispatch.runs_native("norm_act_forward", first):
-        resized = [F.interpolate(grid, size, mode="bilinear") for grid in grids]
-        return sum(resized[1:], resized[0])
     # A trace or a captured CUDA graph has to hold the making of the matrices too.
-    eager = not torch.compiler.is_compiling() and first.is_cpu and type(first) is Tensor
+    eager = not torch.compiler.is_compiling() and on_cpu(first) and type(first) is Tensor
     shares, kind = _kept_shares if eager else _shares, (first.dtype, first.device)
     n, channels = first.shape[:2]
     columns = [
@@ -44,3 +47,12 @@ def sum_of_resized(grids: Sequence[Tensor], size: Sequence[int]) -> Tensor:
     stretched = torch.cat(columns, 2).unflatten(2, (-1, channels)).permute(0, 3, 1, 2)
     across = shares(tuple([grid.shape[3] for grid in grids]), size[1], *kind)
     return stretched.contiguous() @ across
+
+
+_CHOICE = Choice("resize_grids", _stock, matmul=Candidate(_as_products))
+
+
+def sum_of_resized(grids: Sequence[Tensor], size: Sequence[int]) -> Tensor:
+    """``sum(F.interpolate(grid, size, mode="bilinear") for grid in grids)``."""
+    first = grids[0]
+    return _CHOICE.pick(first, dispatch.needs_grad(first), operand=(len(grids), *size))(grids, size)

@@ -8,25 +8,29 @@ from torch import Tensor
 
 from mbaops import reference
 from mbaops.ops import dispatch
+from mbaops.ops.autograd import differentiable
 from mbaops.ops.checks import FLOATS, check_int, check_map, check_operand, check_pair
+from mbaops.ops.layout import is_nhwc
+from mbaops.selection.backend import on_cpu
+from mbaops.selection.choice import Candidate, Choice
 
 _LABELS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
 
 def _fake_cross_entropy(
-    logits: Tensor, target: Tensor, weight: Any, ignore: int, channels_last: bool, wanted: bool
+    logits: Tensor, target: Tensor, weight: Any, ignore: int, nhwc: bool, wanted: bool
 ) -> tuple[Tensor, Tensor]:
     totals = logits.new_empty(3, dtype=dispatch.accumulator(logits.dtype))
-    return totals, dispatch.new_map(totals, logits.shape, channels_last, wanted)
+    return totals, dispatch.new_map(totals, logits.shape, nhwc, wanted)
 
 
 _cross_entropy = dispatch.define(
     "upsample_cross_entropy(Tensor logits, Tensor target, Tensor? weight, int ignore_index,"
-    " bool channels_last, bool want_gradient) -> (Tensor, Tensor)",
+    " bool nhwc, bool want_gradient) -> (Tensor, Tensor)",
     _fake_cross_entropy,
 )
 _argmax = dispatch.define(
-    "upsample_argmax(Tensor logits, SymInt height, SymInt width, bool channels_last) -> Tensor",
+    "upsample_argmax(Tensor logits, SymInt height, SymInt width, bool nhwc) -> Tensor",
     lambda logits, h, w, _: logits.new_empty((logits.shape[0], h, w), dtype=torch.int64),
 )
 
@@ -35,11 +39,12 @@ def _run_cross_entropy(
     logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, want_gradient: bool
 ) -> tuple[Tensor, Tensor]:
     totals, grad_sum = _cross_entropy(
-        logits, target, weight, ignore_index, dispatch.is_channels_last(logits), want_gradient
+        logits, target, weight, ignore_index, is_nhwc(logits), want_gradient
     )
     # Reading the count would stall a GPU or break a graph; there the loss is NaN instead.
-    readable = type(totals) is Tensor and totals.is_cpu and not torch.compiler.is_compiling()
-    if readable and totals.tolist()[2]:
+    readable = type(totals) is Tensor and on_cpu(totals) and not torch.compiler.is_compiling()
+    _, _, strays = totals.tolist() if readable else (0, 0, 0)
+    if strays:
         classes = logits.shape[1]
         stray = target[(target != ignore_index) & ((target < 0) | (target >= classes))]
         raise ValueError(
@@ -49,28 +54,48 @@ def _run_cross_entropy(
     return totals, grad_sum
 
 
-class _CrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int
-    ) -> Tensor:
-        totals, grad_sum = _run_cross_entropy(logits, target, weight, ignore_index, True)
-        ctx.save_for_backward(logits, target, weight, totals, grad_sum)
-        ctx.ignore_index = ignore_index
-        return totals[0].clone()
+def _training_forward(ignore_index: int, logits: Tensor, target: Tensor, weight: Any) -> Any:
+    totals, grad_sum = _run_cross_entropy(logits, target, weight, ignore_index, True)
+    return totals[0].clone(), (logits, target, weight, totals, grad_sum)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        logits, target, weight, totals, grad_sum = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            (grad_logits,) = dispatch.reference_gradients(
-                lambda z: reference.upsample_cross_entropy(z, target, weight, ctx.ignore_index),
-                [logits],
-                grad,
-            )
-        else:
-            grad_logits = (grad_sum * (grad * totals[1])).to(logits.dtype)
-        return grad_logits, None, None, None
+
+def _training_backward(_: int, wanted: Any, grad: Tensor, logits: Tensor, *saved: Any) -> Any:
+    *_, totals, grad_sum = saved
+    inverse_count = totals[1]
+    return (grad_sum * (grad * inverse_count)).to(logits.dtype), None, None
+
+
+_training = differentiable(
+    "UpsampleCrossEntropy",
+    _training_forward,
+    _training_backward,
+    lambda ignore_index, logits, target, weight: reference.upsample_cross_entropy(
+        logits, target, weight, ignore_index
+    ),
+)
+
+
+def _loss_on_kernel(logits: Tensor, target: Tensor, weight: Any, ignore_index: int) -> Tensor:
+    if dispatch.needs_grad(logits):
+        return _training(ignore_index, logits, target.long(), weight)
+    totals, _ = _run_cross_entropy(logits, target.long(), weight, ignore_index, False)
+    return totals[0].clone()
+
+
+def _argmax_on_kernel(logits: Tensor, size: Sequence[int]) -> Tensor:
+    return _argmax(logits.detach(), *size, is_nhwc(logits))
+
+
+_LOSS = Choice(
+    "upsample_cross_entropy",
+    reference.upsample_cross_entropy,
+    kernel=Candidate(_loss_on_kernel, "upsample_cross_entropy"),
+)
+_ARGMAX = Choice(
+    "upsample_argmax",
+    reference.upsample_argmax,
+    kernel=Candidate(_argmax_on_kernel, "upsample_argmax"),
+)
 
 
 def _check_logits(op: str, logits: Tensor) -> None:
@@ -104,19 +129,13 @@ def upsample_cross_entropy(
             raise ValueError(f"{op}: weight gets no gradient, but it requires one")
         weight = weight.to(dispatch.accumulator(logits.dtype))
     ignore_index = check_int(op, "ignore_index", ignore_index, -(2**63), 2**63 - 1)
-
-    if not dispatch.runs_native(op, logits):
-        return reference.upsample_cross_entropy(logits, target, weight, ignore_index)
-    if dispatch.needs_grad(logits):
-        return _CrossEntropy.apply(logits, target.long(), weight, ignore_index)
-    return _run_cross_entropy(logits, target.long(), weight, ignore_index, False)[0][0]
+    chosen = _LOSS.pick(logits, dispatch.needs_grad(logits), operand=target.shape)
+    return chosen(logits, target, weight, ignore_index)
 
 
 def upsample_argmax(logits: Tensor, size: int | Sequence[int]) -> Tensor:
     """``F.interpolate(logits, size, mode="bilinear").argmax(1)``: (N, C, h, w) to (N, H, W)."""
     op = "upsample_argmax"
     _check_logits(op, logits)
-    height, width = check_pair(op, "size", size, 1)
-    if not dispatch.runs_native(op, logits):
-        return reference.upsample_argmax(logits, (height, width))
-    return _argmax(logits.detach(), height, width, dispatch.is_channels_last(logits))
+    size = check_pair(op, "size", size, 1)
+    return _ARGMAX.pick(logits, operand=size)(logits, size)

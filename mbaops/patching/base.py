@@ -6,10 +6,12 @@ The object stays the same, so its parameters, attributes, hooks and every refere
 import functools
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
-from mbaops.ops.channels_last import runs_fused
+from mbaops.fusion.eligibility import computes_as
+from mbaops.fusion.groups import is_map
+from mbaops.selection.backend import backend_of
 
 
 class Unsuitable(Exception):
@@ -23,6 +25,8 @@ class Patch(nn.Module):
     """
 
     unpatched_class: ClassVar[type[nn.Module]]
+    #: The class that the matcher takes a patched layer for, if not its own.
+    stock_class: ClassVar[type | None] = None
 
     @classmethod
     def match(cls, module: nn.Module) -> str | None:
@@ -33,15 +37,27 @@ class Patch(nn.Module):
         # Pickle cannot find a generated class by name, so it is told how to generate it again.
         return _new_patched, type(self).__bases__, self.__getstate__()
 
-    def _get_name(self) -> str:
-        return f"Patched{type(self).__name__}"
+    def __repr__(self) -> str:
+        return f"Patched{super().__repr__()}"
+
+
+class _EqualToOriginal(type):
+    """Makes a generated class equal to the original, for tools that look layers up by class."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is vars(cls).get("unpatched_class", cls)
+
+    def __hash__(cls) -> int:
+        return type.__hash__(vars(cls).get("unpatched_class", cls))
 
 
 @functools.cache
 def patched_class(patch: Any, original: Any) -> type[nn.Module]:
     # Initialisers, sharding policies and torch.fx recognise layers by these two names.
     members = {"__module__": original.__module__, "__qualname__": f"Patched{original.__name__}"}
-    return type(original.__name__, (patch, original), {**members, "unpatched_class": original})
+    metaclass: Any = _EqualToOriginal if type(original) is type else type(original)
+    cls = metaclass(original.__name__, (patch, original), {**members, "unpatched_class": original})
+    return computes_as(patch.stock_class or original)(cls)
 
 
 def _new_patched(patch: type, original: type) -> nn.Module:
@@ -50,7 +66,7 @@ def _new_patched(patch: type, original: type) -> nn.Module:
 
 def runs_on_kernels(x: Any) -> bool:
     """Whether `x` is a map for the kernels. Anything else goes through the layer's own code."""
-    return isinstance(x, Tensor) and x.dim() == 4 and x.is_floating_point() and runs_fused(x)
+    return is_map(x) and backend_of(x) is not None
 
 
 def library_base(module: nn.Module, package: str, *names: str) -> type | None:

@@ -1,120 +1,98 @@
 """Modules that call their children in a known order: sequences, and timm's norms and blocks."""
 
+from importlib import import_module
 from typing import Any
 
 from torch import Tensor, nn
 
-from mbaops.nn.freeze import fold_norms
-from mbaops.nn.norm_act import activation_code
-from mbaops.patching.base import (
-    Patch,
-    Unsuitable,
-    library_base,
-    require_methods_of,
-    runs_on_kernels,
-)
-from mbaops.patching.chain import (
-    NormWithActivation,
-    Stage,
-    is_inverted_residual,
-    is_plain_sequence,
-    own_activation,
-    run_chain,
-    run_norm,
-    split_into_stages,
-)
-from mbaops.reference.activation import NONE, PRELU
+from mbaops import _compat, fusion
+from mbaops.fusion.eligibility import is_sequence, stock_type
+from mbaops.fusion.matcher import Group, is_bottleneck, match
+from mbaops.fusion.plan import Plan, trace
+from mbaops.patching.base import Patch, Unsuitable, require_methods_of, runs_on_kernels
 
-# The children that each of timm's blocks calls, in order, before it adds its input.
-_TIMM_BLOCKS = {
-    "InvertedResidual": (
-        "conv_s2d", "bn_s2d", "conv_pw", "bn1", "conv_dw", "bn2", "aa", "se", "conv_pwl", "bn3"
-    ),
-    "DepthwiseSeparableConv": (
-        "conv_s2d", "bn_s2d", "conv_dw", "bn1", "aa", "se", "conv_pw", "bn2"
-    ),
-}  # fmt: skip
+#: The attribute that holds a block's `Plan`.
+PLAN = "mbaops_plan"
+
+
+def _describe(groups: list[Group], kind: str) -> str:
+    fused = f"{kind}, with its norms and activations fused"
+    return "inverted residual block" if is_bottleneck(groups) else fused
 
 
 class PatchedSequential(Patch, nn.Sequential):
-    """Also covers torchvision's inverted residual blocks, whose body is a sequence."""
+    """This also covers torchvision's inverted residual blocks, whose body is a sequence."""
 
     @classmethod
     def match(cls, module: nn.Module) -> str | None:
-        if not is_plain_sequence(module) or "forward" in vars(module):
+        children = list(_compat.children_of(module).values())
+        if not is_sequence(module) or "forward" in vars(module) or None in children:
             return None
-        children = list(module._modules.values())
-        if any(child is None for child in children):
-            return None
-        stages = split_into_stages(module)  # type: ignore[arg-type]
-        if is_inverted_residual(stages):
-            return "inverted residual block"
-        fused = [stage.layers[-1] for stage in stages if len(stage.layers) > 1 and _gains(stage)]
-        if any(layer is child for layer in fused for child in children):
-            return "sequence, with its norms and activations fused"
+        groups, apart = match(children), [group for child in children for group in match([child])]
+        joined = any(g.norm is not None or isinstance(g.conv, Patch) for g in groups)
+        if is_bottleneck(groups) or (joined and len(groups) < len(apart)):
+            return _describe(groups, "sequence")
         return None
 
     def forward(self, input: Any) -> Any:
-        return run_chain(self, input) if runs_on_kernels(input) else super().forward(input)
-
-    def frozen(self) -> nn.Module:
-        return fold_norms(self, self._modules)
+        return fusion.run(self, input, True) if runs_on_kernels(input) else super().forward(input)
 
 
-class PatchedNormAct(Patch, NormWithActivation):
+class PatchedNormAct(Patch, nn.BatchNorm2d):
     @classmethod
     def match(cls, module: nn.Module) -> str | None:
-        base = library_base(module, "timm", "BatchNormAct2d")
-        if base is None:
+        if not (isinstance(module, nn.BatchNorm2d) and _compat.is_norm_act(type(module))):
             return None
-        require_methods_of(base, module, "forward")
-        _require_known_forward(base, ("weight", "bias", "eps", "drop", "act"))
-        if type(module.drop) is not nn.Identity:
-            raise Unsuitable("dropout between the norm and the activation")
-        if activation_code(module.get_submodule("act")) in (None, PRELU):
-            raise Unsuitable(f"no fused form of {type(module.act).__name__}")
+        require_methods_of(type(module), module, "forward")
+        for group in match([nn.BatchNorm2d(1), module.drop, module.act])[1:]:  # type: ignore[list-item]
+            raise Unsuitable(f"no fused form of {type(group.called).__name__}")
         return "BatchNorm with its activation"
 
     def forward(self, x: Tensor) -> Tensor:
-        activation = own_activation(self) if runs_on_kernels(x) else None
-        return super().forward(x) if activation is None else run_norm(self, activation, x)
+        # A hook on this norm is why it was called, and the matcher would only call it again.
+        if runs_on_kernels(x) and not _compat.is_hooked(self):
+            return fusion.run([self], x, True)
+        return self.unpatched_class.forward(self, x)
+
+
+def is_timm_extractor(module: nn.Module) -> bool:
+    """Whether timm built this with ``features_only``."""
+    features = getattr(module, "feature_info", None)
+    return stock_type(module).__module__.startswith("timm.") and hasattr(features, "channels")
 
 
 class PatchedTimmBlock(Patch):
-    has_skip: bool
-    drop_path: nn.Module
+    """A block or a feature extractor of timm's that holds a BatchNorm."""
 
     @classmethod
     def match(cls, module: nn.Module) -> str | None:
-        base = library_base(module, "timm", *_TIMM_BLOCKS)
-        if base is None or base.__module__ != "timm.models._efficientnet_blocks":
+        is_block = type(module).__module__.startswith("timm.") and not hasattr(
+            module, "forward_features"
+        )
+        holds_norm = any(
+            isinstance(part, (nn.BatchNorm2d, nn.SyncBatchNorm)) for part in module.modules()
+        )
+        if not (is_block and holds_norm and list(module.children())) or is_sequence(module):
             return None
-        require_methods_of(base, module, "forward")
-        _require_known_forward(base, (*_TIMM_BLOCKS[base.__name__], "has_skip", "drop_path"))
-        return "inverted residual block"
+        require_methods_of(type(module), module, "forward")
+        if (plan := trace(module)) is None:
+            return "feature extractor" if is_timm_extractor(module) else None
+        setattr(module, PLAN, plan)
+        longest = max(plan.steps, key=lambda step: len(step.layers))
+        return _describe(match(plan.layers(longest, module, [None] * len(plan.steps))), "block")
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not runs_on_kernels(x):
-            return super().forward(x)
-        children: dict[str, Any] = self._modules
-        out = run_chain([children[name] for name in self._layer_names()], x)
-        return self.drop_path(out) + x if self.has_skip else out
+    def plan(self) -> Plan | None:
+        """None once the block has been changed so that its own ``forward`` has to run."""
+        plan = self.__dict__.get(PLAN)
+        return plan if plan is not None and plan.holds_for(self) else None
 
-    def frozen(self) -> nn.Module:
-        return fold_norms(self, self._layer_names())
+    def forward(self, x: Any) -> Any:
+        plan = self.plan() if runs_on_kernels(x) else None
+        return super().forward(x) if plan is None else plan.run(self, x)
 
-    def _layer_names(self) -> tuple[str, ...]:
-        names = _TIMM_BLOCKS[
-            "InvertedResidual" if hasattr(self, "conv_pwl") else "DepthwiseSeparableConv"
-        ]
-        return names[2:] if self.conv_s2d is None else names
-
-
-def _gains(stage: Stage) -> bool:
-    return isinstance(stage.conv, Patch) or (stage.norm is not None and stage.activation != NONE)
-
-
-def _require_known_forward(base: Any, names: tuple[str, ...]) -> None:
-    """Compares the attributes that `forward` uses, in order, with those that the patch expects."""
-    if base.forward.__code__.co_names[-len(names) :] != names:
-        raise Unsuitable(f"{base.__name__} is written differently in this version of timm")
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        """torch's ``convert_sync_batchnorm`` adds each child anew, with norms that skip `act`."""
+        for norm in module.modules() if isinstance(module, nn.Module) else ():
+            if type(norm) is nn.SyncBatchNorm and hasattr(norm, "act"):
+                norm.__class__ = import_module("timm.layers").SyncBatchNormAct
+        super().add_module(name, module)

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from mbaops.ops.resize import resize, resize_wins
+from mbaops.ops.resize import resize
 from mbaops.patching.base import Patch, Unsuitable, require_methods_of, runs_on_kernels
 
 
@@ -20,12 +19,9 @@ class PatchedUpsample(Patch, nn.Upsample):
         return "bilinear upsampling, on the CPU"
 
     def forward(self, input: Tensor) -> Tensor:
-        # A compiler may make the factors symbolic, and fuses the stock op with its neighbours.
-        applies = not torch.compiler.is_compiling() and runs_on_kernels(input)
-        if applies and (factors := _whole_factors(self)):
+        if runs_on_kernels(input) and (factors := _whole_factors(self)):
             size = input.shape[2] * factors[0], input.shape[3] * factors[1]
-            if resize_wins(input, size):
-                return resize(input, size, bool(self.align_corners))
+            return resize(input, size, bool(self.align_corners))
         return super().forward(input)
 
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import nn
 
-from mbaops.nn.plain import stock_type
+from mbaops.fusion.eligibility import PREPARED
 from mbaops.patching.base import Patch, Unsuitable, patched_class
 from mbaops.patching.carafe import PatchedCARAFE, PatchedCARAFEPack
-from mbaops.patching.containers import PatchedNormAct, PatchedSequential, PatchedTimmBlock
+from mbaops.patching.containers import PLAN, PatchedNormAct, PatchedSequential, PatchedTimmBlock
 from mbaops.patching.convolution import PatchedConv2d
 from mbaops.patching.linear import PatchedLinear
 from mbaops.patching.pooling import PatchedGlobalPool
@@ -44,8 +44,10 @@ def unpatch(model: nn.Module) -> nn.Module:
     _require_module(model)
     for module in model.modules():
         cls = type(module)
+        for name in (PLAN, PREPARED):
+            vars(module).pop(name, None)
         if "unpatched_class" in vars(cls):
-            module.__class__ = stock_type(module)
+            module.__class__ = vars(cls)["unpatched_class"]
         elif issubclass(cls, Patch):
             # Parametrising a patched layer has put one more generated class on top.
             bases = tuple(getattr(base, "unpatched_class", base) for base in cls.__bases__)
@@ -53,16 +55,20 @@ def unpatch(model: nn.Module) -> nn.Module:
     return model
 
 
+def is_ours(module: nn.Module) -> bool:
+    return type(module).__module__.startswith(("mbaops.nn.", "mbaops.models."))
+
+
 def _patch_tree(name: str, module: nn.Module, report: PatchReport, seen: set[nn.Module]) -> None:
     """Children come first, since what a container can fuse depends on them."""
     seen.add(module)
     # Our own modules fuse their layers themselves; only a network's trunk comes from elsewhere.
-    is_ours = type(module).__module__.startswith(("mbaops.nn.", "mbaops.models."))
+    ours = is_ours(module)
     for child_name, child in module.named_children():
-        if child not in seen and (not is_ours or child_name == "backbone"):
+        if child not in seen and (not ours or child_name == "backbone"):
             _patch_tree(f"{name}.{child_name}" if name else child_name, child, report, seen)
-    if is_ours or isinstance(module, Patch):
-        report.skipped[name] = "an mbaops module" if is_ours else "already patched"
+    if ours or isinstance(module, Patch):
+        report.skipped[name] = "an mbaops module" if ours else "already patched"
         return
     for candidate in _PATCHES:
         try:

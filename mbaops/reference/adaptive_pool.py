@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mbaops.reference.exporting import is_exporting
+from mbaops._compat import is_exporting
 
 
 def adaptive_avg_pool(x: Tensor, height: int, width: int) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mbaops.reference.exporting import is_exporting
+from mbaops._compat import is_exporting
 
 
 def crop(x: Tensor, size: Sequence[int] | None) -> Tensor:

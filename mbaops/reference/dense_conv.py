@@ -1,21 +1,21 @@
-"""A convolution with a residual and a ReLU after it, in stock PyTorch."""
+"""A dense convolution and its epilogue, in stock PyTorch."""
 
 import torch.nn.functional as F
 from torch import Tensor
+
+from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue
+from mbaops.reference.norm_act import norm_act
 
 
 def dense_conv2d(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor | None = None,
     stride: int | tuple[int, ...] = 1,
     padding: int | tuple[int, ...] = 0,
     dilation: int | tuple[int, ...] = 1,
+    epilogue: Epilogue = NO_EPILOGUE,
     residual: Tensor | None = None,
-    relu: bool = False,
 ) -> Tensor:
-    """`relu(conv2d(x, weight, bias) + residual)`; the last two steps are optional."""
-    out = F.conv2d(x, weight, bias, stride, padding, dilation)
-    if residual is not None:
-        out = out.add_(residual) if out.shape == residual.shape else out + residual
-    return out.relu_() if relu else out
+    """``epilogue(conv2d(x, weight), residual)``."""
+    bias, rest = epilogue.split_bias()
+    return norm_act(F.conv2d(x, weight, bias, stride, padding, dilation), rest, residual)

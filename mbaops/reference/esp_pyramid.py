@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mbaops.reference.norm_act import NormAct, norm_act
+from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue
+from mbaops.reference.norm_act import norm_act
 
 RATES = (1, 2, 4, 8, 16)
 
@@ -23,9 +24,9 @@ def esp_pyramid(
     weights: Sequence[Tensor],
     depthwise: Sequence[Tensor] = (),
     residual: Tensor | None = None,
-    tail: NormAct | None = None,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
-    """``tail(merge_arms(arms, residual))`` for five 3x3 arms on x, separable if ``depthwise``."""
+    """``epilogue(merge_arms(arms, residual))`` of five 3x3 arms, separable if ``depthwise``."""
     arms, channels = [], int(x.shape[1])
     for i, rate in enumerate(RATES):
         if depthwise:
@@ -33,5 +34,4 @@ def esp_pyramid(
             arms.append(F.conv2d(filtered, weights[i].to(x.dtype)))
         else:
             arms.append(F.conv2d(x, weights[i].to(x.dtype), None, 1, rate, rate))
-    merged = merge_arms(arms, residual)
-    return merged if tail is None else norm_act(merged, tail)
+    return norm_act(merge_arms(arms, residual), epilogue)

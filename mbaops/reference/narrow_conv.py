@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mbaops.reference.crop import crop
-from mbaops.reference.norm_act import NormAct, concatenate, norm_act
+from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue
+from mbaops.reference.norm_act import concatenate, norm_act
 
 
 def narrow_conv2d(
@@ -16,10 +17,10 @@ def narrow_conv2d(
     padding: int = 0,
     transposed: bool = False,
     size: Sequence[int] | None = None,
-    tail: NormAct | None = None,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
-    """``tail(conv(cat(x)))``. ``size`` crops the convolution's result at the bottom and right."""
+    """``epilogue(conv(cat(x)))``. ``size`` crops the convolution's result at the bottom and right."""
     x = concatenate(x)
     convolve = F.conv_transpose2d if transposed else F.conv2d
     out = crop(convolve(x, weight.to(x.dtype), None, stride, padding), size)
-    return out if tail is None else norm_act(out, tail)
+    return norm_act(out, epilogue)

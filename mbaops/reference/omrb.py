@@ -3,8 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from mbaops.reference.epilogue import Epilogue
 from mbaops.reference.mrb import mrb
-from mbaops.reference.norm_act import NormAct, norm_act
+from mbaops.reference.norm_act import norm_act
 
 
 def channel_layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -13,7 +14,7 @@ def channel_layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> T
 
 
 def omrb_paths(
-    z: Tensor, norm: NormAct, ln_weight: Tensor, ln_bias: Tensor, ln_eps: float, dropout: float
+    z: Tensor, norm: Epilogue, ln_weight: Tensor, ln_bias: Tensor, ln_eps: float, dropout: float
 ) -> tuple[Tensor, Tensor]:
     """`layer_norm(z)` over channels, and `dropout(relu(batch_norm(z)))`."""
     vertical = F.relu(norm_act(z, norm))

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mbaops._compat import for_each
+
 _MOMENTUM = 0.9
 # A quintic that takes singular values in (0, 1] close to 1 in five steps.
 _QUINTIC, _STEPS = (3.4445, -4.7750, 2.0315), 5
@@ -58,11 +60,11 @@ class Muon(torch.optim.AdamW):
                 self.state[weight] = {"step": torch.zeros(()), "momentum": torch.zeros_like(weight)}
         grads = [weight.grad for weight in weights]
         momenta = [self.state[weight]["momentum"] for weight in weights]
-        torch._foreach_lerp_(momenta, grads, 1 - _MOMENTUM)
+        for_each("lerp_", momenta, grads, 1 - _MOMENTUM)
         ahead = torch.stack(grads).lerp_(torch.stack(momenta), _MOMENTUM)
         updates = orthogonalize(ahead.flatten(2))
         size = _UPDATE_SIZE * max(updates.shape[1:]) ** 0.5
-        torch._foreach_mul_(weights, 1 - lr * decay)
-        torch._foreach_add_(weights, updates.reshape(ahead.shape).unbind(), alpha=-lr * size)
+        for_each("mul_", weights, 1 - lr * decay)
+        for_each("add_", weights, list(updates.reshape(ahead.shape)), alpha=-lr * size)
         for weight in weights:
             weight.grad = None  # so that AdamW passes over it

@@ -1,0 +1,132 @@
+"""Every private name of torch and timm that mbaops reads.
+
+A release may drop any of them. Each function then gives the answer that keeps results right, which
+at worst means running stock PyTorch.
+"""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+#: The methods through which `nn.Conv2d` computes its result.
+CONV_METHODS = ("forward", "_conv_forward")
+
+#: Layers of other libraries that keep the memory format of their input, by package and class name.
+LAYOUT_NEUTRAL_LAYERS = (("torchvision", "SqueezeExcitation"), ("timm", "SqueezeExcite"))
+
+_functorch_is_active = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
+_jit_is_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
+_is_legacy_batched = getattr(
+    getattr(torch._C, "_functorch", None), "is_legacy_batchedtensor", lambda tensor: True
+)
+
+
+def is_exporting() -> bool:
+    """``torch.compiler.is_exporting()``, which torch 2.11 takes to be true in any compilation."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
+def is_transforming() -> bool:
+    """Whether ``torch.jit.trace``, ``torch.func`` or forward-mode differentiation is at work."""
+    dual_level = getattr(forward_ad, "_current_level", 0)
+    return bool(_jit_is_tracing() or _functorch_is_active() or dual_level >= 0)
+
+
+def is_batched(grad: Tensor) -> bool:
+    """Whether ``grad`` stands for several gradients, as under ``is_grads_batched`` or ``vmap``."""
+    return bool(_is_legacy_batched(grad) or _functorch_is_active())
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether calling ``module`` does more than run its class's ``forward``."""
+    try:
+        return bool(
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or torch_module._global_forward_hooks
+            or torch_module._global_forward_pre_hooks
+            or torch_module._global_backward_hooks
+            or torch_module._global_backward_pre_hooks
+            or "forward" in module.__dict__
+        )
+    except AttributeError:
+        return True
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """The children by name, with one that is shared under each of its names."""
+    if (children := getattr(module, "_modules", None)) is not None:
+        return children
+    found = module.named_modules(remove_duplicate=False)
+    return {name: child for name, child in found if name and "." not in name}
+
+
+def is_norm_act(cls: type) -> bool:
+    """Whether this is a BatchNorm of timm's that ends by calling its children `drop` and `act`."""
+    return cls.__name__ in ("BatchNormAct2d", "SyncBatchNormAct") and cls.__module__.startswith(
+        "timm."
+    )
+
+
+def version_of(tensor: Tensor) -> object:
+    """A value that changes whenever ``tensor`` is written in place."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", object())
+
+
+def for_each(method: str, tensors: list[Tensor], *arguments: Any, **options: Any) -> None:
+    """Calls an in-place method on each tensor, in one launch on a GPU.
+
+    An argument that is a list holds a value for each tensor.
+    """
+    if fused := getattr(torch, f"_foreach_{method}", None):
+        fused(tensors, *arguments, **options)
+        return
+    for i, tensor in enumerate(tensors):
+        getattr(tensor, method)(*(a[i] if isinstance(a, list) else a for a in arguments), **options)
+
+
+def has_symbolic_size(x: Tensor) -> bool:
+    """Whether ``torch.compile`` is tracing ``x`` for more than one size."""
+    try:
+        from torch.fx.experimental.symbolic_shapes import has_static_value
+    except ImportError:
+        return True
+    return not all([has_static_value(size) for size in x.shape])
+
+
+def inductor_freezing(enabled: bool) -> Callable[[_Function], _Function]:
+    """A decorator under which ``torch.compile`` treats weights as constants."""
+    try:
+        return import_module("torch._inductor.config").patch(freezing=enabled)
+    except (ImportError, AttributeError):
+        return lambda function: function
+
+
+def onednn_has(dtype: torch.dtype) -> bool:
+    """Whether oneDNN has convolutions in this half type on this processor."""
+    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, name, bool)())
+
+
+def has_bfloat16_instructions() -> bool:
+    """Whether the processor has AVX-512's instructions for bfloat16."""
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+
+
+def run_while_tracing(function: _Function) -> _Function:
+    """Has ``torch.compile`` call the function once, as it traces, and keep the result.
+
+    This is ``torch.compiler.assume_constant_result`` without its slow import of the compiler. If
+    the mark loses its meaning, the compiler traces the function like any other.
+    """
+    function.__dict__["_dynamo_marked_constant"] = True
+    return function

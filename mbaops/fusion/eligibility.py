@@ -1,0 +1,98 @@
+"""Whether a kernel may read a layer's weights in place of calling it.
+
+Users hook, prune, parametrise, wrap and replace layers. Such a layer has to be called.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from mbaops._compat import is_hooked
+from mbaops.ops.dispatch import autocast_is_on
+from mbaops.ops.prepared import Prepared
+from mbaops.reference.geometry import ConvGeometry
+
+_Class = TypeVar("_Class", bound=type)
+
+#: The attribute in which `freeze` gives a layer its `Prepared`.
+PREPARED = "mbaops_prepared"
+
+
+def computes_as(stock: type) -> Callable[[_Class], _Class]:
+    """Marks a class, but not its subclasses, as computing exactly what ``stock`` does."""
+
+    def mark(cls: Any) -> Any:
+        cls.same_as = cls, stock
+        return cls
+
+    return mark
+
+
+def stock_type(layer: object) -> type:
+    """The class of ``layer``, or the one that it `computes_as`."""
+    cls = type(layer)
+    marked, stock = getattr(cls, "same_as", (None, None))
+    return stock if marked is cls else cls
+
+
+def is_unmodified(layer: Any, *types: type) -> bool:
+    """Whether ``layer`` is exactly one of ``types``, and nothing hooks its calls."""
+    return stock_type(layer) in types and not is_hooked(layer)
+
+
+def is_sequence(layer: Any) -> bool:
+    """Whether ``layer`` is an ``nn.Sequential`` that only calls its children in turn."""
+    cls: Any = stock_type(layer)
+    return isinstance(layer, nn.Sequential) and cls.forward is nn.Sequential.forward
+
+
+def is_pointwise(conv: Any) -> bool:
+    """Whether a convolution is a matrix product at each pixel."""
+    return (conv.kernel_size, conv.stride, conv.padding, conv.groups) == ((1, 1), (1, 1), (0, 0), 1)
+
+
+def is_unmodified_pointwise(layer: Any) -> bool:
+    return is_unmodified(layer, nn.Conv2d) and is_pointwise(layer)
+
+
+def is_depthwise(conv: Any) -> bool:
+    """Whether a convolution has one filter for each channel."""
+    return bool(conv.groups == conv.in_channels == conv.out_channels)
+
+
+def is_same_3x3(conv: Any, dilation: int = 1) -> bool:
+    """Whether a convolution is a 3x3 of this dilation that keeps the size by padding with zeros."""
+    geometry = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.padding_mode)
+    return geometry == ((3, 3), (1, 1), (dilation, dilation), (dilation, dilation), "zeros")
+
+
+def geometry_of(conv: nn.Conv2d) -> ConvGeometry | None:
+    """None unless the convolution pads with zeros, and equally on opposite sides."""
+    padding: Any = conv.padding
+    if conv.padding_mode != "zeros":
+        return None
+    if isinstance(padding, str):
+        totals = [
+            d * (k - 1) * (padding == "same")
+            for d, k in zip(conv.dilation, conv.kernel_size, strict=True)
+        ]
+        if totals[0] % 2 or totals[1] % 2:
+            return None
+        padding = totals[0] // 2, totals[1] // 2
+    return ConvGeometry(*conv.stride, *padding, *conv.dilation)
+
+
+def takes(weight: Tensor, x: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a layer with this weight computes ``x`` in ``dtype`` without raising an error."""
+    ordinary = type(weight) is nn.Parameter or type(weight) is Tensor or type(weight) is type(x)
+    fits = weight.dtype == dtype or (
+        weight.dtype == torch.float32 and autocast_is_on(x) and dtype.itemsize == 2
+    )
+    return ordinary and fits and weight.device == x.device
+
+
+def prepared_of(layer: nn.Module) -> Prepared | None:
+    """A frozen layer's derived weights. A compiled graph derives its own."""
+    return None if torch.compiler.is_compiling() else layer.__dict__.get(PREPARED)

@@ -1,0 +1,160 @@
+"""Splits a list of layers into the groups that one kernel can run.
+
+It reads the layers anew at every call, so a hook or a layer that is added later takes effect.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mbaops import _compat
+from mbaops.fusion.eligibility import is_pointwise, is_sequence, is_unmodified, stock_type
+from mbaops.reference import activation as codes
+from mbaops.reference.epilogue import Epilogue
+
+_ACTIVATIONS: dict[type, int] = {
+    nn.ReLU: codes.RELU,
+    nn.ReLU6: codes.RELU6,
+    nn.PReLU: codes.PRELU,
+    nn.Hardswish: codes.HARDSWISH,
+    nn.SiLU: codes.SILU,
+}
+
+
+class Add(NamedTuple):
+    """Stands in a list of layers for adding a residual, if that is not None."""
+
+    residual: Tensor | None
+
+
+#: An entry in a list of layers. A number is an activation from `mbaops.reference.activation`.
+Layer = nn.Module | Add | int | None
+
+
+class Group:
+    """``activation(norm(conv(x)) + residual)``, any part of which may be absent.
+
+    A group with a layer in ``called`` has nothing else, and is run by calling that layer.
+    """
+
+    def __init__(self, called: Any = None) -> None:
+        self.called = called
+        self.conv: Any = None
+        self.norm: Any = None
+        self.residual: Tensor | None = None
+        self.activation = codes.NONE
+        #: PReLU's weight.
+        self.slope: Tensor | None = None
+
+    def has_fixed_norm(self) -> bool:
+        """Whether the norm, if there is one, does not depend on the batch."""
+        return self.norm is None or not (self.norm.training or self.norm.running_var is None)
+
+    def epilogue(self, channels: int, values: int = 0, bias: Tensor | None = None) -> Epilogue:
+        """The norm and the activation, after a convolution's ``bias``. It counts the batch.
+
+        ``values`` is the number for each channel. A single value has no variance, so the running
+        statistics then normalise it even in training. Only a fixed norm can follow a bias.
+        """
+        norm, slope = self.norm, self.slope
+        if slope is not None and slope.shape[0] == 1:
+            slope = slope.expand(channels)
+        if norm is None:
+            return Epilogue(None, None, None, bias, slope, 0.0, self.activation)
+        mean, variance, momentum = norm.running_mean, norm.running_var, norm.momentum
+        batch_statistics = mean is None or (norm.training and bool(values != 1))
+        if batch_statistics and not norm.track_running_stats:
+            mean = variance = None
+        elif batch_statistics and norm.training and norm.num_batches_tracked is not None:
+            norm.num_batches_tracked.add_(1)
+            if momentum is None:
+                momentum = 1 / float(norm.num_batches_tracked)
+        mean = mean if bias is None else mean - bias
+        settings = norm.eps, self.activation, batch_statistics, momentum or 0.0
+        return Epilogue(mean, variance, norm.weight, norm.bias, slope, *settings)
+
+
+def is_batch_norm(layer: Any) -> bool:
+    """Whether the kernels can do the normalising of ``layer``, a BatchNorm of torch or of timm."""
+    cls = stock_type(layer)
+    if cls is not nn.BatchNorm2d and cls is not nn.SyncBatchNorm and not _compat.is_norm_act(cls):
+        return False
+    if not (layer.training and isinstance(layer, nn.SyncBatchNorm)):
+        return True
+    return not (torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
+def layers_inside(norm: Any) -> list[nn.Module]:
+    """The layers that a norm of timm's calls after normalising."""
+    return [norm.drop, norm.act] if _compat.is_norm_act(stock_type(norm)) else []
+
+
+def match(layers: Iterable[Layer], conv: nn.Module | None = None) -> list[Group]:
+    """Groups layers, and those of the sequences among them. Identities are left out.
+
+    ``conv`` is a convolution before them that the caller has already found eligible.
+    """
+    groups: list[Group] = []
+    if conv is not None:
+        _open(groups, _CLOSED, _CONV).conv = conv
+    _extend(groups, layers, _CLOSED if conv is None else _CONV)
+    return groups
+
+
+# The parts of a group, in order. A layer joins the last group if it comes after all parts of it.
+_CONV, _NORM, _ADD, _CLOSED = range(4)
+
+
+def _extend(groups: list[Group], layers: Iterable[Layer], last: int) -> int:
+    for layer in layers:
+        cls = stock_type(layer)
+        if layer is None or (cls is int and not layer):
+            continue
+        if isinstance(layer, Add):
+            if layer.residual is not None:
+                _open(groups, last, _ADD).residual, last = layer.residual, _ADD
+        elif isinstance(layer, int):
+            _open(groups, last, _CLOSED).activation, last = layer, _CLOSED
+        elif _compat.is_hooked(layer):
+            groups.append(Group(layer))
+            last = _CLOSED
+        elif cls is nn.Conv2d:
+            _open(groups, last, _CONV).conv, last = layer, _CONV
+        elif cls in _ACTIVATIONS and last != _CLOSED:
+            group, last = groups[-1], _CLOSED
+            group.activation = _ACTIVATIONS[cls]
+            group.slope = layer.weight if isinstance(layer, nn.PReLU) else None
+        elif is_batch_norm(layer):
+            _open(groups, last, _NORM).norm = layer
+            last = _extend(groups, layers_inside(layer), _NORM)
+        elif is_sequence(layer):
+            last = _extend(groups, layer, last)  # type: ignore[arg-type]
+        elif cls is not nn.Identity:
+            groups.append(Group(layer))
+            last = _CLOSED
+    return last
+
+
+def _open(groups: list[Group], last: int, part: int) -> Group:
+    """The group that takes a part, given the last part of the last group."""
+    if part <= last:
+        groups.append(Group())
+    return groups[-1]
+
+
+def is_bottleneck(groups: Sequence[Group]) -> bool:
+    """Whether these are a 1x1, a grouped convolution, perhaps squeeze-and-excitation, and a 1x1."""
+    if len(groups) != 3 and not (len(groups) == 4 and _keeps_layout(groups[2].called)):
+        return False
+    expand, middle, project = groups[0].conv, groups[1].conv, groups[-1].conv
+    if expand is None or middle is None or project is None:
+        return False
+    return is_pointwise(expand) and is_pointwise(project) and middle.groups == middle.in_channels
+
+
+def _keeps_layout(layer: Any) -> bool:
+    cls = type(layer)
+    known = (cls.__module__.partition(".")[0], cls.__name__) in _compat.LAYOUT_NEUTRAL_LAYERS
+    return known and is_unmodified(layer, cls)

@@ -1,0 +1,115 @@
+"""An ESP block as two kernels, and a stage of such blocks as one step of autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mbaops import fusion
+from mbaops._compat import children_of
+from mbaops.fusion.eligibility import (
+    is_depthwise,
+    is_pointwise,
+    is_same_3x3,
+    is_unmodified,
+    is_unmodified_pointwise,
+)
+from mbaops.fusion.groups import is_map
+from mbaops.fusion.matcher import Group, match
+from mbaops.nn import esp as modules
+from mbaops.ops import dispatch, esp_pyramid
+from mbaops.ops.esp_stage import Block, esp_stage
+from mbaops.ops.layout import in_layout_of, to_nchw
+from mbaops.reference.epilogue import NO_EPILOGUE
+from mbaops.reference.esp_pyramid import RATES
+from mbaops.reference.geometry import ConvGeometry
+from mbaops.selection.choice import Candidate, Form
+
+
+def _arm_weights(module: Any) -> list[Tensor] | None:
+    """The arms' dense or 1x1 weights, then any depthwise ones. None if an arm was changed."""
+    weights, depthwise = [], []
+    for conv, rate in zip(module.arms, RATES, strict=True):
+        if module.separable:
+            if not is_unmodified(conv, nn.Sequential) or len(conv) != 2:
+                return None
+            spatial, conv = children_of(conv).values()
+            if not (_is_bare(spatial) and is_same_3x3(spatial, rate) and is_depthwise(spatial)):
+                return None
+            depthwise.append(spatial.weight)
+        if not _is_bare(conv) or not (
+            is_pointwise(conv) if module.separable else is_same_3x3(conv, rate) and conv.groups == 1
+        ):
+            return None
+        weights.append(conv.weight)
+    return weights + depthwise
+
+
+def _is_bare(conv: Any) -> bool:
+    return is_unmodified(conv, nn.Conv2d) and conv.bias is None
+
+
+def _ending(module: Any) -> Group | None:
+    """The norm and the activation, if the kernels can apply both."""
+    groups = match([module.norm, module.act])
+    fused = len(groups) == 1 and groups[0].norm is module.norm
+    return groups[0] if fused else None
+
+
+def _pick(form: Form, module: Any, x: Tensor, training: bool) -> Any:
+    return form.pick(
+        x,
+        training,
+        geometry=ConvGeometry(module.stride, module.stride),
+        out_channels=module.out_channels // len(RATES),
+        traits=("separable",) if module.separable else (),
+    )
+
+
+def _in_nchw(module: Any, x: Tensor, weights: list[Tensor]) -> Tensor:
+    nchw = to_nchw(x)
+    reduced = fusion.run_narrow(module.reduce, [nchw])
+    residual, ending = nchw if module.residual else None, _ending(module)
+    if ending is None:
+        merged = esp_pyramid.run(reduced, weights, residual, NO_EPILOGUE)
+        return in_layout_of(x, fusion.run([module.norm, module.act], merged))
+    epilogue = ending.epilogue(module.out_channels, reduced.numel() // reduced.shape[1])
+    return in_layout_of(x, esp_pyramid.run(reduced, weights, residual, epilogue))
+
+
+_BLOCK = Form("esp", nchw=Candidate(_in_nchw, "esp_pyramid_forward"))
+
+
+def block(module: Any, x: Tensor) -> Tensor | None:
+    if (weights := _arm_weights(module)) is None:
+        return None
+    return _pick(_BLOCK, module, x, dispatch.needs_grad(x, weights[0]))(module, x, weights)
+
+
+def _as_one_node(stage: Any, x: Tensor, parts: list[tuple[Group, Tensor, Any]]) -> Tensor:
+    (cast,), channels = dispatch.autocast(x), x.shape[1]
+    blocks = [
+        Block(ending.epilogue(channels, x.numel() // channels), *rest) for ending, *rest in parts
+    ]
+    return in_layout_of(x, esp_stage(to_nchw(cast), blocks))
+
+
+_STAGE = Form("esp_stage", one_node=Candidate(_as_one_node, "narrow_conv_backward_in_place"))
+
+
+def stage(blocks: Any, x: Tensor) -> Tensor | None:
+    if not (torch.is_grad_enabled() and len(blocks) and is_map(x)):
+        return None
+    dtypes, parts = (dispatch.compute_dtype(x), dispatch.accumulator(x.dtype)), []
+    for module in blocks:
+        if not (is_unmodified(module, modules.ESP) and module.residual):
+            return None
+        reduce, ending, weights = module.reduce, _ending(module), _arm_weights(module)
+        if not (ending and weights and is_unmodified_pointwise(reduce) and reduce.bias is None):
+            return None
+        if reduce.in_channels != x.shape[1] or reduce.weight.dtype not in dtypes:
+            return None
+        parts.append((ending, reduce.weight, weights))
+    if not dispatch.needs_grad(x, blocks[0].reduce.weight):
+        return None
+    return _pick(_STAGE, blocks[0], x, True)(blocks, x, parts)

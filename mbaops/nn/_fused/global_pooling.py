@@ -1,0 +1,26 @@
+"""Faster forms of pooling a whole map to one value for each channel."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mbaops.fusion.eligibility import is_unmodified
+from mbaops.ops.dispatch import needs_grad
+from mbaops.ops.layout import in_layout_of
+from mbaops.selection.choice import Candidate, Choice
+
+_MAXIMUM = Choice(
+    "global_max_pool",
+    lambda x: x.amax((2, 3), keepdim=True),
+    adaptive=Candidate(lambda x: F.adaptive_max_pool2d(x, 1)),
+)
+
+
+def maximum(x: Tensor) -> Tensor:
+    return _MAXIMUM.pick(x, needs_grad(x))(x)
+
+
+def convolve(conv: nn.Conv2d, x: Tensor) -> Tensor:
+    """A depthwise convolution as large as the map is a weighted sum, which runs far faster."""
+    if not is_unmodified(conv, nn.Conv2d) or conv.bias is not None:
+        return conv(x)
+    return (x * in_layout_of(x, conv.weight.transpose(0, 1))).sum((2, 3), keepdim=True)

@@ -1,0 +1,182 @@
+"""What dense and depthwise convolutions share: a choice for each pass, and autograd.
+
+A forward candidate takes ``(x, weight, geometry, epilogue, residual, prepared)``. A backward one
+takes ``(grad, x, weight, geometry, wanted)`` and gives the gradients of x, the weight and the bias.
+Neither needs autograd.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mbaops import _compat
+from mbaops.ops import dispatch
+from mbaops.ops.autograd import differentiable, differentiable_in_float32
+from mbaops.ops.dispatch import EPILOGUE
+from mbaops.ops.layout import in_layout_of, is_nhwc
+from mbaops.ops.norm_act import finish
+from mbaops.ops.prepared import Prepared
+from mbaops.reference.epilogue import Epilogue, with_bias
+from mbaops.reference.geometry import ConvGeometry
+from mbaops.selection.backend import on_cpu
+from mbaops.selection.choice import Candidate, Choice, Run
+
+Gradients = Sequence[Tensor | None]
+
+
+def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry) -> Tensor:
+    groups = int(x.shape[1]) // max(int(weight.shape[1]), 1)
+    bias = bias if bias is None else bias.to(x.dtype)
+    return torch.conv2d(
+        x, weight, bias, geometry.stride, geometry.padding, geometry.dilation, groups
+    )
+
+
+def stock_forward(
+    x: Tensor,
+    weight: Tensor,
+    geometry: ConvGeometry,
+    epilogue: Epilogue,
+    residual: Tensor | None = None,
+    prepared: Prepared | None = None,
+) -> Tensor:
+    bias, rest = epilogue.split_bias()
+    return finish(_conv2d(x, weight, bias, geometry), rest, residual)
+
+
+def stock_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, geometry: ConvGeometry, wanted: Sequence[bool]
+) -> Gradients:
+    settings = geometry.stride, geometry.padding, geometry.dilation, False, (0, 0)
+    groups = x.shape[1] // weight.shape[1]
+    backward = torch.ops.aten.convolution_backward.default
+    return backward(grad, x, weight, weight.shape[:1], *settings, groups, list(wanted))
+
+
+def fake_forward(x: Tensor, weight: Tensor, geometry: Sequence[int], nhwc: bool) -> Tensor:
+    size = ConvGeometry(*geometry).output_size(x.shape, weight.shape)
+    return dispatch.new_map(x, (x.shape[0], weight.shape[0], *size), nhwc)
+
+
+def _forward(options: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Any]:
+    forward, _, geometry = options
+    return forward(x, weight, geometry, with_bias(bias), None, None), (x, weight, bias)
+
+
+def _backward(options: Any, wanted: Any, grad: Tensor, x: Tensor, weight: Tensor, _: Any) -> Any:
+    _, backward, geometry = options
+    return backward(grad, x, weight, geometry, wanted)
+
+
+def _reference(options: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    *_, geometry = options
+    return _conv2d(x, weight, bias, geometry)
+
+
+# Their options are a forward candidate, a backward candidate and the geometry.
+_training = differentiable("Convolution", _forward, _backward, _reference)
+in_float32 = differentiable_in_float32("UpcastConvolution", _forward, _backward, _reference)
+
+
+class Convolution:
+    """A kind of convolution, with the choices named ``op`` and ``op + "_backward"``."""
+
+    def __init__(
+        self, op: str, forward: dict[str, Candidate], backward: dict[str, Candidate]
+    ) -> None:
+        self.forward_choice = Choice(op, stock_forward, **forward)
+        self.backward_choice = Choice(f"{op}_backward", stock_backward, **backward)
+        # A graph that is compiled for any size calls these two ops, which choose as they run.
+        # Tracing the rules would compile the graph again at each of their thresholds.
+        self._choosing_forward = dispatch.define(
+            f"choose_{op}(Tensor x, Tensor filter, int[] geometry, bool training, Tensor? residual,"
+            f" {EPILOGUE}) -> Tensor",
+            lambda x, weight, geometry, *_: fake_forward(x, weight, geometry, is_nhwc(x)),
+            implementation=self._choose_forward,
+        )
+        self._choosing_backward = dispatch.define(
+            f"choose_{op}_backward(Tensor grad, Tensor x, Tensor filter, int[] geometry,"
+            " bool[] wanted) -> (Tensor, Tensor, Tensor)",
+            lambda grad, x, weight, _, wanted: _fake_gradients(x, weight, wanted),
+            implementation=self._choose_backward,
+        )
+
+    def __call__(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        geometry: ConvGeometry,
+        epilogue: Epilogue,
+        residual: Tensor | None = None,
+        prepared: Prepared | None = None,
+    ) -> Tensor:
+        """``epilogue(conv2d(x, weight), residual)``. The caller has checked and cast the operands."""
+        training = torch.is_grad_enabled() and dispatch.needs_grad(
+            x, weight, residual, *epilogue.tensors()
+        )
+        if not (training or epilogue.batch_statistics):
+            forward = self.pick_forward(x, weight, geometry, epilogue, False)
+            return forward(x, weight, geometry, epilogue, residual, prepared)
+        bias, rest = epilogue.split_bias()
+        forward = self.pick_forward(x, weight, geometry, with_bias(bias), training)
+        backward = self.pick_backward(x, weight, geometry) if training else stock_backward
+        if forward is stock_forward and backward is stock_backward:
+            out = _conv2d(x, weight, bias, geometry)
+        else:
+            out = _training((forward, backward, geometry), x, weight, bias)
+        return finish(out, rest, residual)
+
+    def pick_forward(
+        self, x: Tensor, weight: Tensor, geometry: ConvGeometry, epilogue: Epilogue, training: bool
+    ) -> Run:
+        if _chooses_as_it_runs(x):
+            return lambda x, weight, geometry, epilogue, residual, _: self._choosing_forward(
+                x, weight, geometry, training, residual, *epilogue.kernel_arguments()
+            )
+        traits = ("epilogue",) if epilogue.activation or epilogue.has_norm() else ()
+        return self.forward_choice.pick(
+            x,
+            training,
+            operand=weight.shape,
+            weight_nhwc=is_nhwc(weight),
+            geometry=geometry,
+            traits=traits,
+        )
+
+    def pick_backward(self, x: Tensor, weight: Tensor, geometry: ConvGeometry) -> Run:
+        if _chooses_as_it_runs(x):
+            return lambda *arguments: self._choosing_backward(*arguments)
+        return self.backward_choice.pick(
+            x, True, operand=weight.shape, weight_nhwc=is_nhwc(weight), geometry=geometry
+        )
+
+    def _choose_forward(
+        self, x: Tensor, weight: Tensor, settings: Any, training: bool, residual: Any, *fields: Any
+    ) -> Tensor:
+        geometry, epilogue = ConvGeometry(*settings), Epilogue(*fields)
+        forward = self.pick_forward(x, weight, geometry, epilogue, training)
+        return in_layout_of(x, forward(x, weight, geometry, epilogue, residual, None))
+
+    def _choose_backward(
+        self, grad: Tensor, x: Tensor, weight: Tensor, settings: Any, wanted: Sequence[bool]
+    ) -> Gradients:
+        geometry = ConvGeometry(*settings)
+        grads = self.pick_backward(x, weight, geometry)(grad, x, weight, geometry, wanted)
+        found = zip(grads, (x, weight, weight), wanted, strict=True)
+        return tuple(in_layout_of(like, g) if want else x.new_empty(0) for g, like, want in found)
+
+
+def _chooses_as_it_runs(x: Tensor) -> bool:
+    # The rules for a GPU do not depend on the size.
+    return torch.compiler.is_compiling() and on_cpu(x) and _compat.has_symbolic_size(x)
+
+
+def _fake_gradients(x: Tensor, weight: Tensor, wanted: Sequence[bool]) -> Gradients:
+    want_x, want_weight, want_bias = wanted
+    return (
+        dispatch.new_map(x, x.shape, is_nhwc(x), want_x),
+        dispatch.new_map(x, weight.shape, is_nhwc(weight), want_weight),
+        dispatch.new_map(x, weight.shape[:1], False, want_bias),
+    )
