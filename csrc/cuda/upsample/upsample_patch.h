@@ -1,7 +1,7 @@
 // A block's tile of logits in shared memory, and a thread's patch of resized pixels within it.
 #pragma once
 
-#include "cuda/resize/upsample.h"
+#include "cuda/upsample/upsample.h"
 
 namespace mbaops::cuda {
 

@@ -10,7 +10,7 @@
 
 #include "cuda/common/ptx.h"
 #include "cuda/common/reduce.h"
-#include "cuda/resize/upsample.h"
+#include "cuda/upsample/upsample.h"
 
 namespace mbaops::cuda {
 namespace {

@@ -11,7 +11,7 @@
 #include "cuda/common/ptx.h"
 #include "cuda/common/reduce.h"
 #include "cuda/common/tunable.h"
-#include "cuda/resize/upsample_patch.h"
+#include "cuda/upsample/upsample_patch.h"
 
 namespace mbaops::cuda {
 namespace {
