@@ -17,6 +17,6 @@ foreach(set IN LISTS instruction_sets)
   # The kernels vectorise and unroll explicitly, so -O3 would only add build time.
   target_compile_options(mbaops_cpu_${set} PRIVATE ${flags_${set}} -O2 -ffp-contract=fast
                          -fno-math-errno -fno-trapping-math -Wall -Wno-psabi -Wno-maybe-uninitialized
-                         -Wno-uninitialized)
+                         -Wno-uninitialized -Werror=switch)
   install(TARGETS mbaops_cpu_${set} LIBRARY DESTINATION mbaops)
 endforeach()

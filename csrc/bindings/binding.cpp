@@ -1,21 +1,27 @@
 #include "bindings/binding.h"
 
+#include <sys/mman.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
 #include <stdexcept>
 #include <string>
 
-#include "bindings/host_memory.h"
-
 namespace mbaops::bindings {
 namespace {
 
 int32_t torch_dtype(DType type) {
-  return type == DType::f32   ? aoti_torch_dtype_float32()
-         : type == DType::f64 ? aoti_torch_dtype_float64()
-         : type == DType::f16 ? aoti_torch_dtype_float16()
-                              : aoti_torch_dtype_bfloat16();
+  switch (type) {
+    case DType::f32:
+      return aoti_torch_dtype_float32();
+    case DType::f64:
+      return aoti_torch_dtype_float64();
+    case DType::f16:
+      return aoti_torch_dtype_float16();
+    case DType::bf16:
+      return aoti_torch_dtype_bfloat16();
+  }
+  __builtin_trap();
 }
 
 int32_t read(AOTITorchError (*getter)(AtenTensorHandle, int32_t*), const Tensor& tensor) {
@@ -39,6 +45,19 @@ Shape dense_strides(const Shape& shape, Layout layout) {
     for (size_t dim = shape.size(); dim-- > 0;) place(dim);
   }
   return strides;
+}
+
+// Faulting a large, fresh output in can take longer than computing it. Huge pages need far fewer
+// faults.
+void ask_for_huge_pages([[maybe_unused]] const Tensor& tensor, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kHugePage = 2 << 20;
+  if (bytes < 2 * kHugePage) return;
+  const int64_t address = reinterpret_cast<intptr_t>(tensor.data_ptr());
+  const int64_t begin = round_up(address, kHugePage);
+  const int64_t end = (address + bytes) / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
 }
 
 }  // namespace
@@ -109,23 +128,21 @@ const int64_t* Call::labels(const char* name, const Tensor& tensor, const Shape&
 Tensor Call::allocate(const Shape& shape, Layout layout, int32_t dtype) {
   const Shape strides = dense_strides(shape, layout);
   const bool on_host = device_type_ == aoti_torch_device_type_cpu();
-  AtenTensorHandle handle = nullptr;
-  if (on_host) {
-    int64_t bytes = aoti_torch_dtype_element_size(dtype);
-    for (int64_t size : shape)
-      check(!__builtin_mul_overflow(bytes, size, &bytes), "a tensor is too large");
-    handle = allocate_on_host(shape, strides, dtype, bytes);
-  } else {
-    aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype, device_type_,
-                             device_index_, &handle);
+  int64_t bytes = aoti_torch_dtype_element_size(dtype);
+  for (int64_t size : shape) {
+    check(!__builtin_mul_overflow(bytes, size, &bytes), "a tensor is too large");
   }
-  if (!handle) {
+  AtenTensorHandle handle;
+  if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype, device_type_,
+                               device_index_, &handle) != AOTI_TORCH_SUCCESS) {
     // The shim drops the allocator's message. Tools that retry look for these words.
     std::string what = "out of memory for a tensor of shape";
     for (int64_t size : shape) what += " " + std::to_string(size);
     check(false, (on_host ? what : "CUDA " + what).c_str());
   }
-  return Tensor(handle);
+  Tensor tensor(handle);
+  if (on_host) ask_for_huge_pages(tensor, bytes);
+  return tensor;
 }
 
 Tensor Call::output(const Shape& shape, Layout layout, std::optional<DType> dtype) {

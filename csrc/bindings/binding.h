@@ -4,20 +4,14 @@
 // op from reaching memory that it does not own.
 #pragma once
 
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/tensor.h>
-
-#include <initializer_list>
 #include <memory>
-#include <optional>
-#include <tuple>
 #include <vector>
 
+#include "bindings/boxing.h"
 #include "core/types.h"
 
 namespace mbaops::bindings {
 
-using Tensor = torch::stable::Tensor;
 using Shape = std::vector<int64_t>;
 
 constexpr Layout layout_of(bool channels_last) {
@@ -81,13 +75,4 @@ inline void* data_of(const Tensor& tensor) {
   return tensor.numel() ? tensor.mutable_data_ptr() : nullptr;
 }
 
-// Adds a kernel to this library's list, which library.cpp hands to torch's dispatcher.
-using BoxedKernel = void (*)(StableIValue*, uint64_t, uint64_t);
-bool add_kernel(const char* name, BoxedKernel kernel);
-
 }  // namespace mbaops::bindings
-
-// Implements torch.ops.mbaops.<function>, whose schema stands in mbaops/ops.
-#define MBAOPS_KERNEL(function)                         \
-  [[maybe_unused]] static const bool function##_added = \
-      ::mbaops::bindings::add_kernel(#function, TORCH_BOX(&function))

@@ -1,6 +1,6 @@
 #include "core/cap_concat.h"
 
-#include "bindings/parameter.h"
+#include "bindings/arguments.h"
 
 namespace mbaops::bindings {
 namespace {

@@ -43,8 +43,8 @@ Tensor forward(const Tensor& x, const Tensor& weight, const std::optional<Tensor
     strides = {strides.out, strides.in, -strides.row, -strides.col};
   }
   const Shape result{p.batch, p.out_channels, p.rows.out, p.cols.out};
-  const Epilogue epilogue{floats(call, "bias", bias, {p.out_channels}),
-                          floats(call, "residual", residual, result, kNhwc), relu};
+  const GemmEnding epilogue{floats(call, "bias", bias, {p.out_channels}),
+                            floats(call, "residual", residual, result, kNhwc), relu};
   Tensor out = call.output(result, kNhwc);
   Kernel(p, {floats(call, "x", x, shape_of(x), kNhwc), filter, strides, epilogue, floats_of(out)},
          call);

@@ -1,6 +1,6 @@
 #include "core/depthwise.h"
 
-#include "bindings/binding.h"
+#include "bindings/arguments.h"
 
 namespace mbaops::bindings {
 namespace {
@@ -9,21 +9,15 @@ namespace {
 struct Convolution {
   Convolution(Call& call, const Tensor& x, const Tensor& weight, const Shape& geometry,
               bool channels_last) {
-    call.check(geometry.size() == 6, "the geometry is two strides, paddings and dilations");
     const auto [n, c, h, w] = call.nchw(x);
     const auto [filters, one, kh, kw] = call.nchw(weight);
-    auto axis = [&](int64_t in, int64_t kernel, int dim) {
-      const int64_t stride = geometry[dim], padding = geometry[2 + dim];
-      const int64_t dilation = geometry[4 + dim];
-      call.check(stride > 0 && padding >= 0 && dilation > 0 && kernel > 0 &&
-                     (stride | padding | dilation | kernel) <= INT32_MAX,
-                 "the kernel size, stride, padding or dilation is out of range");
-      const int64_t room = in + 2 * padding - dilation * (kernel - 1) - 1;
-      call.check(room >= 0, "the kernel is larger than the padded input");
-      return ConvAxis{in, room / stride + 1, kernel, stride, padding, dilation};
-    };
     call.check(x.numel() > 0, "x is empty");
-    problem = {call.dtype(), layout_of(channels_last), n, c, axis(h, kh, 0), axis(w, kw, 1)};
+    problem = {call.dtype(),
+               layout_of(channels_last),
+               n,
+               c,
+               conv_axis(call, geometry, 0, h, kh),
+               conv_axis(call, geometry, 1, w, kw)};
     in = {n, c, h, w};
     out = {n, c, problem.rows.out, problem.cols.out};
     filter = {c, 1, kh, kw};

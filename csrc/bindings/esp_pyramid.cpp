@@ -1,6 +1,6 @@
 #include "core/esp_pyramid.h"
 
-#include "bindings/parameter.h"
+#include "bindings/arguments.h"
 
 namespace mbaops::bindings {
 namespace {
@@ -32,18 +32,14 @@ struct Pyramid {
 };
 
 Tensor esp_pyramid_forward(const Tensor& reduced, const std::vector<Tensor>& weights,
-                           const OptionalTensor& residual, const OptionalTensor& mean,
-                           const OptionalTensor& variance, const OptionalTensor& weight,
-                           const OptionalTensor& bias, const OptionalTensor& slope, double eps,
-                           int64_t activation, bool tf32) {
+                           const OptionalTensor& residual, const EpilogueArguments& epilogue,
+                           bool tf32) {
   Call call("esp_pyramid", reduced);
   const Pyramid pyramid(call, reduced, weights, tf32);
   Tensor out = call.output(pyramid.out);
   mbaops::esp_pyramid_forward(pyramid.problem,
                               {pyramid.data, call.input("residual", residual, pyramid.out),
-                               channel_transform(call, pyramid.out[1], mean, variance, weight, bias,
-                                                 slope, eps, activation),
-                               data_of(out)},
+                               epilogue_of(call, epilogue, pyramid.out[1]), data_of(out)},
                               call);
   return out;
 }

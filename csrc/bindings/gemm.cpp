@@ -15,8 +15,8 @@ Tensor gemm(const Tensor& a, const Tensor& b, const std::optional<Tensor>& bias,
   const Matrix left = matrix_of(call, a), right = matrix_of(call, b);
   const int64_t rows = a.size(0), depth = a.size(1), cols = b.size(1);
   call.check(b.size(0) == depth, "the inner dimensions differ");
-  const Epilogue epilogue{floats(call, "bias", bias, {cols}),
-                          floats(call, "residual", residual, {rows, cols}), relu};
+  const GemmEnding epilogue{floats(call, "bias", bias, {cols}),
+                            floats(call, "residual", residual, {rows, cols}), relu};
   Tensor out = call.output({rows, cols});
   mbaops::gemm({rows, cols, depth, left, right, epilogue, floats_of(out)}, call);
   return out;

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "core/hardware.h"
+
 namespace {
 
 std::vector<std::string> instruction_sets() {
@@ -26,6 +28,11 @@ std::vector<std::string> instruction_sets() {
 #endif
 }
 
+std::tuple<int64_t, int64_t, int64_t> cache_sizes() {
+  const auto [l1, l2, l3] = mbaops::cache_sizes();
+  return {l1, l2, l3};
+}
+
 int driver_version() {
   int version = 0;
   if (void* driver = dlopen("libcuda.so.1", RTLD_LAZY)) {
@@ -40,6 +47,9 @@ int driver_version() {
 
 PYBIND11_MODULE(_C, m) {
   m.def("instruction_sets", instruction_sets, "The sets that this processor runs, fastest first.");
+  m.def("cache_sizes", cache_sizes, "The bytes of the L1 data, L2 and last-level caches.");
+  m.def("vendor", mbaops::vendor, "The processor's maker: amd, intel, arm or other.");
+  m.def("has_spare_adders", mbaops::has_spare_adders, "Whether the paired product can gain here.");
   m.def("driver_version", driver_version, "The driver's CUDA version, as 13000; 0 with no driver.");
   m.attr("version") = MBAOPS_VERSION;
   m.attr("compiler") = MBAOPS_COMPILER;

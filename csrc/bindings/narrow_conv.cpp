@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "bindings/parameter.h"
+#include "bindings/arguments.h"
 
 namespace mbaops::bindings {
 namespace {
@@ -51,10 +51,7 @@ Maps addends_for(Call& call, const std::vector<Tensor>& addends, const Maps& tar
 std::vector<Tensor> narrow_conv_forward(const std::vector<Tensor>& parts, const Tensor& filter,
                                         const Shape& geometry, bool transposed, const Shape& size,
                                         const Shape& channels, const std::vector<Tensor>& addends,
-                                        const OptionalTensor& mean, const OptionalTensor& variance,
-                                        const OptionalTensor& weight, const OptionalTensor& bias,
-                                        const OptionalTensor& slope, double eps,
-                                        int64_t activation) {
+                                        const EpilogueArguments& epilogue) {
   Call call("narrow_conv2d", first_part(parts));
   NarrowConv p = problem_of(call, parts[0], geometry);
   (transposed ? p.coarse : p.fine) = inputs(call, parts, p.batch);
@@ -69,9 +66,7 @@ std::vector<Tensor> narrow_conv_forward(const std::vector<Tensor>& parts, const 
   }
   mbaops::narrow_conv_forward(p, transposed, parameter(call, "the filter", filter, weight_shape(p)),
                               addends_for(call, addends, target, p.batch),
-                              channel_transform(call, total(channels), mean, variance, weight, bias,
-                                                slope, eps, activation),
-                              call);
+                              epilogue_of(call, epilogue, total(channels)), call);
   return outs;
 }
 
@@ -102,10 +97,7 @@ std::vector<Tensor> narrow_conv_backward(const std::vector<Tensor>& grad,
 
 // For a 1x1 of tail(x): adds the gradient of tail(x) to `total`, and returns that of the filter.
 Tensor narrow_conv_backward_in_place(const Tensor& total, const Tensor& grad, const Tensor& x,
-                                     const Tensor& filter, const OptionalTensor& mean,
-                                     const OptionalTensor& variance, const OptionalTensor& weight,
-                                     const OptionalTensor& bias, const OptionalTensor& slope,
-                                     double eps, int64_t activation) {
+                                     const Tensor& filter, const EpilogueArguments& epilogue) {
   Call call("narrow_conv2d", x);
   NarrowConv p = problem_of(call, x, {1, 1, 0});
   p.fine = inputs(call, {x}, p.batch);
@@ -114,12 +106,11 @@ Tensor narrow_conv_backward_in_place(const Tensor& total, const Tensor& grad, co
   Maps sums = p.fine;
   sums.data[0] = overwritten(call, "the total", total, shape_of(x));
   Tensor grad_filter = call.output(weight_shape(p), Layout::nchw, accumulator(p.dtype));
-  mbaops::narrow_conv_backward(p, false,
-                               {parameter(call, "the filter", filter, weight_shape(p)),
-                                channel_transform(call, sums.channels[0], mean, variance, weight,
-                                                  bias, slope, eps, activation),
-                                sums, sums, data_of(grad_filter)},
-                               call);
+  mbaops::narrow_conv_backward(
+      p, false,
+      {parameter(call, "the filter", filter, weight_shape(p)),
+       epilogue_of(call, epilogue, sums.channels[0]), sums, sums, data_of(grad_filter)},
+      call);
   return grad_filter;
 }
 

@@ -1,6 +1,6 @@
 #include "core/norm_act.h"
 
-#include "bindings/parameter.h"
+#include "bindings/arguments.h"
 
 namespace mbaops::bindings {
 namespace {
@@ -46,16 +46,14 @@ struct Parts {
   const void* residual;
 };
 
-std::tuple<Tensor, Tensor, Tensor> norm_act_forward(
-    const std::vector<Tensor>& maps, const OptionalTensor& residual, const OptionalTensor& mean,
-    const OptionalTensor& variance, const OptionalTensor& weight, const OptionalTensor& bias,
-    const OptionalTensor& slope, double eps, int64_t activation, bool batch_statistics,
-    bool channels_last) {
+std::tuple<Tensor, Tensor, Tensor> norm_act_forward(const std::vector<Tensor>& maps,
+                                                    const OptionalTensor& residual,
+                                                    const EpilogueArguments& epilogue,
+                                                    bool batch_statistics, bool channels_last) {
   Call call("norm_act", first_part(maps));
   const Parts parts(call, maps, residual, channels_last, batch_statistics);
   const int64_t channels = parts.out[1];
-  const ChannelTransform transform =
-      channel_transform(call, channels, mean, variance, weight, bias, slope, eps, activation);
+  const Epilogue transform = epilogue_of(call, epilogue, channels);
   Tensor out = call.output(parts.out, parts.whole.layout);
   const DType wide = accumulator(call.dtype());
   Tensor batch_mean = call.output_if(batch_statistics, {channels}, Layout::nchw, wide);
@@ -72,18 +70,15 @@ std::tuple<Tensor, Tensor, Tensor> norm_act_forward(
 
 // Returns the gradients of the weight, bias, slope and residual, then those of the maps.
 std::vector<Tensor> norm_act_backward(const Tensor& grad_out, const std::vector<Tensor>& maps,
-                                      const OptionalTensor& residual, const OptionalTensor& mean,
-                                      const OptionalTensor& variance, const OptionalTensor& weight,
-                                      const OptionalTensor& bias, const OptionalTensor& slope,
-                                      double eps, int64_t activation, bool batch_statistics,
+                                      const OptionalTensor& residual,
+                                      const EpilogueArguments& epilogue, bool batch_statistics,
                                       bool channels_last, bool want_parameters) {
   Call call("norm_act", first_part(maps));
   const Parts parts(call, maps, residual, channels_last, batch_statistics);
   const int64_t channels = parts.out[1];
   const Layout layout = parts.whole.layout;
-  call.check(mean || !batch_statistics, "the batch's statistics are missing");
-  const ChannelTransform transform =
-      channel_transform(call, channels, mean, variance, weight, bias, slope, eps, activation);
+  call.check(epilogue.mean || !batch_statistics, "the batch's statistics are missing");
+  const Epilogue transform = epilogue_of(call, epilogue, channels);
   const auto* grad =
       static_cast<const char*>(call.input("the gradient", grad_out, parts.out, layout));
   std::vector<Tensor> grads;
@@ -105,15 +100,14 @@ std::vector<Tensor> norm_act_backward(const Tensor& grad_out, const std::vector<
 
 // Turns `grad` into the gradient of the NCHW map x, and returns those of the weight, bias and
 // slope.
-std::vector<Tensor> norm_act_backward_in_place(
-    const Tensor& grad, const Tensor& x, const OptionalTensor& mean, const OptionalTensor& variance,
-    const OptionalTensor& weight, const OptionalTensor& bias, const OptionalTensor& slope,
-    double eps, int64_t activation, bool batch_statistics) {
+std::vector<Tensor> norm_act_backward_in_place(const Tensor& grad, const Tensor& x,
+                                               const EpilogueArguments& epilogue,
+                                               bool batch_statistics) {
   Call call("norm_act", x);
   call.check(x.is_cpu(), "only the CPU works in place");
   const Parts parts(call, {x}, {}, false, batch_statistics);
   const int64_t channels = parts.out[1];
-  call.check(mean || !batch_statistics, "the batch's statistics are missing");
+  call.check(epilogue.mean || !batch_statistics, "the batch's statistics are missing");
   void* data = overwritten(call, "the gradient", grad, parts.out);
   std::vector<Tensor> grads;
   for (int i = 0; i < 3; ++i) {
@@ -121,9 +115,8 @@ std::vector<Tensor> norm_act_backward_in_place(
   }
   mbaops::norm_act_backward(
       parts.whole,
-      {data, parts.data[0], nullptr,
-       channel_transform(call, channels, mean, variance, weight, bias, slope, eps, activation),
-       data, nullptr, data_of(grads[0]), data_of(grads[1]), data_of(grads[2])},
+      {data, parts.data[0], nullptr, epilogue_of(call, epilogue, channels), data, nullptr,
+       data_of(grads[0]), data_of(grads[1]), data_of(grads[2])},
       call);
   return grads;
 }

@@ -1,6 +1,6 @@
 #include "core/pyramid_avg_pool.h"
 
-#include "bindings/parameter.h"
+#include "bindings/arguments.h"
 
 namespace mbaops::bindings {
 namespace {

@@ -4,7 +4,7 @@
 // transposed and flipped.
 #pragma once
 
-#include "core/depthwise.h"
+#include "core/conv_axis.h"
 #include "core/gemm.h"
 
 namespace mbaops {
@@ -24,7 +24,7 @@ struct WinogradForward {
   const float* x;
   const float* weight;
   FilterStrides strides;
-  Epilogue epilogue;
+  GemmEnding epilogue;
   float* out;
 
   // The matrix (in, out) of one of the nine taps.

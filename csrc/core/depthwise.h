@@ -3,19 +3,10 @@
 // with zeros outside the input.
 #pragma once
 
-#include "core/activation.h"
-#include "core/types.h"
+#include "core/conv_axis.h"
+#include "core/epilogue.h"
 
 namespace mbaops {
-
-// The geometry of a convolution along one axis.
-struct ConvAxis {
-  int64_t in, out, kernel, stride, padding, dilation;
-
-  MBAOPS_HOST_DEVICE int64_t source(int64_t position, int64_t tap) const {
-    return position * stride + tap * dilation - padding;
-  }
-};
 
 // Every tensor has `dtype`. Maps are dense in `layout`, and aligned only to their element size;
 // weights are dense (C, kh, kw). No extent is zero.

@@ -5,7 +5,7 @@
 //   out = transform(cat(arm0, arm1, arm1 + arm2, arm1 + arm2 + arm3, arm1 + ... + arm4) + residual)
 #pragma once
 
-#include "core/parameter.h"
+#include "core/epilogue.h"
 
 namespace mbaops {
 
@@ -36,7 +36,7 @@ struct EspPyramid {
 struct EspPyramidForward {
   const void* reduced;
   const void* residual;  // shaped like out; may be null
-  ChannelTransform transform;
+  Epilogue transform;
   void* out;
 };
 

@@ -18,7 +18,7 @@ struct Matrix {
 };
 
 // What happens to a finished sum. The residual has the output's strides.
-struct Epilogue {
+struct GemmEnding {
   const float* bias = nullptr;  // one for each column
   const float* residual = nullptr;
   bool relu = false;
@@ -28,7 +28,7 @@ struct Epilogue {
 struct Gemm {
   int64_t rows, cols, depth;
   Matrix a, b;
-  Epilogue epilogue;
+  GemmEnding epilogue;
   float* out;
 };
 

@@ -7,7 +7,7 @@
 
 #include <vector>
 
-#include "core/parameter.h"
+#include "core/epilogue.h"
 
 namespace mbaops {
 
@@ -35,14 +35,14 @@ struct NarrowConv {
 // activation is none or prelu, applies to the map that is written: `fine` if transposed. Before
 // it, `addends` are added: maps shaped like those written, or none at all.
 void narrow_conv_forward(const NarrowConv& problem, bool transposed, Parameter weight,
-                         const Maps& addends, const ChannelTransform& transform, Device& device);
+                         const Maps& addends, const Epilogue& transform, Device& device);
 
 // Both of the problem's maps are read: the input, and the output's gradient.
 struct NarrowConvBackward {
   Parameter weight;
   // For a 1x1 at stride 1 that is not transposed: what turns the stored map into the input. Its
   // activation is none or prelu. The gradient is that of the input.
-  ChannelTransform input_transform;
+  Epilogue input_transform;
   Maps grad_input;    // without maps where it is not wanted
   Maps addends;       // added to grad_input; shaped like it, or without maps. A 1x1's may be it
   void* grad_weight;  // has accumulator(dtype); null where it is not wanted

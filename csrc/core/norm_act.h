@@ -2,7 +2,7 @@
 //   out = act((x - mean[c]) / sqrt(variance[c] + eps) * weight[c] + bias[c] + residual)
 #pragma once
 
-#include "core/parameter.h"
+#include "core/epilogue.h"
 
 namespace mbaops {
 
@@ -23,7 +23,7 @@ struct NormAct {
 struct NormActForward {
   const void* x;
   const void* residual;  // may be null
-  ChannelTransform transform;
+  Epilogue transform;
   void* out;
   void* batch_mean;
   void* batch_variance;
@@ -36,7 +36,7 @@ struct NormActBackward {
   const void* grad_out;
   const void* x;
   const void* residual;  // may be null
-  ChannelTransform transform;
+  Epilogue transform;
   void* grad_x;         // on the CPU, may be grad_out
   void* grad_residual;  // may be null
   void* grad_weight;

@@ -17,17 +17,33 @@ enum class DType { f32, f64, f16, bf16 };
 // Dense NCHW, or dense NHWC (torch's channels_last).
 enum class Layout { nchw, nhwc };
 
-// Half types accumulate in fp32.
-constexpr DType accumulator(DType type) { return type == DType::f64 ? DType::f64 : DType::f32; }
-
+// The build makes it an error for a switch on DType to leave one out.
 constexpr int64_t bytes_of(DType type) {
-  return type == DType::f64 ? 8 : type == DType::f32 ? 4 : 2;
+  switch (type) {
+    case DType::f64:
+      return 8;
+    case DType::f32:
+      return 4;
+    case DType::f16:
+    case DType::bf16:
+      return 2;
+  }
+  return 0;
 }
+
+// Half types accumulate in fp32.
+constexpr DType accumulator(DType type) { return bytes_of(type) == 2 ? DType::f32 : type; }
 
 // All three take b > 0; only floor_div takes a negative a.
 MBAOPS_HOST_DEVICE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 MBAOPS_HOST_DEVICE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 MBAOPS_HOST_DEVICE constexpr int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
+
+// The size of a block when `total` is split into the fewest equal blocks of at most `most`. It is
+// a multiple of `step`, which `most` must be too.
+constexpr int64_t even_split(int64_t total, int64_t most, int64_t step = 1) {
+  return round_up(ceil_div(total, ceil_div(total, most)), step);
+}
 
 // The framework's services for the length of one op. Only the calling thread may use them.
 class Device {

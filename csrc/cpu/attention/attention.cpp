@@ -34,7 +34,7 @@ struct Plan : Attention {
       : Attention(problem),
         data(tensors),
         channels(heads * width),
-        key_block(block_size(keys, most_keys, kPanel)),
+        key_block(even_split(keys, most_keys, kPanel)),
         score_stride(key_block + 16),
         parts(parts_of_head),
         scale(1 / std::sqrt(static_cast<float>(width))) {}
@@ -158,7 +158,7 @@ class Backward {
     const AttentionBackward& d = p_.data;
     const int64_t offset = p_.query_offset(head), width = p_.width, channels = p_.channels;
     const int64_t stride = p_.score_stride,
-                  query_block = block_size(p_.queries, kQueries, kTileRows);
+                  query_block = even_split(p_.queries, kQueries, kTileRows);
     const Matrix queries{d.query + offset, channels, 1}, grad_out{d.grad_out + offset, channels, 1};
     const Matrix pairs{d.key_value + p_.key_offset(head), 2 * channels, 1};
     const Matrix weights{weights_, stride, 1}, grads{grads_, stride, 1};

@@ -80,7 +80,7 @@ template <class T>
 void forward(const CapConcat& p, const CapConcatForward& data, Device& device) {
   const auto scales = scales_of(static_cast<const Acc<T>*>(data.weights), p.widths.size());
   const Runs runs(p, kLanes<T>);
-  const bool streamed = 2 * runs.elements * bytes_of(p.dtype) > kCachedBytes;
+  const bool streamed = 2 * runs.elements * bytes_of(p.dtype) > last_level_budget();
   auto rows = [&](int64_t first, int64_t last) {
     T* out = static_cast<T*>(data.out) + first * runs.width;
     const int64_t *widths = p.widths.data(), count = std::ssize(p.widths);
@@ -113,7 +113,7 @@ void backward(const CapConcat& p, const CapConcatBackward& data, Device& device)
   const size_t count = p.widths.size();
   const auto scales = scales_of(static_cast<const A*>(data.weights), count);
   const Runs runs(p, kLanes<T>);
-  const bool streamed = 3 * runs.elements * bytes_of(p.dtype) > kCachedBytes;
+  const bool streamed = 3 * runs.elements * bytes_of(p.dtype) > last_level_budget();
   std::vector<double> partial(runs.tasks * count);
   auto rows = [&](double* dots, int64_t first, int64_t last) {
     for (int64_t i = 0, start = first * runs.width; i < std::ssize(scales);

@@ -1,7 +1,7 @@
 // The fused activations on vectors. NaN passes through each of them.
 #pragma once
 
-#include "core/activation.h"
+#include "core/epilogue.h"
 #include "cpu/common/simd.h"
 
 namespace mbaops::cpu {
@@ -27,18 +27,40 @@ MBAOPS_INLINE V activate(Activation activation, V x, V slope = V{}) {
   return x;
 }
 
-// The same on a tile of registers, with one branch for them all. Not for prelu.
+// Calls f(activation) with the activation as a constant, so that a loop in f does not branch on it.
+// f must be an MBAOPS_LAMBDA, and is compiled six times.
+template <class F>
+MBAOPS_INLINE void with_activation(Activation activation, F&& f) {
+  using enum Activation;
+  switch (activation) {
+    case none:
+      return f(none);
+    case relu:
+      return f(relu);
+    case relu6:
+      return f(relu6);
+    case prelu:
+      return f(prelu);
+    case hardswish:
+      return f(hardswish);
+    case silu:
+      return f(silu);
+  }
+}
+
+// Activates a tile of registers that share one slope, with one branch for them all.
 template <class V, int N>
-MBAOPS_INLINE void activate_all(Activation activation, V (&tile)[N]) {
+MBAOPS_INLINE void activate_all(Activation activation, V (&tile)[N], V slope = V{}) {
   if (activation == Activation::none) return;
   auto apply = [&](Activation known) MBAOPS_LAMBDA {
     MBAOPS_UNROLL
-    for (int i = 0; i < N; ++i) tile[i] = activate(known, tile[i]);
+    for (int i = 0; i < N; ++i) tile[i] = activate(known, tile[i], slope);
   };
   if (activation == Activation::relu) return apply(Activation::relu);
   if (activation == Activation::relu6) return apply(Activation::relu6);
+  if (activation == Activation::prelu) return apply(Activation::prelu);
   if (activation == Activation::hardswish) return apply(Activation::hardswish);
-  V copy[N];  // a loop keeps silu's long code out of every kernel N times
+  V copy[N];  // A loop over a copy keeps SiLU's long code from being repeated N times.
   MBAOPS_UNROLL
   for (int i = 0; i < N; ++i) copy[i] = tile[i];
 #pragma GCC unroll 1

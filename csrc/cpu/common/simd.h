@@ -35,6 +35,8 @@ constexpr int kVectorBytes = 16, kRegisters = 32;
 constexpr int kVectorBytes = 16, kRegisters = 16;
 #endif
 
+constexpr int kCacheLineBytes = 64;
+
 // Storage types. They convert to and from float only through load and store.
 enum class Half : uint16_t {};
 enum class BFloat16 : uint16_t {};
@@ -75,17 +77,19 @@ MBAOPS_INLINE void with_type(DType type, F&& f) {
 // Calls f(A{}) with the accumulator type of `type`.
 template <class F>
 MBAOPS_INLINE void with_accumulator(DType type, F&& f) {
-  type == DType::f64 ? f(double{}) : f(float{});
+  accumulator(type) == DType::f64 ? f(double{}) : f(float{});
 }
 
-// Calls f(T{}) with the element type of `type`, whose accumulator is known to be A.
+// Calls f(T{}) with the element type of `type`, whose accumulator must be A.
 template <class A, class F>
 MBAOPS_INLINE void with_storage(DType type, F&& f) {
-  if constexpr (std::is_same_v<A, double>) {
-    f(double{});
-  } else {
-    type == DType::f32 ? f(float{}) : type == DType::f16 ? f(Half{}) : f(BFloat16{});
-  }
+  with_type(type, [&]<class T>(T) MBAOPS_LAMBDA {
+    if constexpr (std::is_same_v<Acc<T>, A>) {
+      f(T{});
+    } else {
+      __builtin_trap();
+    }
+  });
 }
 
 // Calls f(std::integral_constant<int, n>) for an n in [1, Max].
@@ -375,6 +379,13 @@ MBAOPS_INLINE V min(V a, V b) {
   if constexpr (std::is_same_v<V, Vec<float>>) return _mm256_min_ps(a, b);
 #endif
   return a < b ? a : b;
+}
+
+// The compiler turns this loop into one instruction.
+template <class V>
+MBAOPS_INLINE V sqrt(V v) {
+  for (int i = 0; i < kLanes<Element<V>>; ++i) v[i] = std::sqrt(v[i]);
+  return v;
 }
 
 // Within 3 ulp. Zero below -87, infinite near the largest float, and keeps NaN.

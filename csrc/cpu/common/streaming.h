@@ -2,12 +2,13 @@
 // inputs in cache. They pay only where the output would not have stayed there for its reader.
 #pragma once
 
+#include "core/hardware.h"
 #include "cpu/common/simd.h"
 
 namespace mbaops::cpu {
 
-// An op that touches more than this overflows a typical last-level cache.
-constexpr int64_t kCachedBytes = 28 << 20;
+// An op that touches more bytes than this overflows the last-level cache.
+inline int64_t last_level_budget() { return cache_sizes().l3 / 8 * 7; }
 
 // Only a vector that fills a cache line is streamed: scattered parts of lines are slow.
 template <class T>
@@ -17,7 +18,7 @@ constexpr bool kStreams = sizeof(T) * kLanes<T> == 64;
 // `step` elements after it.
 template <class T>
 bool should_stream(int64_t traffic, const T* out, int64_t step) {
-  return kStreams<T> && traffic > kCachedBytes && step % kLanes<T> == 0 &&
+  return kStreams<T> && traffic > last_level_budget() && step % kLanes<T> == 0 &&
          reinterpret_cast<uintptr_t>(out) % 64 == 0;
 }
 

@@ -34,7 +34,7 @@ class Worker {
     const int64_t top = p_.lines * block / p_.blocks, bottom = p_.lines * (block + 1) / p_.blocks;
     const int64_t begin = p_.sum.begin(part, p_.in_channels, kFloats);
     const int64_t end = p_.sum.begin(part + 1, p_.in_channels, kFloats);
-    const int64_t slice = block_size(end - begin, kSlice, kFloats);
+    const int64_t slice = even_split(end - begin, kSlice, kFloats);
     const int64_t line_size = p_.cols.out * p_.out_channels;
     float* out = p_.sum.out(part);
     std::fill(out + top * line_size, out + bottom * line_size, 0.f);

@@ -115,7 +115,7 @@ struct Blocks {
   Blocks(int64_t rows, int64_t cols, int64_t threads) {
     // Few columns leave room in the cache for more rows.
     int64_t row_blocks = ceil_div(rows, cols <= 32 ? kMostRows * 3 / 2 : kMostRows);
-    col_block = block_size(cols, kMostCols, kPanel);
+    col_block = even_split(cols, kMostCols, kPanel);
     // Fewer rows mean more transforms of the other operand for each multiply, and so do fewer
     // columns; halve whichever side leaves the task more square.
     while (row_blocks * ceil_div(cols, col_block) % threads != 0 &&
@@ -167,7 +167,7 @@ class Forward {
     const int64_t tiles = std::min(blocks_.row_block, p_.tiles - first_tile);
     const int64_t first_out = task % blocks_.col_blocks * blocks_.col_block;
     const int64_t outs = std::min(blocks_.col_block, p_.out_channels - first_out);
-    const int64_t slice = block_size(end - begin, kSlice, kFloats);
+    const int64_t slice = even_split(end - begin, kSlice, kFloats);
     for (int64_t in = begin; in < end; in += slice) {
       const int64_t depth = std::min(slice, end - in);
       transform_inputs(p_, d_.x + in, first_tile, tiles, depth, inputs_, kSlice);
@@ -236,7 +236,7 @@ class Forward {
 
   void write_tile(int64_t part, int64_t index, int64_t first, int64_t count, int64_t place) {
     const Tile tile = p_.tile(index);
-    const Epilogue e = sum_.epilogue(part);
+    const GemmEnding e = sum_.epilogue(part);
     float* out = sum_.out(part);
     Floats values[16][kTileVectors];
     for (int64_t v = 0; v * kFloats < count; ++v) {
@@ -273,7 +273,7 @@ class WeightGradient {
         d_(plan.data),
         blocks_(plan.blocks),
         grad_width_(round_up(blocks_.row_block, kFloats)),
-        slice_(block_size(p_.tiles, kSlice)),
+        slice_(even_split(p_.tiles, kSlice)),
         grads_(arena, slice_ * grad_width_),
         inputs_(arena, slice_ * kPanel),
         sums_(arena, blocks_.row_block * (slice_ < p_.tiles ? blocks_.col_block : kPanel)),

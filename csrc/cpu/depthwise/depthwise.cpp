@@ -53,14 +53,14 @@ bool turning_wins(const Depthwise& p, bool backward) {
   if (p.dtype != DType::f32 && p.cols.out < 4 * L) return true;
   if (taps <= 9) return backward && p.cols.stride == 2;
   // From memory, the planar kernel's one stream is the faster.
-  return p.rows.dilation == 1 && (backward || traffic_of(p, 1) <= kCachedBytes / 2);
+  return p.rows.dilation == 1 && (backward || traffic_of(p, 1) <= last_level_budget() / 2);
 }
 
 // The rowwise kernel needs long rows. The tiles prefetch, and serve maps that are not in cache.
 bool rowwise_wins(const Depthwise& p) {
   const int64_t taps = p.rows.kernel * p.cols.kernel;
   if (p.dtype == DType::f64 || taps > kRowwiseTaps) return false;
-  const bool flat = p.cols.stride == 1, cached = traffic_of(p, 1) <= kCachedBytes;
+  const bool flat = p.cols.stride == 1, cached = traffic_of(p, 1) <= last_level_budget();
   if (pixels_collide(p)) return cached && p.cols.out >= 7 && (taps <= 4 || !flat);
   if (p.cols.out < (taps == 1 ? 8 : flat ? 48 : 24)) return false;
   if (flat && 2 * p.channels <= L) return true;
@@ -94,8 +94,8 @@ void forward_as_planes(const Depthwise& p, const DepthwiseForward& data, Device&
   const int64_t images = std::clamp<int64_t>(fitting / p.rows.out, 1, p.batch);
   const int64_t bands = ceil_div(p.rows.out, height);
   const int64_t in_rows = std::min(p.rows.in, (height - 1) * p.rows.stride + halo + 1);
-  const auto weight = widened<float>({data.weight, p.dtype}, channels * taps);
-  const auto bias = widened<float>({data.bias, p.dtype}, channels);
+  const auto weight = upcast<float>({data.weight, p.dtype}, channels * taps);
+  const auto bias = upcast<float>({data.bias, p.dtype}, channels);
 
   auto run = [&](int64_t task, float* in, float* out) {
     const int64_t y = task % bands * height, n = task / bands * images;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/depthwise.h"
-#include "cpu/common/parameter.h"
+#include "cpu/common/epilogue.h"
 
 namespace mbaops::cpu {
 

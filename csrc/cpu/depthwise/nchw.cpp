@@ -280,8 +280,8 @@ void forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
   const int64_t taps = p.rows.kernel * p.cols.kernel, planes = p.batch * p.channels;
   const int64_t traffic = traffic_of(p, 1);
   const Bands<A> bands({p.rows}, {p.cols}, p.dtype, traffic);
-  const auto weight = widened<A>({data.weight, p.dtype}, p.channels * taps);
-  const auto bias = widened<A>({data.bias, p.dtype}, p.channels);
+  const auto weight = upcast<A>({data.weight, p.dtype}, p.channels * taps);
+  const auto bias = upcast<A>({data.bias, p.dtype}, p.channels);
   const int64_t count = std::ssize(bands.list);
   parallel(
       device, planes * count, planes * p.rows.out * round_up(p.cols.out, kLanes<A>) * taps / 4,
@@ -305,7 +305,7 @@ void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device)
   const Bands<A> of_x({p.rows}, {p.cols}, p.dtype, traffic);
   const Bands<A> of_grad(Stencil::transposed(p.rows), Stencil::transposed(p.cols), p.dtype,
                          traffic);
-  auto flipped = widened<A>({data.weight, p.dtype}, p.channels * taps);
+  auto flipped = upcast<A>({data.weight, p.dtype}, p.channels * taps);
   for (int64_t c = 0; c < p.channels; ++c)
     std::reverse(&flipped[c * taps], &flipped[(c + 1) * taps]);
 

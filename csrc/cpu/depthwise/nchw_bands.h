@@ -51,7 +51,8 @@ struct Bands {
         dtype(dtype),
         is_read(rows.in),
         runs(rows,
-             halves(rows, cols) && traffic <= kCachedBytes / 2 ? 3 : chain_of(rows, cols, dtype),
+             halves(rows, cols) && traffic <= last_level_budget() / 2 ? 3
+                                                                      : chain_of(rows, cols, dtype),
              0) {
     runs.length = run_length(runs.chain);
     lay_out_row();

@@ -136,7 +136,7 @@ MBAOPS_INLINE void write(T* out, V value, int64_t count, bool streamed) {
 }
 
 bool streams(const Depthwise& p, int64_t inputs) {
-  return p.rows.in * p.cols.in >= 32 * L && traffic_of(p, inputs) > kCachedBytes;
+  return p.rows.in * p.cols.in >= 32 * L && traffic_of(p, inputs) > last_level_budget();
 }
 
 template <bool Adjacent, class T>
@@ -183,8 +183,8 @@ __attribute__((noinline)) void backward_plane(const Plan& plan, const T* grad, c
 template <class T>
 void forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
   const Plan plan(p);
-  const auto weight = widened<float>({data.weight, p.dtype}, 9 * p.channels);
-  const auto bias = widened<float>({data.bias, p.dtype}, p.channels);
+  const auto weight = upcast<float>({data.weight, p.dtype}, 9 * p.channels);
+  const auto bias = upcast<float>({data.bias, p.dtype}, p.channels);
   const auto run = plan.across == 1 ? forward_plane<true, T> : forward_plane<false, T>;
   const bool streamed = streams(p, 1);
   parallel(
@@ -203,7 +203,7 @@ void forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
 template <class T>
 void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device) {
   const Plan plan(p);
-  const auto weight = widened<float>({data.weight, p.dtype}, 9 * p.channels);
+  const auto weight = upcast<float>({data.weight, p.dtype}, 9 * p.channels);
   const auto run = plan.across == 1 ? backward_plane<true, T> : backward_plane<false, T>;
   const bool streamed = streams(p, !!data.grad_x + !!data.grad_weight);
   // The batch is cut into slices, enough to occupy many threads.

@@ -56,7 +56,7 @@ class Lookahead {
 
 // The planes from a slot's in image n to those taken after them; 0 if the maps are likely in cache.
 int64_t planes_ahead(const Depthwise& p, int64_t inputs, int64_t n) {
-  if (traffic_of(p, inputs) <= kCachedBytes / 2) return 0;
+  if (traffic_of(p, inputs) <= last_level_budget() / 2) return 0;
   return n + 1 < p.batch ? p.channels : L - n * p.channels;
 }
 

@@ -18,9 +18,9 @@ constexpr int64_t kBlockRows = 16, kBlockBytes = 256 << 10;
 enum class Ahead { nothing, tile, block };
 
 Ahead ahead_for(int64_t traffic) {
-  return traffic > kCachedBytes       ? Ahead::block
-         : traffic > kCachedBytes / 2 ? Ahead::tile
-                                      : Ahead::nothing;
+  return traffic > last_level_budget()       ? Ahead::block
+         : traffic > last_level_budget() / 2 ? Ahead::tile
+                                             : Ahead::nothing;
 }
 
 // One correlation over the batch, whose runs of rows are counted through all images.

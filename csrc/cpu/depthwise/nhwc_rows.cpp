@@ -37,8 +37,8 @@ std::vector<Stretch> stretches_of(const Stencil& cols) {
 const float* wrapped_weights(const Depthwise& p, const DepthwiseForward& data, int64_t pitch,
                              Device& device) {
   const int64_t taps = p.rows.kernel * p.cols.kernel;
-  const auto weight = widened<float>({data.weight, p.dtype}, p.channels * taps);
-  const auto bias = widened<float>({data.bias, p.dtype}, p.channels);
+  const auto weight = upcast<float>({data.weight, p.dtype}, p.channels * taps);
+  const auto bias = upcast<float>({data.bias, p.dtype}, p.channels);
   float* table = device.scratch_array<float>((taps + 1) * pitch);
   for (int64_t i = 0, c = 0; i < pitch; ++i, c = c + 1 < p.channels ? c + 1 : 0) {
     for (int64_t t = 0; t < taps; ++t) table[t * pitch + i] = weight[c * taps + t];

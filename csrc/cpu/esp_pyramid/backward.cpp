@@ -22,7 +22,7 @@ class DenseBackward {
         data_(data),
         padding_(around_band(problem)),
         arms_(problem, padding_, true),
-        identity_(ChannelTransform{}, 1),
+        identity_(Epilogue{}, 1),
         n_(problem.channels),
         stride_(padding_.stride) {
     for (int a = 0; a < kEspArms; ++a) {

@@ -23,9 +23,9 @@ class SeparableArms {
         in_order_(multiples(Tile::kCapacity, kLanes<A>)) {
     for (int a = 0; a < kEspArms; ++a) {
       const int64_t rows = p.arm_channels(a), n = p.channels;
-      filters_.emplace_back(widened<A>(p.weights[a], rows * n).data(),
+      filters_.emplace_back(upcast<A>(p.weights[a], rows * n).data(),
                             WeightView{rows, n, multiples(n, 1)});
-      depthwise_.push_back(widened<A>(p.depthwise[a], 9 * n));
+      depthwise_.push_back(upcast<A>(p.depthwise[a], 9 * n));
     }
   }
 

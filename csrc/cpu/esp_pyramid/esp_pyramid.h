@@ -294,7 +294,7 @@ class DenseArms {
   DenseArms(const EspPyramid& p, const Padding<A>& padding, bool transposed) : padding_(padding) {
     for (int a = 0; a < kEspArms; ++a) {
       const int64_t rows = p.arm_channels(a), n = p.channels;
-      const std::vector<A> weights = widened<A>(p.weights[a], rows * n * 9);
+      const std::vector<A> weights = upcast<A>(p.weights[a], rows * n * 9);
       offsets[a] = padding.tap_offsets(transposed ? rows : n, rate_of(a), a >= kPairedArms);
       if (a < kPairedArms) {
         paired_.emplace_back(weights.data(), paired_view(rows, n, transposed));

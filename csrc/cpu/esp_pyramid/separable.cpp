@@ -43,8 +43,8 @@ class SeparableBackward {
     starts_.push_back(kEspArms * n_ * 9 * L);
     for (int a = 0; a < kEspArms; ++a) {
       const int64_t rows = p_.arm_channels(a);
-      depthwise_.push_back(widened<A>(p_.depthwise[a], 9 * n_));
-      filters_.emplace_back(widened<A>(p_.weights[a], rows * n_).data(),
+      depthwise_.push_back(upcast<A>(p_.depthwise[a], 9 * n_));
+      filters_.emplace_back(upcast<A>(p_.weights[a], rows * n_).data(),
                             WeightView{n_, 1, multiples(rows, n_)});
       starts_.push_back(starts_.back() + correlation_size<A>(rows, n_));
     }

@@ -69,7 +69,7 @@ struct Plan : Gemm {
     // Each block of columns copies `a` again, so those blocks are wider, and less deep.
     const int64_t most_cols = pairs ? 320 : (kVectorBytes == 64 ? 256 : 192) * (transposed ? 2 : 1);
     const int64_t most_depth = pairs ? kPairedDepth : kPackedFloats / most_cols;
-    col_block = block_size(cols, most_cols, kPanel);
+    col_block = even_split(cols, most_cols, kPanel);
     // Threads that take different columns pack different weights, which beats sharing out rows as
     // long as each strip of `a` still meets several panels.
     const int64_t shared = round_up(ceil_div(cols, most_cols), threads);
@@ -79,7 +79,7 @@ struct Plan : Gemm {
     int64_t row_blocks = ceil_div(rows, 4096);
     if (!by_cols) row_blocks = round_up(row_blocks, threads);
     row_block = round_up(ceil_div(rows, row_blocks), pairs ? kPairedRows : kTileRows);
-    depth_block = block_size(ceil_div(depth, sum.parts), most_depth, kLine);
+    depth_block = even_split(ceil_div(depth, sum.parts), most_depth, kLine);
     col_blocks = ceil_div(cols, col_block);
     blocks = ceil_div(rows, row_block) * col_blocks;
   }
@@ -114,7 +114,7 @@ class Worker {
       auto multiply_rows = [&](Matrix a, int64_t row, int64_t rows) {
         const int64_t at = row * p_.cols + col;
         multiply({rows, cols, depth, a, packed_, out + at, p_.cols, k > begin,
-                  k + depth == end ? p_.sum.epilogue(part, at, col) : Epilogue{}, balances});
+                  k + depth == end ? p_.sum.epilogue(part, at, col) : GemmEnding{}, balances});
       };
       if (!p_.copies_a) {
         multiply_rows(p_.a.from(top, k), top, bottom - top);

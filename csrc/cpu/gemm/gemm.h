@@ -19,12 +19,6 @@ constexpr int kPanel = kTileVectors * kFloats;
 // A packed block of this many floats stays in the L2 cache beside the operands that stream past.
 constexpr int64_t kPackedFloats = kVectorBytes == 64 ? 128 << 10 : 48 << 10;
 
-// Splits `total` into the fewest equal blocks of at most `most`; returns the size of one, which is
-// a multiple of `step`, as `most` is.
-constexpr int64_t block_size(int64_t total, int64_t most, int64_t step = 1) {
-  return round_up(ceil_div(total, ceil_div(total, most)), step);
-}
-
 constexpr int64_t packed_size(int64_t depth, int64_t cols) {
   return depth * round_up(cols, kPanel);
 }
@@ -49,7 +43,7 @@ struct Product {
   float* out;
   int64_t out_stride;
   bool accumulate = false;  // adds to what `out` holds
-  Epilogue epilogue = {};
+  GemmEnding epilogue = {};
   const Balance* balances = nullptr;  // see gemm_paired.h
 };
 
@@ -82,6 +76,6 @@ MBAOPS_INLINE Floats highest(Floats v) {
 }
 
 // Applies an epilogue to the finished sums (rows, cols).
-void finish(float* out, int64_t rows, int64_t cols, int64_t stride, Epilogue epilogue);
+void finish(float* out, int64_t rows, int64_t cols, int64_t stride, GemmEnding epilogue);
 
 }  // namespace mbaops::cpu

@@ -239,7 +239,7 @@ __attribute__((noinline)) unsigned multiply_tile(const Product& p, const Strip& 
     plain_step(a + 2 * kThird + k, panel + (2 * third + k) * kPanel);
   }
 
-  const Epilogue e = p.epilogue;
+  const GemmEnding e = p.epilogue;
   const int64_t stride = p.out_stride, last = p.cols - col - (Vectors - 1) * kFloats;
   const bool accumulate = p.accumulate;
   float* const out = p.out;

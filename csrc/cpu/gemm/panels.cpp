@@ -75,7 +75,7 @@ MBAOPS_INLINE void multiply_tile(int64_t rows, int64_t cols, const Operands& til
 // Applies the epilogue to the tile at (row, col) while it is in the L1 cache.
 MBAOPS_INLINE void finish_tile(const Product& p, int64_t row, int64_t col, int64_t rows,
                                int64_t cols) {
-  const Epilogue e = p.epilogue;
+  const GemmEnding e = p.epilogue;
   float* const out = p.out;
   const int64_t stride = p.out_stride;
   for (int64_t c = 0; c < cols; c += kFloats) {
@@ -136,7 +136,7 @@ void pack(Matrix b, int64_t depth, int64_t cols, float* packed) {
   }
 }
 
-void finish(float* out, int64_t rows, int64_t cols, int64_t stride, Epilogue epilogue) {
+void finish(float* out, int64_t rows, int64_t cols, int64_t stride, GemmEnding epilogue) {
   const Product sums{rows, cols, 0, {}, nullptr, out, stride, false, epilogue};
   for (int64_t row = 0; row < rows; row += kTileRows) {
     finish_tile(sums, row, 0, std::min<int64_t>(kTileRows, rows - row), cols);
@@ -145,7 +145,7 @@ void finish(float* out, int64_t rows, int64_t cols, int64_t stride, Epilogue epi
 
 void multiply(const Product& p, Lookahead* ahead) {
   if (p.balances) return multiply_paired(p);
-  const Epilogue& e = p.epilogue;
+  const GemmEnding& e = p.epilogue;
   // While a strip meets each panel, a share of the next strip's rows is prefetched.
   const int panels = static_cast<int>(std::min<int64_t>(ceil_div(p.cols, kPanel), kTileRows));
   const int share = p.a.col_stride == 1 ? (kTileRows + panels - 1) / panels : 0;

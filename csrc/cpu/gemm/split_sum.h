@@ -17,7 +17,7 @@ inline int64_t channel_parts(int64_t channels, int64_t threads, int64_t most = I
 
 class SplitSum {
  public:
-  SplitSum(Device& device, int64_t count, float* out, int64_t size, Epilogue epilogue)
+  SplitSum(Device& device, int64_t count, float* out, int64_t size, GemmEnding epilogue)
       : parts(count),
         size_(size),
         out_(out),
@@ -33,7 +33,7 @@ class SplitSum {
   float* out(int64_t part) const { return part ? later_ + (part - 1) * size_ : out_; }
 
   // What ends a part's sums, from the element `at` on, which is in column `col`.
-  Epilogue epilogue(int64_t part, int64_t at = 0, int64_t col = 0) const {
+  GemmEnding epilogue(int64_t part, int64_t at = 0, int64_t col = 0) const {
     const auto [bias, residual, relu] = epilogue_;
     if (part) return {};
     return {bias ? bias + col : nullptr, residual ? residual + at : nullptr, relu && parts == 1};
@@ -56,7 +56,7 @@ class SplitSum {
  private:
   int64_t size_;
   float *out_, *later_;
-  Epilogue epilogue_;
+  GemmEnding epilogue_;
 };
 
 }  // namespace mbaops::cpu

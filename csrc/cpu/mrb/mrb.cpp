@@ -49,7 +49,7 @@ struct Plan : Mrb {
     pairs = pairing_pays(rows * width, out_channels, in_channels);
     // Paired products gain from wider slices, where weights and buffered rows leave room.
     const int64_t widest = pairs && fitting >= 128 && width <= 64 ? 2 : 1;
-    slice = block_size(ceil_div(hidden_channels, sum.parts),
+    slice = even_split(ceil_div(hidden_channels, sum.parts),
                        widest * std::clamp<int64_t>(fitting, 64, 128), kPanel);
     pitch = slice | 16;
     step = std::min(rows, pairs ? fullest_step(width) : ceil_div(60, width));
@@ -115,7 +115,7 @@ class Worker {
     const int64_t width = p_.width, pitch = p_.pitch;
     const Matrix x{floats(d_.x, begin * width * p_.in_channels), p_.in_channels, 1};
     multiply({(end - begin) * width, count, p_.in_channels, x, expand_, staged_, pitch, false,
-              Epilogue{floats(d_.b_expand, first)}, of_expand_});
+              GemmEnding{floats(d_.b_expand, first)}, of_expand_});
     for (int64_t y = begin; y < end; ++y) {
       const float* row = staged_ + (y - begin) * width * pitch;
       activate_row(row, pitch, width, pitch, count, activated_.row(y));
@@ -135,7 +135,7 @@ class Worker {
     }
     multiply({(end - begin) * width, p_.out_channels, count, Matrix{staged_, pitch, 1}, project_,
               p_.sum.out(part_) + at, p_.out_channels, first > from_,
-              first + count == to_ ? p_.sum.epilogue(part_, at) : Epilogue{}, of_project_});
+              first + count == to_ ? p_.sum.epilogue(part_, at) : GemmEnding{}, of_project_});
   }
 
   const Plan& p_;

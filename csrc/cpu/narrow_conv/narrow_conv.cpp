@@ -93,7 +93,7 @@ class Products {
       : sweep(p, transposed), p_(p), output_(output), offsets_(sweep.phases * sweep.phases) {
     const int64_t channels = sweep.target.channels(), phases = sweep.phases;
     const auto weights =
-        widened<A>(weight, channels * sweep.source.channels() * p.kernel * p.kernel);
+        upcast<A>(weight, channels * sweep.source.channels() * p.kernel * p.kernel);
     for (int64_t i = 0; i < phases * phases; ++i) {
       filters_.emplace_back(weights.data(), sweep.view(i / phases, i % phases, offsets_[i]));
     }
@@ -201,7 +201,7 @@ void backward(const NarrowConv& p, bool transposed, const NarrowConvBackward& da
 
   const Sweep<A> sweep(p, false);
   const int64_t channels = sweep.target.channels(), stride = sweep.stride();
-  const ChannelTransform& transform = data.input_transform;
+  const Epilogue& transform = data.input_transform;
   std::optional<Coefficients<A>> of_input;
   if (transform.mean.data || transform.weight.data || transform.bias.data || transform.slope.data) {
     of_input.emplace(transform, sweep.source.channels());
@@ -245,7 +245,7 @@ void backward(const NarrowConv& p, bool transposed, const NarrowConvBackward& da
 }  // namespace cpu::narrow
 
 void narrow_conv_forward(const NarrowConv& problem, bool transposed, Parameter weight,
-                         const Maps& addends, const ChannelTransform& transform, Device& device) {
+                         const Maps& addends, const Epilogue& transform, Device& device) {
   using namespace cpu::narrow;
   const Maps& target = transposed ? problem.fine : problem.coarse;
   touch_maps(problem, target, device);

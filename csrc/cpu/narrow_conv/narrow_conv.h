@@ -49,8 +49,7 @@ struct Planes {
 // Where results go: target = tail(result + addends). There may be no addends.
 template <class A>
 struct Output {
-  Output(const NarrowConv& p, const Maps& maps, const Maps& added,
-         const ChannelTransform& transform)
+  Output(const NarrowConv& p, const Maps& maps, const Maps& added, const Epilogue& transform)
       : target(maps, p.dtype, p.is_pointwise()),
         addends(added, p.dtype, p.is_pointwise()),
         coefficients(transform, target.channels()) {}

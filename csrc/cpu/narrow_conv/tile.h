@@ -2,8 +2,8 @@
 // cache.
 #pragma once
 
-#include "cpu/common/parameter.h"
 #include "cpu/narrow_conv/microkernel.h"
+#include "cpu/norm/coefficients.h"
 
 namespace mbaops::cpu::narrow {
 

@@ -181,7 +181,7 @@ bool winograd_forward(const NarrowConv& p, bool transposed, Parameter weight,
                       const Output<float>& output, Device& device) {
   const Planes source(transposed ? p.coarse : p.fine, p.dtype, false);
   const int64_t depth = source.channels(), rows = output.target.channels();
-  const auto filters = transformed_filters(widened<float>(weight, rows * depth * 9).data(),
+  const auto filters = transformed_filters(upcast<float>(weight, rows * depth * 9).data(),
                                            tap_view(rows, depth, transposed), transposed);
   const Strips strips(p.batch, output.target);
   const Points points(std::max(rows, depth), kGroup);

@@ -11,8 +11,8 @@
 
 #include "core/norm_act.h"
 #include "cpu/common/activation.h"
-#include "cpu/common/parameter.h"
 #include "cpu/common/streaming.h"
+#include "cpu/norm/coefficients.h"
 
 namespace mbaops::cpu::norm {
 
@@ -101,7 +101,7 @@ struct Forward {
     if (reduces) estimate_means();
   }
 
-  static ChannelTransform given(const NormAct& problem, ChannelTransform transform) {
+  static Epilogue given(const NormAct& problem, Epilogue transform) {
     if (problem.batch_statistics) transform.mean = transform.variance = {};
     return transform;
   }

@@ -1,7 +1,7 @@
 // The fused activations that have no parameter. Each passes NaN on.
 #pragma once
 
-#include "core/activation.h"
+#include "core/epilogue.h"
 #include "cuda/common/ptx.h"
 
 namespace mbaops::cuda {

@@ -1,7 +1,7 @@
-// Reading the learned arrays of core/parameter.h beside maps of type T.
+// Reading the learned arrays of core/epilogue.h beside maps of type T.
 #pragma once
 
-#include "core/parameter.h"
+#include "core/epilogue.h"
 #include "cuda/common/memory.h"
 
 namespace mbaops::cuda {
@@ -17,8 +17,7 @@ __device__ __forceinline__ Wide<T> read(const Parameter& array, int64_t index, W
 
 // 1 / sqrt(variance + eps), or 1 where the transform has no statistics.
 template <class T>
-__device__ __forceinline__ Wide<T> inverse_deviation(const ChannelTransform& transform,
-                                                     int64_t channel) {
+__device__ __forceinline__ Wide<T> inverse_deviation(const Epilogue& transform, int64_t channel) {
   if (!transform.variance.data) return 1;
   const Wide<T> variance = read<T>(transform.variance, channel) + Wide<T>(transform.eps);
   if constexpr (std::is_same_v<T, double>) {
@@ -28,7 +27,7 @@ __device__ __forceinline__ Wide<T> inverse_deviation(const ChannelTransform& tra
   }
 }
 
-// One channel of a ChannelTransform. The mean comes off first, so that a large one costs no digits.
+// One channel of an Epilogue. The mean comes off first, so that a large one costs no digits.
 template <class A>
 struct alignas(16) ChannelAffine {
   A mean, scale, bias, slope;
@@ -38,7 +37,7 @@ struct alignas(16) ChannelAffine {
 };
 
 template <class T>
-__device__ __forceinline__ ChannelAffine<Wide<T>> read_affine(const ChannelTransform& transform,
+__device__ __forceinline__ ChannelAffine<Wide<T>> read_affine(const Epilogue& transform,
                                                               int64_t channel) {
   return {read<T>(transform.mean, channel),
           inverse_deviation<T>(transform, channel) * read<T>(transform.weight, channel, 1),

@@ -23,7 +23,7 @@ constexpr int kPrepareThreads = 256, kProductThreads = 128, kWarpPixels = 32;
 struct Preparation {
   EspPyramid problem;
   PyramidPlan plan;
-  ChannelTransform transform;
+  Epilogue transform;
   const void* map;
   void *operands, *weights, *affines;
   Divisor pixel_blocks, depth, rows;
@@ -339,9 +339,9 @@ PyramidPlan plan_of(const EspPyramid& p) {
 // Lays out a map, the weights if they are wanted, and the transform if there is one.
 template <class T, bool kTensor>
 Preparation prepare(const EspPyramid& p, const PyramidPlan& plan, const void* map, bool backward,
-                    bool with_weights, const ChannelTransform* transform, Device& device) {
+                    bool with_weights, const Epilogue* transform, Device& device) {
   using U = Operand<T, kTensor>;
-  Preparation job{p, plan, transform ? *transform : ChannelTransform{}, map};
+  Preparation job{p, plan, transform ? *transform : Epilogue{}, map};
   job.backward = backward;
   job.depth = Divisor(backward ? plan.arm_depth : plan.reduced_depth);
   job.rows = Divisor(backward ? plan.reduced_depth : plan.arm_depth);

@@ -38,7 +38,7 @@ struct Channels {
   static constexpr int K = Walker::kChannels;
 
   // `corrections` is null, or holds every channel's offset and then every channel's tilt.
-  __device__ __forceinline__ void fill(const ChannelTransform& transform,
+  __device__ __forceinline__ void fill(const Epilogue& transform,
                                        const A* corrections = nullptr) const {
 #pragma unroll 1
     for (int index = threadIdx.x; index < at.lanes * K; index += blockDim.x) {
@@ -172,7 +172,7 @@ __global__ void __launch_bounds__(Totals::kThreads, 1)
 template <class T, bool kInterleaved>
 __global__ void __launch_bounds__(kNormThreads, 2)
     norm_act_forward_kernel(const __grid_constant__ NormWalk walk,
-                            const __grid_constant__ ChannelTransform transform, const T* x,
+                            const __grid_constant__ Epilogue transform, const T* x,
                             const T* residual, T* out) {
   using Walker = NormWalker<T, kInterleaved>;
   constexpr int N = Walker::N;
@@ -244,8 +244,8 @@ struct BackwardMaps {
 template <class T, bool kInterleaved, bool kSums>
 __global__ void __launch_bounds__(kNormThreads, 2)
     norm_act_backward_kernel(const __grid_constant__ NormWalk walk,
-                             const __grid_constant__ ChannelTransform transform,
-                             const BackwardMaps<T> maps, Wide<T>* sums) {
+                             const __grid_constant__ Epilogue transform, const BackwardMaps<T> maps,
+                             Wide<T>* sums) {
   using A = Wide<T>;
   using Walker = NormWalker<T, kInterleaved>;
   constexpr int N = Walker::N, K = Walker::kChannels;
@@ -336,7 +336,7 @@ template <class T, bool kInterleaved>
 void run(const NormAct& p, const NormActForward& data, Device& device) {
   using A = Wide<T>;
   const T* x = static_cast<const T*>(data.x);
-  ChannelTransform transform = data.transform;
+  Epilogue transform = data.transform;
   if (p.batch_statistics) {
     const auto walk =
         NormWalk::of(p, kInterleaved, x, {}, nullptr, kMomentPieces, blocks_per_multiprocessor);
