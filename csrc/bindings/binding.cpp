@@ -100,6 +100,7 @@ const void* Call::dense(const char* name, const Tensor& tensor, const Shape& sha
     check(false, (std::string(name) + " has the wrong shape, dtype or device").c_str());
   }
   if (tensor.numel() == 0) return nullptr;
+  tensor_bytes += tensor.numel() * tensor.element_size();
   const auto strides = tensor.strides();
   const Shape wanted = dense_strides(shape, layout);
   for (size_t dim = 0; dim < shape.size(); ++dim) {
@@ -146,7 +147,9 @@ Tensor Call::allocate(const Shape& shape, Layout layout, int32_t dtype) {
 }
 
 Tensor Call::output(const Shape& shape, Layout layout, std::optional<DType> dtype) {
-  return allocate(shape, layout, torch_dtype(dtype.value_or(dtype_)));
+  Tensor out = allocate(shape, layout, torch_dtype(dtype.value_or(dtype_)));
+  tensor_bytes += out.numel() * out.element_size();
+  return out;
 }
 
 Tensor Call::output_if(bool wanted, const Shape& shape, Layout layout, std::optional<DType> dtype) {

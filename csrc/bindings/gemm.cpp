@@ -1,28 +1,33 @@
-#include "core/gemm.h"
-
 #include "bindings/float32.h"
 
 namespace mbaops::bindings {
 namespace {
 
-Matrix matrix_of(const Call& call, const Tensor& tensor) {
+Matrix matrix_of(Call& call, const Tensor& tensor) {
   return {strided_floats(call, tensor, 2), tensor.stride(0), tensor.stride(1)};
 }
 
-Tensor gemm(const Tensor& a, const Tensor& b, const std::optional<Tensor>& bias,
-            const std::optional<Tensor>& residual, bool relu) {
+template <Microkernel M>
+Tensor multiply(const Tensor& a, const Tensor& b, const OptionalTensor& packed,
+                const OptionalTensor& residual, const EpilogueArguments& epilogue) {
   Call call("linear", a);
-  const Matrix left = matrix_of(call, a), right = matrix_of(call, b);
+  Matrix left = matrix_of(call, a);
+  const Matrix right = matrix_of(call, b);
   const int64_t rows = a.size(0), depth = a.size(1), cols = b.size(1);
   call.check(b.size(0) == depth, "the inner dimensions differ");
-  const GemmEnding epilogue{floats(call, "bias", bias, {cols}),
-                            floats(call, "residual", residual, {rows, cols}), relu};
+  if (M == Microkernel::paired && left.row_stride != 1 && left.col_stride != 1) {
+    left = {floats(call, "a", a, {rows, depth}), depth, 1};
+  }
+  const Weights weights{right, packed_floats(call, packed, {cols, depth, 1, 1}), depth};
   Tensor out = call.output({rows, cols});
-  mbaops::gemm({rows, cols, depth, left, right, epilogue, floats_of(out)}, call);
+  gemm({M, rows, cols, depth, left, weights, epilogue_of(call, epilogue, cols),
+        floats(call, "residual", residual, {rows, cols}), floats_of(out)},
+       call);
   return out;
 }
 
-MBAOPS_KERNEL(gemm);
+MBAOPS_VARIANT(gemm, multiply<Microkernel::plain>);
+MBAOPS_VARIANT(gemm_paired, multiply<Microkernel::paired>);
 
 }  // namespace
 }  // namespace mbaops::bindings

@@ -1,17 +1,16 @@
 #include "core/mrb.h"
 
-#include "bindings/binding.h"
+#include "bindings/float32.h"
 
 namespace mbaops::bindings {
 namespace {
 
-using Optional = std::optional<Tensor>;
-
-std::tuple<Tensor, Tensor> mrb_forward(const Tensor& x, const Tensor& w_expand,
-                                       const Optional& b_expand, const Tensor& w_depthwise,
-                                       const Optional& b_depthwise, const Tensor& w_project,
-                                       const Optional& b_project, const Optional& residual,
-                                       bool want_hidden) {
+template <Microkernel M>
+std::tuple<Tensor, Tensor> forward(
+    const Tensor& x, const Tensor& w_expand, const Tensor& w_depthwise, const Tensor& w_project,
+    const OptionalTensor& packed_expand, const OptionalTensor& packed_project,
+    const OptionalTensor& residual, bool want_hidden, const EpilogueArguments& expand,
+    const EpilogueArguments& depthwise, const EpilogueArguments& project) {
   constexpr Layout kNhwc = Layout::nhwc;
   Call call("mrb", x);
   const auto [n, in, h, w] = call.nchw(x);
@@ -21,20 +20,29 @@ std::tuple<Tensor, Tensor> mrb_forward(const Tensor& x, const Tensor& w_expand,
   const Shape result{n, narrow, h, w};
   Tensor out = call.output(result, kNhwc);
   Tensor hidden = call.output_if(want_hidden, {n, wide, h, w}, kNhwc);
-  mbaops::mrb_forward(
-      {call.dtype(), n, h, w, in, wide, narrow},
-      {call.input("x", x, {n, in, h, w}, kNhwc), call.input("w_expand", w_expand, {wide, in, 1, 1}),
-       call.input("b_expand", b_expand, {wide}),
-       call.input("w_depthwise", w_depthwise, {wide, 1, 3, 3}),
-       call.input("b_depthwise", b_depthwise, {wide}),
-       call.input("w_project", w_project, {narrow, wide, 1, 1}),
-       call.input("b_project", b_project, {narrow}),
-       call.input("residual", residual, result, kNhwc), data_of(out), data_of(hidden)},
-      call);
+  MrbForward data{.x = call.input("x", x, {n, in, h, w}, kNhwc),
+                  .w_expand = call.input("w_expand", w_expand, {wide, in, 1, 1}),
+                  .w_depthwise = call.input("w_depthwise", w_depthwise, {wide, 1, 3, 3}),
+                  .w_project = call.input("w_project", w_project, {narrow, wide, 1, 1}),
+                  .expand = epilogue_of(call, expand, wide),
+                  .depthwise = epilogue_of(call, depthwise, wide),
+                  .project = epilogue_of(call, project, narrow),
+                  .residual = call.input("residual", residual, result, kNhwc),
+                  .out = data_of(out),
+                  .hidden = data_of(hidden)};
+#ifdef MBAOPS_FOR_CPU
+  call.check(call.dtype() == DType::f32, "the fused kernel takes float32");
+  data.packed_expand = packed_floats(call, packed_expand, {wide, in, 1, 1});
+  data.packed_project = packed_floats(call, packed_project, {narrow, wide, 1, 1});
+#endif
+  mrb_forward({call.dtype(), n, h, w, in, wide, narrow, M}, data, call);
   return {out, hidden};
 }
 
-MBAOPS_KERNEL(mrb_forward);
+MBAOPS_VARIANT(mrb_forward, forward<Microkernel::plain>);
+#ifdef MBAOPS_FOR_CPU
+MBAOPS_VARIANT(mrb_paired_forward, forward<Microkernel::paired>);
+#endif
 
 }  // namespace
 }  // namespace mbaops::bindings

@@ -1,7 +1,7 @@
-// The dense, dilated 3x3 convolution of stride 1, in fp32 on the CPU:
-//   out[n,y,x,o] = sum_ijc weight[o,c,i,j] * x[n, rows.source(y,i), cols.source(x,j), c]
-// with zeros outside the input. The input's gradient is the same convolution with the filter
-// transposed and flipped.
+// Dense convolutions in fp32 on the CPU:
+//   out[n,y,x,o] = epilogue(sum_ijc filter[o,c,i,j] * x[n, rows.source(y,i), cols.source(x,j), c])
+// with zeros outside the input. At stride 1, the input's gradient is the same convolution with the
+// filter transposed and flipped.
 #pragma once
 
 #include "core/conv_axis.h"
@@ -9,40 +9,53 @@
 
 namespace mbaops {
 
-// Maps are dense NHWC. Padding may be negative. No extent is zero.
-struct Winograd {
+// Maps are dense NHWC. No extent is zero.
+struct DenseConv {
   int64_t batch, in_channels, out_channels;
   ConvAxis rows, cols;
 };
 
-// The strides of a filter (out, in, 3, 3), in elements and of either sign.
-struct FilterStrides {
-  int64_t out, in, row, col;
+// A filter (out, in, height, width) with any strides, counted in elements.
+struct DenseFilter {
+  int64_t out, in, height, width;
+  int64_t out_stride, in_stride, row_stride, col_stride;
+  const float* data;
+  const float* packed;  // what pack_weight made of it, or null
+  bool flip;            // whether the taps are read in reverse order
+
+  // The matrix (in, out) of a tap. Taps are counted row by row.
+  Weights tap(int64_t index) const;
 };
 
-struct WinogradForward {
+// Lays a filter out as the products read it, in packed_weight_size(filter) floats. The layout
+// depends on the instruction set, and no two layouts have the same size.
+int64_t packed_weight_size(const DenseFilter& filter);
+void pack_weight(const DenseFilter& filter, float* packed, Device& device);
+
+struct DenseConvForward {
   const float* x;
-  const float* weight;
-  FilterStrides strides;
-  GemmEnding epilogue;
+  DenseFilter filter;
+  Epilogue epilogue;
+  const float* residual;  // may be null
   float* out;
-
-  // The matrix (in, out) of one of the nine taps.
-  Matrix tap(int index) const {
-    return {weight + index / 3 * strides.row + index % 3 * strides.col, strides.in, strides.out};
-  }
 };
 
-struct WinogradWeightGradient {
+// The filter is 1x1, and there is no padding.
+template <Microkernel M>
+void conv_gemm(const DenseConv& problem, const DenseConvForward& data, Device& device);
+
+// In the other kernels the filter is 3x3 and the stride is 1. The padding may be negative.
+void conv_winograd(const DenseConv& problem, const DenseConvForward& data, Device& device);
+void conv_per_tap(const DenseConv& problem, const DenseConvForward& data, Device& device);
+
+struct DenseConvWeightGradient {
   const float* grad_out;
   const float* x;
-  float* grad_weight;
-  FilterStrides strides;
+  float* grad_filter;  // dense (out, in, 3, 3) in `layout`
+  Layout layout;
 };
 
-void winograd_forward(const Winograd& problem, const WinogradForward& data, Device& device);
-void direct_conv_forward(const Winograd& problem, const WinogradForward& data, Device& device);
-void winograd_weight_gradient(const Winograd& problem, const WinogradWeightGradient& data,
-                              Device& device);
+void conv_winograd_weight_gradient(const DenseConv& problem, const DenseConvWeightGradient& data,
+                                   Device& device);
 
 }  // namespace mbaops

@@ -1,7 +1,7 @@
-// The fp32 matrix product on the CPU:  out = relu?(a b + bias + residual).
+// The fp32 matrix product on the CPU:  out = epilogue(a b), whose channels are the columns.
 #pragma once
 
-#include "core/types.h"
+#include "core/epilogue.h"
 
 namespace mbaops {
 
@@ -17,18 +17,26 @@ struct Matrix {
   Matrix transposed() const { return {data, col_stride, row_stride}; }
 };
 
-// What happens to a finished sum. The residual has the output's strides.
-struct GemmEnding {
-  const float* bias = nullptr;  // one for each column
-  const float* residual = nullptr;
-  bool relu = false;
+// The right operand of a product, with `depth` rows. `packed` is null, or holds the same values as
+// pack_weight lays them out.
+struct Weights {
+  Matrix matrix;
+  const float* packed;
+  int64_t depth;
 };
 
-// a is (rows, depth), b is (depth, cols), and out is dense (rows, cols). No extent is zero.
+// The paired microkernel is described in cpu/gemm/paired.cpp.
+enum class Microkernel { plain, paired };
+
+// a is (rows, depth) and b is (depth, cols). The output, and the residual unless it is null, are
+// dense (rows, cols). No extent is zero. The paired microkernel needs one stride of `a` to be 1.
 struct Gemm {
+  Microkernel microkernel;
   int64_t rows, cols, depth;
-  Matrix a, b;
-  GemmEnding epilogue;
+  Matrix a;
+  Weights b;
+  Epilogue epilogue;
+  const float* residual;
   float* out;
 };
 

@@ -64,6 +64,9 @@ class Device {
     return static_cast<T*>(scratch(count * static_cast<int64_t>(sizeof(T))));
   }
 
+  // The size of the op's inputs and outputs. CPU kernels keep their scratch in proportion to it.
+  int64_t tensor_bytes = 0;
+
  protected:
   ~Device() = default;
 };

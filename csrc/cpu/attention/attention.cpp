@@ -1,13 +1,12 @@
 // out = softmax(q k' / sqrt(width)) v for each head, without ever holding a head's whole scores.
 //
 // Keys and values are packed a block at a time, and the softmax is kept up to date as the blocks
-// pass. Forward, a task owns a range of one head's queries; backward, a whole head. The matrix
-// products limit the speed.
+// pass. A task owns a range of one head's queries in the forward pass, and a whole head in the
+// backward pass. The matrix products limit the speed.
 #include "core/attention.h"
 
 #include <numeric>
 
-#include "cpu/common/parallel.h"
 #include "cpu/gemm/gemm.h"
 
 namespace mbaops::cpu {
@@ -58,8 +57,8 @@ class Forward {
 
   Forward(const Plan<AttentionForward>& plan, Arena& arena)
       : p_(plan),
-        keys_(arena.take<float>(packed_size(p_.width, p_.key_block))),
-        values_(arena.take<float>(packed_size(p_.key_block, p_.width))),
+        keys_(arena, p_.width, p_.key_block),
+        values_(arena, p_.key_block, p_.width),
         scores_(arena.take<float>(kQueries * p_.score_stride)),
         peaks_(arena.take<float>(ceil_div(p_.queries, p_.parts))),
         totals_(arena.take<float>(ceil_div(p_.queries, p_.parts))) {}
@@ -72,24 +71,24 @@ class Forward {
     const int64_t count = p_.queries * (part + 1) / p_.parts - first;
     const int64_t offset = p_.query_offset(head) + first * p_.channels;
     const Matrix queries{p_.data.query + offset, p_.channels, 1};
-    const Matrix pairs{p_.data.key_value + p_.key_offset(head), 2 * p_.channels, 1};
+    const Matrix key_value{p_.data.key_value + p_.key_offset(head), 2 * p_.channels, 1};
     float* out = p_.data.out + offset;
     std::fill_n(peaks_, count, std::numeric_limits<float>::lowest());
     std::fill_n(totals_, count, 0.f);
 
     for (int64_t key = 0; key < p_.keys; key += p_.key_block) {
       const int64_t keys = std::min(p_.key_block, p_.keys - key);
-      pack(pairs.from(key, 0).transposed(), p_.width, keys, keys_);
-      pack(pairs.from(key, p_.channels), keys, p_.width, values_);
+      const Panels k = keys_.load(key_value.from(key, 0).transposed(), p_.width, keys);
+      const Panels v = values_.load(key_value.from(key, p_.channels), keys, p_.width);
       for (int64_t q = 0; q < count; q += kQueries) {
         const int64_t rows = std::min(kQueries, count - q);
-        multiply({rows, round_up(keys, kFloats), p_.width, queries.from(q, 0), keys_, scores_,
+        multiply({rows, round_up(keys, kFloats), p_.width, queries.from(q, 0), k, scores_,
                   p_.score_stride});
         for (int64_t r = 0; r < rows; ++r) {
           const float decay = exponentiate(scores_ + r * p_.score_stride, keys, q + r);
           if (key > 0 && decay != 1) rescale(out + (q + r) * p_.channels, decay);
         }
-        multiply({rows, p_.width, keys, Matrix{scores_, p_.score_stride, 1}, values_,
+        multiply({rows, p_.width, keys, Matrix{scores_, p_.score_stride, 1}, v,
                   out + q * p_.channels, p_.channels, key > 0});
       }
     }
@@ -134,7 +133,8 @@ class Forward {
   }
 
   const Plan<AttentionForward>& p_;
-  float *keys_, *values_, *scores_, *peaks_, *totals_;
+  PanelBuffer keys_, values_;
+  float *scores_, *peaks_, *totals_;
 };
 
 // With weights w and grad_w = grad_out v':  grad_scores = w * (grad_w - rowsum(grad_out * out)).
@@ -144,10 +144,10 @@ class Backward {
 
   Backward(const Plan<AttentionBackward>& plan, Arena& arena)
       : p_(plan),
-        keys_transposed_(arena.take<float>(packed_size(p_.width, p_.key_block))),
-        values_transposed_(arena.take<float>(packed_size(p_.width, p_.key_block))),
-        keys_(arena.take<float>(packed_size(p_.key_block, p_.width))),
-        rows_(arena.take<float>(packed_size(kQueries, p_.width))),
+        keys_transposed_(arena, p_.width, p_.key_block),
+        values_transposed_(arena, p_.width, p_.key_block),
+        keys_(arena, p_.key_block, p_.width),
+        rows_(arena, kQueries, p_.width),
         weights_(arena.take<float>(kQueries * p_.score_stride)),
         grads_(arena.take<float>(kQueries * p_.score_stride)),
         means_(arena.take<float>(p_.queries)) {}
@@ -160,7 +160,7 @@ class Backward {
     const int64_t stride = p_.score_stride,
                   query_block = even_split(p_.queries, kQueries, kTileRows);
     const Matrix queries{d.query + offset, channels, 1}, grad_out{d.grad_out + offset, channels, 1};
-    const Matrix pairs{d.key_value + p_.key_offset(head), 2 * channels, 1};
+    const Matrix key_value{d.key_value + p_.key_offset(head), 2 * channels, 1};
     const Matrix weights{weights_, stride, 1}, grads{grads_, stride, 1};
     for (int64_t q = 0; q < p_.queries; ++q) {
       Floats dot{};
@@ -173,23 +173,24 @@ class Backward {
     for (int64_t key = 0; key < p_.keys; key += p_.key_block) {
       const int64_t keys = std::min(p_.key_block, p_.keys - key), padded = round_up(keys, kFloats);
       float* grad_keys = d.grad_key_value + p_.key_offset(head) + key * 2 * channels;
-      pack(pairs.from(key, 0).transposed(), width, keys, keys_transposed_);
-      pack(pairs.from(key, channels).transposed(), width, keys, values_transposed_);
-      pack(pairs.from(key, 0), keys, width, keys_);
+      const Matrix key_block = key_value.from(key, 0), value_block = key_value.from(key, channels);
+      const Panels k = keys_.load(key_block, keys, width);
+      const Panels kt = keys_transposed_.load(key_block.transposed(), width, keys);
+      const Panels vt = values_transposed_.load(value_block.transposed(), width, keys);
       for (int64_t q = 0; q < p_.queries; q += query_block) {
         const int64_t rows = std::min(query_block, p_.queries - q);
-        multiply({rows, padded, width, queries.from(q, 0), keys_transposed_, weights_, stride});
-        multiply({rows, padded, width, grad_out.from(q, 0), values_transposed_, grads_, stride});
+        multiply({rows, padded, width, queries.from(q, 0), kt, weights_, stride});
+        multiply({rows, padded, width, grad_out.from(q, 0), vt, grads_, stride});
         for (int64_t r = 0; r < rows; ++r) {
           softmax_backward(r, keys, d.log_sum[head * p_.queries + q + r], means_[q + r]);
         }
-        pack(grad_out.from(q, 0), rows, width, rows_);
-        multiply({keys, width, rows, weights.transposed(), rows_, grad_keys + channels,
-                  2 * channels, q > 0});
-        pack(queries.from(q, 0), rows, width, rows_);
-        multiply({keys, width, rows, grads.transposed(), rows_, grad_keys, 2 * channels, q > 0});
-        multiply({rows, width, keys, grads, keys_, d.grad_query + offset + q * channels, channels,
-                  key > 0});
+        multiply({keys, width, rows, weights.transposed(),
+                  rows_.load(grad_out.from(q, 0), rows, width), grad_keys + channels, 2 * channels,
+                  q > 0});
+        multiply({keys, width, rows, grads.transposed(),
+                  rows_.load(queries.from(q, 0), rows, width), grad_keys, 2 * channels, q > 0});
+        multiply(
+            {rows, width, keys, grads, k, d.grad_query + offset + q * channels, channels, key > 0});
       }
     }
   }
@@ -206,7 +207,8 @@ class Backward {
   }
 
   const Plan<AttentionBackward>& p_;
-  float *keys_transposed_, *values_transposed_, *keys_, *rows_, *weights_, *grads_, *means_;
+  PanelBuffer keys_transposed_, values_transposed_, keys_, rows_;
+  float *weights_, *grads_, *means_;
 };
 
 int64_t work_of(const Attention& p) {

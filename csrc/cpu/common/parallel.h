@@ -12,6 +12,12 @@ namespace mbaops::cpu {
 // saves.
 constexpr int64_t kWorkPerThread = 1 << 16;
 
+// The bytes that the workspaces of all threads may take together: a fixed allowance, and a share of
+// the size of the op's tensors.
+inline int64_t scratch_budget(const Device& device, double share = 1) {
+  return (16 << 20) + static_cast<int64_t>(share * device.tensor_bytes);
+}
+
 // Hands out consecutive 64-byte aligned arrays. Without a base it only measures them.
 class Arena {
  public:
@@ -30,13 +36,15 @@ class Arena {
   int64_t used_ = 0;
 };
 
-// Calls body(begin, end, workspace) once a thread, on ranges that cover [0, tasks). `work` is the
-// whole job's size, and `workspace` is `bytes` of uninitialised, 64-byte aligned memory. The body
-// must not throw. For results to repeat, they must not depend on where the ranges end.
+// Calls body(begin, end, workspace) once on each thread, with ranges that cover [0, tasks). `work`
+// is the whole job's size, and `workspace` is `bytes` of uninitialised, 64-byte aligned memory.
+// Threads beyond the second stay idle where their workspaces would exceed the scratch budget. The
+// body must not throw. For results to repeat, they must not depend on where the ranges end.
 template <class Body>
 void parallel(Device& device, int64_t tasks, int64_t work, int64_t bytes, const Body& body) {
   if (tasks <= 0) return;
-  const int64_t useful = std::min(tasks, work / kWorkPerThread);
+  int64_t useful = std::min(tasks, work / kWorkPerThread);
+  if (useful > 2 && bytes) useful = std::clamp<int64_t>(scratch_budget(device) / bytes, 2, useful);
   const int64_t workers = useful < 2 ? 1 : std::min<int64_t>(useful, device.threads());
   bytes = round_up(bytes, 128);
   char* workspaces = bytes ? device.scratch_array<char>(workers * bytes) : nullptr;

@@ -381,9 +381,13 @@ MBAOPS_INLINE V min(V a, V b) {
   return a < b ? a : b;
 }
 
-// The compiler turns this loop into one instruction.
 template <class V>
 MBAOPS_INLINE V sqrt(V v) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Vec<float>>) return _mm512_sqrt_ps(v);
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<V, Vec<float>>) return _mm256_sqrt_ps(v);
+#endif
   for (int i = 0; i < kLanes<Element<V>>; ++i) v[i] = std::sqrt(v[i]);
   return v;
 }

@@ -3,19 +3,19 @@
 //
 // At dilations near the map's size that takes fewer multiplies than Winograd's half-empty tiles. A
 // task owns rows of the output and a part of the input channels. The FMA units limit the speed.
-#include "core/dense_conv.h"
+#include "cpu/dense_conv/taps.h"
 #include "cpu/gemm/split_sum.h"
 
 namespace mbaops::cpu {
 namespace {
 
-struct Plan : Winograd, WinogradForward {
-  Plan(const Winograd& problem, const WinogradForward& data, Device& device)
-      : Winograd(problem),
-        WinogradForward(data),
+struct Plan : DenseConv, DenseConvForward {
+  Plan(const DenseConv& problem, const DenseConvForward& data, Device& device)
+      : DenseConv(problem),
+        DenseConvForward(data),
         lines(batch * rows.out),
-        sum(device, channel_parts(in_channels, device.threads()), out,
-            lines * cols.out * out_channels, epilogue),
+        sum(device, sum_parts(device, ceil_div(in_channels, 256), lines * cols.out * out_channels),
+            lines * cols.out, out_channels, epilogue, residual, out),
         blocks(std::min<int64_t>(lines, device.threads() / sum.parts)) {}
 
   int64_t lines;
@@ -25,7 +25,7 @@ struct Plan : Winograd, WinogradForward {
 
 class Worker {
  public:
-  Worker(const Plan& plan, Arena& arena) : p_(plan), taps_(arena.take<float>(9 * kTapSize)) {}
+  Worker(const Plan& plan, Arena& arena) : p_(plan), taps_(arena, kSlice) {}
 
   void prepare() {}
 
@@ -42,20 +42,21 @@ class Worker {
       const int64_t outs = std::min<int64_t>(kPanel, p_.out_channels - o);
       for (int64_t in = begin; in < end; in += slice) {
         const int64_t depth = std::min(slice, end - in);
-        for (int tap = 0; tap < 9; ++tap) {
-          pack(p_.tap(tap).from(in, o), depth, outs, taps_ + tap * kTapSize);
-        }
+        taps_.load(p_.filter, in, o, depth, outs);
         for (int64_t line = top; line < bottom; ++line) {
           add_taps(line, p_.x + in, depth, out + line * line_size + o, outs);
         }
       }
     }
-    finish(out + top * line_size, (bottom - top) * p_.cols.out, p_.out_channels, p_.out_channels,
-           p_.sum.epilogue(part, top * line_size));
+    const int64_t first = top * p_.cols.out, last = bottom * p_.cols.out;
+    for (int64_t pixel = first; p_.sum.parts == 1 && pixel < last; pixel += kTileRows) {
+      p_.sum.epilogue().apply(out, p_.out_channels, pixel, 0,
+                              std::min<int64_t>(kTileRows, last - pixel), p_.out_channels);
+    }
   }
 
  private:
-  static constexpr int64_t kSlice = 128, kTapSize = kSlice * kPanel;
+  static constexpr int64_t kSlice = 128;
 
   void add_taps(int64_t line, const float* x, int64_t depth, float* out, int64_t outs) const {
     const int64_t image = line / p_.rows.out;
@@ -69,21 +70,20 @@ class Worker {
         if (left >= right) continue;
         const int64_t pixel = (image * p_.rows.in + y) * p_.cols.in + left + shift;
         multiply({right - left, outs, depth, Matrix{x + pixel * p_.in_channels, p_.in_channels, 1},
-                  taps_ + (i * 3 + j) * kTapSize, out + left * p_.out_channels, p_.out_channels,
+                  Panels{taps_.panels[i * 3 + j]}, out + left * p_.out_channels, p_.out_channels,
                   true});
       }
     }
   }
 
   const Plan& p_;
-  float* taps_;
+  TapPanels taps_;
 };
 
 }  // namespace
 }  // namespace mbaops::cpu
 
-void mbaops::direct_conv_forward(const Winograd& problem, const WinogradForward& data,
-                                 Device& device) {
+void mbaops::conv_per_tap(const DenseConv& problem, const DenseConvForward& data, Device& device) {
   using namespace cpu;
   const Plan p(problem, data, device);
   const int64_t work = 9 * p.lines * p.cols.out * p.in_channels * p.out_channels / kFloats;

@@ -1,11 +1,13 @@
 // The dense dilated 3x3 convolution and its weight gradient by Winograd's F(4x4, 3x3): 36 matrix
 // products (tiles, in) x (in, out), which take a quarter of the direct multiplies where tiles fill.
 //
-// Forward, a task owns a block of tiles and of output channels; for the weight gradient, a block of
-// the filter. Operands are transformed a cache-sized slice at a time, filters too: that reads a
-// quarter of the bytes that stored transforms would take. The products limit the speed.
+// In the forward pass a task owns a block of tiles and of output channels; in the weight gradient
+// it owns a block of the filter. Operands are transformed one cache-sized slice at a time. That
+// holds for the filter too, whose stored transform would be four times as large to read. The
+// products limit the speed.
 #include "cpu/dense_conv/winograd.h"
 
+#include "cpu/dense_conv/taps.h"
 #include "cpu/gemm/split_sum.h"
 
 namespace mbaops::cpu {
@@ -17,10 +19,10 @@ alignas(64) constexpr float kZeros[kMostCols] = {};
 
 // One matrix (rows, cols) for each of the 36 points. The gap between them spreads a transform's 36
 // stores over the cache's sets.
-struct Planes {
+struct PointMatrices {
   static constexpr int64_t stride_for(int64_t size) { return round_up(size, 32) + 16; }
 
-  Planes(Arena& arena, int64_t size)
+  PointMatrices(Arena& arena, int64_t size)
       : stride(stride_for(size)), data(arena.take<float>(kPoints * stride)) {}
 
   float* at(int64_t point, int64_t offset = 0) const { return data + point * stride + offset; }
@@ -33,14 +35,14 @@ struct Planes {
 //
 // Columns are transformed first, so that a tile takes two of them over from its left neighbour.
 // That also reads just six pixels at a time: those of a wide map share a set of the L1 cache.
-void transform_inputs(const Tiling& p, const float* x, int64_t first, int64_t tiles, int64_t count,
-                      Planes planes, int64_t width) {
+void transform_inputs(const WinogradTiling& p, const float* x, int64_t first, int64_t tiles,
+                      int64_t count, PointMatrices matrices, int64_t width) {
   Line<6> ring[6][kSlice / kFloats];
   Line<6>* columns[6] = {ring[0], ring[1], ring[2], ring[3], ring[4], ring[5]};
   const int64_t vectors = ceil_div(count, kFloats);
   for (int64_t t = 0; t < tiles; ++t) {
-    const Tile tile = p.tile(first + t);
-    const Span* cols = &tile.cols;
+    const WinogradTile tile = p.tile(first + t);
+    const TileSpan* cols = &tile.cols;
     const bool overlaps = t > 0 && cols != p.col_spans.data() && cols[-1].in[4] == cols->in[0] &&
                           cols[-1].in[5] == cols->in[1];
     std::swap(columns[0], columns[4]);
@@ -67,14 +69,14 @@ void transform_inputs(const Tiling& p, const float* x, int64_t first, int64_t ti
       if (c < count) step(c, count - c);
     }
     for (int i = 0; i < 6; ++i) {
-      float* to = planes.at(i * 6, t * width);
+      float* to = matrices.at(i * 6, t * width);
       for (int64_t v = 0; v < vectors; ++v) {
         Line<6> row;
         MBAOPS_UNROLL
         for (int j = 0; j < 6; ++j) row[j] = columns[j][v][i];
         const Line<6> result = from_input(row);
         MBAOPS_UNROLL
-        for (int j = 0; j < 6; ++j) store(to + j * planes.stride + v * kFloats, result[j]);
+        for (int j = 0; j < 6; ++j) store(to + j * matrices.stride + v * kFloats, result[j]);
       }
     }
   }
@@ -89,9 +91,9 @@ class Upcoming {
     for (int64_t c = 0; c < count && end_ != runs_ + kMost; c += kPanel) *end_++ = data + c;
   }
 
-  // A tile's inner pixels: its neighbours add the rest.
-  void add_input(const Tiling& p, const float* x, int64_t index, int64_t count) {
-    const Tile tile = p.tile(index);
+  // Adds only a tile's inner pixels, because its neighbours add the rest.
+  void add_input(const WinogradTiling& p, const float* x, int64_t index, int64_t count) {
+    const WinogradTile tile = p.tile(index);
     for (int i = 1; i < 5; ++i) {
       for (int j = 1; j < 5; ++j) {
         if (const int64_t offset = p.in_offset(tile, i, j); offset >= 0) add(x + offset, count);
@@ -100,7 +102,7 @@ class Upcoming {
   }
 
   // Spreads the collected runs over 36 products with `rows` rows, and starts a new collection.
-  Lookahead take(int64_t rows) {
+  PrefetchRuns take(int64_t rows) {
     const int64_t count = std::exchange(end_, runs_) - runs_;
     return {runs_, runs_ + count, ceil_div(count, kPoints * ceil_div(rows, kTileRows))};
   }
@@ -110,14 +112,25 @@ class Upcoming {
   const float **runs_, **end_;
 };
 
-// Shares rows x cols of each product among the threads.
+// Splits the (rows, cols) of the 36 products into tasks, for `threads` of the device's threads.
 struct Blocks {
-  Blocks(int64_t rows, int64_t cols, int64_t threads) {
+  Blocks(int64_t rows, int64_t cols, int64_t threads, Device& device) {
     // Few columns leave room in the cache for more rows.
-    int64_t row_blocks = ceil_div(rows, cols <= 32 ? kMostRows * 3 / 2 : kMostRows);
-    col_block = even_split(cols, kMostCols, kPanel);
-    // Fewer rows mean more transforms of the other operand for each multiply, and so do fewer
-    // columns; halve whichever side leaves the task more square.
+    int64_t most_rows = cols <= 32 ? kMostRows * 3 / 2 : kMostRows, most_cols = kMostCols;
+    // With many threads the blocks shrink, so that all their operands and sums fit the budget.
+    const int64_t room = scratch_budget(device, 0.25) / device.threads() / kPoints / sizeof(float);
+    while (most_rows > 48 &&
+           most_rows * (std::min(cols, most_cols) + kSlice) + kSlice * kPanel > room) {
+      if (most_cols > most_rows && most_cols > 64) {
+        most_cols /= 2;
+      } else {
+        most_rows = round_up(most_rows / 2, kTileRows);
+      }
+    }
+    int64_t row_blocks = ceil_div(rows, most_rows);
+    col_block = even_split(cols, most_cols, kPanel);
+    // The tasks are then split until the threads get equal numbers. A short side means more
+    // transforms for each multiply, so the longer side is split.
     while (row_blocks * ceil_div(cols, col_block) % threads != 0 &&
            row_blocks * ceil_div(cols, col_block) < 16 * threads) {
       if (col_block % (2 * kPanel) == 0 && cols % col_block == 0 && row_blocks < 3 &&
@@ -139,20 +152,20 @@ struct Blocks {
 
 template <class Data>
 struct Plan {
-  const Tiling& tiling;
+  const WinogradTiling& tiling;
   const Data& data;
   Blocks blocks;
-  const SplitSum* sum = nullptr;  // forward only
+  const SplitSum* sum = nullptr;  // set only in the forward pass
 };
 
 class Forward {
  public:
-  Forward(const Plan<WinogradForward>& plan, Arena& arena)
+  Forward(const Plan<DenseConvForward>& plan, Arena& arena)
       : p_(plan.tiling),
         d_(plan.data),
         blocks_(plan.blocks),
         sum_(*plan.sum),
-        taps_(arena.take<float>(9 * kSlice * kPanel)),
+        taps_(arena, kSlice),
         inputs_(arena, blocks_.row_block * kSlice),
         filters_(arena, kSlice * kPanel),
         sums_(arena, blocks_.row_block * (p_.in_channels > kSlice ? blocks_.col_block : kPanel)),
@@ -179,18 +192,18 @@ class Forward {
           expect_filters(same_slice ? in : in + slice, first_out + (same_slice ? o + kPanel : 0),
                          std::min<int64_t>(outs, kPanel));
         }
-        // After the last slice comes the first of, most likely, the next block of tiles.
+        // After the last slice, this thread most likely starts on the next block of tiles.
         const int64_t next_tile = last ? first_tile + tiles : first_tile;
         for (int64_t t = tiles * o / outs; t < tiles * (o + cols) / outs; ++t) {
           if (next_tile + t >= p_.tiles) break;
           upcoming_.add_input(p_, d_.x + (last ? begin : in + slice), next_tile + t, slice);
         }
-        // With a single slice, no panel's sums outlive its turn.
+        // With a single slice, all panels can use the same place for their sums.
         const int64_t place = p_.in_channels > kSlice ? o * tiles : 0;
-        Lookahead ahead = upcoming_.take(tiles);
+        PrefetchRuns ahead = upcoming_.take(tiles);
         for (int point = 0; point < kPoints; ++point) {
           multiply({tiles, round_up(cols, kFloats), depth, Matrix{inputs_.at(point), kSlice, 1},
-                    filters_.at(point), sums_.at(point, place), kPanel, in > begin},
+                    Panels{filters_.at(point)}, sums_.at(point, place), kPanel, in > begin},
                    &ahead);
         }
         for (int64_t t = 0; last && t < tiles; ++t) {
@@ -201,32 +214,34 @@ class Forward {
   }
 
  private:
-  // Knows the contiguous and the channels-last filter, and their transposes.
+  // Prefetches a slice of a filter that is packed, or dense in either layout, or the transpose of
+  // a dense one.
   void expect_filters(int64_t in, int64_t out, int64_t cols) {
-    const FilterStrides s = d_.strides;
-    const float* first = d_.weight + in * s.in + out * s.out;
-    const bool by_out = s.out > s.in;
+    const DenseFilter& f = d_.filter;
+    for (int tap = 0; f.packed && tap < 9; ++tap) {
+      upcoming_.add(f.tap(tap).packed + out * f.in + in * kPanel, kSlice * kPanel);
+    }
+    const float* first = f.data + in * f.in_stride + out * f.out_stride;
+    const bool by_out = f.out_stride > f.in_stride;
     const int64_t lines = by_out ? cols : kSlice, length = by_out ? kSlice : cols;
-    const int64_t inner = std::min(s.in, s.out), outer = std::max(s.in, s.out);
-    for (int64_t line = 0; line < lines; ++line, first += outer) {
-      if (inner == 9) upcoming_.add(first + (s.col < 0 ? -8 : 0), 9 * length);
+    const auto [inner, outer] = std::minmax(f.in_stride, f.out_stride);
+    for (int64_t line = 0; !f.packed && line < lines; ++line, first += outer) {
+      if (inner == 9) upcoming_.add(first, 9 * length);
       for (int tap = 0; inner == 1 && tap < 9; ++tap) {
-        upcoming_.add(first + tap / 3 * s.row + tap % 3 * s.col, length);
+        upcoming_.add(first + tap / 3 * f.row_stride + tap % 3 * f.col_stride, length);
       }
     }
   }
 
   void transform_filters(int64_t in, int64_t depth, int64_t out, int64_t cols) {
-    constexpr int64_t kStride = Planes::stride_for(kSlice * kPanel);
-    for (int tap = 0; tap < 9; ++tap) {
-      pack(d_.tap(tap).from(in, out), depth, cols, taps_ + tap * kSlice * kPanel);
-    }
-    const float* taps = taps_;
+    constexpr int64_t kStride = PointMatrices::stride_for(kSlice * kPanel);
+    taps_.load(d_.filter, in, out, depth, cols);
+    const TapPanels taps = taps_;
     float* filters = filters_.data;
     for (int64_t k = 0; k < depth; ++k) {
       for (int64_t at = k * kPanel; at < k * kPanel + cols; at += kFloats) {
         transform<3, 6, from_filter>(
-            [&](int i, int j) { return load(taps + (i * 3 + j) * kSlice * kPanel + at); },
+            [&](int i, int j) { return load(taps.panels[i * 3 + j] + at); },
             [&](int i, int j, Floats value) {
               store(filters + (i * 6 + j) * kStride + at, value);
             });
@@ -235,40 +250,42 @@ class Forward {
   }
 
   void write_tile(int64_t part, int64_t index, int64_t first, int64_t count, int64_t place) {
-    const Tile tile = p_.tile(index);
-    const GemmEnding e = sum_.epilogue(part);
-    float* out = sum_.out(part);
-    Floats values[16][kTileVectors];
+    const WinogradTile tile = p_.tile(index);
+    const BlockEpilogue e = sum_.epilogue(0, first);
+    float* out = sum_.out(part) + first;
+    Floats values[16][kTileVectors], slopes[kTileVectors];
     for (int64_t v = 0; v * kFloats < count; ++v) {
-      const Floats bias =
-          e.bias ? load(e.bias + first + v * kFloats, count - v * kFloats) : Floats{};
+      const auto channels = e.channels.lanes(v * kFloats, count - v * kFloats);
+      slopes[v] = channels.slope;
       transform<6, 4, to_output>(
           [&](int i, int j) { return load(sums_.at(i * 6 + j, place + v * kFloats)); },
-          [&](int i, int j, Floats value) { values[i * 4 + j][v] = value + bias; });
+          [&](int i, int j, Floats sum) { values[i * 4 + j][v] = channels.normalise(sum); });
     }
-    for (int pixel = 0; pixel < 16; ++pixel) {
-      const int64_t offset = p_.out_offset(tile, pixel / 4, pixel % 4);
-      for (int64_t c = 0; offset >= 0 && c < count; c += kFloats) {
-        Floats value = values[pixel][c / kFloats];
-        if (e.residual) value += load(e.residual + offset + first + c, count - c);
-        store(out + offset + first + c, e.relu ? max(Floats{}, value) : value, count - c);
+    with_activation(e.channels.activation, [&](Activation known) MBAOPS_LAMBDA {
+      for (int pixel = 0; pixel < 16; ++pixel) {
+        const int64_t offset = p_.out_offset(tile, pixel / 4, pixel % 4);
+        for (int64_t v = 0, c = 0; offset >= 0 && c < count; ++v, c += kFloats) {
+          Floats value = values[pixel][v];
+          if (e.residual) value += load(e.residual + offset + c, count - c);
+          store(out + offset + c, activate(known, value, slopes[v]), count - c);
+        }
       }
-    }
+    });
   }
 
-  const Tiling& p_;
-  const WinogradForward& d_;
+  const WinogradTiling& p_;
+  const DenseConvForward& d_;
   const Blocks blocks_;
   const SplitSum& sum_;
-  float* taps_;
-  Planes inputs_, filters_, sums_;
+  TapPanels taps_;
+  PointMatrices inputs_, filters_, sums_;
   Upcoming upcoming_;
 };
 
 // Here the products are (out, tiles) x (tiles, in).
 class WeightGradient {
  public:
-  WeightGradient(const Plan<WinogradWeightGradient>& plan, Arena& arena)
+  WeightGradient(const Plan<DenseConvWeightGradient>& plan, Arena& arena)
       : p_(plan.tiling),
         d_(plan.data),
         blocks_(plan.blocks),
@@ -298,12 +315,12 @@ class WeightGradient {
             upcoming_.add_input(p_, d_.x + first_in + (last ? 0 : i + kPanel), next, kPanel);
           }
         }
-        // With a single slice, no panel's sums outlive its turn.
+        // With a single slice, all panels can use the same place for their sums.
         const int64_t place = slice_ < p_.tiles ? i * outs : 0;
-        Lookahead ahead = upcoming_.take(outs);
+        PrefetchRuns ahead = upcoming_.take(outs);
         for (int point = 0; point < kPoints; ++point) {
           multiply({outs, round_up(cols, kFloats), depth, Matrix{grads_.at(point), 1, grad_width_},
-                    inputs_.at(point), sums_.at(point, place), kPanel, first_tile > 0},
+                    Panels{inputs_.at(point)}, sums_.at(point, place), kPanel, first_tile > 0},
                    &ahead);
         }
         if (first_tile + depth < p_.tiles) continue;
@@ -319,19 +336,19 @@ class WeightGradient {
 
  private:
   void transform_gradient(int64_t index, int64_t first, int64_t count, int64_t row) {
-    const Tile tile = p_.tile(index);
+    const WinogradTile tile = p_.tile(index);
     const float* sources[16];
     for (int pixel = 0; pixel < 16; ++pixel) {
       const int64_t offset = p_.out_offset(tile, pixel / 4, pixel % 4);
       sources[pixel] = offset < 0 ? kZeros : d_.grad_out + offset + first;
     }
-    const Planes planes = grads_;
+    const PointMatrices matrices = grads_;
     auto step = [&](int64_t c, int64_t n) MBAOPS_LAMBDA {
-      float* to = planes.at(0, row * grad_width_ + c);
+      float* to = matrices.at(0, row * grad_width_ + c);
       transform<4, 6, from_output>([&](int i, int j) { return load(sources[i * 4 + j] + c, n); },
                                    [&](int, int, Floats value) {
                                      store(to, value);
-                                     to += planes.stride;
+                                     to += matrices.stride;
                                    });
     };
     int64_t c = 0;
@@ -340,54 +357,54 @@ class WeightGradient {
   }
 
   void write_filters(int64_t out, int64_t in, int64_t count, int64_t place) {
-    const FilterStrides s = d_.strides;
     Floats taps[9];
     transform<6, 3, to_filter>([&](int i, int j) { return load(sums_.at(i * 6 + j, place)); },
                                [&](int i, int j, Floats value) { taps[i * 3 + j] = value; });
+    float* filter = d_.grad_filter + out * 9 * p_.in_channels;
     for (int tap = 0; tap < 9; ++tap) {
-      float* to = d_.grad_weight + out * s.out + in * s.in + tap / 3 * s.row + tap % 3 * s.col;
-      if (s.in == 1) {
-        store(to, taps[tap], count);
+      if (d_.layout == Layout::nhwc) {
+        store(filter + tap * p_.in_channels + in, taps[tap], count);
       } else {
-        for (int64_t c = 0; c < count; ++c) to[c * s.in] = taps[tap][c];
+        for (int64_t c = 0; c < count; ++c) filter[(in + c) * 9 + tap] = taps[tap][c];
       }
     }
   }
 
-  const Tiling& p_;
-  const WinogradWeightGradient& d_;
+  const WinogradTiling& p_;
+  const DenseConvWeightGradient& d_;
   const Blocks blocks_;
   const int64_t grad_width_, slice_;
-  Planes grads_, inputs_, sums_;
+  PointMatrices grads_, inputs_, sums_;
   Upcoming upcoming_;
 };
 
-int64_t work_of(const Tiling& p) {
+int64_t work_of(const WinogradTiling& p) {
   return kPoints * p.tiles * p.in_channels * p.out_channels / kFloats;
 }
 
 }  // namespace
 }  // namespace mbaops::cpu
 
-void mbaops::winograd_forward(const Winograd& problem, const WinogradForward& data,
-                              Device& device) {
+void mbaops::conv_winograd(const DenseConv& problem, const DenseConvForward& data, Device& device) {
   using namespace cpu;
-  const Tiling p(problem);
-  // Where whole blocks are too few to go round, threads share out the input channels.
-  const int64_t threads = device.threads(), whole = Blocks(p.tiles, p.out_channels, 1).tasks;
-  const int64_t parts = channel_parts(p.in_channels, threads, threads / whole);
-  const SplitSum sum(device, parts, data.out, p.batch * p.rows.out * p.cols.out * p.out_channels,
-                     data.epilogue);
-  const Plan<WinogradForward> plan{p, data, Blocks(p.tiles, p.out_channels, threads / parts), &sum};
+  const WinogradTiling p(problem);
+  const int64_t threads = device.threads(), outs = p.out_channels;
+  const int64_t pixels = p.batch * p.rows.out * p.cols.out;
+  // Where there are fewer whole blocks than threads, the input channels are split as well.
+  const int64_t spare = threads / Blocks(p.tiles, outs, 1, device).tasks;
+  const int64_t parts =
+      sum_parts(device, std::min(spare, ceil_div(p.in_channels, 256)), pixels * outs);
+  const SplitSum sum(device, parts, pixels, outs, data.epilogue, data.residual, data.out);
+  const Plan<DenseConvForward> plan{p, data, Blocks(p.tiles, outs, threads / parts, device), &sum};
   run_workers<Forward>(device, plan, parts * plan.blocks.tasks, work_of(p));
   sum.finish(device);
 }
 
-void mbaops::winograd_weight_gradient(const Winograd& problem, const WinogradWeightGradient& data,
-                                      Device& device) {
+void mbaops::conv_winograd_weight_gradient(const DenseConv& problem,
+                                           const DenseConvWeightGradient& data, Device& device) {
   using namespace cpu;
-  const Tiling p(problem);
-  const Plan<WinogradWeightGradient> plan{p, data,
-                                          Blocks(p.out_channels, p.in_channels, device.threads())};
+  const WinogradTiling p(problem);
+  const Plan<DenseConvWeightGradient> plan{
+      p, data, Blocks(p.out_channels, p.in_channels, device.threads(), device)};
   run_workers<WeightGradient>(device, plan, plan.blocks.tasks, work_of(p));
 }

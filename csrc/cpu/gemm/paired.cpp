@@ -1,32 +1,24 @@
-// The paired product (see gemm_paired.h): step k pairs with step k + depth / 3.
+// The paired microkernel runs a third of a product's work on the vector adders, for processors that
+// have them beside their multipliers. It rests on Winograd's identity for inner products:
+//   a0 b0 + a1 b1 = (a0 + b1) (a1 + b0) - a0 a1 - b0 b1
+// The last two terms depend on one row or one column alone. Step k along the depth is paired like
+// this with step k + depth / 3, and the last third stays plain, so two FMAs and two additions do
+// the work of three FMAs. All four vector pipes limit the speed.
 //
 // Adding a to b keeps the digits of both only if they are of one size, so each row of a and each
 // column of b is divided by a power of two near its root mean square. The error is then about
 // twice a plain product's. A row whose results are far smaller than those sizes promise, or are not
-// finite, is multiplied again plainly. No row meets another. All four vector pipes limit the speed.
-#include "cpu/gemm/paired.h"
-
-#include <algorithm>
+// finite, is multiplied again plainly. No row's values enter another row's results.
+#include "cpu/gemm/gemm.h"
 
 namespace mbaops::cpu {
 namespace {
 
-constexpr int64_t kThird = round_up(kPairedDepth / 3 + 2, kLine);
+constexpr int64_t kThird = round_up(kPairedDepth / 3 + 2, kLineFloats);
 constexpr int kVectors = 2;  // across a tile
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
 using Bits = Vec<uint32_t>;
-
-// Zen 5, the first of AMD's processors with this instruction, issues two 512-bit additions beside
-// two FMAs. On Intel's they share ports, and pairing would lose.
-bool has_spare_adders() {
-#if defined(__AVX512F__)
-  static const bool found = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
-  return found;
-#else
-  return false;
-#endif
-}
 
 MBAOPS_INLINE Floats magnitude(Floats v) { return (Floats)((Bits)v & 0x7fffffff); }
 
@@ -50,49 +42,6 @@ struct Scale {
   Floats unit, inverse;
 };
 
-// Every other pair has a0 and b0 negated. Where the values share a sign, as after a ReLU, the terms
-// a0 a1 would otherwise pile up far above the result.
-void balance_panel(float* panel, int64_t cols, int64_t depth, Balance& balance) {
-  const int64_t third = depth / 3;
-  with_count<kTileVectors>(ceil_div(cols, kFloats), [&](auto vectors) {
-    constexpr int V = vectors();
-    Floats squares[V] = {}, peaks[V] = {}, inverse[V], excess[V] = {};
-    for (int64_t k = 0; k < depth; ++k) {
-      MBAOPS_UNROLL
-      for (int v = 0; v < V; ++v) {
-        const Floats b = load(panel + k * kPanel + v * kFloats);
-        squares[v] += b * b;
-        peaks[v] = max(magnitude(b), peaks[v]);
-      }
-    }
-    MBAOPS_UNROLL
-    for (int v = 0; v < V; ++v) {
-      const Scale scale(squares[v] * (1.f / depth));
-      inverse[v] = scale.inverse;
-      balance.unit[v] = peaks[v] + squares[v] == 0 ? Floats{} : scale.unit;  // zeros stay exact
-      // Unrelated rows and columns give results near the root of the depth.
-      const float least = highest(balance.unit[v])[0] * std::sqrt(static_cast<float>(depth)) / 16;
-      balance.least[v] = any_reaches(scale.in_range ? Floats{} : splat(1.f), 1) ? kNaN : least;
-    }
-    float sign = 1;
-    for (float* row = panel; row < panel + third * kPanel; row += kPanel, sign = -sign) {
-      MBAOPS_UNROLL
-      for (int v = 0; v < V; ++v) {
-        float *first = row + v * kFloats, *second = first + third * kPanel;
-        const Floats b0 = load(first) * inverse[v] * sign, b1 = load(second) * inverse[v];
-        store(first, b0);
-        store(second, b1);
-        excess[v] += b0 * b1;
-      }
-    }
-    for (float* row = panel + 2 * third * kPanel; row < panel + depth * kPanel; row += kPanel) {
-      MBAOPS_UNROLL
-      for (int v = 0; v < V; ++v) store(row + v * kFloats, load(row + v * kFloats) * inverse[v]);
-    }
-    std::copy_n(excess, V, balance.excess);
-  });
-}
-
 // Lane r of the result is the sum of rows[r], which it overwrites.
 template <int Count, int Step = 1>
 MBAOPS_INLINE Floats sum_each(Floats* rows) {
@@ -106,12 +55,12 @@ MBAOPS_INLINE Floats sum_each(Floats* rows) {
 }
 
 // Scaled rows of a, each in three parts: a0, a1, and the steps that stay plain.
-struct Strip {
+struct ScaledStrip {
   alignas(64) float values[kPairedRows][3][kThird];
-  float unit[kLine], excess[kLine];
-  float least[kLine];  // a factor on the panel's: 1, 0 for a row of zeros, or NaN
+  float unit[kLineFloats], excess[kLineFloats];
+  float least[kLineFloats];  // a factor on the panel's: 1, 0 for a row of zeros, or NaN
 
-  // Past `rows`, the last row repeats.
+  // Where there are fewer than kPairedRows rows, the last one is repeated.
   void fill(Matrix a, int64_t rows, int64_t depth) {
     const int64_t third = depth / 3;
     const float* from[kPairedRows];
@@ -130,7 +79,7 @@ struct Strip {
     if (k < depth) add_squares(k, depth - k);
     const Floats total = sum_each<kPairedRows>(squares);
     const Scale scale(total * (1.f / depth));
-    float inverse[kLine], totals[kLine];
+    float inverse[kLineFloats], totals[kLineFloats];
     store(totals, total);
     store(inverse, scale.inverse);
     store(unit, scale.unit);
@@ -165,7 +114,7 @@ struct Strip {
   }
 };
 
-// Walks the lines of half of the next strip's rows, one with each step.
+// Prefetches half of the next strip's rows, one cache line with each step along the depth.
 struct NextStrip {
   const float* line;
   int64_t row_stride;
@@ -174,26 +123,27 @@ struct NextStrip {
   MBAOPS_INLINE void prefetch() {
     __builtin_prefetch(line + row * row_stride, 0, 2);
     const bool wraps = ++row == kPairedRows / 2;
-    line += wraps * kLine;
+    line += wraps * kLineFloats;
     row *= !wraps;
   }
 };
 
-// Writes the rows of the tile at (row, col) that are set in `wanted`. Returns those that have
-// cancelled instead, which a plain tile never does.
+// Writes the rows of the tile at (row, col) whose bits are set in `wanted`. A paired tile skips the
+// rows whose digits have cancelled, and returns their bits.
 template <int Vectors, bool Paired>
-__attribute__((noinline)) unsigned multiply_tile(const Product& p, const Strip& strip, int64_t row,
-                                                 int64_t col, unsigned wanted, NextStrip next) {
-  const Balance& balance = p.balances[col / kPanel];
+__attribute__((noinline)) unsigned multiply_tile(const Product& p, const ScaledStrip& strip,
+                                                 int64_t row, int64_t col, unsigned wanted,
+                                                 NextStrip next) {
+  const PanelScales& scales = p.b.scales[col / kPanel];
   const int64_t third = p.depth / 3;
-  const float* panel = p.packed + col / kPanel * kPanel * p.depth + col % kPanel;
+  const float* panel = p.b.at(col - col % kPanel) + col % kPanel;
   const int64_t first = col % kPanel / kFloats;
   Floats sums[kPairedRows][Vectors];
   MBAOPS_UNROLL
   for (int r = 0; r < kPairedRows; ++r) {
     MBAOPS_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      sums[r][v] = Paired ? strip.excess[r] - balance.excess[first + v] : Floats{};
+      sums[r][v] = Paired ? strip.excess[r] - scales.excess[first + v] : Floats{};
     }
   }
   auto plain_step = [&](const float* a, const float* from) MBAOPS_LAMBDA {
@@ -239,11 +189,10 @@ __attribute__((noinline)) unsigned multiply_tile(const Product& p, const Strip& 
     plain_step(a + 2 * kThird + k, panel + (2 * third + k) * kPanel);
   }
 
-  const GemmEnding e = p.epilogue;
   const int64_t stride = p.out_stride, last = p.cols - col - (Vectors - 1) * kFloats;
   const bool accumulate = p.accumulate;
   float* const out = p.out;
-  const float least = (balance.least[first] + balance.least[first + Vectors - 1]) / 2;
+  const float least = (scales.least[first] + scales.least[first + Vectors - 1]) / 2;
   unsigned cancelled = 0;
   MBAOPS_UNROLL
   for (int r = 0; r < kPairedRows; ++r) {
@@ -251,7 +200,7 @@ __attribute__((noinline)) unsigned multiply_tile(const Product& p, const Strip& 
     Floats peak{};
     MBAOPS_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      sums[r][v] *= balance.unit[first + v];
+      sums[r][v] *= scales.unit[first + v];
       peak = v ? max(peak, magnitude(sums[r][v])) : magnitude(sums[r][v]);
     }
     if (Paired && !any_reaches(peak, least * strip.least[r])) {
@@ -263,11 +212,8 @@ __attribute__((noinline)) unsigned multiply_tile(const Product& p, const Strip& 
     for (int v = 0; v < Vectors; ++v) {
       const int64_t at = (row + r) * stride + col + v * kFloats;
       const int64_t n = v + 1 < Vectors ? kFloats : last;
-      Floats value = sums[r][v] * unit;
-      if (accumulate) value += load(out + at, n);
-      if (e.bias) value += load(e.bias + col + v * kFloats, n);
-      if (e.residual) value += load(e.residual + at, n);
-      store(out + at, e.relu ? max(Floats{}, value) : value, n);
+      const Floats value = sums[r][v] * unit;
+      store(out + at, accumulate ? value + load(out + at, n) : value, n);
     }
   }
   return cancelled;
@@ -275,32 +221,60 @@ __attribute__((noinline)) unsigned multiply_tile(const Product& p, const Strip& 
 
 }  // namespace
 
-bool pairing_pays(int64_t rows, int64_t cols, int64_t depth) {
-  // Scaling costs a share that falls with the rows and the columns, and undoing it with the depth.
-  // A last tile that is one vector wide is slower than a plain one.
-  const float per_row = ceil_div(cols, kFloats) % kVectors ? 48 : 24;
-  return has_spare_adders() && 40.f / rows + per_row / cols + 48.f / depth < 1;
-}
-
-const Balance* balance(float* packed, int64_t rows, int64_t cols, int64_t depth,
-                       Balance* balances) {
-  if (depth > kPairedDepth || !pairing_pays(rows, cols, depth)) return nullptr;
-  for (int64_t col = 0; col < cols; col += kPanel) {
-    balance_panel(packed + col * depth, cols - col, depth, balances[col / kPanel]);
-  }
-  return balances;
+// Every other pair has a0 and b0 negated. Where the values share a sign, as after a ReLU, the terms
+// a0 a1 would otherwise pile up far above the result.
+void scale_panel(const float* from, int64_t depth, int64_t cols, float* to, PanelScales& scales) {
+  const int64_t third = depth / 3;
+  with_count<kTileVectors>(ceil_div(cols, kFloats), [&](auto vectors) {
+    constexpr int V = vectors();
+    Floats squares[V] = {}, peaks[V] = {}, inverse[V], excess[V] = {};
+    for (int64_t k = 0; k < depth; ++k) {
+      MBAOPS_UNROLL
+      for (int v = 0; v < V; ++v) {
+        const Floats b = load(from + k * kPanel + v * kFloats);
+        squares[v] += b * b;
+        peaks[v] = max(magnitude(b), peaks[v]);
+      }
+    }
+    MBAOPS_UNROLL
+    for (int v = 0; v < V; ++v) {
+      const Scale scale(squares[v] * (1.f / depth));
+      inverse[v] = scale.inverse;
+      scales.unit[v] = peaks[v] + squares[v] == 0 ? Floats{} : scale.unit;  // zeros stay exact
+      // Unrelated rows and columns give results near the root of the depth.
+      const float least = highest(scales.unit[v])[0] * std::sqrt(static_cast<float>(depth)) / 16;
+      scales.least[v] = any_reaches(scale.in_range ? Floats{} : splat(1.f), 1) ? kNaN : least;
+    }
+    float sign = 1;
+    for (int64_t k = 0; k < third; ++k, sign = -sign) {
+      MBAOPS_UNROLL
+      for (int v = 0; v < V; ++v) {
+        const int64_t first = k * kPanel + v * kFloats, second = first + third * kPanel;
+        const Floats b0 = load(from + first) * inverse[v] * sign;
+        const Floats b1 = load(from + second) * inverse[v];
+        store(to + first, b0);
+        store(to + second, b1);
+        excess[v] += b0 * b1;
+      }
+    }
+    for (int64_t at = 2 * third * kPanel; at < depth * kPanel; at += kPanel) {
+      MBAOPS_UNROLL
+      for (int v = 0; v < V; ++v)
+        store(to + at + v * kFloats, load(from + at + v * kFloats) * inverse[v]);
+    }
+    std::copy_n(excess, V, scales.excess);
+  });
 }
 
 void multiply_paired(const Product& p) {
-  if (kVectorBytes < 64) return;  // nothing is ever balanced
-  Strip strip;
-  // Once a strip and a quarter of the other tiles have cancelled, the rest are plain.
+  ScaledStrip strip;
+  // Pairing stops once a whole strip's worth of tiles, and a quarter of the others, have cancelled.
   int64_t trust = 1 + 3 * ceil_div(p.cols, kVectors * kFloats);
   for (int64_t row = 0; row < p.rows; row += kPairedRows) {
     const int64_t rows = std::min<int64_t>(kPairedRows, p.rows - row);
     strip.fill(p.a.from(row, 0), rows, p.depth);
     for (int64_t col = 0; col < p.cols; col += kVectors * kFloats) {
-      if (col % kPanel == 0) prefetch_for_tile(p, row, col, rows, nullptr);
+      if (col % kPanel == 0) prefetch_tile(p, row, col, rows);
       const float* half = p.a.at(row + kPairedRows + (col ? kPairedRows / 2 : 0), 0);
       const NextStrip next{col < kPanel ? half : nullptr, p.a.row_stride};
       with_count<kVectors>(ceil_div(p.cols - col, kFloats), [&](auto v) {
@@ -310,6 +284,7 @@ void multiply_paired(const Product& p) {
         trust += wanted ? -3 : 1;
       });
     }
+    if (!p.epilogue.is_identity()) p.epilogue.apply(p.out, p.out_stride, row, 0, rows, p.cols);
   }
 }
 

@@ -2,10 +2,7 @@
 //
 // A tile is six rows of a, read in place, by one panel. Its sums stay in registers along the whole
 // depth, so the FMA units limit the speed.
-#include <algorithm>
-
 #include "cpu/gemm/gemm.h"
-#include "cpu/gemm/paired.h"
 
 namespace mbaops::cpu {
 namespace {
@@ -30,10 +27,11 @@ void multiply_tile(const Operands& tile, float* out, int64_t out_stride, bool ac
     for (int v = 0; v < Vectors; ++v) sums[r][v] = Floats{};
   }
   const float* column = a.data;
-  for (int64_t left = tile.depth; left > 0; left -= kLine, ahead += kLine * a.col_stride) {
+  for (int64_t left = tile.depth; left > 0;
+       left -= kLineFloats, ahead += kLineFloats * a.col_stride) {
     for (int64_t r = 0; r < tile.ahead_rows; ++r)
       __builtin_prefetch(ahead + r * a.row_stride, 0, 2);
-    auto step = [&]() __attribute__((always_inline)) {
+    auto step = [&]() MBAOPS_LAMBDA {
       Floats b[Vectors];
       MBAOPS_UNROLL
       for (int v = 0; v < Vectors; ++v) b[v] = load(panel + v * kFloats);
@@ -46,11 +44,11 @@ void multiply_tile(const Operands& tile, float* out, int64_t out_stride, bool ac
       column += a.col_stride;
       panel += kPanel;
     };
-    if (Rows == kTileRows && left >= kLine) {
+    if (Rows == kTileRows && left >= kLineFloats) {
 #pragma GCC unroll 4
-      for (int k = 0; k < kLine; ++k) step();
+      for (int k = 0; k < kLineFloats; ++k) step();
     } else {
-      for (int64_t k = std::min<int64_t>(left, kLine); k > 0; --k) step();
+      for (int64_t k = std::min<int64_t>(left, kLineFloats); k > 0; --k) step();
     }
   }
   MBAOPS_UNROLL
@@ -70,23 +68,6 @@ MBAOPS_INLINE void multiply_tile(int64_t rows, int64_t cols, const Operands& til
       multiply_tile<r(), v()>(tile, out, out_stride, accumulate);
     });
   });
-}
-
-// Applies the epilogue to the tile at (row, col) while it is in the L1 cache.
-MBAOPS_INLINE void finish_tile(const Product& p, int64_t row, int64_t col, int64_t rows,
-                               int64_t cols) {
-  const GemmEnding e = p.epilogue;
-  float* const out = p.out;
-  const int64_t stride = p.out_stride;
-  for (int64_t c = 0; c < cols; c += kFloats) {
-    const int64_t n = cols - c;
-    const Floats bias = e.bias ? load(e.bias + col + c, n) : Floats{};
-    for (int64_t r = 0, at = row * stride + col + c; r < rows; ++r, at += stride) {
-      Floats value = load(out + at, n) + bias;
-      if (e.residual) value += load(e.residual + at, n);
-      store(out + at, e.relu ? max(Floats{}, value) : value, n);
-    }
-  }
 }
 
 // Packs up to kFloats columns, each of which is contiguous.
@@ -136,16 +117,37 @@ void pack(Matrix b, int64_t depth, int64_t cols, float* packed) {
   }
 }
 
-void finish(float* out, int64_t rows, int64_t cols, int64_t stride, GemmEnding epilogue) {
-  const Product sums{rows, cols, 0, {}, nullptr, out, stride, false, epilogue};
-  for (int64_t row = 0; row < rows; row += kTileRows) {
-    finish_tile(sums, row, 0, std::min<int64_t>(kTileRows, rows - row), cols);
+Panels PanelBuffer::load(const Weights& b, int64_t row, int64_t col, int64_t depth,
+                         int64_t cols) const {
+  const Panels plain = panels_of(b, row, col, depth, cols, data_);
+  if (!paired_) return plain;
+  for (int64_t c = 0; c < cols; c += kPanel) {
+    scale_panel(plain.at(c), depth, cols - c, data_ + c * depth, scales_[c / kPanel]);
   }
+  return {data_, depth, scales_};
 }
 
-void multiply(const Product& p, Lookahead* ahead) {
-  if (p.balances) return multiply_paired(p);
-  const GemmEnding& e = p.epilogue;
+void BlockEpilogue::apply(float* out, int64_t stride, int64_t row, int64_t col, int64_t rows,
+                          int64_t cols) const {
+  const BlockEpilogue e = *this;  // A copy cannot be changed by the stores below.
+  with_activation(channels.activation, [&](Activation known) MBAOPS_LAMBDA {
+    auto column = [&](int64_t c, int64_t n) MBAOPS_LAMBDA {
+      VectorEpilogue<float> finish = e.channels.lanes(c, n);
+      finish.activation = known;
+      for (int64_t r = 0, at = row * stride + c; r < rows; ++r, at += stride) {
+        const Floats sum = load(out + at, n);
+        store(out + at, e.residual ? finish(sum, load(e.residual + at, n)) : finish(sum), n);
+      }
+    };
+    int64_t c = col;
+    for (; c + kFloats <= col + cols; c += kFloats) column(c, kFloats);
+    if (c < col + cols) column(c, col + cols - c);
+  });
+}
+
+void multiply(const Product& p, PrefetchRuns* ahead) {
+  if (p.b.scales) return multiply_paired(p);
+  const bool has_epilogue = !p.epilogue.is_identity();
   // While a strip meets each panel, a share of the next strip's rows is prefetched.
   const int panels = static_cast<int>(std::min<int64_t>(ceil_div(p.cols, kPanel), kTileRows));
   const int share = p.a.col_stride == 1 ? (kTileRows + panels - 1) / panels : 0;
@@ -155,10 +157,15 @@ void multiply(const Product& p, Lookahead* ahead) {
       const int64_t cols = std::min<int64_t>(kPanel, p.cols - col);
       const int64_t at = row * p.out_stride + col;
       const int64_t fetched = col / kPanel * share;
-      const Operands operands{p.a.from(row, 0), p.packed + col * p.depth, p.depth,
+      const Operands operands{p.a.from(row, 0), p.b.at(col), p.depth,
                               p.a.at(row + kTileRows + fetched, 0),
                               fetched < kTileRows ? share : 0};
-      prefetch_for_tile(p, row, col, rows, ahead);
+      prefetch_tile(p, row, col, rows);
+      for (int64_t i = 0; ahead && i < ahead->per_tile && ahead->next != ahead->end; ++i) {
+        const float* run = *ahead->next++;
+        MBAOPS_UNROLL
+        for (int c = 0; c < kPanel; c += kLineFloats) __builtin_prefetch(run + c, 0, 2);
+      }
       if (cols % kFloats == 0) {
         multiply_tile(rows, cols, operands, p.out + at, p.out_stride, p.accumulate);
       } else {
@@ -172,7 +179,7 @@ void multiply(const Product& p, Lookahead* ahead) {
           }
         }
       }
-      if (e.bias || e.residual || e.relu) finish_tile(p, row, col, rows, cols);
+      if (has_epilogue) p.epilogue.apply(p.out, p.out_stride, row, col, rows, cols);
     }
   }
 }

@@ -1,28 +1,34 @@
-// An output whose sums several threads share, each over its own part of the inner dimension.
+// An output whose sums are split among threads, each taking a part of the inner dimension.
 //
-// Threads that share out a small output instead each prepare the same operands again.
+// This suits a small output: threads that split it instead would all prepare the same operands.
 #pragma once
 
-#include "cpu/common/parallel.h"
 #include "cpu/gemm/gemm.h"
 
 namespace mbaops::cpu {
 
-// How many parts to make of a convolution's input channels: at most `most`, dividing `threads`.
-inline int64_t channel_parts(int64_t channels, int64_t threads, int64_t most = INT64_MAX) {
-  int64_t parts = std::clamp<int64_t>(std::min(most, threads), 1, ceil_div(channels, 256));
+// The most parts, up to `most`, that divide the threads and whose sums of `size` floats each fit
+// the scratch budget.
+inline int64_t sum_parts(Device& device, int64_t most, int64_t size) {
+  const int64_t threads = device.threads();
+  const int64_t affordable = scratch_budget(device) / (size * sizeof(float)) + 1;
+  int64_t parts = std::clamp<int64_t>(std::min(most, affordable), 1, threads);
   while (threads % parts) --parts;
   return parts;
 }
 
+// The output and the residual are dense (rows, cols).
 class SplitSum {
  public:
-  SplitSum(Device& device, int64_t count, float* out, int64_t size, GemmEnding epilogue)
+  SplitSum(Device& device, int64_t count, int64_t rows, int64_t cols, const Epilogue& epilogue,
+           const float* residual, float* out)
       : parts(count),
-        size_(size),
+        rows_(rows),
+        cols_(cols),
+        epilogue_(epilogue, cols),
+        residual_(residual),
         out_(out),
-        later_(count > 1 ? device.scratch_array<float>((count - 1) * size) : nullptr),
-        epilogue_(epilogue) {}
+        later_(count > 1 ? device.scratch_array<float>((count - 1) * rows * cols) : nullptr) {}
 
   // Where a part of [0, total) begins, at a multiple of `step`. No part is empty as long as there
   // are as many steps as parts.
@@ -30,23 +36,30 @@ class SplitSum {
     return std::min(total, ceil_div(total, step) * part / parts * step);
   }
 
-  float* out(int64_t part) const { return part ? later_ + (part - 1) * size_ : out_; }
+  float* out(int64_t part) const { return part ? later_ + (part - 1) * rows_ * cols_ : out_; }
 
-  // What ends a part's sums, from the element `at` on, which is in column `col`.
-  GemmEnding epilogue(int64_t part, int64_t at = 0, int64_t col = 0) const {
-    const auto [bias, residual, relu] = epilogue_;
-    if (part) return {};
-    return {bias ? bias + col : nullptr, residual ? residual + at : nullptr, relu && parts == 1};
+  // What a kernel applies to its finished sums from (row, col) on. With several parts that is
+  // nothing, because `finish` applies the epilogue to their total.
+  BlockEpilogue epilogue(int64_t row = 0, int64_t col = 0) const {
+    if (parts > 1) return {};
+    return {epilogue_.from(col), residual_ ? residual_ + row * cols_ + col : nullptr};
   }
 
   // Adds the later parts to the first, in order.
   void finish(Device& device) const {
     if (parts == 1) return;
-    parallel(device, ceil_div(size_, kFloats), parts * size_, [*this](int64_t first, int64_t last) {
-      for (int64_t i = first * kFloats; i < last * kFloats; i += kFloats) {
-        Floats total{};
-        for (int64_t part = 0; part < parts; ++part) total += load(out(part) + i, size_ - i);
-        store(out_ + i, epilogue_.relu ? max(Floats{}, total) : total, size_ - i);
+    const BlockEpilogue whole{epilogue_, residual_};
+    parallel(device, rows_, parts * rows_ * cols_, [&](int64_t first, int64_t last) {
+      for (int64_t row = first; row < last; row += kTileRows) {
+        const int64_t rows = std::min<int64_t>(kTileRows, last - row), size = rows * cols_;
+        float* const total = out_ + row * cols_;
+        for (int64_t part = 1; part < parts; ++part) {
+          const float* const added = out(part) + row * cols_;
+          for (int64_t i = 0; i < size; i += kFloats) {
+            store(total + i, load(total + i, size - i) + load(added + i, size - i), size - i);
+          }
+        }
+        if (!whole.is_identity()) whole.apply(out_, cols_, row, 0, rows, cols_);
       }
     });
   }
@@ -54,9 +67,10 @@ class SplitSum {
   const int64_t parts;
 
  private:
-  int64_t size_;
+  int64_t rows_, cols_;
+  PreparedEpilogue<float> epilogue_;
+  const float* residual_;
   float *out_, *later_;
-  GemmEnding epilogue_;
 };
 
 }  // namespace mbaops::cpu

@@ -40,8 +40,20 @@ struct Plan : MrbHidden {
   void* partial_sums = nullptr;  // (bands, kSums, blocks * block)
 };
 
-// Nine taps, the bias, and the sum of grad_hidden.
+// The backward pass sums the gradients of the nine taps and of the bias, and grad_hidden.
 constexpr int kSums = 11;
+
+// Fills the inner pixels of a buffered row with hardswish(from[x, :count]).
+template <class T>
+void activate_row(const T* from, int64_t from_stride, int64_t width, int64_t pitch, int64_t count,
+                  Acc<T>* row) {
+  for (int64_t x = 0; x < width; ++x, from += from_stride) {
+    for (int64_t c = 0; c < count; c += kLanes<T>) {
+      __builtin_prefetch(from + 4 * from_stride + c);
+      store(row + (x + 1) * pitch + c, activate(Activation::hardswish, load(from + c, count - c)));
+    }
+  }
+}
 
 template <class T>
 class Forward {
@@ -65,7 +77,8 @@ class Forward {
       }
       if (y > top) {
         filter_row(activated_.around(y - 1).data(), filter_, p_.width, p_.pitch, count,
-                   static_cast<T*>(d.out) + p_.offset(y - 1, first), p_.channels);
+                   static_cast<T*>(d.out) + p_.offset(y - 1, first), p_.channels,
+                   Activation::hardswish);
       }
     }
   }
@@ -148,7 +161,7 @@ class Backward {
               store(grads + x * pitch + c, grad);
               if (!out) return;
               __builtin_prefetch(out + at + next, 0, 2);
-              store(out + at, hardswish(value), count - c);
+              store(out + at, activate(Activation::hardswish, value), count - c);
             });
       if (!owned) continue;
       MBAOPS_UNROLL

@@ -11,11 +11,6 @@
 
 namespace mbaops::cpu {
 
-template <class V>
-MBAOPS_INLINE V hardswish(V x) {
-  return activate(Activation::hardswish, x);
-}
-
 // Channels [first, first + count) of a filter (C, 3, 3) and its bias, as ten rows of `pitch`.
 template <class T>
 void gather_filter(const T* weight, const T* bias, int64_t first, int64_t count, int64_t pitch,
@@ -45,7 +40,7 @@ MBAOPS_INLINE void slide(const A* const rows[3], const A* filter, int64_t c, int
   }
 }
 
-// Three short chains of sums hide the latency of one long one.
+// Three short sums, one for each row, wait less for each other than the steps of one long sum.
 template <bool Flip = false, class V>
 MBAOPS_INLINE V dot9(const V* window, const V* taps, V start) {
   V sums[3] = {start, V{}, V{}};
@@ -54,27 +49,19 @@ MBAOPS_INLINE V dot9(const V* window, const V* taps, V start) {
   return sums[0] + sums[1] + sums[2];
 }
 
-// out[x, :count] = hardswish(bias + filter applied at x), for one row.
+// out[x, :count] = act(bias + filter applied at x), for one row. `slopes` is for prelu.
 template <class T>
-void filter_row(const Acc<T>* const rows[3], const Acc<T>* filter, int64_t width, int64_t pitch,
-                int64_t count, T* out, int64_t out_stride) {
+MBAOPS_INLINE void filter_row(const Acc<T>* const rows[3], const Acc<T>* filter, int64_t width,
+                              int64_t pitch, int64_t count, T* out, int64_t out_stride,
+                              Activation activation, const Acc<T>* slopes = nullptr) {
   for (int64_t c = 0; c < count; c += kLanes<T>) {
     const auto bias = load(filter + 9 * pitch + c);
-    slide(rows, filter, c, width, pitch, [&](int64_t x, const auto* window, const auto* taps) {
-      store(out + x * out_stride + c, hardswish(dot9(window, taps, bias)), count - c);
-    });
-  }
-}
-
-// Fills the inner pixels of a buffered row with hardswish(from[x, :count]).
-template <class T>
-void activate_row(const T* from, int64_t from_stride, int64_t width, int64_t pitch, int64_t count,
-                  Acc<T>* row) {
-  for (int64_t x = 0; x < width; ++x, from += from_stride) {
-    for (int64_t c = 0; c < count; c += kLanes<T>) {
-      __builtin_prefetch(from + 4 * from_stride + c);
-      store(row + (x + 1) * pitch + c, hardswish(load(from + c, count - c)));
-    }
+    const auto slope = slopes ? load(slopes + c, count - c) : Vec<Acc<T>>{};
+    slide(rows, filter, c, width, pitch,
+          [&](int64_t x, const auto* window, const auto* taps) MBAOPS_LAMBDA {
+            store(out + x * out_stride + c, activate(activation, dot9(window, taps, bias), slope),
+                  count - c);
+          });
   }
 }
 

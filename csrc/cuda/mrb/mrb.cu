@@ -70,7 +70,8 @@ __device__ __forceinline__ void stage_weights(const Tiling& t, const MrbForward&
   const int index = threadIdx.x * 8, col = index % kChunk;
   if (index < 11 * kChunk) {
     const bool is_filter = index < 9 * kChunk;
-    const T* bias = static_cast<const T*>(index < 10 * kChunk ? data.b_expand : data.b_depthwise);
+    const T* bias = static_cast<const T*>(index < 10 * kChunk ? data.expand.bias.data
+                                                              : data.depthwise.bias.data);
     const T* filters = static_cast<const T*>(data.w_depthwise) + int64_t{first} * 9;
     stage_pack(reinterpret_cast<T*>(&target.depthwise) + index,
                is_filter ? filters + index : (bias ? bias + first + col : filters),
@@ -226,7 +227,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     project(shared.filtered, shared.weights[turn], sums);
   }
 
-  const T *bias = static_cast<const T*>(data.b_project),
+  const T *bias = static_cast<const T*>(data.project.bias.data),
           *residual = static_cast<const T*>(data.residual);
 #pragma unroll
   for (int s = 0; s < kWidth / 64; ++s) {
@@ -272,8 +273,9 @@ void run(const Mrb& p, const MrbForward& data, Device& device) {
   t.tiles_across = Divisor(ceil_div(p.width, t.tile_width));
   t.tiles_down = Divisor(ceil_div(p.height, t.tile_height));
   t.packed = (p.in_channels | p.hidden_channels | p.out_channels) % 8 == 0 &&
-             are_aligned(data.x, data.w_expand, data.b_expand, data.w_depthwise, data.b_depthwise,
-                         data.w_project, data.b_project, data.residual, data.out);
+             are_aligned(data.x, data.w_expand, data.expand.bias.data, data.w_depthwise,
+                         data.depthwise.bias.data, data.w_project, data.project.bias.data,
+                         data.residual, data.out);
   launch(mrb_kernel<T, kWidth>,
          {p.batch * t.tiles_down * t.tiles_across, kThreads, sizeof(Shared<T, kWidth>)},
          device.stream(), t, data);
@@ -295,6 +297,16 @@ void mrb_forward(const Mrb& problem, const MrbForward& data, Device& device) {
       std::max(problem.in_channels, problem.out_channels) > cuda::kMaxChannels) {
     throw std::invalid_argument(
         "mrb: the fused kernel is for inference in half types, with at most 128 channels");
+  }
+  auto is_bias_and = [&](const Epilogue& e, Activation activation) {
+    return !e.mean.data && !e.weight.data && e.activation == activation &&
+           (!e.bias.data || e.bias.dtype == problem.dtype);
+  };
+  if (!is_bias_and(data.expand, Activation::hardswish) ||
+      !is_bias_and(data.depthwise, Activation::hardswish) ||
+      !is_bias_and(data.project, Activation::none)) {
+    throw std::invalid_argument(
+        "mrb: the fused kernel takes only biases of the maps' dtype, and two Hardswishes");
   }
   problem.dtype == DType::f16 ? cuda::run_any<__half>(problem, data, device)
                               : cuda::run_any<__nv_bfloat16>(problem, data, device);

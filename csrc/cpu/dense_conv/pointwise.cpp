@@ -1,0 +1,59 @@
+// The 1x1 convolution of core/dense_conv.h as one matrix product, (pixels, in) x (in, out), and the
+// packing of filters. At a stride above 1, the pixels that are read are first copied together.
+#include "core/dense_conv.h"
+#include "cpu/gemm/gemm.h"
+
+namespace mbaops {
+
+Weights DenseFilter::tap(int64_t index) const {
+  if (flip) index = height * width - 1 - index;
+  return {{data + index / width * row_stride + index % width * col_stride, in_stride, out_stride},
+          packed ? packed + index * cpu::packed_size(in, out) : nullptr,
+          in};
+}
+
+// The taps follow each other. A few spare floats make the size tell the width of a panel.
+int64_t packed_weight_size(const DenseFilter& f) {
+  return f.height * f.width * cpu::packed_size(f.in, f.out) + cpu::kPanel / 8;
+}
+
+void pack_weight(const DenseFilter& f, float* packed, Device& device) {
+  using namespace cpu;
+  const int64_t panels = ceil_div(f.out, kPanel), count = f.height * f.width * panels;
+  const int64_t size = f.in * kPanel;
+  std::fill(packed + count * size, packed + packed_weight_size(f), 0.f);
+  parallel(device, count, count * size, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t col = i % panels * kPanel, cols = std::min<int64_t>(kPanel, f.out - col);
+      if (cols < kPanel) std::fill_n(packed + i * size, size, 0.f);
+      pack(f.tap(i / panels).matrix.from(0, col), f.in, cols, packed + i * size);
+    }
+  });
+}
+
+template <Microkernel M>
+void conv_gemm(const DenseConv& p, const DenseConvForward& data, Device& device) {
+  const int64_t lines = p.batch * p.rows.out, pixels = lines * p.cols.out, depth = p.in_channels;
+  const float* x = data.x;
+  if (p.rows.stride > 1 || p.cols.stride > 1) {
+    float* copy = device.scratch_array<float>(pixels * depth);
+    cpu::parallel(device, lines, pixels * depth, [&](int64_t begin, int64_t end) {
+      for (int64_t line = begin; line < end; ++line) {
+        const int64_t y = line / p.rows.out * p.rows.in + line % p.rows.out * p.rows.stride;
+        for (int64_t i = 0; i < p.cols.out; ++i) {
+          cpu::convert(data.x + (y * p.cols.in + i * p.cols.stride) * depth,
+                       copy + (line * p.cols.out + i) * depth, depth);
+        }
+      }
+    });
+    x = copy;
+  }
+  gemm({M, pixels, p.out_channels, depth, Matrix{x, depth, 1}, data.filter.tap(0), data.epilogue,
+        data.residual, data.out},
+       device);
+}
+
+template void conv_gemm<Microkernel::plain>(const DenseConv&, const DenseConvForward&, Device&);
+template void conv_gemm<Microkernel::paired>(const DenseConv&, const DenseConvForward&, Device&);
+
+}  // namespace mbaops
