@@ -30,21 +30,18 @@ int32_t read(AOTITorchError (*getter)(AtenTensorHandle, int32_t*), const Tensor&
   return value;
 }
 
-Shape dense_strides(const Shape& shape, Layout layout) {
-  Shape strides(shape.size());
-  int64_t step = 1;
-  auto place = [&](size_t dim) {
-    strides[dim] = step;
-    if (__builtin_mul_overflow(step, std::max<int64_t>(shape[dim], 1), &step)) {
+// Calls visit(dimension, stride) for each dimension of a dense tensor.
+template <class Visit>
+void for_dense_strides(const Shape& shape, Layout layout, Visit visit) {
+  constexpr size_t kNhwcOrder[] = {0, 2, 3, 1};
+  int64_t stride = 1;
+  for (size_t i = shape.size(); i-- > 0;) {
+    const size_t dim = layout == Layout::nhwc && shape.size() == 4 ? kNhwcOrder[i] : i;
+    visit(dim, stride);
+    if (__builtin_mul_overflow(stride, std::max<int64_t>(shape[dim], 1), &stride)) {
       throw std::runtime_error("mbaops: a tensor would have more than 2^63 elements");
     }
-  };
-  if (layout == Layout::nhwc && shape.size() == 4) {
-    for (size_t dim : {1, 3, 2, 0}) place(dim);
-  } else {
-    for (size_t dim = shape.size(); dim-- > 0;) place(dim);
   }
-  return strides;
 }
 
 // Faulting a large, fresh output in can take longer than computing it. Huge pages need far fewer
@@ -99,16 +96,18 @@ const void* Call::dense(const char* name, const Tensor& tensor, const Shape& sha
       read(aoti_torch_get_device_index, tensor) != device_index_) {
     check(false, (std::string(name) + " has the wrong shape, dtype or device").c_str());
   }
-  if (tensor.numel() == 0) return nullptr;
-  tensor_bytes += tensor.numel() * tensor.element_size();
+  const int64_t count = tensor.numel();
+  if (count == 0) return nullptr;
+  tensor_bytes += count * aoti_torch_dtype_element_size(dtype);
   const auto strides = tensor.strides();
-  const Shape wanted = dense_strides(shape, layout);
-  for (size_t dim = 0; dim < shape.size(); ++dim) {
-    if (shape[dim] > 1 && strides[dim] != wanted[dim]) {
-      Tensor& copy = held_.emplace_back(allocate(shape, layout, dtype));
-      torch::stable::copy_(copy, tensor);
-      return copy.const_data_ptr();
-    }
+  bool is_dense = true;
+  for_dense_strides(shape, layout, [&](size_t dim, int64_t stride) {
+    is_dense &= shape[dim] == 1 || strides[dim] == stride;
+  });
+  if (!is_dense) {
+    Tensor& copy = held_.emplace_back(allocate(shape, layout, dtype));
+    torch::stable::copy_(copy, tensor);
+    return copy.const_data_ptr();
   }
   const void* data = tensor.const_data_ptr();
   check(data, "a tensor has no storage");
@@ -127,7 +126,8 @@ const int64_t* Call::labels(const char* name, const Tensor& tensor, const Shape&
 }
 
 Tensor Call::allocate(const Shape& shape, Layout layout, int32_t dtype) {
-  const Shape strides = dense_strides(shape, layout);
+  Shape strides(shape.size());
+  for_dense_strides(shape, layout, [&](size_t dim, int64_t stride) { strides[dim] = stride; });
   const bool on_host = device_type_ == aoti_torch_device_type_cpu();
   int64_t bytes = aoti_torch_dtype_element_size(dtype);
   for (int64_t size : shape) {
