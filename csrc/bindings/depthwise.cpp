@@ -7,19 +7,15 @@ namespace {
 
 // The arguments that both passes share, checked.
 struct Convolution {
-  Convolution(Call& call, const Tensor& x, const Tensor& weight, const Shape& geometry,
-              bool channels_last) {
+  Convolution(Call& call, const Tensor& x, const Tensor& weight, const Shape& geometry, bool nhwc) {
     const auto [n, c, h, w] = call.nchw(x);
     const auto [filters, one, kh, kw] = call.nchw(weight);
     call.check(x.numel() > 0, "x is empty");
-    problem = {call.dtype(),
-               layout_of(channels_last),
-               n,
-               c,
-               conv_axis(call, geometry, 0, h, kh),
-               conv_axis(call, geometry, 1, w, kw)};
+    const ConvAxis rows = conv_axis(call, geometry, 0, h, kh);
+    const ConvAxis cols = conv_axis(call, geometry, 1, w, kw);
+    problem = {call.dtype(), layout_of(nhwc), n, c, rows, cols};
     in = {n, c, h, w};
-    out = {n, c, problem.rows.out, problem.cols.out};
+    out = {n, c, rows.out, cols.out};
     filter = {c, 1, kh, kw};
   }
 
@@ -27,41 +23,52 @@ struct Convolution {
   Shape in, out, filter;
 };
 
-Tensor depthwise_forward(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias,
-                         const Shape& geometry, bool channels_last, int64_t activation) {
+template <DepthwiseForwardKernel Kernel>
+Tensor forward(const Tensor& x, const Tensor& weight, const Shape& geometry, bool nhwc,
+               const EpilogueArguments& epilogue) {
   Call call("depthwise_conv2d", x);
-  const Convolution conv(call, x, weight, geometry, channels_last);
+  const Convolution conv(call, x, weight, geometry, nhwc);
   const Depthwise& p = conv.problem;
   Tensor out = call.output(conv.out, p.layout);
-  mbaops::depthwise_forward(
-      p,
-      {call.input("x", x, conv.in, p.layout), call.input("weight", weight, conv.filter),
-       call.input("bias", bias, {p.channels}), data_of(out), static_cast<Activation>(activation)},
-      call);
+  Kernel(p,
+         {call.input("x", x, conv.in, p.layout), call.input("the filter", weight, conv.filter),
+          epilogue_of(call, epilogue, p.channels), data_of(out)},
+         call);
   return out;
 }
 
-std::tuple<Tensor, Tensor, Tensor> depthwise_backward(const Tensor& grad_out, const Tensor& x,
-                                                      const Tensor& weight, const Shape& geometry,
-                                                      bool channels_last, bool want_x,
-                                                      bool want_parameters) {
+template <DepthwiseBackwardKernel Kernel>
+std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad_out, const Tensor& x,
+                                            const Tensor& weight, const Shape& geometry, bool nhwc,
+                                            bool want_x, bool want_parameters) {
   Call call("depthwise_conv2d", x);
-  const Convolution conv(call, x, weight, geometry, channels_last);
+  const Convolution conv(call, x, weight, geometry, nhwc);
   const Depthwise& p = conv.problem;
   Tensor grad_x = call.output_if(want_x, conv.in, p.layout);
   Tensor grad_weight = call.output_if(want_parameters, conv.filter);
   Tensor grad_bias = call.output_if(want_parameters, {p.channels});
-  mbaops::depthwise_backward(p,
-                             {call.input("the gradient", grad_out, conv.out, p.layout),
-                              want_parameters ? call.input("x", x, conv.in, p.layout) : nullptr,
-                              call.input("weight", weight, conv.filter), data_of(grad_x),
-                              data_of(grad_weight), data_of(grad_bias)},
-                             call);
+  Kernel(p,
+         {call.input("the gradient", grad_out, conv.out, p.layout),
+          want_parameters ? call.input("x", x, conv.in, p.layout) : nullptr,
+          call.input("the filter", weight, conv.filter), data_of(grad_x), data_of(grad_weight),
+          data_of(grad_bias)},
+         call);
   return {grad_x, grad_weight, grad_bias};
 }
 
-MBAOPS_KERNEL(depthwise_forward);
-MBAOPS_KERNEL(depthwise_backward);
+#define MBAOPS_DEPTHWISE(name)                             \
+  MBAOPS_VARIANT(name##_forward, forward<name##_forward>); \
+  MBAOPS_VARIANT(name##_backward, backward<name##_backward>)
+
+#ifdef MBAOPS_FOR_CPU
+MBAOPS_DEPTHWISE(depthwise_nchw);
+MBAOPS_DEPTHWISE(depthwise_masked);
+MBAOPS_DEPTHWISE(depthwise_transposed);
+MBAOPS_DEPTHWISE(depthwise_nhwc);
+#else
+MBAOPS_DEPTHWISE(depthwise_tiled);
+MBAOPS_DEPTHWISE(depthwise_plain);
+#endif
 
 }  // namespace
 }  // namespace mbaops::bindings

@@ -7,10 +7,10 @@ namespace {
 
 // The maps that both passes concatenate, checked. The kernel runs once for each.
 struct Parts {
-  Parts(Call& call, const std::vector<Tensor>& parts, const OptionalTensor& residual_map,
-        bool channels_last, bool batch_statistics) {
+  Parts(Call& call, const std::vector<Tensor>& parts, const OptionalTensor& residual_map, bool nhwc,
+        bool batch_statistics) {
     const auto [n, c, h, w] = call.nchw(parts[0]);
-    const Layout layout = layout_of(channels_last);
+    const Layout layout = layout_of(nhwc);
     out = {n, 0, h, w};
     for (const Tensor& part : parts) {
       call.check(part.numel() > 0, "a map is empty");
@@ -30,11 +30,11 @@ struct Parts {
     part.channels = starts[i + 1] - starts[i];
     return part;
   }
-  // Where part i starts in the concatenated map, in bytes.
+  // Returns where part i starts in the concatenated map, in bytes.
   int64_t map_offset(size_t i) const {
     return starts[i] * (whole.layout == Layout::nchw ? whole.pixels : 1) * bytes_of(whole.dtype);
   }
-  // Part i's entries of a per-channel output; null where that is not wanted.
+  // Returns part i's entries of a per-channel output, or null where that is not wanted.
   void* entries(const Tensor& vector, size_t i) const {
     char* first = static_cast<char*>(data_of(vector));
     return first ? first + starts[i] * bytes_of(accumulator(whole.dtype)) : nullptr;
@@ -48,19 +48,19 @@ struct Parts {
 
 std::tuple<Tensor, Tensor, Tensor> norm_act_forward(const std::vector<Tensor>& maps,
                                                     const OptionalTensor& residual,
-                                                    const EpilogueArguments& epilogue,
-                                                    bool batch_statistics, bool channels_last) {
+                                                    const EpilogueArguments& arguments,
+                                                    bool batch_statistics, bool nhwc) {
   Call call("norm_act", first_part(maps));
-  const Parts parts(call, maps, residual, channels_last, batch_statistics);
+  const Parts parts(call, maps, residual, nhwc, batch_statistics);
   const int64_t channels = parts.out[1];
-  const Epilogue transform = epilogue_of(call, epilogue, channels);
+  const Epilogue epilogue = epilogue_of(call, arguments, channels);
   Tensor out = call.output(parts.out, parts.whole.layout);
   const DType wide = accumulator(call.dtype());
   Tensor batch_mean = call.output_if(batch_statistics, {channels}, Layout::nchw, wide);
   Tensor batch_variance = call.output_if(batch_statistics, {channels}, Layout::nchw, wide);
   for (size_t i = 0; i < maps.size(); ++i) {
     mbaops::norm_act_forward(parts.problem(i),
-                             {parts.data[i], parts.residual, transform.from(parts.starts[i]),
+                             {parts.data[i], parts.residual, epilogue.from(parts.starts[i]),
                               static_cast<char*>(data_of(out)) + parts.map_offset(i),
                               parts.entries(batch_mean, i), parts.entries(batch_variance, i)},
                              call);
@@ -71,14 +71,14 @@ std::tuple<Tensor, Tensor, Tensor> norm_act_forward(const std::vector<Tensor>& m
 // Returns the gradients of the weight, bias, slope and residual, then those of the maps.
 std::vector<Tensor> norm_act_backward(const Tensor& grad_out, const std::vector<Tensor>& maps,
                                       const OptionalTensor& residual,
-                                      const EpilogueArguments& epilogue, bool batch_statistics,
-                                      bool channels_last, bool want_parameters) {
+                                      const EpilogueArguments& arguments, bool batch_statistics,
+                                      bool nhwc, bool want_parameters) {
   Call call("norm_act", first_part(maps));
-  const Parts parts(call, maps, residual, channels_last, batch_statistics);
+  const Parts parts(call, maps, residual, nhwc, batch_statistics);
   const int64_t channels = parts.out[1];
   const Layout layout = parts.whole.layout;
-  call.check(epilogue.mean || !batch_statistics, "the batch's statistics are missing");
-  const Epilogue transform = epilogue_of(call, epilogue, channels);
+  call.check(arguments.mean || !batch_statistics, "the batch's statistics are missing");
+  const Epilogue epilogue = epilogue_of(call, arguments, channels);
   const auto* grad =
       static_cast<const char*>(call.input("the gradient", grad_out, parts.out, layout));
   std::vector<Tensor> grads;
@@ -90,7 +90,7 @@ std::vector<Tensor> norm_act_backward(const Tensor& grad_out, const std::vector<
     grads.push_back(call.output(shape_of(maps[i]), layout));
     mbaops::norm_act_backward(
         parts.problem(i),
-        {grad + parts.map_offset(i), parts.data[i], parts.residual, transform.from(parts.starts[i]),
+        {grad + parts.map_offset(i), parts.data[i], parts.residual, epilogue.from(parts.starts[i]),
          data_of(grads.back()), data_of(grads[3]), parts.entries(grads[0], i),
          parts.entries(grads[1], i), parts.entries(grads[2], i)},
         call);
@@ -100,25 +100,22 @@ std::vector<Tensor> norm_act_backward(const Tensor& grad_out, const std::vector<
 
 // Turns `grad` into the gradient of the NCHW map x, and returns those of the weight, bias and
 // slope.
-std::vector<Tensor> norm_act_backward_in_place(const Tensor& grad, const Tensor& x,
-                                               const EpilogueArguments& epilogue,
-                                               bool batch_statistics) {
+std::tuple<Tensor, Tensor, Tensor> norm_act_backward_in_place(const Tensor& grad, const Tensor& x,
+                                                              const EpilogueArguments& arguments,
+                                                              bool batch_statistics) {
   Call call("norm_act", x);
   call.check(x.is_cpu(), "only the CPU works in place");
   const Parts parts(call, {x}, {}, false, batch_statistics);
   const int64_t channels = parts.out[1];
-  call.check(epilogue.mean || !batch_statistics, "the batch's statistics are missing");
+  call.check(arguments.mean || !batch_statistics, "the batch's statistics are missing");
   void* data = overwritten(call, "the gradient", grad, parts.out);
-  std::vector<Tensor> grads;
-  for (int i = 0; i < 3; ++i) {
-    grads.push_back(call.output({channels}, Layout::nchw, accumulator(call.dtype())));
-  }
-  mbaops::norm_act_backward(
-      parts.whole,
-      {data, parts.data[0], nullptr, epilogue_of(call, epilogue, channels), data, nullptr,
-       data_of(grads[0]), data_of(grads[1]), data_of(grads[2])},
-      call);
-  return grads;
+  auto sums = [&] { return call.output({channels}, Layout::nchw, accumulator(call.dtype())); };
+  const Tensor weight = sums(), bias = sums(), slope = sums();
+  mbaops::norm_act_backward(parts.whole,
+                            {data, parts.data[0], nullptr, epilogue_of(call, arguments, channels),
+                             data, nullptr, data_of(weight), data_of(bias), data_of(slope)},
+                            call);
+  return {weight, bias, slope};
 }
 
 MBAOPS_KERNEL(norm_act_forward);

@@ -1,6 +1,5 @@
-// Depthwise 2-D convolution:
-//   out[n,c,y,x] = act(bias[c] + sum_ij weight[c,i,j] * x[n,c, rows.source(y,i), cols.source(x,j)])
-// with zeros outside the input.
+// Depthwise 2-D convolution, with zeros outside the input:
+//   out[n,c,y,x] = epilogue(sum_ij weight[c,i,j] * x[n, c, rows.source(y,i), cols.source(x,j)])
 #pragma once
 
 #include "core/conv_axis.h"
@@ -8,8 +7,8 @@
 
 namespace mbaops {
 
-// Every tensor has `dtype`. Maps are dense in `layout`, and aligned only to their element size;
-// weights are dense (C, kh, kw). No extent is zero.
+// Maps and weights have `dtype`. Maps are dense in `layout`, and aligned only to their element
+// size; weights are dense (C, kh, kw). No extent is zero.
 struct Depthwise {
   DType dtype;
   Layout layout;
@@ -20,9 +19,8 @@ struct Depthwise {
 struct DepthwiseForward {
   const void* x;
   const void* weight;
-  const void* bias;  // may be null
+  Epilogue epilogue;
   void* out;
-  Activation activation;  // never prelu
 };
 
 // grad_x is null where it is not wanted; so are grad_weight and grad_bias, both together.
@@ -35,7 +33,18 @@ struct DepthwiseBackward {
   void* grad_bias;
 };
 
-void depthwise_forward(const Depthwise& problem, const DepthwiseForward& data, Device& device);
-void depthwise_backward(const Depthwise& problem, const DepthwiseBackward& data, Device& device);
+// Each variant throws std::invalid_argument if it cannot run the problem.
+using DepthwiseForwardKernel = void(const Depthwise&, const DepthwiseForward&, Device&);
+using DepthwiseBackwardKernel = void(const Depthwise&, const DepthwiseBackward&, Device&);
+
+// The CPU's variants.
+DepthwiseForwardKernel depthwise_nchw_forward, depthwise_masked_forward,
+    depthwise_transposed_forward, depthwise_nhwc_forward;
+DepthwiseBackwardKernel depthwise_nchw_backward, depthwise_masked_backward,
+    depthwise_transposed_backward, depthwise_nhwc_backward;
+
+// CUDA's variants.
+DepthwiseForwardKernel depthwise_tiled_forward, depthwise_plain_forward;
+DepthwiseBackwardKernel depthwise_tiled_backward, depthwise_plain_backward;
 
 }  // namespace mbaops

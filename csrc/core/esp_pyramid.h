@@ -2,7 +2,7 @@
 // 2^a, zeros outside:
 //   dense:      arm[a] = conv3x3(reduced, weights[a])
 //   separable:  arm[a] = conv1x1(depthwise3x3(reduced, depthwise[a]), weights[a])
-//   out = transform(cat(arm0, arm1, arm1 + arm2, arm1 + arm2 + arm3, arm1 + ... + arm4) + residual)
+//   out = epilogue(cat(arm0, arm1, arm1 + arm2, arm1 + arm2 + arm3, arm1 + ... + arm4) + residual)
 #pragma once
 
 #include "core/epilogue.h"
@@ -17,9 +17,10 @@ struct EspPyramid {
   DType dtype;
   int64_t batch, channels, first_channels, height, width;
   bool separable;
-  // Dense (arm_channels(a), channels, 3, 3), or (arm_channels(a), channels) where separable.
+  // Each is a dense (arm_channels(a), channels, 3, 3) array, or (arm_channels(a), channels) where
+  // separable.
   Parameter weights[kEspArms];
-  // Dense (channels, 3, 3) where separable, else absent.
+  // Each is a dense (channels, 3, 3) array where the arms are separable, and otherwise absent.
   Parameter depthwise[kEspArms];
   // Whether a GPU may round fp32 operands to TF32.
   bool tf32;
@@ -32,15 +33,15 @@ struct EspPyramid {
   MBAOPS_HOST_DEVICE int64_t out_channels() const { return arm_start(kEspArms); }
 };
 
-// The activation is none or prelu. In training the transform is empty, and norm_act follows.
+// In training the epilogue is empty, and norm_act follows.
 struct EspPyramidForward {
   const void* reduced;
   const void* residual;  // shaped like out; may be null
-  Epilogue transform;
+  Epilogue epilogue;
   void* out;
 };
 
-// grad_out is the gradient before the transform, and so that of the residual too. Every gradient is
+// grad_out is the gradient before the epilogue, and so that of the residual too. Every gradient is
 // written; those of the weights have accumulator(dtype). grad_depthwise is null unless separable.
 struct EspPyramidBackward {
   const void* grad_out;

@@ -19,24 +19,24 @@ struct NormAct {
 };
 
 // With batch_statistics the kernel writes the mean and the biased variance, in accumulator(dtype),
-// and uses them in place of the transform's. Otherwise both pointers are null.
+// and uses them in place of the epilogue's. Otherwise both pointers are null.
 struct NormActForward {
   const void* x;
   const void* residual;  // may be null
-  Epilogue transform;
+  Epilogue epilogue;
   void* out;
   void* batch_mean;
   void* batch_variance;
 };
 
-// The transform holds the statistics that the forward pass used. The gradients of the weight, bias
+// The epilogue holds the statistics that the forward pass used. The gradients of the weight, bias
 // and slope have accumulator(dtype), and are null all together or written all three, even where the
-// transform lacks the array (grad_slope is then zero).
+// epilogue lacks the array (grad_slope is then zero).
 struct NormActBackward {
   const void* grad_out;
   const void* x;
   const void* residual;  // may be null
-  Epilogue transform;
+  Epilogue epilogue;
   void* grad_x;         // on the CPU, may be grad_out
   void* grad_residual;  // may be null
   void* grad_weight;

@@ -1,9 +1,8 @@
-// Staging for the planar depthwise kernels. A band of a plane's rows is copied into a buffer that
-// stays in cache: widened, with zero margins, and with a stride's phases apart. Every tap of every
-// geometry is then a plain vector load at a fixed offset.
+// Staging for the NCHW depthwise kernel. A band of a plane's rows is copied into a buffer that
+// stays in the cache. The copy is upcast, has zero margins, and keeps the columns of each phase of
+// the stride together. Every tap of every geometry is then a plain vector load at a fixed offset.
 #pragma once
 
-#include "cpu/common/streaming.h"
 #include "cpu/depthwise/depthwise.h"
 
 namespace mbaops::cpu {
@@ -14,51 +13,39 @@ struct Band {
   int64_t first_run, end_run;
 };
 
-// The buffer's first row is all zeros. Neighbouring rows share the margin between them.
+// The bands of a plane. The buffer's first row is all zeros. Neighbouring rows share the margin
+// between them.
 template <class A>
 struct Bands {
   static constexpr int L = kLanes<A>;
-  static constexpr int64_t kBandBytes = 24 << 10;  // half of a first-level cache
 
-  // Long chains need more accumulators to hide their FMAs' latency. More than four rows of a 3x3
-  // would outrun the hardware's prefetching of the output.
-  static constexpr int run_length(int chain) { return chain > 3 ? 7 : 4; }
+  // Larger windows need more accumulators to hide the latency of their FMAs. A 3x3 stays at four
+  // rows, because the hardware prefetches more output rows than that poorly.
+  static constexpr int run_length(int window) { return window > 3 ? 7 : 4; }
 
-  // A 3x3 of stride 2 has a chain too, whose outputs share one row. It serves only cached
-  // maps: its arithmetic ends too soon to prefetch the next band from memory.
-  static bool halves(const Stencil& rows, const Stencil& cols) {
-    return std::is_same_v<A, float> && rows.kernel == 3 && cols.kernel == 3 && rows.stride == 2 &&
-           rows.dilation == 1;
-  }
-
-  // Calls f(chain, stride along it), both as std::integral_constant.
+  // Calls f(the sliding window's size) with a std::integral_constant.
   template <class F>
-  MBAOPS_INLINE void with_chain(const F& f) const {
-    auto call = [&]<int K, int S>() MBAOPS_LAMBDA {
-      f(std::integral_constant<int, K>{}, std::integral_constant<int, S>{});
-    };
+  MBAOPS_INLINE void with_window(const F& f) const {
     if constexpr (std::is_same_v<A, float>) {
-      if (runs.chain && runs.axis.stride == 2) return call.template operator()<3, 2>();
-      if (runs.chain == 3) return call.template operator()<3, 1>();
-      if (runs.chain == 5) return call.template operator()<5, 1>();
-      if (runs.chain == 7) return call.template operator()<7, 1>();
+      if (runs.window == 3) return f(std::integral_constant<int, 3>{});
+      if (runs.window == 5) return f(std::integral_constant<int, 5>{});
+      if (runs.window == 7) return f(std::integral_constant<int, 7>{});
     }
-    call.template operator()<0, 1>();
+    f(std::integral_constant<int, 0>{});
   }
 
-  Bands(const Stencil& rows, const Stencil& cols, DType dtype, int64_t traffic)
+  Bands(const CorrelationAxis& rows, const CorrelationAxis& cols, DType dtype)
       : cols(cols),
         dtype(dtype),
         is_read(rows.in),
-        runs(rows,
-             halves(rows, cols) && traffic <= last_level_budget() / 2 ? 3
-                                                                      : chain_of(rows, cols, dtype),
-             0) {
-    runs.length = run_length(runs.chain);
+        runs(rows, sliding_window(rows, cols, dtype), 0) {
+    runs.length = run_length(runs.window);
     lay_out_row();
-    // At least four halos high, so that restaging the halo costs little.
+    // A band fills half of the L1 cache. It is at least four halos high, because neighbouring bands
+    // both stage their halo.
     const int64_t halo = (rows.kernel - 1) * rows.dilation / rows.stride;
-    const int64_t fitting = kBandBytes / (pitch * sizeof(A)) * rows.spread / rows.stride;
+    const int64_t fitting =
+        cache_sizes().l1 / 2 / (pitch * sizeof(A)) * rows.in_dilation / rows.stride;
     const int64_t wanted = std::max({fitting, 4 * std::min(halo, rows.out), int64_t{1}});
     const int64_t height = round_up(ceil_div(rows.out, std::max<int64_t>(rows.out / wanted, 1)),
                                     runs.step * runs.length);
@@ -79,7 +66,7 @@ struct Bands {
           if (is_read[band.first_source + y]) copy();
         }
       };
-      if (cols.stride == 1 && cols.spread == 1) {
+      if (cols.stride == 1 && cols.in_dilation == 1) {
         each_row([&] {
           int64_t x = 0;
           for (; x + L <= n; x += L) store(to + x, load(from + x));
@@ -94,7 +81,7 @@ struct Bands {
             store(to + x / 2 + second, unzip<1>(a, b));
           }
         });
-      } else if (cols.spread == 2) {
+      } else if (cols.in_dilation == 2) {
         each_row([&] {
           for (int64_t x = 0; x < n; x += L) {
             const Vec<A> a = load(from + x, n - x);
@@ -106,7 +93,7 @@ struct Bands {
         each_row([&] {
           for (int64_t phase : read_phases) {
             A* place = to + phase * second;
-            for (int64_t x = phase; x < n; x += cols.stride, place += cols.spread) {
+            for (int64_t x = phase; x < n; x += cols.stride, place += cols.in_dilation) {
               *place = load_scalar(from + x);
             }
           }
@@ -115,7 +102,7 @@ struct Bands {
     });
   }
 
-  Stencil cols;
+  CorrelationAxis cols;
   DType dtype;
   std::vector<char> is_read;  // by input row; a stride wider than the window skips some
   Runs runs;                  // over rows; the table holds offsets in the buffer
@@ -125,10 +112,11 @@ struct Bands {
   int64_t margin = 0, phase_pitch = 0, pitch = 0, most_sources = 0;
 
  private:
-  // Tap j of output x reads place x + shift of one phase. A tap that meets no sample is moved to
+  // Tap j of output x reads position x + shift of one phase. A tap that meets no sample is moved to
   // the nearest zeros, so the margins never exceed the output's width, whatever the dilation.
   void lay_out_row() {
-    const int64_t width = (cols.in - 1) * cols.spread + 1, phases = std::min(cols.stride, width);
+    const int64_t width = (cols.in - 1) * cols.in_dilation + 1,
+                  phases = std::min(cols.stride, width);
     const int64_t length = ceil_div(width, cols.stride), span = round_up(cols.out, L);
     std::vector<int64_t> phase_of;
     int64_t gap = 0;
@@ -148,7 +136,7 @@ struct Bands {
     for (int64_t j = 0; j < cols.kernel; ++j) shifts[j] += phase_of[j] * phase_pitch;
   }
 
-  void add_band(const Stencil& rows, int64_t begin, int64_t end) {
+  void add_band(const CorrelationAxis& rows, int64_t begin, int64_t end) {
     const int64_t first = rows.sources(begin, end).first;
     Band band{first, rows.sources(begin, end).second, end, std::ssize(runs.list), 0};
     runs.add(begin, end, [&](int64_t y) {

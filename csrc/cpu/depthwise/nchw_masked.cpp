@@ -5,21 +5,20 @@
 //   grad_x[i] = sum_t weight[8 - t] * grad_out[i + offset(t)]
 //   grad_weight[8 - t] = sum_i x[i] * grad_out[i + offset(t)]
 //
-// A task owns a plane; in the backward pass, a channel's planes in some images. Memory bandwidth
-// bounds it, and with a dilation the loads that straddle cache lines.
-#include "cpu/common/activation.h"
-#include "cpu/common/parallel.h"
-#include "cpu/common/streaming.h"
+// A task owns a plane; in the backward pass, it owns a channel's planes in some images. Memory
+// bandwidth bounds the kernel, and with a dilation so do the loads that straddle cache lines. It is
+// meant for AVX-512, where masking a lane costs nothing.
 #include "cpu/depthwise/depthwise.h"
 
-namespace mbaops::cpu {
+namespace mbaops {
+namespace cpu {
 namespace {
 
 using V = Vec<float>;
 using Lanes = Mask<float>;
 constexpr int L = kLanes<float>;
 
-// Masked loads leave gaps in a stream, which stop the hardware's prefetcher.
+// Masked loads leave gaps in a stream of addresses, which can stop the hardware's prefetcher.
 template <class T>
 MBAOPS_INLINE void prefetch_after(const T* values) {
   __builtin_prefetch(values + 4096 / sizeof(T), 0, 2);
@@ -30,9 +29,9 @@ struct Window {
   V samples[9];
   Lanes position, column;
   int up, down, end, left, right;
-  bool inner;  // all three rows exist in every lane
+  bool inner;  // whether all three rows exist in every lane
 
-  // sum + sample * factor in the lanes where the tap's sample exists, and otherwise sum.
+  // Returns sum + sample * factor in the lanes where the tap's sample exists, and otherwise sum.
   MBAOPS_INLINE V add(int tap, V factor, V sum) const {
     const V more = sum + samples[tap] * factor;
     const int r = tap / 3, c = tap % 3;
@@ -43,7 +42,7 @@ struct Window {
     return (c == 0 ? row & (column >= left) : c == 1 ? row : row & (column < right)) ? more : sum;
   }
 
-  // Three sums, so that each waits for fewer FMAs.
+  // Each row has its own sum, which shortens the chains of dependent FMAs.
   MBAOPS_INLINE V correlate(const V* weight, V bias) const {
     V rows[3] = {V{}, bias, V{}};
     MBAOPS_UNROLL
@@ -53,29 +52,35 @@ struct Window {
 };
 
 struct Plan {
-  explicit Plan(const Depthwise& p)
+  Plan(const Depthwise& p, Device& device)
       : planes(p.batch * p.channels),
         width(p.cols.in),
         area(p.rows.in * width),
         across(std::min(p.cols.dilation, p.cols.in)),
         down(std::min(p.rows.dilation, p.rows.in) * width),
         reach(down + across + 2 * L),
+        edge(ceil_div(reach, area)),
+        copies(device.scratch(2 * edge * (area + 2 * reach) * bytes_of(p.dtype))),
         step(L % width) {
     for (int i = 0; i < 2 * L; ++i) columns[i] = i % width;
   }
 
-  // A plane with `reach` readable elements on each side: near a tensor's ends, a copy in `spare`.
+  // Returns a plane with `reach` readable elements on each side. The `edge` planes at each end of
+  // the tensor lack those, so they are copied.
   template <class T>
-  const T* readable(const void* tensor, int64_t plane, T* spare) const {
+  const T* readable(const void* tensor, int64_t plane) const {
     const T* values = static_cast<const T*>(tensor) + plane * area;
-    if (std::min(plane, planes - 1 - plane) * area >= reach) return values;
-    std::fill_n(spare, area + 2 * reach, T{});
-    std::copy_n(values, area, spare + reach);
-    return spare + reach;
+    if (plane >= edge && plane < planes - edge) return values;
+    const int64_t index = plane < edge ? plane : edge + planes - 1 - plane;
+    T* copy = static_cast<T*>(copies) + index * (area + 2 * reach);
+    std::fill_n(copy, area + 2 * reach, T{});
+    std::copy_n(values, area, copy + reach);
+    return copy + reach;
   }
 
-  // Calls f(window, i, count) for the outputs i to i + count of a plane; a count may exceed a
-  // vector. In a large plane, the vectors after the first are aligned in `out`.
+  // Calls f(window, i, count) for each vector of a plane's outputs. The vector starts at output i,
+  // and its first min(count, L) lanes exist. In a large plane, the vectors after the first are
+  // aligned in `out`. `Adjacent` promises that the dilation along a row is 1.
   template <bool Adjacent, class T, class F>
   MBAOPS_INLINE void for_each_window(const T* in, const T* out, const F& f) const {
     const int head = area < 32 * L ? 0 : -reinterpret_cast<uintptr_t>(out) / sizeof(T) % L;
@@ -99,7 +104,7 @@ struct Plan {
         for (int r = 0; r < 3; ++r) {
           const T* row = in + i + (r - 1) * down;
           V* samples = w.samples + 3 * r;
-          if constexpr (Adjacent) {  // shuffles cost less than loads that straddle cache lines
+          if constexpr (Adjacent) {  // Shuffles cost less than loads that straddle cache lines.
             const V after = in_register(load(row + L));
             samples[0] = shuffle(before[r], here[r], [](int k) { return k + L - 1; });
             samples[1] = here[r];
@@ -113,7 +118,7 @@ struct Plan {
         w.inner = inner, w.position = lane_numbers<float>() + static_cast<int>(i);
         f(w, i, inner ? L : end - i);
         i += L;
-        // The lesser as unsigned numbers: a comparison and a selection would take longer.
+        // The columns wrap around at the width. An unsigned minimum does that in one instruction.
         w.column = (Lanes)min((Vec<uint32_t>)(w.column + step),
                               (Vec<uint32_t>)(w.column + (step - width)));
       };
@@ -126,36 +131,38 @@ struct Plan {
 
   int64_t planes, width, area;
   int64_t across, down;  // the offsets of the next tap in a row and in a column
-  int64_t reach;
-  int step, columns[2 * L];  // how a vector moves a lane's column, and the first elements' columns
+  int64_t reach, edge;
+  void* copies;
+  int step;            // by how much a lane's column grows from one vector to the next
+  int columns[2 * L];  // of the plane's first elements
 };
 
 template <class T>
 MBAOPS_INLINE void write(T* out, V value, int64_t count, bool streamed) {
-  kStreams<T> && streamed && count >= L ? stream(out, value) : store(out, value, count);
+  (kStreams<T> && streamed && count >= L) ? stream(out, value) : store(out, value, count);
 }
 
 bool streams(const Depthwise& p, int64_t inputs) {
-  return p.rows.in * p.cols.in >= 32 * L && traffic_of(p, inputs) > last_level_budget();
+  return p.rows.in * p.cols.in >= 32 * L && traffic_bytes(p, inputs) > last_level_budget();
 }
 
 template <bool Adjacent, class T>
 __attribute__((noinline)) void forward_plane(const Plan& plan, const T* x, const float* weight,
-                                             float bias, Activation activation, bool streamed,
+                                             const VectorEpilogue<float> epilogue, bool streamed,
                                              T* out) {
   V w[9];
   MBAOPS_UNROLL
-  for (int tap = 0; tap < 9; ++tap) w[tap] = splat(weight[tap]);
-  plan.for_each_window<Adjacent>(x, out,
-                                 [&](const Window& window, int64_t i, int64_t count) MBAOPS_LAMBDA {
-                                   V value = window.correlate(w, splat(bias));
-                                   if (activation != Activation::none)
-                                     value = activate(activation, value);
-                                   write(out + i, value, count, streamed);
-                                 });
+  for (int tap = 0; tap < 9; ++tap) w[tap] = weight[tap] * epilogue.scale;
+  const V bias = epilogue.normalise(V{});
+  auto visit = [&](const Window& window, int64_t i, int64_t count) MBAOPS_LAMBDA {
+    V value = window.correlate(w, bias);
+    if (epilogue.activation != Activation::none) value = epilogue.activate(value);
+    write(out + i, value, count, streamed);
+  };
+  plan.for_each_window<Adjacent>(x, out, visit);
 }
 
-// Adds to nine sums for the weights and one for the bias. `x` or `grad_x` may be null.
+// Adds to the nine sums of the weights and to that of the bias. `x` or `grad_x` may be null.
 template <bool Adjacent, class T>
 __attribute__((noinline)) void backward_plane(const Plan& plan, const T* grad, const T* x,
                                               const float* weight, bool streamed, T* grad_x,
@@ -163,62 +170,55 @@ __attribute__((noinline)) void backward_plane(const Plan& plan, const T* grad, c
   V w[9], sums[10] = {};
   MBAOPS_UNROLL
   for (int tap = 0; tap < 9; ++tap) w[tap] = splat(weight[8 - tap]);
-  plan.for_each_window<Adjacent>(grad, grad_x,
-                                 [&](const Window& window, int64_t i, int64_t count) MBAOPS_LAMBDA {
-                                   if (x) {
-                                     prefetch_after(x + i);
-                                     const V centre = load(x + i, count);
-                                     MBAOPS_UNROLL
-                                     for (int tap = 0; tap < 9; ++tap)
-                                       sums[8 - tap] = window.add(tap, centre, sums[8 - tap]);
-                                     sums[9] = window.add(4, splat(1.f), sums[9]);
-                                   }
-                                   if (grad_x)
-                                     write(grad_x + i, window.correlate(w, V{}), count, streamed);
-                                 });
+  auto visit = [&](const Window& window, int64_t i, int64_t count) MBAOPS_LAMBDA {
+    if (x) {
+      prefetch_after(x + i);
+      const V centre = load(x + i, count);
+      MBAOPS_UNROLL
+      for (int tap = 0; tap < 9; ++tap) sums[8 - tap] = window.add(tap, centre, sums[8 - tap]);
+      sums[9] = window.add(4, splat(1.f), sums[9]);
+    }
+    if (grad_x) write(grad_x + i, window.correlate(w, V{}), count, streamed);
+  };
+  plan.for_each_window<Adjacent>(grad, grad_x, visit);
   MBAOPS_UNROLL
   for (int k = 0; k < 10; ++k) all_sums[k] += sums[k];
 }
 
 template <class T>
 void forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
-  const Plan plan(p);
+  const Plan plan(p, device);
   const auto weight = upcast<float>({data.weight, p.dtype}, 9 * p.channels);
-  const auto bias = upcast<float>({data.bias, p.dtype}, p.channels);
+  const PreparedEpilogue<float> epilogue(data.epilogue, p.channels);
   const auto run = plan.across == 1 ? forward_plane<true, T> : forward_plane<false, T>;
   const bool streamed = streams(p, 1);
-  parallel(
-      device, plan.planes, 2 * plan.planes * plan.area,
-      [&](Arena& arena) { return arena.take<T>(plan.area + 2 * plan.reach); },
-      [&](int64_t begin, int64_t end, T* spare) {
-        for (int64_t plane = begin, c = begin % p.channels; plane < end; ++plane) {
-          run(plan, plan.readable(data.x, plane, spare), &weight[9 * c], bias[c], data.activation,
-              streamed, static_cast<T*>(data.out) + plane * plan.area);
-          if (++c == p.channels) c = 0;
-        }
-        end_streaming();
-      });
+  parallel(device, plan.planes, 2 * plan.planes * plan.area, [&](int64_t begin, int64_t end) {
+    for (int64_t plane = begin, c = begin % p.channels; plane < end; ++plane) {
+      run(plan, plan.readable<T>(data.x, plane), &weight[9 * c], epilogue.broadcast(c), streamed,
+          static_cast<T*>(data.out) + plane * plan.area);
+      if (++c == p.channels) c = 0;
+    }
+    end_streaming();
+  });
 }
 
 template <class T>
 void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device) {
-  const Plan plan(p);
+  const Plan plan(p, device);
   const auto weight = upcast<float>({data.weight, p.dtype}, 9 * p.channels);
   const auto run = plan.across == 1 ? backward_plane<true, T> : backward_plane<false, T>;
   const bool streamed = streams(p, !!data.grad_x + !!data.grad_weight);
-  // The batch is cut into slices, enough to occupy many threads.
+  // The batch is cut into enough slices to occupy many threads.
   const int64_t slices = std::min(p.batch, ceil_div(128, p.channels));
   std::vector<float> partial(slices * p.channels * 10);
   parallel(
-      device, slices * p.channels, 4 * plan.planes * plan.area,
-      [&](Arena& arena) { return arena.take<T>(plan.area + 2 * plan.reach); },
-      [&](int64_t begin, int64_t end, T* spare) {
+      device, slices * p.channels, 4 * plan.planes * plan.area, [&](int64_t begin, int64_t end) {
         for (int64_t task = begin; task < end; ++task) {
           const int64_t slice = task / p.channels, c = task % p.channels;
           V sums[10] = {};
           for (int64_t n = p.batch * slice / slices; n < p.batch * (slice + 1) / slices; ++n) {
             const int64_t plane = n * p.channels + c, first = plane * plan.area;
-            run(plan, plan.readable(data.grad_out, plane, spare),
+            run(plan, plan.readable<T>(data.grad_out, plane),
                 data.grad_weight ? static_cast<const T*>(data.x) + first : nullptr, &weight[9 * c],
                 streamed, data.grad_x ? static_cast<T*>(data.grad_x) + first : nullptr, sums);
           }
@@ -226,21 +226,32 @@ void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device)
         }
         end_streaming();
       });
-  if (data.grad_weight) store_parameter_gradients(p, data, partial);
+  if (data.grad_weight) store_parameter_gradients(p, data, partial.data(), slices, device);
+}
+
+// The limit on a plane keeps its positions in 32 bits, and its float sums accurate.
+void require_support(const Depthwise& p) {
+  require_nchw_floats(p);
+  auto keeps_size = [](ConvAxis a) {
+    return a.kernel == 3 && a.stride == 1 && a.padding == a.dilation;
+  };
+  if (!keeps_size(p.rows) || !keeps_size(p.cols) || p.rows.in * p.cols.in > 1 << 18) {
+    throw std::invalid_argument(
+        "depthwise_conv2d: the masked variant takes a 3x3 that keeps a size of up to 2^18 pixels");
+  }
 }
 
 }  // namespace
+}  // namespace cpu
 
 void depthwise_masked_forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
-  with_storage<float>(p.dtype, [&]<class T>(T) {
-    if constexpr (kHasFlat) forward<T>(p, data, device);
-  });
+  cpu::require_support(p);
+  cpu::with_storage<float>(p.dtype, [&]<class T>(T) { cpu::forward<T>(p, data, device); });
 }
 
 void depthwise_masked_backward(const Depthwise& p, const DepthwiseBackward& data, Device& device) {
-  with_storage<float>(p.dtype, [&]<class T>(T) {
-    if constexpr (kHasFlat) backward<T>(p, data, device);
-  });
+  cpu::require_support(p);
+  cpu::with_storage<float>(p.dtype, [&]<class T>(T) { cpu::backward<T>(p, data, device); });
 }
 
-}  // namespace mbaops::cpu
+}  // namespace mbaops

@@ -2,126 +2,130 @@
 //
 // A task owns runs of output rows; in the backward pass it also owns one partial sum of the weight
 // gradient. Cache and memory bandwidth bound 3x3 kernels, and the FMA rate larger ones.
-#include "cpu/common/parallel.h"
 #include "cpu/depthwise/nhwc_tiles.h"
 
-namespace mbaops::cpu {
+namespace mbaops {
+namespace cpu {
 namespace {
 
-// Line tiles go down a block of rows before they take the next slot, so that the first-level cache
-// holds their samples and weights. The second holds one block while the next is prefetched.
-constexpr int64_t kBlockRows = 16, kBlockBytes = 256 << 10;
+// Line tiles go down a band of rows before they take the next channel block, so that the L1 cache
+// holds their samples and weights. The L2 cache holds one band while the next is prefetched.
+constexpr int64_t kMostBandRows = 16;
 
-// The hardware's prefetcher loses track of a tile's many short streams. Maps that may have left the
-// shared cache are prefetched a tile ahead, which costs little if they have not; maps that cannot
-// be in it, a block ahead.
-enum class Ahead { nothing, tile, block };
+// A hardware prefetcher loses track of a tile's many short streams. Maps that may have left the
+// last-level cache are prefetched one tile ahead, which costs little if they have not. Maps that
+// cannot be in it are prefetched one band ahead.
+enum class Ahead { nothing, tile, band };
 
 Ahead ahead_for(int64_t traffic) {
-  return traffic > last_level_budget()       ? Ahead::block
-         : traffic > last_level_budget() / 2 ? Ahead::tile
-                                             : Ahead::nothing;
+  if (traffic > last_level_budget()) return Ahead::band;
+  return traffic > last_level_budget() / 2 ? Ahead::tile : Ahead::nothing;
 }
 
 // One correlation over the batch, whose runs of rows are counted through all images.
 template <class T>
-class Walk {
+class Correlation {
  public:
   using A = Acc<T>;
 
   // `traffic` is the bytes that the whole pass touches.
-  Walk(const Depthwise& p, const Stencil& vertical, const Stencil& horizontal, int64_t traffic)
-      : slots(p),
-        sweep_(vertical, horizontal, p.channels, chain_of(horizontal, vertical, p.dtype) == 3,
-               longest_chain(sizeof(T), p.channels >= kLanes<T>)),
+  Correlation(const Depthwise& p, const CorrelationAxis& vertical,
+              const CorrelationAxis& horizontal, int64_t traffic)
+      : blocks(p),
+        tables_(vertical, horizontal, p.channels,
+                sliding_window(horizontal, vertical, p.dtype) == 3,
+                most_group_taps(sizeof(T), p.channels >= kLanes<T>)),
         in_row_(horizontal.in * p.channels),
         out_row_(horizontal.out * p.channels),
         fresh_rows_(vertical.stride / std::gcd(vertical.stride, vertical.dilation)),
         ahead_(ahead_for(traffic / ceil_div(horizontal.stride, horizontal.kernel))) {
-    sweep_.add_rows(0, vertical.out, 0);
-    runs = p.batch * sweep_.runs();
-    const int64_t fitting = kBlockBytes / sizeof(T) / (fresh_rows_ * in_row_ + out_row_);
-    // Small kernels have little to reuse.
-    block =
-        sweep_.square ? 1 : std::clamp<int64_t>(fitting, 1, std::min(kBlockRows, slots.taps - 1));
+    tables_.add_rows(0, vertical.out, 0);
+    runs = p.batch * tables_.runs();
+    const int64_t fitting = cache_sizes().l2 / 4 / sizeof(T) / (fresh_rows_ * in_row_ + out_row_);
+    // A small filter has few weights and samples to reuse, so it gets a short band.
+    band =
+        tables_.square ? 1 : std::clamp<int64_t>(fitting, 1, std::min(kMostBandRows, blocks.taps));
   }
 
   void correlate(int64_t begin, int64_t end, const T* in, const Vec<A>* weights,
                  Activation activation, bool streamed, T* out) const {
-    for_each_tile(begin, end, in, streamed ? nullptr : out,
-                  [=, taps = slots.taps](const auto& tile, int64_t slot, int64_t c) MBAOPS_LAMBDA {
-                    correlate_tile(tile, in + c, weights + slot * taps, taps, activation, streamed,
-                                   out + c);
-                  });
+    for_each_tile(
+        begin, end, in, streamed ? nullptr : out,
+        [=, size = blocks.size](const auto& tile, int64_t block, int64_t c) MBAOPS_LAMBDA {
+          correlate_tile(tile, in + c, weights + block * size, activation, streamed, out + c);
+        });
     if (streamed) end_streaming();
   }
 
   void accumulate(int64_t begin, int64_t end, const T* in, const T* grad, Vec<A>* sums) const {
-    for_each_tile(begin, end, in, grad,
-                  [=, taps = slots.taps](const auto& tile, int64_t slot, int64_t c) MBAOPS_LAMBDA {
-                    accumulate_tile(tile, in + c, grad + c, sums + slot * taps, taps);
-                  });
+    for_each_tile(
+        begin, end, in, grad,
+        [=, size = blocks.size](const auto& tile, int64_t block, int64_t c)
+            MBAOPS_LAMBDA { accumulate_tile(tile, in + c, grad + c, sums + block * size); });
   }
 
-  Slots<A> slots;
-  int64_t runs, block;
+  ChannelBlocks<A> blocks;
+  int64_t runs, band;
 
  private:
-  // Calls f(tile, slot, its first channel). `in` and `out`, which may be null, are prefetched.
+  // Calls f(tile, block, its first channel). It prefetches `in`, and `out` unless that is null.
   template <class F>
   void for_each_tile(int64_t begin, int64_t end, const T* in, const T* out, const F& f) const {
     if constexpr (std::is_same_v<A, float>) {
-      for (; sweep_.square && begin < end; ++begin) along_squares(begin, in, out, f);
+      for (; tables_.square && begin < end; ++begin) along_squares(begin, in, out, f);
     }
     for (int64_t count; begin < end; begin += count) {
-      count = ceil_div(end - begin, ceil_div(end - begin, block));
-      with_fill<T>(slots.channels, [&](auto fill) { along_lines<fill>(begin, count, in, out, f); });
+      count = even_split(end - begin, band);
+      blocks.channels >= kLanes<T> ? along_lines<true>(begin, count, in, out, f)
+                                   : along_lines<false>(begin, count, in, out, f);
     }
   }
 
-  // `f` is a copy, which no store can alias.
+  // `f` is passed by value, so that the compiler knows that no store changes its captures.
   template <class F>
   __attribute__((noinline)) void along_squares(int64_t index, const T* in, const T* out,
                                                const F f) const {
-    const Slots<A> slots = this->slots;
-    const int64_t n = index / sweep_.runs(), channels = slots.channels;
-    const Run down = sweep_.rows.list[index % sweep_.runs()];
-    const int64_t* rows = sweep_.rows.table.data() + down.table;
-    // A dilated tile's successors lie far ahead, so it prefetches only what is surely in memory.
-    const bool prefetch = sweep_.cols.step == 1
+    const ChannelBlocks<A> blocks = this->blocks;
+    const int64_t n = index / tables_.runs(), channels = blocks.channels;
+    const Run down = tables_.rows.list[index % tables_.runs()];
+    const int64_t* rows = tables_.rows.table.data() + down.table;
+    // The tiles after a dilated one lie far ahead, so it prefetches only maps that are surely in
+    // DRAM.
+    const bool prefetch = tables_.cols.step == 1
                               ? ahead_ != Ahead::nothing
-                              : ahead_ == Ahead::block && sweep_.cols.step * channels <= 512;
-    for (const Run& across : sweep_.cols.list) {
-      const int64_t* columns = sweep_.cols.table.data() + across.table;
-      auto visit = [&]<Fill Filled, bool Whole>() MBAOPS_LAMBDA {
-        const SquareTile<T, Filled, Whole> tile{
+                              : ahead_ == Ahead::band && tables_.cols.step * channels <= 512;
+    for (const Run& across : tables_.cols.list) {
+      const int64_t* columns = tables_.cols.table.data() + across.table;
+      auto visit = [&]<bool Full, bool Whole>() MBAOPS_LAMBDA {
+        const SquareTile<T, Full, Whole> tile{
             .height = down.count,
             .width = across.count,
             .rows = rows,
             .columns = columns,
-            .image = n * sweep_.rows.axis.in * in_row_,
+            .image = n * tables_.rows.axis.in * in_row_,
             .first_sample = rows[0] + columns[0],
             .sample_step = rows[1] - rows[0],
-            .first = (n * sweep_.rows.axis.out + down.first) * out_row_ + across.first * channels,
-            .row_step = sweep_.rows.step * out_row_,
-            .column_step = sweep_.cols.step * channels,
-            .slot = {channels}};
-        for (int64_t slot = 0; slot < slots.count; ++slot) {
-          const int64_t c = slots.first_channel(slot);
+            .first = (n * tables_.rows.axis.out + down.first) * out_row_ + across.first * channels,
+            .row_step = tables_.rows.step * out_row_,
+            .column_step = tables_.cols.step * channels,
+            .channels = channels};
+        for (int64_t block = 0; block < blocks.count; ++block) {
+          const int64_t c = blocks.first_channel(block);
           if (Whole && prefetch) prefetch_square(tile, in + c, out ? out + c : nullptr);
-          f(tile, slot, c);
+          f(tile, block, c);
         }
       };
       const bool whole =
           (rows[0] | rows[kSquareRows + 1] | columns[0] | columns[kSquareColumns + 1]) >= 0;
-      with_fill<T>(channels, [&](auto fill) MBAOPS_LAMBDA {
-        whole ? visit.template operator()<fill, fill != Fill::some>()
-              : visit.template operator()<fill, false>();
-      });
+      if (channels < kLanes<T>) {
+        visit.template operator()<false, false>();
+      } else {
+        whole ? visit.template operator()<true, true>() : visit.template operator()<true, false>();
+      }
     }
   }
 
-  // Asks for what the tile after the next one adds to the samples and outputs.
+  // Prefetches the outputs and the new samples of the tile after the next one.
   template <class Tile>
   static MBAOPS_INLINE void prefetch_square(const Tile& tile, const T* in, const T* out) {
     const int64_t ahead = 2 * kSquareColumns * tile.column_step;
@@ -139,29 +143,29 @@ class Walk {
   }
 
   OutputRow row_at(int64_t index) const {
-    const int64_t n = index / sweep_.runs();
-    const Run& run = sweep_.rows.list[index % sweep_.runs()];
-    return {sweep_, run, n * sweep_.rows.axis.in * in_row_,
-            (n * sweep_.rows.axis.out + run.first) * out_row_};
+    const int64_t n = index / tables_.runs();
+    const Run& run = tables_.rows.list[index % tables_.runs()];
+    return {tables_, run, n * tables_.rows.axis.in * in_row_,
+            (n * tables_.rows.axis.out + run.first) * out_row_};
   }
 
-  template <Fill Filled, class F>
+  template <bool Full, class F>
   __attribute__((noinline)) void along_lines(int64_t begin, int64_t count, const T* in,
                                              const T* out, const F f) const {
-    const Slots<A> slots = this->slots;
-    // Wide pixels are streams long enough for the hardware.
-    const bool near = ahead_ == Ahead::tile && slots.channels * sizeof(T) < 2048;
-    const bool far = ahead_ == Ahead::block;
-    OutputRow rows[2 * kBlockRows];  // this block's and the next one's
+    const ChannelBlocks<A> blocks = this->blocks;
+    // The channels of a wide pixel are a stream that is long enough for the hardware's prefetcher.
+    const bool near = ahead_ == Ahead::tile && blocks.channels * sizeof(T) < 2048;
+    const bool far = ahead_ == Ahead::band;
+    OutputRow rows[2 * kMostBandRows];  // this band's and the next one's
     for (int64_t i = 0; i < count << far; ++i) rows[i] = row_at(begin + i);
-    // Each tile asks for an equal share of the rows ahead, in memory order.
-    const int64_t tiles = std::ssize(sweep_.cols.list) * slots.count;
-    const int64_t in_share = round_up(ceil_div(in_row_, tiles), 64 / sizeof(T));
-    const int64_t out_share = round_up(ceil_div(out_row_, tiles), 64 / sizeof(T));
-    int64_t done = near ? slots.count : 0;
-    for (const Run& across : sweep_.cols.list) {
-      LineTile<T, Filled> tile(sweep_, across);
-      for (int64_t slot = 0; slot < slots.count; ++slot, ++done) {
+    // Each tile prefetches an equal share of the rows ahead, in memory order.
+    const int64_t tiles = std::ssize(tables_.cols.list) * blocks.count;
+    const int64_t in_share = round_up(ceil_div(in_row_, tiles), kLineValues);
+    const int64_t out_share = round_up(ceil_div(out_row_, tiles), kLineValues);
+    int64_t done = near ? blocks.count : 0;
+    for (const Run& across : tables_.cols.list) {
+      LineTile<T, Full> tile(tables_, across);
+      for (int64_t block = 0; block < blocks.count; ++block, ++done) {
         for (int64_t i = 0; i < count; ++i) {
           if (near || far) {
             const OutputRow& next = rows[far ? count + i : i];
@@ -173,7 +177,7 @@ class Walk {
             if (far && out) prefetch<2>(out + next.first + done * out_share, out_share);
           }
           tile.row = rows[i];
-          f(tile, slot, slots.first_channel(slot));
+          f(tile, block, blocks.first_channel(block));
         }
       }
     }
@@ -181,62 +185,64 @@ class Walk {
 
   template <int Locality>
   static MBAOPS_INLINE void prefetch(const T* values, int64_t count) {
-    constexpr int kLine = 64 / sizeof(T);
-    for (int64_t i = 0; i < count; i += 4 * kLine) {
+    for (int64_t i = 0; i < count; i += 4 * kLineValues) {
       MBAOPS_UNROLL
-      for (int k = 0; k < 4; ++k) __builtin_prefetch(values + i + k * kLine, 0, Locality);
+      for (int k = 0; k < 4; ++k) __builtin_prefetch(values + i + k * kLineValues, 0, Locality);
     }
   }
 
-  Sweep sweep_;
+  static constexpr int kLineValues = kCacheLineBytes / sizeof(T);
+  TileTables tables_;
   int64_t in_row_, out_row_;
   int64_t fresh_rows_;  // the input rows that an output row reads and the one before it does not
   Ahead ahead_;
 };
 
 template <class A>
-const Vec<A>* packed_weights(const Slots<A>& slots, const void* weight, const void* bias, bool flip,
-                             Device& device) {
-  Vec<A>* packed = device.scratch_array<Vec<A>>(slots.count * slots.taps);
-  for (int64_t slot = 0; slot < slots.count; ++slot) {
-    slots.pack(slot, weight, bias, flip, packed + slot * slots.taps);
+const Vec<A>* packed_weights(const ChannelBlocks<A>& blocks, const void* weight,
+                             const EpilogueView<A>& epilogue, bool flip, Device& device) {
+  Vec<A>* packed = device.scratch_array<Vec<A>>(blocks.count * blocks.size);
+  for (int64_t block = 0; block < blocks.count; ++block) {
+    blocks.pack(block, weight, epilogue, flip, packed + block * blocks.size);
   }
   return packed;
 }
 
 template <class T, class A = Acc<T>>
 void forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
-  const int64_t traffic = traffic_of(p, 1);
-  const Walk<T> walk(p, {p.rows}, {p.cols}, traffic);
-  const Vec<A>* weights = packed_weights(walk.slots, data.weight, data.bias, false, device);
+  const int64_t traffic = traffic_bytes(p, 1);
+  const Correlation<T> correlation(p, {p.rows}, {p.cols}, traffic);
+  const PreparedEpilogue<A> epilogue(data.epilogue, p.channels);
+  const Vec<A>* weights = packed_weights(correlation.blocks, data.weight, epilogue, false, device);
   T* out = static_cast<T*>(data.out);
   const bool streamed = should_stream(traffic, out, p.channels);
-  const int64_t vectors = p.batch * p.rows.out * p.cols.out * walk.slots.count;
-  parallel(device, walk.runs, vectors * walk.slots.taps * kLanes<A> / 4,
+  const int64_t vectors = p.batch * p.rows.out * p.cols.out * correlation.blocks.count;
+  parallel(device, correlation.runs, vectors * (correlation.blocks.taps + 1) * kLanes<A> / 4,
            [&](int64_t begin, int64_t end) {
-             walk.correlate(begin, end, static_cast<const T*>(data.x), weights, data.activation,
-                            streamed, out);
+             correlation.correlate(begin, end, static_cast<const T*>(data.x), weights,
+                                   epilogue.activation, streamed, out);
            });
 }
 
 template <class T, class A = Acc<T>>
 void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device) {
-  const int64_t traffic = traffic_of(p, !!data.grad_x + !!data.grad_weight);
-  const Walk<T> of_x(p, {p.rows}, {p.cols}, traffic);
-  const Walk<T> of_grad(p, Stencil::transposed(p.rows), Stencil::transposed(p.cols), traffic);
-  const Slots<A>& slots = of_x.slots;
-  const Vec<A>* flipped = packed_weights(slots, data.weight, nullptr, true, device);
+  const int64_t traffic = traffic_bytes(p, !!data.grad_x + !!data.grad_weight);
+  const Correlation<T> of_x(p, {p.rows}, {p.cols}, traffic);
+  const Correlation<T> of_grad(p, CorrelationAxis::transposed(p.rows),
+                               CorrelationAxis::transposed(p.cols), traffic);
+  const ChannelBlocks<A>& blocks = of_x.blocks;
+  const Vec<A>* flipped = packed_weights(blocks, data.weight, {}, true, device);
   const T *x = static_cast<const T*>(data.x), *grad = static_cast<const T*>(data.grad_out);
   T* grad_x = static_cast<T*>(data.grad_x);
   const bool streamed = should_stream(traffic, grad_x, p.channels);
 
-  // The runs are cut into slices: enough to occupy many threads and for float sums to stay
-  // accurate, while their partial sums remain a small part of the work.
+  // The runs are cut into slices. There are enough to occupy many threads and for float sums to
+  // stay accurate, but so few that adding them up remains a small part of the work.
   const int64_t runs = of_grad.runs, pixels = p.batch * p.rows.out * p.cols.out;
   const int64_t affordable =
-      std::bit_floor<uint64_t>(std::max<int64_t>(pixels / (32 * slots.taps), 2));
+      std::bit_floor<uint64_t>(std::max<int64_t>(pixels / (32 * (blocks.taps + 1)), 2));
   const int64_t slices = std::min(runs, std::max(std::min<int64_t>(affordable, 64), pixels >> 15));
-  const int64_t slice_size = slots.count * slots.taps;
+  const int64_t slice_size = blocks.count * blocks.size;
   Vec<A>* partial = data.grad_weight ? device.scratch_array<Vec<A>>(slices * slice_size) : nullptr;
 
   parallel(device, slices, pixels * slice_size * kLanes<A> / 2, [&](int64_t begin, int64_t end) {
@@ -246,23 +252,26 @@ void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device)
       const int64_t last = runs * (slice + 1) / slices;
       for (int64_t i = runs * slice / slices, next; i < last; i = next) {
         // Both gradients walk the batch together, so the second finds grad_out in cache.
-        next = std::min(i + of_grad.block, last);
+        next = std::min(i + of_grad.band, last);
         if (grad_x) of_grad.correlate(i, next, grad, flipped, Activation::none, streamed, grad_x);
         if (sums) of_x.accumulate(i * of_x.runs / runs, next * of_x.runs / runs, x, grad, sums);
       }
     }
   });
-  if (partial) slots.store_gradients(partial, slices, data);
+  if (partial) blocks.store_gradients(partial, slices, data, device);
 }
 
 }  // namespace
+}  // namespace cpu
 
 void depthwise_nhwc_forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
-  with_type(p.dtype, [&]<class T>(T) { forward<T>(p, data, device); });
+  cpu::require_layout(p, Layout::nhwc);
+  cpu::with_type(p.dtype, [&]<class T>(T) { cpu::forward<T>(p, data, device); });
 }
 
 void depthwise_nhwc_backward(const Depthwise& p, const DepthwiseBackward& data, Device& device) {
-  with_type(p.dtype, [&]<class T>(T) { backward<T>(p, data, device); });
+  cpu::require_layout(p, Layout::nhwc);
+  cpu::with_type(p.dtype, [&]<class T>(T) { cpu::backward<T>(p, data, device); });
 }
 
-}  // namespace mbaops::cpu
+}  // namespace mbaops

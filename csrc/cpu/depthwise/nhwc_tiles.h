@@ -1,58 +1,24 @@
 // The register tiles of the depthwise kernels that are vectorised over channels. A tile computes
-// one slot of its pixels, and skips samples in the padding.
+// one channel block of its pixels, and skips samples in the padding.
 #pragma once
-
-#include "cpu/common/activation.h"
-#include "cpu/common/streaming.h"
-#include "cpu/depthwise/nhwc_sweep.h"
+#include "cpu/depthwise/nhwc_plan.h"
 
 namespace mbaops::cpu {
 
-// How many of a vector's lanes a map's channels fill: all, or with one slot, some or at most half.
-enum class Fill { all, some, half };
-
-// Loads and stores one slot of a pixel.
-template <class T, Fill F>
-struct SlotAccess {
-  // Masking the count tells the compiler that it is less than a vector.
-  MBAOPS_INLINE int64_t lanes() const {
-    return F == Fill::all ? kLanes<T> : channels & (kLanes<T> - 1);
-  }
-
-  // AVX-512's masked accesses pay for straddling cache lines even in the lanes that are off.
-  MBAOPS_INLINE Vec<Acc<T>> read(const T* pixel) const {
-#if defined(__AVX512F__)
-    if constexpr (F == Fill::half)
-      return _mm512_castps256_ps512(_mm256_maskz_loadu_ps((1u << lanes()) - 1, pixel));
-#endif
-    return load(pixel, lanes());
-  }
-  MBAOPS_INLINE void write(T* pixel, Vec<Acc<T>> value) const {
-#if defined(__AVX512F__)
-    if constexpr (F == Fill::half)
-      return _mm256_mask_storeu_ps(pixel, (1u << lanes()) - 1, _mm512_castps512_ps256(value));
-#endif
-    store(pixel, value, lanes());
-  }
-
-  int64_t channels;
-};
-
-// Calls f(std::integral_constant<Fill, ...>) for a map of `channels`.
-template <class T, class F>
-MBAOPS_INLINE void with_fill(int64_t channels, const F& f) {
-  if constexpr (std::is_same_v<T, float> && kVectorBytes == 64) {
-    if (2 * channels <= kLanes<T>) return f(std::integral_constant<Fill, Fill::half>{});
-  }
-  channels < kLanes<T> ? f(std::integral_constant<Fill, Fill::some>{})
-                       : f(std::integral_constant<Fill, Fill::all>{});
+// Returns the lanes that a channel block fills. `Full` promises that it fills a vector; otherwise
+// the mask tells the compiler that it does not.
+template <class T, bool Full>
+MBAOPS_INLINE int64_t filled_lanes(int64_t channels) {
+  return Full ? kLanes<T> : channels & (kLanes<T> - 1);
 }
 
-// `Whole` promises that no pixel is absent and that no sample is padding.
-template <class T, Fill Filled, bool Whole>
+// `Whole` promises that no pixel is missing and that no sample is padding.
+template <class T, bool Full, bool Whole>
 struct SquareTile {
   static constexpr int R = kSquareRows, P = kSquareColumns, kPixels = R * P;
   using V = Vec<Acc<T>>;
+
+  MBAOPS_INLINE int64_t lanes() const { return filled_lanes<T, Full>(channels); }
 
   // Calls f(pixel, its address) for each pixel of the tile in a map of the output's shape.
   template <class U, class F>
@@ -76,7 +42,7 @@ struct SquareTile {
 
   MBAOPS_INLINE void add_gradients(const T* in, const V* grads, V* sums) const {
     V acc[9] = {};
-    // An absent pixel's zero must not meet a sample, which may be infinite.
+    // A missing pixel is skipped, because zero times an infinite sample would be NaN.
     for_each_sample(in, [&](int p, int tap, V v) MBAOPS_LAMBDA {
       if (has(p)) acc[tap] += v * grads[p];
     });
@@ -99,7 +65,7 @@ struct SquareTile {
       for (int r = 0; r < R + 2; ++r) {
         if (!Whole && rows[r] < 0) continue;
         if (Whole && r) column = stepped(column + sample_step);
-        const V v = in_register(slot.read(column + (Whole ? 0 : rows[r])));
+        const V v = in_register(load(column + (Whole ? 0 : rows[r]), lanes()));
         MBAOPS_UNROLL
         for (int tap = 0; tap < 9; ++tap) {
           const int y = r - tap / 3, x = q - tap % 3;
@@ -111,16 +77,16 @@ struct SquareTile {
 
   int64_t height, width;
   const int64_t *rows, *columns;
-  int64_t image, first_sample, sample_step;  // in the input; the last two for a whole tile
+  int64_t image, first_sample, sample_step;  // in the input; a partial tile uses only `image`
   int64_t first, row_step, column_step;      // in the output
-  SlotAccess<T, Filled> slot;
+  int64_t channels;
 };
 
 // A row of outputs, as a line tile needs it.
 struct OutputRow {
   OutputRow() = default;
-  OutputRow(const Sweep& sweep, const Run& run, int64_t image, int64_t first)
-      : taps(sweep.rows.table.data() + run.table),
+  OutputRow(const TileTables& tables, const Run& run, int64_t image, int64_t first)
+      : taps(tables.rows.table.data() + run.table),
         end(taps + 2 * run.entries),
         image(image),
         first(first) {}
@@ -129,20 +95,22 @@ struct OutputRow {
   int64_t image, first;       // offsets in the input and in the output
 };
 
-template <class T, Fill Filled>
+template <class T, bool Full>
 struct LineTile {
   static constexpr int kPixels = kLinePixels;
   using V = Vec<Acc<T>>;
 
-  MBAOPS_INLINE LineTile(const Sweep& sweep, const Run& columns)
-      : chains(sweep.cols.table.data() + columns.table),
-        end(chains + columns.entries * kChainEntry),
+  MBAOPS_INLINE int64_t lanes() const { return filled_lanes<T, Full>(channels); }
+
+  MBAOPS_INLINE LineTile(const TileTables& tables, const Run& columns)
+      : groups(tables.cols.table.data() + columns.table),
+        end(groups + columns.entries * kGroupEntry),
         width(columns.count),
-        first(columns.first * sweep.channels),
-        column_step(sweep.cols.step * sweep.channels),
-        kernel_width(sweep.cols.axis.kernel),
-        tap_step(sweep.tap_step),
-        slot{sweep.channels} {}
+        first(columns.first * tables.channels),
+        column_step(tables.cols.step * tables.channels),
+        kernel_width(tables.cols.axis.kernel),
+        tap_step(tables.tap_step),
+        channels(tables.channels) {}
 
   template <class U, class F>
   MBAOPS_INLINE void for_each_pixel(U* map, const F& f) const {
@@ -154,7 +122,7 @@ struct LineTile {
   }
 
   MBAOPS_INLINE void add_products(const T* in, const V* weight, V* acc) const {
-    for_each_chain(in, [&](auto n, int64_t tap, const T* line, const int64_t* at) MBAOPS_LAMBDA {
+    for_each_group(in, [&](auto n, int64_t tap, const T* line, const int64_t* at) MBAOPS_LAMBDA {
       V w[n];
       const V* next = weight + tap;
       MBAOPS_UNROLL
@@ -162,7 +130,7 @@ struct LineTile {
       MBAOPS_UNROLL
       for (int q = 0; q < kPixels + n.value - 1; ++q) {
         if (__builtin_expect(at[q] < 0, 0)) continue;
-        const V v = in_register(slot.read(line + at[q]));
+        const V v = in_register(load(line + at[q], lanes()));
         MBAOPS_UNROLL
         for (int j = 0; j < n.value; ++j) {
           if (q - j >= 0 && q - j < kPixels) acc[q - j] += v * w[j];
@@ -172,14 +140,14 @@ struct LineTile {
   }
 
   MBAOPS_INLINE void add_gradients(const T* in, const V* grads, V* sums) const {
-    for_each_chain(in, [&](auto n, int64_t tap, const T* line, const int64_t* at) MBAOPS_LAMBDA {
+    for_each_group(in, [&](auto n, int64_t tap, const T* line, const int64_t* at) MBAOPS_LAMBDA {
       V acc[n] = {}, samples[kPixels + n - 1];
       MBAOPS_UNROLL
       for (int q = 0; q < kPixels + n.value - 1; ++q) {
         const int p = q - n.value + 1;
-        // An absent pixel's zero must not meet a sample, which may be infinite.
+        // A missing pixel is skipped, because zero times an infinite sample would be NaN.
         if (p >= width) break;
-        samples[q] = __builtin_expect(at[q] < 0, 0) ? V{} : slot.read(line + at[q]);
+        samples[q] = __builtin_expect(at[q] < 0, 0) ? V{} : load(line + at[q], lanes());
         MBAOPS_UNROLL
         for (int j = 0; j < n.value; ++j) {
           if (p >= 0) acc[j] += samples[p + j] * grads[p];
@@ -191,52 +159,49 @@ struct LineTile {
     });
   }
 
-  // Calls f(number of taps, first tap, input row, the samples' places) for each chain of each
+  // Calls f(number of taps, first tap, input row, the samples' offsets) for each group of each
   // kernel row.
   template <class F>
-  MBAOPS_INLINE void for_each_chain(const T* in, const F& f) const {
-    for (const int64_t* chain = chains; chain < end; chain += kChainEntry) {
-      with_count<longest_chain(sizeof(T), Filled == Fill::all)>(
-          chain[1], [&](auto n) MBAOPS_LAMBDA {
-            for (const int64_t* live = row.taps; live < row.end; live += 2) {
-              f(n, live[0] * kernel_width + chain[0], in + row.image + live[1], stepped(chain + 2));
-            }
-          });
+  MBAOPS_INLINE void for_each_group(const T* in, const F& f) const {
+    for (const int64_t* group = groups; group < end; group += kGroupEntry) {
+      with_count<most_group_taps(sizeof(T), Full)>(group[1], [&](auto n) MBAOPS_LAMBDA {
+        for (const int64_t* live = row.taps; live < row.end; live += 2) {
+          f(n, live[0] * kernel_width + group[0], in + row.image + live[1], stepped(group + 2));
+        }
+      });
     }
   }
 
-  const int64_t *chains, *end;
+  const int64_t *groups, *end;
   int64_t width, first, column_step, kernel_width, tap_step;
-  SlotAccess<T, Filled> slot;
+  int64_t channels;
   OutputRow row;
 };
 
-// out = activation(bias + the weights' correlation with `in`). Both start at the slot's channel.
+// Computes a tile of outputs from a block's packed weights. Both maps start at the block's channel.
 template <class Tile, class T, class V>
-MBAOPS_INLINE void correlate_tile(const Tile& tile, const T* in, const V* weight, int64_t taps,
+MBAOPS_INLINE void correlate_tile(const Tile& tile, const T* in, const V* packed,
                                   Activation activation, bool streamed, T* out) {
   V acc[Tile::kPixels];
   MBAOPS_UNROLL
-  for (int p = 0; p < Tile::kPixels; ++p) acc[p] = weight[taps - 1];
-  tile.add_products(in, weight, acc);
-  activate_all(activation, acc);
-  if (kStreams<T> && tile.slot.lanes() == kLanes<T> && streamed) {
-    tile.for_each_pixel(out, [&](int p, T* pixel) MBAOPS_LAMBDA { stream(pixel, acc[p]); });
+  for (int p = 0; p < Tile::kPixels; ++p) acc[p] = packed[kBias];
+  tile.add_products(in, packed + kFirstTap, acc);
+  activate_all(activation, acc, packed[kSlope]);
+  if (kStreams<T> && tile.lanes() == kLanes<T> && streamed) {
+    tile.for_each_pixel(out, [&](int p, T* at) MBAOPS_LAMBDA { stream(at, acc[p]); });
   } else {
-    tile.for_each_pixel(out,
-                        [&](int p, T* pixel) MBAOPS_LAMBDA { tile.slot.write(pixel, acc[p]); });
+    tile.for_each_pixel(out, [&](int p, T* at) MBAOPS_LAMBDA { store(at, acc[p], tile.lanes()); });
   }
 }
 
-// sums[tap] += grad * the tap's samples, and the bias's sum += grad.
+// Adds a tile's share to the sums of a block's weight and bias gradients.
 template <class Tile, class T, class V>
-MBAOPS_INLINE void accumulate_tile(const Tile& tile, const T* in, const T* grad, V* sums,
-                                   int64_t taps) {
+MBAOPS_INLINE void accumulate_tile(const Tile& tile, const T* in, const T* grad, V* sums) {
   V grads[Tile::kPixels] = {}, total{};
-  tile.for_each_pixel(grad, [&](int p, const T* pixel)
-                                MBAOPS_LAMBDA { total += grads[p] = tile.slot.read(pixel); });
-  sums[taps - 1] += total;
-  tile.add_gradients(in, grads, sums);
+  tile.for_each_pixel(
+      grad, [&](int p, const T* at) MBAOPS_LAMBDA { total += grads[p] = load(at, tile.lanes()); });
+  sums[kBias] += total;
+  tile.add_gradients(in, grads, sums + kFirstTap);
 }
 
 }  // namespace mbaops::cpu

@@ -1,11 +1,13 @@
-// The backward pass of the dense ESP pyramid. The running sums make G[a], the gradient of arm
-// a >= 1, the sum of the output gradient's slices a to 4.
+// The backward pass of the dense ESP pyramid. The running sums make G[a], the gradient of arm a >=
+// 1, the sum of the output gradient's slices a to 4.
 //
 // A task owns a band of the reduced map. From the last arm to the first, it adds a slice to the
 // part of G around the band, which stays zero-padded in its cache. Then both
 //   grad_reduced[c] = sum_a,o,tap weight[a][o,c,tap] * G[a][o, pixel - tap]
 //   grad_weight[a][o,c,tap] = sum_pixel reduced[c] * G[a][o, pixel - tap]
 // read the same windows of G, at the FMA rate.
+#include <functional>
+
 #include "cpu/esp_pyramid/esp_pyramid.h"
 
 namespace mbaops {
@@ -22,7 +24,6 @@ class DenseBackward {
         data_(data),
         padding_(around_band(problem)),
         arms_(problem, padding_, true),
-        identity_(Epilogue{}, 1),
         n_(problem.channels),
         stride_(padding_.stride) {
     for (int a = 0; a < kEspArms; ++a) {
@@ -34,11 +35,9 @@ class DenseBackward {
     const int64_t pixels = p_.batch * padding_.area();
     const int64_t values = 2 * n_ * stride_ + pair_scratch<A>(n_, stride_) +
                            std::max(n_, p_.first_channels) * padding_.plane;
-    SlicedSums<A> slices(device, padding_.tiles(), pixels, starts_.back());
-    const A* total = slices.run(device, pixels * p_.out_channels() * n_, values * sizeof(A),
-                                [&](int64_t task, A* sums, void* space, Prefetches& ahead) {
-                                  run_band(task, sums, static_cast<A*>(space), ahead);
-                                });
+    const A* total = sum_over_tiles<A>(device, padding_.tiles(), pixels, starts_.back(),
+                                       pixels * p_.out_channels() * n_, values,
+                                       std::bind_front(&DenseBackward::run_band, this));
     for (int a = 0; a < kEspArms; ++a) {
       A* grad = static_cast<A*>(data_.grad_weights[a]);
       if (a < kPairedArms) {
@@ -62,12 +61,13 @@ class DenseBackward {
     int64_t top, bottom, left, right;
   };
 
-  // The bands, and the layout of a staged channel: a row of zeros, then the last arm's reach.
+  // Returns the bands, and the layout of a staged channel, which is a row of zeros and then the
+  // last arm's reach.
   static Padding<A> around_band(const EspPyramid& p) {
     Padding<A> padding(p, 0, kLeastTiles);
     padding.pitch = ceil_div(padding.row_vectors, padding.band_columns) * L + 2 * kHalo;
     const int64_t rows = std::min(kBandRows + 2 * kHalo, p.height + 2 * kZeroRows);
-    padding.plane = spread<A>((1 + rows) * padding.pitch);
+    padding.plane = odd_lines<A>((1 + rows) * padding.pitch);
     return padding;
   }
 
@@ -78,16 +78,16 @@ class DenseBackward {
             left + tile.band.columns * L + round_up(rate, L)};
   }
 
-  // The sums of one of an arm's four parts or three tap rows.
+  // Returns the number of sums for one of an arm's four Winograd parts or three tap rows.
   int64_t part_size(int arm) const { return correlation_size<A>(n_, 3 * p_.arm_channels(arm)); }
 
-  void run_band(int64_t task, A* sums, A* reduced, Prefetches& ahead) const {
+  void run_band(int64_t task, A* sums, A* reduced, PrefetchQueue& ahead) const {
     A *grad = reduced + n_ * stride_, *scratch = grad + n_ * stride_;
     A* staged = scratch + pair_scratch<A>(n_, stride_);
     RowTile tile, next;
     padding_.list(task, tile);
     padding_.list(std::min(task + 1, padding_.tiles() - 1), next);
-    // From a position in the map to the same in a staged channel.
+    // `shift` leads from a position in the map to the same one in a staged channel.
     const Reach widest = reach_of(tile, kEspArms - 1);
     const int64_t shift = (1 - widest.top) * padding_.pitch - widest.left;
     for (int v = 0; v < round_up(tile.count, kGroup); ++v) tile.positions[v] += shift;
@@ -113,13 +113,13 @@ class DenseBackward {
     with_storage<A>(p_.dtype, [&]<class T>(T) {
       T* planes = static_cast<T*>(data_.grad_reduced) + image;
       for (int64_t c = 0; c < n_; ++c) {
-        write_channel<T>(tile, grad + c * stride_, nullptr, {identity_, 0}, planes + c * area,
-                         area);
+        write_channel<T>(tile, grad + c * stride_, nullptr, EpilogueView<A>{}.broadcast(0),
+                         planes + c * area, area);
       }
     });
   }
 
-  // staged (+)= the arm's slice of the output's gradient, as far as the arm reaches.
+  // Copies or adds the arm's slice of the output's gradient to `staged`, as far as the arm reaches.
   template <class T, bool Add>
   void stage(const RowTile& tile, int arm, int64_t shift, A* staged) const {
     const auto [top, bottom, left, right] = reach_of(tile, arm);
@@ -145,24 +145,24 @@ class DenseBackward {
     }
   }
 
-  void prefetch(const RowTile& tile, int arm, Prefetches& ahead) const {
+  void prefetch(const RowTile& tile, int arm, PrefetchQueue& ahead) const {
     const auto [top, bottom, left, right] = reach_of(tile, arm);
-    const int64_t item = bytes_of(p_.dtype), plane = padding_.area() * item;
+    const int64_t element_bytes = bytes_of(p_.dtype), plane = padding_.area() * element_bytes;
     const char* channel = static_cast<const char*>(data_.grad_out) +
                           (tile.image * p_.out_channels() + p_.arm_start(arm)) * plane;
-    const Patch patch(p_.height, p_.width, item, top, bottom, left, right);
-    for (int64_t c = p_.arm_channels(arm); c > 0; --c, channel += plane) ahead.add(channel, patch);
+    const ByteRuns runs(p_.height, p_.width, element_bytes, top, bottom, left, right);
+    for (int64_t c = p_.arm_channels(arm); c > 0; --c, channel += plane) ahead.add(channel, runs);
   }
 
   void correlate_arm(const RowTile& tile, int arm, const A* reduced, const A* staged, A* sums,
-                     A* scratch, Prefetches& ahead) const {
+                     A* scratch, PrefetchQueue& ahead) const {
     if (arm < kPairedArms) {
       return correlate_pairs(reduced, n_, stride_, staged, arms_.offsets[arm],
-                             Pairs(tile.band, rate_of(arm), L), sums, scratch, ahead);
+                             RowPairs(tile.band, rate_of(arm), L), sums, scratch, ahead);
     }
     const int64_t depth = 3 * p_.arm_channels(arm), *taps = arms_.offsets[arm].data();
     for (int i = 0; i < 3; ++i) {
-      // The vectors for which this tap row is inside the map.
+      // This tap row is inside the map for the vectors [first, last).
       const int64_t down = (i - 1) * rate_of(arm), *end = tile.rows + tile.count;
       const int64_t first = std::lower_bound(tile.rows + 0, end, -down) - tile.rows;
       const int64_t last = std::lower_bound(tile.rows + 0, end, p_.height - down) - tile.rows;
@@ -177,7 +177,6 @@ class DenseBackward {
   const EspPyramidBackward& data_;
   const Padding<A> padding_;
   const DenseArms<A> arms_;
-  const Coefficients<A> identity_;
   const int64_t n_, stride_;
   std::vector<int64_t> starts_{0};  // of each arm's sums
 };

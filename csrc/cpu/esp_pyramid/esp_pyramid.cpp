@@ -1,18 +1,17 @@
-// The forward pass of the ESP pyramid: five dilated arms, running sums, concat, residual, norm,
-// PReLU.
+// The forward pass of the ESP pyramid: five dilated arms, running sums, concat, residual, epilogue.
 //
 // The reduced map, a fifth of the output, is copied once with zero padding. A task then owns a tile
 // of pixels in every output channel. Each arm adds its product to the last one's in cache, which
-// makes the running sums free, and writes its slice through the tail: the output is written once,
-// and the residual read once. The FMA rate limits dense arms. Separable arms spend about as long on
-// the depthwise loads and on memory as on their 1x1.
+// makes the running sums free, and writes its slice through the epilogue: the output is written
+// once, and the residual read once. The FMA rate limits dense arms. Separable arms spend about as
+// long on the depthwise loads and on memory as on their 1x1.
 #include "cpu/esp_pyramid/esp_pyramid.h"
 
 namespace mbaops {
 namespace cpu::narrow {
 namespace {
 
-constexpr int64_t kTileBytes = 768 << 10, kTilesPerThread = 2;
+constexpr int64_t kTilesPerThread = 2;
 
 template <class A>
 class SeparableArms {
@@ -20,7 +19,7 @@ class SeparableArms {
   SeparableArms(const EspPyramid& p, const Padding<A>& padding)
       : padding_(padding),
         offsets_(multiples(p.channels, padding.stride)),
-        in_order_(multiples(Tile::kCapacity, kLanes<A>)) {
+        in_order_(multiples(PixelTile::kCapacity, kLanes<A>)) {
     for (int a = 0; a < kEspArms; ++a) {
       const int64_t rows = p.arm_channels(a), n = p.channels;
       filters_.emplace_back(upcast<A>(p.weights[a], rows * n).data(),
@@ -29,9 +28,9 @@ class SeparableArms {
     }
   }
 
-  // As in DenseArms. `filtered` takes a tile of the depthwise maps.
+  // Works as DenseArms::apply does. `filtered` has room for a tile of the depthwise maps.
   void apply(int arm, const RowTile& tile, const A* source, A* out, bool accumulate, A* filtered,
-             Prefetches& prefetches) const {
+             PrefetchQueue& prefetches) const {
     const int64_t n = std::ssize(offsets_);
     depthwise_tile(padding_, tile, rate_of(arm), source, depthwise_[arm].data(), n, filtered,
                    prefetches);
@@ -44,7 +43,7 @@ class SeparableArms {
  private:
   const Padding<A>& padding_;
   const std::vector<int64_t> offsets_, in_order_;
-  std::vector<Filter<A>> filters_;
+  std::vector<PackedWeights<A>> filters_;
   std::vector<std::vector<A>> depthwise_;
 };
 
@@ -53,21 +52,21 @@ void forward(const EspPyramid& p, const EspPyramidForward& data, const Padding<A
              const Arms& arms, Device& device) {
   const int64_t n = p.channels, stride = padding.stride;
   const A* padded = padding.pad_reduced(p, data.reduced, device);
-  const Coefficients<A> coefficients(data.transform, p.out_channels());
+  const PreparedEpilogue<A> epilogue(data.epilogue, p.out_channels());
 
   const auto write = [&]<class T>(T, const RowTile& tile, int arm, const A* sums) {
     const auto* residual = static_cast<const T*>(data.residual);
     for (int64_t c = p.arm_start(arm), end = p.arm_start(arm + 1); c < end; ++c, sums += stride) {
       const int64_t plane = (tile.image * p.out_channels() + c) * padding.area();
-      write_channel(tile, sums, residual ? residual + plane : nullptr, {coefficients, c},
+      write_channel(tile, sums, residual ? residual + plane : nullptr, epilogue.broadcast(c),
                     static_cast<T*>(data.out) + plane, padding.area());
     }
   };
   const int64_t work = p.batch * padding.area() * p.out_channels() * (p.separable ? 4 : n);
   const int64_t widest = std::max(n, p.first_channels);
-  const int64_t bytes = (widest * stride + pair_scratch<A>(widest, stride)) * sizeof(A);
-  const auto run = [&](int64_t task, void* space, Prefetches& prefetches) {
-    A *sums = static_cast<A*>(space), *scratch = sums + widest * stride;
+  const int64_t values = widest * stride + pair_scratch<A>(widest, stride);
+  const auto run = [&](int64_t task, A* sums, PrefetchQueue& prefetches) {
+    A* scratch = sums + widest * stride;
     RowTile tile;
     padding.list(task, tile);
     const A* image = padded + tile.image * n * padding.plane;
@@ -78,8 +77,7 @@ void forward(const EspPyramid& p, const EspPyramidForward& data, const Padding<A
       with_storage<A>(p.dtype, [&](auto type) { write(type, tile, a, sums); });
     }
   };
-  touch_pages(device, data.out, p.batch * p.out_channels() * padding.area() * bytes_of(p.dtype));
-  for_tasks(device, padding.tiles(), work, bytes, run);
+  for_tasks<A>(device, padding.tiles(), work, values, run);
 }
 
 }  // namespace
@@ -88,7 +86,7 @@ void forward(const EspPyramid& p, const EspPyramidForward& data, const Padding<A
 void esp_pyramid_forward(const EspPyramid& problem, const EspPyramidForward& data, Device& device) {
   cpu::with_accumulator(problem.dtype, [&]<class A>(A) {
     using namespace cpu::narrow;
-    const Padding<A> padding(problem, kTileBytes, kTilesPerThread * device.threads());
+    const Padding<A> padding(problem, cache_sizes().l2 * 3 / 4, kTilesPerThread * device.threads());
     problem.separable
         ? forward(problem, data, padding, SeparableArms<A>(problem, padding), device)
         : forward(problem, data, padding, DenseArms<A>(problem, padding, false), device);

@@ -1,26 +1,27 @@
-// What the ESP pyramid's passes share: zero-padded copies of maps, their tiles, and the arms'
-// taps.
+// What the ESP pyramid's passes share: zero-padded copies of maps, their tiles, and the arms' taps.
 #pragma once
 
 #include "core/esp_pyramid.h"
+#include "core/hardware.h"
 #include "cpu/esp_pyramid/winograd.h"
 
 namespace mbaops::cpu::narrow {
 
 constexpr int64_t rate_of(int arm) { return int64_t{1} << arm; }
 
-// Dense arms but the last work on pairs of rows, which a band of this height holds whole.
+// All dense arms but the last work on pairs of rows (see winograd.h). A band of kBandRows holds
+// both rows of each pair.
 constexpr int kPairedArms = kEspArms - 1;
 constexpr int64_t kBandRows = rate_of(kPairedArms);
 
 // A tile, and the map's row under each of its vectors.
-struct RowTile : Tile {
+struct RowTile : PixelTile {
   int64_t image;
   int64_t rows[kCapacity];
-  int64_t run;  // this many vectors at a time follow each other in the map
-  Band band;    // for dense arms
+  int64_t run;     // the number of consecutive vectors that are contiguous in the map
+  Rectangle band;  // for dense arms
 
-  // The tap rows [first, end) of which some vector of the group at v finds inside the map.
+  // Returns the tap rows [first, end) that lie inside the map for any vector of the group at v.
   std::pair<int, int> tap_rows(int v, int64_t rate, int64_t height) const {
     return {rows[std::min(v + kGroup, count) - 1] < rate, 2 + (rows[v] + rate < height)};
   }
@@ -42,25 +43,25 @@ struct Padding {
         row_vectors(ceil_div(width, L)),
         pitch(row_vectors * L + kHalo),
         lead((kGroup - 1) * pitch + kHalo),
-        plane(spread<A>(lead + height * pitch)) {
+        plane(odd_lines<A>(lead + height * pitch)) {
     if (p.separable) {
       const int64_t most =
           std::clamp<int64_t>(std::min(batch * height * row_vectors / least_tiles,
                                        tile_bytes / (p.out_channels() * kVectorBytes)),
-                              2 * kGroup, Tile::kCapacity);
+                              2 * kGroup, PixelTile::kCapacity);
       image_tiles = ceil_div(height * row_vectors, most);
       tile_vectors = round_up(ceil_div(height * row_vectors, image_tiles), kGroup);
       image_tiles = ceil_div(height * row_vectors, tile_vectors);
     } else {
       const int64_t bands = ceil_div(height, kBandRows);
-      const int64_t most = std::min(kBandPixels / L, Tile::kCapacity / kBandRows);
+      const int64_t most = std::min(kBandPixels / L, PixelTile::kCapacity / kBandRows);
       band_columns = std::clamp(ceil_div(least_tiles, batch * bands), ceil_div(row_vectors, most),
                                 row_vectors);
       image_tiles = bands * band_columns;
       tile_vectors =
           round_up(std::min(height, kBandRows) * ceil_div(row_vectors, band_columns), kGroup);
     }
-    stride = spread<A>(tile_vectors * L);
+    stride = odd_lines<A>(tile_vectors * L);
   }
 
   int64_t tiles() const { return batch * image_tiles; }
@@ -77,7 +78,7 @@ struct Padding {
     for (int64_t i = 0; i < count; i += L) store(values + i, Vec<A>{});
   }
 
-  // Rows [top, bottom) of channel = those of a dense plane.
+  // Copies the rows [top, bottom) of a dense plane to a padded channel.
   template <class T>
   void pad(const T* dense, int64_t top, int64_t bottom, A* channel) const {
     const int64_t columns = width, step = pitch;
@@ -91,7 +92,7 @@ struct Padding {
     if (bottom == height) clear(channel + height * step, plane - height * step);
   }
 
-  // A padded copy of the reduced map. A thread copies the rows that it is likely to read.
+  // Returns a padded copy of the reduced map. A thread copies the rows that it is likely to read.
   const A* pad_reduced(const EspPyramid& p, const void* reduced, Device& device) const {
     const int64_t channels = p.channels;
     A* padded = allocate(device, batch * channels);
@@ -125,7 +126,7 @@ struct Padding {
                    row_vectors * (column + 1) / band_columns, tile);
   }
 
-  // The rows [top, bottom) of the columns of vectors [left, right).
+  // Lists the rows [top, bottom) of the columns of vectors [left, right).
   void list_rectangle(int64_t top, int64_t bottom, int64_t left, int64_t right,
                       RowTile& tile) const {
     tile.count = 0;
@@ -143,7 +144,7 @@ struct Padding {
     tile.add(y * pitch + x, y * width + x, std::min(L, width - x));
   }
 
-  // A run of an image's vectors, in row order.
+  // Lists a run of an image's vectors, in row order.
   void list_run(int64_t index, RowTile& tile) const {
     const int64_t first = index * tile_vectors;
     tile.count = 0;
@@ -156,8 +157,8 @@ struct Padding {
     tile.run = tile.count;
   }
 
-  // Where a dense arm reads `channels` padded channels: by tap row, then channel, then tap column.
-  // It covers the tap rows within `reach` of the middle one.
+  // Returns the offsets at which a dense arm reads `channels` padded channels, ordered by tap row,
+  // then channel, then tap column. It covers the tap rows within `reach` of the middle one.
   std::vector<int64_t> tap_offsets(int64_t channels, int64_t rate, int64_t reach) const {
     std::vector<int64_t> offsets;
     offsets.reserve(9 * channels);
@@ -171,20 +172,21 @@ struct Padding {
 
   int64_t batch, height, width, row_vectors, pitch, lead, plane;
   int64_t tile_vectors, image_tiles;
-  int64_t band_columns = 0;  // bands side by side
+  int64_t band_columns = 0;  // the number of bands side by side; 0 for separable arms
   int64_t stride;            // between the channels of a tile in cache
 };
 
 // Queues a tile of one arm's slice of a map that is shaped like the output.
 inline void prefetch_arm(const EspPyramid& p, const RowTile& tile, int arm, const void* map,
-                         Prefetches& prefetches) {
-  const int64_t item = bytes_of(p.dtype), plane = p.height * p.width * item, last = tile.run - 1;
-  const int64_t bytes = (tile.pixels[last] + tile.lanes[last] - tile.pixels[0]) * item;
+                         PrefetchQueue& prefetches) {
+  const int64_t element_bytes = bytes_of(p.dtype), plane = p.height * p.width * element_bytes,
+                last = tile.run - 1;
+  const int64_t bytes = (tile.pixels[last] + tile.lanes[last] - tile.pixels[0]) * element_bytes;
   const char* channel =
       static_cast<const char*>(map) + (tile.image * p.out_channels() + p.arm_start(arm)) * plane;
   for (int64_t c = p.arm_channels(arm); c > 0; --c, channel += plane) {
     for (int64_t v = 0; v < tile.count; v += tile.run)
-      prefetches.add(channel + tile.pixels[v] * item, bytes);
+      prefetches.add(channel + tile.pixels[v] * element_bytes, bytes);
   }
 }
 
@@ -194,12 +196,13 @@ struct Segment {
   int64_t rows[3], vectors;
 };
 
-// Filters the segments of a channel. A load that spans two cache lines costs double, so with a
-// Shift, which is the rate, the neighbours are shuffled out of whole vectors.
+// Filters the segments of a channel. A load that straddles two cache lines costs as much as two. So
+// if Shift is the dilation rate and not 0, a vector's neighbours are shuffled out of aligned
+// vectors.
 template <int Shift, class A>
 MBAOPS_INLINE void filter_segments(const Segment* segment, const Segment* end, int64_t rate,
                                    const A* channel, const A* weights, A* out,
-                                   Prefetches::Cursor& ahead) {
+                                   PrefetchQueue::Cursor& ahead) {
   constexpr int L = kLanes<A>;
   Vec<A> w[9];
   MBAOPS_UNROLL
@@ -231,11 +234,11 @@ MBAOPS_INLINE void filter_segments(const Segment* segment, const Segment* end, i
   }
 }
 
-// out[c] = the depthwise 3x3 of padded channel c on a tile, for c < channels.
+// Writes a tile of the depthwise 3x3 of each padded channel to a row of `out`.
 template <class A>
 void depthwise_tile(const Padding<A>& padding, const RowTile& tile, int64_t rate, const A* padded,
-                    const A* weights, int64_t channels, A* out, Prefetches& prefetches) {
-  Segment segments[Tile::kCapacity], *end = segments;
+                    const A* weights, int64_t channels, A* out, PrefetchQueue& prefetches) {
+  Segment segments[PixelTile::kCapacity], *end = segments;
   for (int v = 0; v < tile.count; ++v) {
     if (v == 0 || tile.rows[v] != tile.rows[v - 1]) {
       for (int i = 0; i < 3; ++i) {
@@ -247,7 +250,7 @@ void depthwise_tile(const Padding<A>& padding, const RowTile& tile, int64_t rate
     }
     ++end[-1].vectors;
   }
-  Prefetches::Cursor ahead = prefetches.left;
+  PrefetchQueue::Cursor ahead = prefetches.pending;
   const auto run = [&](auto shift) MBAOPS_LAMBDA {
     const int64_t plane = padding.plane, stride = padding.stride;
     for (int64_t c = 0; c < channels; ++c, weights += 9, padded += plane, out += stride) {
@@ -262,12 +265,12 @@ void depthwise_tile(const Padding<A>& padding, const RowTile& tile, int64_t rate
   } else {
     run(std::integral_constant<int, 0>{});
   }
-  prefetches.left.next = ahead.next;
+  prefetches.pending.next = ahead.next;
 }
 
-// A dense arm's (rows, channels, 3, 3) weights as the matrix that goes with tap_offsets.
-// Transposed, its rows are the input channels and its taps are mirrored. It covers tap rows [first,
-// end).
+// Views the tap rows [first, end) of a dense arm's (rows, channels, 3, 3) weights as the matrix
+// that goes with tap_offsets. In the transpose, the rows are the input channels and the taps are
+// flipped.
 inline WeightView dense_view(int64_t rows, int64_t channels, bool transposed, int first = 0,
                              int end = 3) {
   WeightView view{transposed ? channels : rows, transposed ? 9 : 9 * channels, {}};
@@ -282,7 +285,7 @@ inline WeightView dense_view(int64_t rows, int64_t channels, bool transposed, in
   return view;
 }
 
-// The same weights for pairs of rows.
+// Views the same weights for pairs of rows.
 inline KernelRows paired_view(int64_t rows, int64_t channels, bool transposed) {
   return {dense_view(rows, channels, transposed, 0, 1), transposed ? -3 : 3};
 }
@@ -304,15 +307,16 @@ class DenseArms {
     }
   }
 
-  // out (+)= an arm of `source` on a tile. `scratch` is as for multiply_pairs.
+  // Writes or adds a tile of one arm of `source` to `out`. `scratch` is as for multiply_pairs.
   void apply(int arm, const RowTile& tile, const A* source, A* out, bool accumulate, A* scratch,
-             Prefetches& prefetches) const {
+             PrefetchQueue& prefetches) const {
     const int64_t *taps = offsets[arm].data(), stride = padding_.stride;
     if (arm < kPairedArms) {
-      return multiply_pairs(paired_[arm], source, taps, Pairs(tile.band, rate_of(arm), kLanes<A>),
-                            out, stride, accumulate, scratch, prefetches);
+      return multiply_pairs(paired_[arm], source, taps,
+                            RowPairs(tile.band, rate_of(arm), kLanes<A>), out, stride, accumulate,
+                            scratch, prefetches);
     }
-    const Filter<A>& filter = direct_[arm - kPairedArms];
+    const PackedWeights<A>& filter = direct_[arm - kPairedArms];
     const int64_t depth = filter.depth / 3;
     for (int v = 0; v < tile.count; v += kGroup) {
       const auto [first, end] = tile.tap_rows(v, rate_of(arm), padding_.height);
@@ -325,11 +329,11 @@ class DenseArms {
 
  private:
   const Padding<A>& padding_;
-  std::vector<PairedFilter<A>> paired_;
-  std::vector<Filter<A>> direct_;
+  std::vector<RowPairFilter<A>> paired_;
+  std::vector<PackedWeights<A>> direct_;
 };
 
-// esp_pyramid_separable.cpp
+// The backward pass for separable arms, which separable.cpp defines.
 void separable_backward(const EspPyramid& problem, const EspPyramidBackward& data, Device& device);
 
 }  // namespace mbaops::cpu::narrow

@@ -7,13 +7,15 @@
 // T is five times the size of R, and memory would limit a pass that stored it. So a task owns a
 // stripe of rows, makes T a tile at a time in its cache, and adds it to its own copy of the rows of
 // grad_reduced that the stripe reaches. The copies are then added up in order.
+#include <functional>
+
 #include "cpu/esp_pyramid/esp_pyramid.h"
 
 namespace mbaops::cpu::narrow {
 namespace {
 
-// What a tile of T may take, and its width in vectors.
-constexpr int64_t kTileBytes = 384 << 10, kMostTileColumns = 16;
+// A tile of T fills 3/8 of the L2 cache, and is at most this many vectors wide.
+constexpr int64_t kMostTileColumns = 16;
 // Fewer stripes share fewer rows, and more keep more threads busy.
 constexpr int64_t kLeastStripes = 8, kLeastStripeRows = 8, kMostStripeRows = 48;
 
@@ -24,7 +26,7 @@ class SeparableBackward {
       : p_(problem),
         data_(data),
         device_(device),
-        padding_(problem, kTileBytes, 1),
+        padding_(problem, cache_sizes().l2 * 3 / 8, 1),
         n_(problem.channels),
         widest_(std::max(n_, problem.first_channels)),
         stride_(padding_.stride),
@@ -32,10 +34,10 @@ class SeparableBackward {
             std::min(ceil_div(kLeastStripes, problem.batch), problem.height / kLeastStripeRows),
             ceil_div(problem.height, kMostStripeRows))),
         pitch_(padding_.row_vectors * L),
-        plane_(spread<A>(
+        plane_(odd_lines<A>(
             (std::min(ceil_div(problem.height, stripes_) + 2 * kHalo, problem.height) + 1) *
             pitch_)),
-        in_order_(multiples(Tile::kCapacity, L)),
+        in_order_(multiples(PixelTile::kCapacity, L)),
         offsets_(multiples(widest_, stride_)),
         reduced_(padding_.pad_reduced(problem, data.reduced, device)),
         copies_(device.scratch_array<A>(problem.batch * stripes_ * n_ * plane_)) {
@@ -53,11 +55,9 @@ class SeparableBackward {
   void run() {
     const int64_t pixels = p_.batch * padding_.area();
     const int64_t values = (widest_ + kEspArms * n_) * stride_ + bordered_size();
-    SlicedSums<A> slices(device_, p_.batch * stripes_, pixels, starts_.back());
-    const A* total = slices.run(device_, 4 * pixels * p_.out_channels(), values * sizeof(A),
-                                [&](int64_t task, A* sums, void* space, Prefetches& ahead) {
-                                  run_stripe(task, sums, static_cast<A*>(space), ahead);
-                                });
+    const A* total = sum_over_tiles<A>(device_, p_.batch * stripes_, pixels, starts_.back(),
+                                       4 * pixels * p_.out_channels(), values,
+                                       std::bind_front(&SeparableBackward::run_stripe, this));
     for (int a = 0; a < kEspArms; ++a) {
       unpack_correlation(total + starts_[a], {p_.arm_channels(a), n_, multiples(n_, 1)},
                          static_cast<A*>(data_.grad_weights[a]));
@@ -75,11 +75,12 @@ class SeparableBackward {
   static constexpr int64_t L = kLanes<A>, kHalo = Padding<A>::kHalo;
 
   int64_t top_of(int64_t stripe) const { return p_.height * stripe / stripes_; }
-  // The first row of a stripe's copy. A spare row before it takes what falls outside the map.
+  // Returns the first row of a stripe's copy. A spare row before it takes what falls outside the
+  // map.
   int64_t reach_of(int64_t stripe) const { return std::max<int64_t>(top_of(stripe) - kHalo, 0); }
   int64_t bordered_size() const { return padding_.tile_vectors * (L + 2 * kHalo) + 2 * kHalo; }
 
-  void run_stripe(int64_t task, A* sums, A* space, Prefetches& ahead) const {
+  void run_stripe(int64_t task, A* sums, A* space, PrefetchQueue& ahead) const {
     const int64_t stripe = task % stripes_, top = top_of(stripe), rows = top_of(stripe + 1) - top;
     const int64_t vectors = padding_.row_vectors, capacity = padding_.tile_vectors;
     const int64_t across = ceil_div(vectors, std::min(capacity, kMostTileColumns));
@@ -90,7 +91,7 @@ class SeparableBackward {
       padding_.list_rectangle(top + rows * i / down, top + rows * (i + 1) / down,
                               vectors * j / across, vectors * (j + 1) / across, tile);
     };
-    A *copy = copies_ + task * n_ * plane_, *through = space + widest_ * stride_;
+    A *copy = copies_ + task * n_ * plane_, *grad_filtered = space + widest_ * stride_;
     std::fill_n(copy, n_ * plane_, A{});
     RowTile tiles[2];
     list(0, tiles[0]);
@@ -104,10 +105,11 @@ class SeparableBackward {
         if (a > 0) prefetch_arm(p_, tile, a - 1, data_.grad_out, ahead);
         if (a == 0 && !last)
           prefetch_arm(p_, tiles[1 - i % 2], kEspArms - 1, data_.grad_out, ahead);
-        through_pointwise(tile, a, space, through + a * n_ * stride_, sums + starts_[a], ahead);
+        pointwise_backward(tile, a, space, grad_filtered + a * n_ * stride_, sums + starts_[a],
+                           ahead);
       }
-      through_depthwise(tile, through, through + kEspArms * n_ * stride_, copy, reach_of(stripe),
-                        sums);
+      depthwise_backward(tile, grad_filtered, grad_filtered + kEspArms * n_ * stride_, copy,
+                         reach_of(stripe), sums);
     }
   }
 
@@ -126,23 +128,23 @@ class SeparableBackward {
   }
 
   // Adds the 1x1 weight's gradient to `sums`, and writes a tile of T[arm].
-  void through_pointwise(const RowTile& tile, int arm, const A* grad, A* through, A* sums,
-                         Prefetches& ahead) const {
+  void pointwise_backward(const RowTile& tile, int arm, const A* grad, A* grad_filtered, A* sums,
+                          PrefetchQueue& ahead) const {
     const int64_t rows = p_.arm_channels(arm);
     depthwise_tile(padding_, tile, rate_of(arm), reduced_ + tile.image * n_ * padding_.plane,
-                   depthwise_[arm].data(), n_, through, ahead);
+                   depthwise_[arm].data(), n_, grad_filtered, ahead);
     correlate<A>(grad, rows, stride_, tile.count,
-                 {through, in_order_.data(), offsets_.data(), 0, n_}, sums, ahead);
+                 {grad_filtered, in_order_.data(), offsets_.data(), 0, n_}, sums, ahead);
     for (int v = 0; v < tile.count; v += kGroup) {
-      multiply(filters_[arm], {grad, &in_order_[v], offsets_.data(), 0, rows}, through + v * L,
-               stride_, false, ahead);
+      multiply(filters_[arm], {grad, &in_order_[v], offsets_.data(), 0, rows},
+               grad_filtered + v * L, stride_, false, ahead);
     }
   }
 
   // Adds a tile of T to the depthwise weights' `sums`, and to the `copy` that starts at
   // `first_row`. `bordered` takes one channel of the tile at a time, with zeros between its rows.
-  void through_depthwise(const RowTile& tile, const A* through, A* bordered, A* copy,
-                         int64_t first_row, A* sums) const {
+  void depthwise_backward(const RowTile& tile, const A* grad_filtered, A* bordered, A* copy,
+                          int64_t first_row, A* sums) const {
     const int64_t rows = tile.band.rows, columns = tile.band.columns * L,
                   step = columns + 2 * kHalo;
     const int64_t top = tile.rows[0], left = tile.pixels[0] - top * p_.width;
@@ -151,7 +153,7 @@ class SeparableBackward {
     for (int64_t c = 0; c < n_; ++c, copy += plane_) {
       const A* reduced = reduced_ + (tile.image * n_ + c) * padding_.plane;
       for (int a = 0; a < kEspArms; ++a) {
-        const A* from = through + (a * n_ + c) * stride_;
+        const A* from = grad_filtered + (a * n_ + c) * stride_;
         for (int64_t r = 0; r < rows; ++r, from += columns) {
           for (int64_t x = 0; x < columns; x += L) store(bordered + r * step + x, load(from + x));
         }
@@ -164,7 +166,7 @@ class SeparableBackward {
     }
   }
 
-  // The same for `rows` by `count` values of one channel and arm.
+  // Does the same for `rows` by `count` values of one channel and arm.
   __attribute__((noinline)) void scatter(const A* values, int64_t step, int64_t rows, int64_t count,
                                          int64_t top, int64_t rate, const A* weights,
                                          const A* reduced, A* copy, int64_t first_row,
@@ -240,7 +242,7 @@ class SeparableBackward {
   const A* const reduced_;
   A* const copies_;
   std::vector<std::vector<A>> depthwise_;
-  std::vector<Filter<A>> filters_;
+  std::vector<PackedWeights<A>> filters_;
   std::vector<int64_t> starts_;  // of the sums of each 1x1 weight
 };
 

@@ -1,13 +1,14 @@
-// The transforms of pixel_pairs.h around the register tiles of pixel_gemm.h, which take the time.
+// The transforms of winograd.h. Nearly all the time goes to the products of
+// narrow_conv/microkernel.h between them.
 #include "cpu/esp_pyramid/winograd.h"
 
 namespace mbaops::cpu::narrow {
 namespace {
 
-// The input of one part, from pair `first` on.
+// Returns the input of one part, from pair `first` on.
 template <class A>
-Operand<A> part_input(int part, const A* source, const int64_t* offsets, int64_t depth,
-                      const Pairs& pairs, int first) {
+ImplicitMatrix<A> part_input(int part, const A* source, const int64_t* offsets, int64_t depth,
+                             const RowPairs& pairs, int first) {
   constexpr int kRows[kParts][2] = {{0, 2}, {1, 2}, {2, 1}, {3, 1}};
   return {source,
           pairs.inputs[kRows[part][0]] + first,
@@ -20,7 +21,8 @@ Operand<A> part_input(int part, const A* source, const int64_t* offsets, int64_t
 
 }  // namespace
 
-Pairs::Pairs(const Band& band, int64_t rate, int64_t lanes) : lower(rate * band.columns * lanes) {
+RowPairs::RowPairs(const Rectangle& band, int64_t rate, int64_t lanes)
+    : lower(rate * band.columns * lanes) {
   for (int64_t r = 0; r < band.rows; ++r) {
     if (r & rate) continue;
     for (int64_t v = 0; v < band.columns; ++v, ++count) {
@@ -39,7 +41,7 @@ Pairs::Pairs(const Band& band, int64_t rate, int64_t lanes) : lower(rate * band.
 }
 
 template <class A>
-PairedFilter<A>::PairedFilter(const A* weights, const KernelRows& view) {
+RowPairFilter<A>::RowPairFilter(const A* weights, const KernelRows& view) {
   for (int row = 0; row < 3; ++row) parts.emplace_back(weights + row * view.step, view.top);
   parts.insert(parts.begin() + 1, parts[1]);
   const auto at = [&](int part, int64_t i) { return parts[part].packed.data() + i; };
@@ -52,9 +54,9 @@ PairedFilter<A>::PairedFilter(const A* weights, const KernelRows& view) {
 }
 
 template <class A>
-void multiply_pairs(const PairedFilter<A>& filter, const A* source, const int64_t* offsets,
-                    const Pairs& pairs, A* out, int64_t stride, bool accumulate, A* scratch,
-                    Prefetches& prefetches) {
+void multiply_pairs(const RowPairFilter<A>& filter, const A* source, const int64_t* offsets,
+                    const RowPairs& pairs, A* out, int64_t stride, bool accumulate, A* scratch,
+                    PrefetchQueue& prefetches) {
   constexpr int64_t L = kLanes<A>, kPart = kGroup * L, kRow = kParts * kPart;
   const int64_t rows = filter.parts[0].rows, depth = filter.parts[0].depth, lower = pairs.lower;
   const auto put = [&](A* to, Vec<A> value)
@@ -79,13 +81,13 @@ void multiply_pairs(const PairedFilter<A>& filter, const A* source, const int64_
 
 template <class A>
 void correlate_pairs(const A* dense, int64_t rows, int64_t stride, const A* source,
-                     const std::vector<int64_t>& offsets, const Pairs& pairs, A* sums, A* scratch,
-                     Prefetches& prefetches) {
+                     const std::vector<int64_t>& offsets, const RowPairs& pairs, A* sums,
+                     A* scratch, PrefetchQueue& prefetches) {
   constexpr int64_t L = kLanes<A>;
-  // What the upper and the lower output take of each part.
+  // These are the factors of each part in the upper and in the lower output.
   constexpr A kUpper[kParts] = {1, 1, 1, 0}, kLower[kParts] = {0, 1, -1, 1};
   const int64_t depth = std::ssize(offsets), lower = pairs.lower,
-                pitch = spread<A>(pairs.count * L);
+                pitch = odd_lines<A>(pairs.count * L);
   for (int part = 0; part < kParts; ++part, sums += correlation_size<A>(rows, depth)) {
     const int whole = pairs.whole, count = part == 3 ? whole : pairs.count;
     const A of_upper = kUpper[part], of_lower = kLower[part];
@@ -117,11 +119,11 @@ void unpack_pairs(const A* sums, const KernelRows& view, A* weights) {
 }
 
 #define MBAOPS_INSTANTIATE(A)                                                                      \
-  template struct PairedFilter<A>;                                                                 \
-  template void multiply_pairs(const PairedFilter<A>&, const A*, const int64_t*, const Pairs&, A*, \
-                               int64_t, bool, A*, Prefetches&);                                    \
+  template struct RowPairFilter<A>;                                                                \
+  template void multiply_pairs(const RowPairFilter<A>&, const A*, const int64_t*, const RowPairs&, \
+                               A*, int64_t, bool, A*, PrefetchQueue&);                             \
   template void correlate_pairs(const A*, int64_t, int64_t, const A*, const std::vector<int64_t>&, \
-                                const Pairs&, A*, A*, Prefetches&);                                \
+                                const RowPairs&, A*, A*, PrefetchQueue&);                          \
   template void unpack_pairs(const A*, const KernelRows&, A*);
 MBAOPS_INSTANTIATE(float)
 MBAOPS_INSTANTIATE(double)

@@ -16,19 +16,19 @@ constexpr int kParts = 4;
 
 // A tile of `rows` by `columns` vectors. Vector (r, v) lies at origin + r * pitch + v * lanes in a
 // staged channel, for r in [first_row, end_row); any other row is read at `outside`.
-struct Band {
+struct Rectangle {
   int64_t rows, columns, origin, pitch, first_row, end_row, outside;
 };
 
 // A band's vectors in pairs. The first `whole` have both rows, and the rest the upper one alone.
-struct Pairs {
+struct RowPairs {
   // `rate` is a power of two.
-  Pairs(const Band& band, int64_t rate, int64_t lanes);
+  RowPairs(const Rectangle& band, int64_t rate, int64_t lanes);
 
   int count = 0, whole = 0;
-  int64_t lower;                   // from an upper vector to its partner, in a tile's dense row
-  int64_t upper[Tile::kCapacity];  // in that row
-  int64_t inputs[4][Tile::kCapacity];
+  int64_t lower;  // from an upper vector to its partner, in a tile's dense row
+  int64_t upper[PixelTile::kCapacity];  // in that row
+  int64_t inputs[4][PixelTile::kCapacity];
 };
 
 // The kernel's top row as a matrix, and the distance from there to its next row.
@@ -38,29 +38,30 @@ struct KernelRows {
 };
 
 template <class A>
-struct PairedFilter {
-  PairedFilter(const A* weights, const KernelRows& view);
+struct RowPairFilter {
+  RowPairFilter(const A* weights, const KernelRows& view);
 
-  std::vector<Filter<A>> parts;
+  std::vector<PackedWeights<A>> parts;
 };
 
-// The values of `scratch` that either product needs, for `rows` dense rows that lie `stride` apart.
+// Returns the size of the `scratch` array that either product needs, for `rows` dense rows that lie
+// `stride` apart.
 template <class A>
 constexpr int64_t pair_scratch(int64_t rows, int64_t stride) {
   return rows * std::max<int64_t>(stride, kParts * kGroup * kLanes<A>);
 }
 
-// `multiply` on a whole band. `offsets` lead from an input row to each channel and tap column.
+// Runs `multiply` on a whole band. `offsets` lead from an input row to each channel and tap column.
 template <class A>
-void multiply_pairs(const PairedFilter<A>& filter, const A* source, const int64_t* offsets,
-                    const Pairs& pairs, A* out, int64_t stride, bool accumulate, A* scratch,
-                    Prefetches& prefetches);
+void multiply_pairs(const RowPairFilter<A>& filter, const A* source, const int64_t* offsets,
+                    const RowPairs& pairs, A* out, int64_t stride, bool accumulate, A* scratch,
+                    PrefetchQueue& prefetches);
 
-// `correlate` on a whole band, into kParts * correlation_size(rows, depth) sums.
+// Runs `correlate` on a whole band, into kParts * correlation_size(rows, depth) sums.
 template <class A>
 void correlate_pairs(const A* dense, int64_t rows, int64_t stride, const A* source,
-                     const std::vector<int64_t>& offsets, const Pairs& pairs, A* sums, A* scratch,
-                     Prefetches& prefetches);
+                     const std::vector<int64_t>& offsets, const RowPairs& pairs, A* sums,
+                     A* scratch, PrefetchQueue& prefetches);
 
 // Turns those sums into the three rows of the kernel, at their places in a weight tensor.
 template <class A>

@@ -1,6 +1,8 @@
-// The register tiles of pixel_gemm.h. Both run at the FMA units' rate: a step of 6 x 4 makes 24
+// The register tiles of microkernel.h. Both run at the FMA units' rate: a step of 6 x 4 makes 24
 // FMAs from 10 loads.
 #include "cpu/narrow_conv/microkernel.h"
+
+#include "core/hardware.h"
 
 namespace mbaops::cpu::narrow {
 namespace {
@@ -17,12 +19,15 @@ MBAOPS_INLINE void for_row_blocks(int64_t rows, const F& f) {
   }
 }
 
-// A panel holds this many steps' inputs, and stays in the L1 cache.
-constexpr int64_t kPanelSteps = 112;
-constexpr int64_t kCachedBytes = 35 << 10, kLeastSteps = 20;
+// A panel holds the inputs of some steps, and stays in the L1 cache beside the weights and results.
+constexpr int64_t kMostPanelSteps = 112;
 
-// Where a register tile finds its kGroup inputs for each step. The first block of rows gathers
-// them, and leaves them in a panel, aligned and in order, for the other blocks.
+int64_t panel_steps() {
+  return std::min(cache_sizes().l1 * 7 / 12 / (kGroup * kVectorBytes), kMostPanelSteps);
+}
+
+// A register tile reads kGroup input vectors in each step. The first block of rows gathers them,
+// and leaves them in a panel, aligned and in order, for the other blocks.
 template <class A, Terms Kind>
 struct Gathered {
   MBAOPS_INLINE Vec<A> operator()(int64_t step, int i) const {
@@ -37,7 +42,7 @@ struct Gathered {
 };
 
 template <class A>
-struct Packed {
+struct FromPanel {
   MBAOPS_INLINE Vec<A> operator()(int64_t step, int i) const { return panel[step * kGroup + i]; }
 
   const Vec<A>* panel;
@@ -47,7 +52,7 @@ template <class A, class Input>
 MBAOPS_INLINE void read_step(const Input& input, int64_t step, Vec<A>* x, Vec<A>* panel) {
   MBAOPS_UNROLL
   for (int i = 0; i < kGroup; ++i) x[i] = input(step, i);
-  if constexpr (!std::is_same_v<Input, Packed<A>>) {
+  if constexpr (!std::is_same_v<Input, FromPanel<A>>) {
     MBAOPS_UNROLL
     for (int i = 0; i < kGroup; ++i) panel[step * kGroup + i] = x[i];
   }
@@ -58,7 +63,7 @@ template <class A, class F>
 MBAOPS_INLINE void with_block(int rows, bool gathers, Terms terms,
                               const Gathered<A, Terms::one>& at, const Vec<A>* panel, const F& f) {
   with_count<kMostRows>(rows, [&](auto count) MBAOPS_LAMBDA {
-    if (!gathers) return f(count, Packed<A>{panel});
+    if (!gathers) return f(count, FromPanel<A>{panel});
     if (terms == Terms::one) return f(count, at);
     if (terms == Terms::sum) return f(count, std::bit_cast<Gathered<A, Terms::sum>>(at));
     f(count, std::bit_cast<Gathered<A, Terms::difference>>(at));
@@ -68,10 +73,10 @@ MBAOPS_INLINE void with_block(int rows, bool gathers, Terms terms,
 template <class A, int Rows, class Input>
 __attribute__((noinline)) void multiply_block(const A* weights, const Input& given, int64_t steps,
                                               Vec<A>* panel, A* out, int64_t stride,
-                                              bool accumulate, Prefetches& prefetches) {
+                                              bool accumulate, PrefetchQueue& prefetches) {
   constexpr int L = kLanes<A>;
-  const Input input = given;  // a copy, which the stores cannot alias
-  Prefetches::Cursor ahead = prefetches.left;
+  const Input input = given;  // The stores below cannot alias this copy.
+  PrefetchQueue::Cursor ahead = prefetches.pending;
   Vec<A> sums[Rows][kGroup];
   MBAOPS_UNROLL
   for (int r = 0; r < Rows; ++r) {
@@ -90,7 +95,7 @@ __attribute__((noinline)) void multiply_block(const A* weights, const Input& giv
       for (int v = 0; v < kGroup; ++v) sums[r][v] += weight * x[v];
     }
   }
-  prefetches.left.next = ahead.next;
+  prefetches.pending.next = ahead.next;
   MBAOPS_UNROLL
   for (int r = 0; r < Rows; ++r) {
     MBAOPS_UNROLL
@@ -98,8 +103,8 @@ __attribute__((noinline)) void multiply_block(const A* weights, const Input& giv
   }
 }
 
-// Lane i of the result is the sum of the lanes of vectors[First + i], for Span of the Count
-// vectors.
+// Lane i of the result is the sum of the lanes of vectors[First + i], for i < Span. Only `Count`
+// vectors exist.
 template <int First, int Span, int Count, class V>
 MBAOPS_INLINE V lane_sums(const V* vectors) {
   if constexpr (First >= Count) {
@@ -120,10 +125,10 @@ constexpr int64_t kBlockSums = round_up(kMostRows * kGroup, kLanes<A>);
 template <class A, int Rows, class Input>
 __attribute__((noinline)) void correlate_block(const A* dense, int64_t stride, const Input& given,
                                                int64_t steps, Vec<A>* panel, A* out,
-                                               Prefetches& prefetches) {
+                                               PrefetchQueue& prefetches) {
   constexpr int L = kLanes<A>, kCount = Rows * kGroup;
   const Input input = given;
-  Prefetches::Cursor ahead = prefetches.left;
+  PrefetchQueue::Cursor ahead = prefetches.pending;
   Vec<A> sums[kCount];
   MBAOPS_UNROLL
   for (int i = 0; i < kCount; ++i) sums[i] = Vec<A>{};
@@ -138,21 +143,16 @@ __attribute__((noinline)) void correlate_block(const A* dense, int64_t stride, c
       for (int j = 0; j < kGroup; ++j) sums[r * kGroup + j] += y * x[j];
     }
   }
-  prefetches.left.next = ahead.next;
+  prefetches.pending.next = ahead.next;
   [&]<int... I>(std::integer_sequence<int, I...>) MBAOPS_LAMBDA {
     (store(out + I * L, load(out + I * L) + lane_sums<I * L, L, kCount>(sums)), ...);
   }(std::make_integer_sequence<int, ceil_div(kCount, L)>{});
 }
 
-// The length of even pieces of `total` steps, none longer than `most`.
-int64_t even_piece(int64_t total, int64_t most) {
-  return total <= most ? total : ceil_div(total, ceil_div(total, most));
-}
-
 }  // namespace
 
 template <class A>
-Filter<A>::Filter(const A* weights, const WeightView& view)
+PackedWeights<A>::PackedWeights(const A* weights, const WeightView& view)
     : rows(view.rows), depth(view.depth()), packed(rows * depth) {
   A* next = packed.data();
   for_row_blocks(rows, [&](int64_t first, int count) {
@@ -168,15 +168,16 @@ Filter<A>::Filter(const A* weights, const WeightView& view)
 }
 
 template <class A>
-void multiply(const Filter<A>& filter, const Operand<A>& input, A* out, int64_t stride,
-              bool accumulate, Prefetches& prefetches, const RowSink* sink) {
-  Vec<A> panel[kPanelSteps * kGroup];
+void multiply(const PackedWeights<A>& filter, const ImplicitMatrix<A>& input, A* out,
+              int64_t stride, bool accumulate, PrefetchQueue& prefetches, const RowSink* sink) {
+  Vec<A> panel[kMostPanelSteps * kGroup];
   Gathered<A, Terms::one> at;
   for (int v = 0; v < kGroup; ++v) {
     at.first[v] = input.source + input.positions[v];
     at.second[v] = input.source + input.others[v];
   }
-  const int64_t piece = even_piece(input.end - input.begin, kPanelSteps);
+  const int64_t depth = input.end - input.begin, most = panel_steps();
+  const int64_t piece = depth <= most ? depth : even_split(depth, most);
   int64_t k = input.begin;
   do {
     const int64_t steps = std::min(piece, input.end - k);
@@ -184,13 +185,13 @@ void multiply(const Filter<A>& filter, const Operand<A>& input, A* out, int64_t 
     at.first_steps = at.second_steps = input.offsets + k;
     for_row_blocks(filter.rows, [&](int64_t first, int count) MBAOPS_LAMBDA {
       const A* weights = filter.packed.data() + first * filter.depth + k * count;
-      if (finishes) sink->expect(first, count);
+      if (finishes) sink->prefetch(first, count);
       with_block<A>(count, first == 0, input.terms, at, panel,
                     [&](auto rows, const auto& from) MBAOPS_LAMBDA {
                       multiply_block<A, rows()>(weights, from, steps, panel, out + first * stride,
                                                 stride, accumulate, prefetches);
                     });
-      if (finishes) sink->take(first, count);
+      if (finishes) sink->write(first, count);
     });
     accumulate = true;
   } while ((k += piece) < input.end);
@@ -202,15 +203,18 @@ int64_t correlation_size(int64_t rows, int64_t depth) {
 }
 
 template <class A>
-void correlate(const A* dense, int64_t rows, int64_t stride, int64_t count, const Operand<A>& input,
-               A* sums, Prefetches& prefetches) {
-  Vec<A> panel[kPanelSteps * kGroup];
+void correlate(const A* dense, int64_t rows, int64_t stride, int64_t count,
+               const ImplicitMatrix<A>& input, A* sums, PrefetchQueue& prefetches) {
+  Vec<A> panel[kMostPanelSteps * kGroup];
   Gathered<A, Terms::one> at;
-  // Where it costs few more lane sums, a piece of `dense` stays in the L1 cache beside the panel.
-  const int64_t cached = kCachedBytes / (kVectorBytes * (rows + kGroup));
+  // A piece of `dense` stays in the L1 cache beside the panel, unless that makes pieces so short
+  // that the lane sums at the end of each outweigh the gain.
+  constexpr int64_t kLeastSteps = 20;
+  const int64_t cached = cache_sizes().l1 * 35 / 48 / (kVectorBytes * (rows + kGroup));
   const bool fits = input.terms == Terms::one && cached >= kLeastSteps;
-  const int64_t piece = even_piece(count, fits ? std::min(cached, kPanelSteps) : kPanelSteps),
-                block_size = correlation_size<A>(1, input.end - input.begin);
+  const int64_t most = fits ? std::min(cached, panel_steps()) : panel_steps();
+  const int64_t piece = count <= most ? count : even_split(count, most);
+  const int64_t block_size = correlation_size<A>(1, input.end - input.begin);
   for (int64_t v = 0; v < count; v += piece) {
     at.first_steps = input.positions + v, at.second_steps = input.others + v;
     for (int64_t k = input.begin; k < input.end; k += kGroup) {
@@ -243,13 +247,13 @@ void unpack_correlation(const A* sums, const WeightView& view, A* weights) {
   });
 }
 
-#define MBAOPS_INSTANTIATE(A)                                                                 \
-  template struct Filter<A>;                                                                  \
-  template void multiply(const Filter<A>&, const Operand<A>&, A*, int64_t, bool, Prefetches&, \
-                         const RowSink*);                                                     \
-  template int64_t correlation_size<A>(int64_t, int64_t);                                     \
-  template void correlate(const A*, int64_t, int64_t, int64_t, const Operand<A>&, A*,         \
-                          Prefetches&);                                                       \
+#define MBAOPS_INSTANTIATE(A)                                                                  \
+  template struct PackedWeights<A>;                                                            \
+  template void multiply(const PackedWeights<A>&, const ImplicitMatrix<A>&, A*, int64_t, bool, \
+                         PrefetchQueue&, const RowSink*);                                      \
+  template int64_t correlation_size<A>(int64_t, int64_t);                                      \
+  template void correlate(const A*, int64_t, int64_t, int64_t, const ImplicitMatrix<A>&, A*,   \
+                          PrefetchQueue&);                                                     \
   template void unpack_correlation(const A*, const WeightView&, A*);
 MBAOPS_INSTANTIATE(float)
 MBAOPS_INSTANTIATE(double)

@@ -1,11 +1,10 @@
 // The convolution of core/narrow_conv.h, its transpose and its weight gradient.
 //
-// All three sweep a grid of coarse pixels. A task owns a tile of it: it stages the source under the
-// tile in its L2 cache (concatenated, widened, zero-padded, and with even and odd columns apart for
-// stride 2), runs pixel_gemm.h on that, and writes each output once, through the fused tail. The
-// transpose at stride 2 is four stride-1 convolutions, one for each phase of the output.
-// A 1x1 reads its source in place where it can. Where both gradients sweep the same tiles, a task
-// makes both.
+// A task owns a tile of the output. It stages the input under the tile in its L2 cache:
+// concatenated, upcast, zero-padded, and with even and odd columns apart for stride 2. It runs the
+// products of microkernel.h on that, and writes each output once, through the epilogue. The
+// transpose at stride 2 is four convolutions at stride 1, one for each phase of the output. Where
+// both gradients have the same tiles, one task computes both.
 // The FMA rate limits deep products, and the caches' bandwidth shallow ones.
 #include "cpu/narrow_conv/narrow_conv.h"
 
@@ -17,90 +16,95 @@ namespace mbaops {
 namespace cpu::narrow {
 namespace {
 
-// Writes tail(results + addends) to a group of a tile's vectors. A row of `results` holds the
-// group's vectors for each of the target's Phases columns, which are interleaved.
+// Writes epilogue(results + addends) to a group of a tile's vectors. A row of `results` holds the
+// group's vectors for each of the `Phases` column phases, which alternate in the output.
 template <class T, int Phases>
 struct GroupWriter final : RowSink {
   using A = Acc<T>;
-  static constexpr int L = kLanes<T>;
+  static constexpr int L = kLanes<T>, kVectors = kGroup * Phases;
 
-  GroupWriter(const Output<A>& output, bool streamed, int64_t image, const A* results)
+  GroupWriter(const Destination<A>& output, bool streamed, int64_t image, const A* results)
       : output(output), streamed(streamed), image(image), results(results) {}
 
-  void move_to(const Tile& tile, int first) {
+  void move_to(const PixelTile& tile, int first) {
     whole = true;
-    for (int v = 0; v < kGroup; ++v) {
-      const bool exists = first + v < tile.count;
-      pixels[v] = exists ? tile.pixels[first + v] : 0;
-      lanes[v] = exists ? tile.lanes[first + v] : 0;
-      whole &= lanes[v] == Phases * L;
+    for (int i = 0; i < kVectors; ++i) {
+      const int v = first + i / Phases, skipped = i % Phases * L;
+      lanes[i] = v < tile.count ? std::clamp(tile.lanes[v] - skipped, 0, L) : 0;
+      pixels[i] = lanes[i] ? tile.pixels[v] + skipped : 0;
+      whole &= lanes[i] == L;
     }
   }
 
-  void expect(int64_t first, int count) const override {
-    if (streamed || output.addends.channels()) return;  // their loads leave no room for requests
+  void prefetch(int64_t first, int count) const override {
+    // With addends, their loads already keep the memory system busy.
+    if (streamed || output.addends.channels()) return;
     for (int64_t c = first; c < first + count; ++c) {
-      const T* plane = output.target.template at<T>(image, c);
+      const T* plane = output.maps.template at<T>(image, c);
       MBAOPS_UNROLL
-      for (int i = 0; i < kGroup * Phases; ++i)
-        __builtin_prefetch(plane + pixels[i / Phases] + i % Phases * L, 1);
+      for (int i = 0; i < kVectors; ++i) __builtin_prefetch(plane + pixels[i], 1);
     }
   }
 
-  void take(int64_t first, int count) const override {
-    whole ? write<true>(first, first + count) : write<false>(first, first + count);
+  void write(int64_t first, int count) const override {
+    whole ? write_rows<true>(first, first + count) : write_rows<false>(first, first + count);
   }
 
+  // `Whole` promises that all vectors exist and are full.
   template <bool Whole>
-  MBAOPS_INLINE void write(int64_t first, int64_t end) const {
-    const bool streams = kStreams<T> && streamed;
-    int64_t at[kGroup];
-    std::copy_n(pixels, kGroup, at);
+  MBAOPS_INLINE void write_rows(int64_t first, int64_t end) const {
+    const bool streams = Whole && kStreams<T> && streamed;
+    const EpilogueView<A> epilogue = output.epilogue;
+    int64_t at[kVectors];
+    std::copy_n(pixels, kVectors, at);
     for (int64_t c = first; c < end; ++c) {
-      const ChannelTail<A> tail(output.coefficients, c);
-      const A* row = results + c * Phases * kGroup * L;
+      const VectorEpilogue<A> own = epilogue.broadcast(c);
+      const A* row = results + c * kVectors * L;
       const T* addend = output.template addend<T>(image, c);
-      T* plane = output.target.template at<T>(image, c);
-      const auto put = [&](int64_t pixel, Vec<A> value, int valid) MBAOPS_LAMBDA {
-        if (addend) value += load(addend + pixel, valid);
-        Whole&& streams ? stream(plane + pixel, tail(value))
-                        : store(plane + pixel, tail(value), valid);
-      };
+      T* plane = output.maps.template at<T>(image, c);
+      Vec<A> values[kVectors];
       MBAOPS_UNROLL
-      for (int v = 0; v < kGroup; ++v) {
-        const int valid = Whole ? Phases * L : lanes[v];
-        const Vec<A> a = load(row + v * L), b = load(row + ((Phases - 1) * kGroup + v) * L);
-        put(at[v], Phases == 1 ? a : zip<0>(a, b), valid);
-        if (valid > L) put(at[v] + L, zip<1>(a, b), valid - L);
+      for (int i = 0; i < kVectors; ++i) {
+        const Vec<A> a = load(row + i / Phases * L),
+                     b = load(row + (kVectors - kGroup + i / Phases) * L);
+        Vec<A> sum = Phases == 1 ? a : i % 2 ? zip<1>(a, b) : zip<0>(a, b);
+        if (addend) sum += load(addend + at[i], Whole ? L : lanes[i]);
+        values[i] = own.normalise(sum);
+      }
+      activate_all(own.activation, values, own.slope);
+      MBAOPS_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        streams ? stream(plane + at[i], values[i])
+                : store(plane + at[i], values[i], Whole ? L : lanes[i]);
       }
     }
   }
 
-  const Output<A>& output;
+  const Destination<A>& output;
   const bool streamed;
   const int64_t image;
   const A* const results;
-  int64_t pixels[kGroup];
-  int lanes[kGroup];
+  int64_t pixels[kVectors];
+  int lanes[kVectors];
   bool whole;
 };
 
-// Makes the target of a sweep, tile by tile.
+// Computes and writes the output of a convolution, one tile at a time.
 template <class A>
-class Products {
+class TileWriter {
  public:
-  Products(const NarrowConv& p, bool transposed, Parameter weight, const Output<A>& output)
-      : sweep(p, transposed), p_(p), output_(output), offsets_(sweep.phases * sweep.phases) {
-    const int64_t channels = sweep.target.channels(), phases = sweep.phases;
+  TileWriter(const NarrowConv& p, const NarrowConvForward& data)
+      : tiling(p), output(p, data), dtype_(p.dtype), offsets_(tiling.phases * tiling.phases) {
+    const int64_t channels = tiling.output.channels(), phases = tiling.phases;
     const auto weights =
-        upcast<A>(weight, channels * sweep.source.channels() * p.kernel * p.kernel);
+        upcast<A>(p.weight, channels * tiling.input.channels() * p.kernel * p.kernel);
     for (int64_t i = 0; i < phases * phases; ++i) {
-      filters_.emplace_back(weights.data(), sweep.view(i / phases, i % phases, offsets_[i]));
+      filters_.emplace_back(weights.data(), tiling.view(i / phases, i % phases, offsets_[i]));
     }
-    const Planes& target = output.target;
+    const ChannelPlanes& target = output.maps;
     // Addends come with a weight gradient, which reads a third map of this size.
-    const int64_t traffic = p.batch * channels * target.height * target.width * target.item *
-                            (output.addends.channels() ? 3 : 1);
+    const int64_t traffic = p.batch * channels * target.height * target.width *
+                            target.element_bytes * (output.addends.channels() ? 3 : 1);
     with_storage<A>(p.dtype, [&]<class T>(T) {
       streamed_ = !output.addends.channels() || output.addends.first != target.first;
       for (int64_t c = 0; c < channels; ++c) {
@@ -109,17 +113,17 @@ class Products {
     });
   }
 
-  // The values of `results` that `write` needs.
-  int64_t results_size() const { return sweep.target.channels() * sweep.phases * kPhase; }
+  // Returns the size of the array of results that `write` needs.
+  int64_t results_size() const { return tiling.output.channels() * tiling.phases * kPhase; }
 
-  // `source` and `in_place` are as the sweep staged them.
-  void write(const Corner& at, const A* source, const std::vector<int64_t>& in_place, A* results,
-             Prefetches& prefetches) const {
-    const int64_t phases = sweep.phases;
+  // `source` and `in_place` come from Tiling::stage.
+  void write(const TilePlace& at, const A* source, const std::vector<int64_t>& in_place, A* results,
+             PrefetchQueue& prefetches) const {
+    const int64_t phases = tiling.phases;
     const auto by_groups = [&](auto writer) {
-      Tile tile;
+      PixelTile tile;
       for (int64_t row_phase = 0; row_phase < phases; ++row_phase) {
-        sweep.list(at, row_phase, tile);
+        tiling.list(at, row_phase, tile);
         for (int v = 0; v < tile.count; v += kGroup) {
           writer.move_to(tile, v);
           for (int64_t phase = 0; phase < phases; ++phase) {
@@ -132,134 +136,103 @@ class Products {
         }
       }
     };
-    with_storage<A>(p_.dtype, [&]<class T>(T) {
-      phases == 1 ? by_groups(GroupWriter<T, 1>(output_, streamed_, at.image, results))
-                  : by_groups(GroupWriter<T, 2>(output_, streamed_, at.image, results));
+    with_storage<A>(dtype_, [&]<class T>(T) {
+      phases == 1 ? by_groups(GroupWriter<T, 1>(output, streamed_, at.image, results))
+                  : by_groups(GroupWriter<T, 2>(output, streamed_, at.image, results));
     });
     if (streamed_) end_streaming();
   }
 
-  const Sweep<A> sweep;
+  const Tiling<A> tiling;
+  const Destination<A> output;
 
  private:
   static constexpr int64_t kPhase = kGroup * kLanes<A>;
-  const NarrowConv& p_;
-  const Output<A>& output_;
+  const DType dtype_;
   std::vector<std::vector<int64_t>> offsets_;
-  std::vector<Filter<A>> filters_;
+  std::vector<PackedWeights<A>> filters_;
   bool streamed_;
 };
 
-void touch_maps(const NarrowConv& p, const Maps& maps, Device& device) {
-  for (size_t i = 0; i < maps.data.size(); ++i) {
-    const int64_t values = p.batch * maps.channels[i] * maps.height * maps.width;
-    touch_pages(device, maps.data[i], values * bytes_of(p.dtype));
-  }
-}
-
 template <class A>
-void forward(const NarrowConv& p, bool transposed, Parameter weight, const Output<A>& output,
-             Device& device) {
-  if constexpr (std::is_same_v<A, float>) {
-    if (winograd_pays(p) && winograd_forward(p, transposed, weight, output, device)) return;
-  }
-  const Products<A> products(p, transposed, weight, output);
-  const Sweep<A>& sweep = products.sweep;
-  const auto run = [&](int64_t task, void* space, Prefetches& prefetches) {
-    A* staged = static_cast<A*>(space);
-    const Corner at = sweep.corner(task);
+void forward(const NarrowConv& p, const NarrowConvForward& data, Device& device) {
+  const TileWriter<A> writer(p, data);
+  const Tiling<A>& tiling = writer.tiling;
+  const auto run = [&](int64_t task, A* staged, PrefetchQueue& prefetches) {
+    const TilePlace at = tiling.place(task);
     std::vector<int64_t> in_place;
-    const A* source = sweep.stage(at, staged, in_place);
+    const A* source = tiling.stage(at, staged, in_place);
     prefetches.clear();
-    sweep.prefetch_source(task + 1, prefetches);
-    sweep.prefetch(output.addends, task, prefetches);
-    products.write(at, source, in_place, staged + sweep.staged_size(), prefetches);
+    tiling.prefetch_input(task + 1, prefetches);
+    tiling.prefetch(writer.output.addends, task, prefetches);
+    writer.write(at, source, in_place, staged + tiling.staged_size(), prefetches);
   };
-  for_tasks(device, sweep.tiles(), sweep.work(),
-            (sweep.staged_size() + products.results_size()) * sizeof(A), run);
+  for_tasks<A>(device, tiling.tiles(), tiling.work(), tiling.staged_size() + writer.results_size(),
+               run);
 }
 
 template <class A>
-void backward(const NarrowConv& p, bool transposed, const NarrowConvBackward& data,
-              Device& device) {
-  const Output<A> output(p, data.grad_input, data.addends, {});
-  A* grad_weight = static_cast<A*>(data.grad_weight);
-  if constexpr (std::is_same_v<A, float>) {
-    if (grad_weight && winograd_pays(p) && winograd_weight_gradient(p, grad_weight, device)) {
-      grad_weight = nullptr;
-    }
-  }
-  std::optional<Products<A>> products;  // of the input's gradient, on the weight gradient's tiles
-  if (output.target.channels()) {
-    if (grad_weight && (transposed || p.is_pointwise())) {
-      products.emplace(p, !transposed, data.weight, output);
+void backward(const NarrowConv& p, const NarrowConvBackward& data, Device& device) {
+  const NarrowConv of_input = input_gradient_of(p, data);
+  std::optional<TileWriter<A>> writer;  // of the input's gradient, on the weight gradient's tiles
+  if (!data.grad_input.data.empty()) {
+    if (data.grad_weight && (p.transposed || p.is_pointwise())) {
+      writer.emplace(of_input, NarrowConvForward{data.addends, {}});
     } else {
-      forward(p, !transposed, data.weight, output, device);
+      forward<A>(of_input, {data.addends, {}}, device);
     }
   }
-  if (!grad_weight) return;
+  if (!data.grad_weight) return;
 
-  const Sweep<A> sweep(p, false);
-  const int64_t channels = sweep.target.channels(), stride = sweep.stride();
-  const Epilogue& transform = data.input_transform;
-  std::optional<Coefficients<A>> of_input;
-  if (transform.mean.data || transform.weight.data || transform.bias.data || transform.slope.data) {
-    of_input.emplace(transform, sweep.source.channels());
-  }
+  // A convolution and its transpose have the same weight gradient, with the two maps exchanged.
+  const NarrowConv untransposed = p.transposed ? p.reversed() : p;
+  const Tiling<A> tiling(untransposed);
+  const int64_t channels = tiling.output.channels(), stride = tiling.stride();
+  const PreparedEpilogue<A> epilogue(data.input_epilogue, tiling.input.channels());
   std::vector<int64_t> offsets;
-  const WeightView view = sweep.view(0, 0, offsets);
-  const std::vector<int64_t> coarse_offsets = multiples(channels, stride);
-  const auto run = [&](int64_t task, A* sums, void* space, Prefetches& prefetches) {
-    A *staged = static_cast<A*>(space), *coarse = staged + sweep.staged_size();
-    const Corner at = sweep.corner(task);
-    Tile tile;
-    sweep.list(at, 0, tile);
+  const WeightView view = tiling.view(0, 0, offsets);
+  const std::vector<int64_t> dense_offsets = multiples(channels, stride);
+  const auto run = [&](int64_t task, A* sums, A* staged, PrefetchQueue& prefetches) {
+    A* dense = staged + tiling.staged_size();
+    const TilePlace at = tiling.place(task);
+    PixelTile tile;
+    tiling.list(at, 0, tile);
     std::vector<int64_t> in_place;
-    const A* fine = of_input ? sweep.stage_transformed(at, *of_input, staged)
-                             : sweep.stage(at, staged, in_place);
+    const A* source = epilogue.is_identity() ? tiling.stage(at, staged, in_place)
+                                             : tiling.stage_through(epilogue, at, staged);
     with_storage<A>(p.dtype, [&]<class T>(T) {
       for (int64_t c = 0; c < channels; ++c) {
-        read_channel<false>(tile, sweep.target.template at<T>(at.image, c), coarse + c * stride);
+        read_channel<false>(tile, tiling.output.template at<T>(at.image, c), dense + c * stride);
       }
     });
     prefetches.clear();
-    if (products) sweep.prefetch(output.addends, task, prefetches);
-    sweep.prefetch_source(task + 1, prefetches);
-    sweep.prefetch(sweep.target, task + 1, prefetches);
-    correlate<A>(
-        coarse, channels, stride, tile.count,
-        {fine, tile.positions, (in_place.empty() ? offsets : in_place).data(), 0, view.depth()},
-        sums, prefetches);
-    if (!products) return;
-    products->write(at, transposed ? fine : coarse, transposed ? in_place : coarse_offsets,
-                    coarse + channels * stride, prefetches);
+    if (writer) tiling.prefetch(writer->output.addends, task, prefetches);
+    tiling.prefetch_input(task + 1, prefetches);
+    tiling.prefetch(tiling.output, task + 1, prefetches);
+    const int64_t* steps = (in_place.empty() ? offsets : in_place).data();
+    correlate<A>(dense, channels, stride, tile.count,
+                 {source, tile.positions, steps, 0, view.depth()}, sums, prefetches);
+    if (!writer) return;
+    writer->write(at, p.transposed ? source : dense, p.transposed ? in_place : dense_offsets,
+                  dense + channels * stride, prefetches);
   };
   const int64_t values =
-      sweep.staged_size() + channels * stride + (products ? products->results_size() : 0);
-  SlicedSums<A> slices(device, sweep.tiles(), sweep.pixels(),
-                       correlation_size<A>(channels, view.depth()));
-  unpack_correlation(slices.run(device, sweep.work(), values * sizeof(A), run), view, grad_weight);
+      tiling.staged_size() + channels * stride + (writer ? writer->results_size() : 0);
+  const A* total =
+      sum_over_tiles<A>(device, tiling.tiles(), tiling.pixels(),
+                        correlation_size<A>(channels, view.depth()), tiling.work(), values, run);
+  unpack_correlation(total, view, static_cast<A*>(data.grad_weight));
 }
 
 }  // namespace
 }  // namespace cpu::narrow
 
-void narrow_conv_forward(const NarrowConv& problem, bool transposed, Parameter weight,
-                         const Maps& addends, const Epilogue& transform, Device& device) {
-  using namespace cpu::narrow;
-  const Maps& target = transposed ? problem.fine : problem.coarse;
-  touch_maps(problem, target, device);
-  cpu::with_accumulator(problem.dtype, [&]<class A>(A) {
-    forward(problem, transposed, weight, Output<A>(problem, target, addends, transform), device);
-  });
+void narrow_conv_forward(const NarrowConv& p, const NarrowConvForward& data, Device& device) {
+  cpu::with_accumulator(p.dtype, [&]<class A>(A) { cpu::narrow::forward<A>(p, data, device); });
 }
 
-void narrow_conv_backward(const NarrowConv& problem, bool transposed,
-                          const NarrowConvBackward& data, Device& device) {
-  cpu::narrow::touch_maps(problem, data.grad_input, device);
-  cpu::with_accumulator(problem.dtype, [&]<class A>(A) {
-    cpu::narrow::backward<A>(problem, transposed, data, device);
-  });
+void narrow_conv_backward(const NarrowConv& p, const NarrowConvBackward& data, Device& device) {
+  cpu::with_accumulator(p.dtype, [&]<class A>(A) { cpu::narrow::backward<A>(p, data, device); });
 }
 
 }  // namespace mbaops

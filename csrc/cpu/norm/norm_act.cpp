@@ -1,168 +1,130 @@
-// How threads share the passes of cpu/norm/norm_act.h over (N, C, pixels) maps.
+// How threads share the passes of norm_act.h over (N, C, pixels) maps.
 //
-// Each direction sums over a channel and then maps it. In a large NCHW map a task owns a channel,
-// so the second pass finds it in the cache. In channels_last a task owns a run of pixels, and the
-// sums of all runs meet between the passes. Memory bandwidth limits both.
+// Each pass sums over a channel and then writes it. In NCHW a task owns a channel, so it finds the
+// values in its cache when it reads them again. In NHWC a task owns a run of pixels, and the sums
+// of all runs are added up between the two readings. Memory bandwidth limits both.
 #include "cpu/norm/norm_act.h"
 
 #include <bit>
 
-#include "cpu/common/parallel.h"
+#include "cpu/common/partial_sums.h"
 
 namespace mbaops {
 namespace cpu::norm {
 namespace {
 
-// Sums move from vectors to doubles after this many planar values.
-constexpr int64_t kRun = 4096;
-// With nothing to sum, threads share out a plane of at least kLeastSharedPlane values in runs.
-constexpr int64_t kLeastSharedPlane = 2048, kLeastRun = 128;
-// The largest map that is read whole twice.
-constexpr int64_t kRereadBytes = 8 << 20;
-// Interleaved pixels that share one load of the coefficients; each is a stream to prefetch.
-constexpr int64_t kStripPixels = 8;
-constexpr int64_t kMostChunks = 128, kLeastChunkPixels = 64;
-
 template <class Pass>
-void run_planar(const NormAct& p, Pass& pass, Device& device) {
+void run_nchw(const NormAct& p, Pass& pass, Device& device) {
+  // Sums move from vectors to doubles after this many values. It is also the least that a thread
+  // takes of a large plane.
+  constexpr int64_t kRun = 4096;
   const int64_t stride = p.channels * p.pixels, out_stride = p.out_channels * p.pixels;
-  auto strip = [&](int64_t c, int64_t image, int64_t images, int64_t pixel, int64_t length) {
+  auto span = [&](int64_t c, int64_t image, int64_t images, int64_t pixel, int64_t length) {
     const int64_t start = c * p.pixels + pixel;
-    return Strip{
+    return Span{
         image * stride + start, image * out_stride + start, images, stride, out_stride, length};
   };
-  const auto in_ranges = [&](int64_t items, const auto& body) {
-    parallel(device, items, p.batch * stride, [&](int64_t begin, int64_t end) {
-      body(begin, end);
-      if (pass.streamed) end_streaming();
-    });
-  };
-  if (!pass.reduces && p.pixels < kLeastSharedPlane) {
-    return in_ranges(p.batch * p.channels, [&](int64_t begin, int64_t end) {
-      for (int64_t left = end - begin, image = begin / p.channels, c = begin % p.channels; left > 0;
-           --left) {
-        pass.template map<Planar>(strip(c, image, 1, 0, p.pixels), c);
-        if (++c == p.channels) c = 0, ++image;
-      }
-    });
-  }
   if (!pass.reduces) {
-    // A thread takes the same pixels of every channel, as it does in the convolutions around this
-    // op.
-    const int64_t runs = ceil_div(p.pixels, kLeastRun);
-    return in_ranges(p.batch * runs, [&](int64_t begin, int64_t end) {
-      for (int64_t image = begin / runs; image * runs < end; ++image) {
-        const int64_t first = std::max<int64_t>(begin - image * runs, 0) * kLeastRun;
-        const int64_t length = std::min((end - image * runs) * kLeastRun, p.pixels) - first;
-        for (int64_t c = 0; c < p.channels; ++c) {
-          pass.template map<Planar>(strip(c, image, 1, first, length), c);
-        }
-      }
-    });
-  }
-  if (p.pixels >= kLeastSharedPlane && p.batch * stride * bytes_of(p.dtype) <= kRereadBytes) {
-    // The map stays in the shared cache between the passes, so threads can keep to their pixels.
-    const int64_t runs = ceil_div(p.pixels, kRun), tasks = p.batch * runs * p.channels;
-    const int64_t length = round_up(ceil_div(p.pixels, runs), kLanes<float>);
-    const auto for_each_run = [&](const auto& f) {
-      in_ranges(tasks, [&](int64_t begin, int64_t end) {
-        for (int64_t task = begin; task < end; ++task) {
-          const int64_t c = task % p.channels, run = task / p.channels, pixel = run % runs * length;
-          f(task, strip(c, run / runs, 1, pixel, std::clamp<int64_t>(p.pixels - pixel, 0, length)),
-            c);
-        }
-      });
-    };
-    Totals* partial = device.scratch_array<Totals>(tasks);
-    for_each_run([&](int64_t task, const Strip& run, int64_t c) {
-      const auto sums = pass.template reduce<Planar>(run, c);
-      for (int i = 0; i < kSums; ++i) partial[task][i] = sum(sums[i]);
-    });
-    for (int64_t c = 0; c < p.channels; ++c) {
-      Totals totals{};
-      for (int64_t task = c; task < tasks; task += p.channels) {
-        for (int i = 0; i < kSums; ++i) totals[i] += partial[task][i];
-      }
-      pass.finish(c, totals);
-    }
-    return for_each_run(
-        [&](int64_t, const Strip& run, int64_t c) { pass.template map<Planar>(run, c); });
+    const int64_t runs = ceil_div(p.pixels, kRun);
+    return parallel(
+        device, p.batch * p.channels * runs, p.batch * stride, [&](int64_t begin, int64_t end) {
+          int64_t image = begin / runs / p.channels, c = begin / runs % p.channels;
+          for (int64_t first_run = begin / runs * runs; first_run < end; first_run += runs) {
+            const int64_t first = std::max<int64_t>(begin - first_run, 0) * kRun;
+            const int64_t length = std::min((end - first_run) * kRun, p.pixels) - first;
+            pass.template write<Nchw>(span(c, image, 1, first, length), c);
+            if (++c == p.channels) c = 0, ++image;
+          }
+          if (pass.streamed) end_streaming();
+        });
   }
   const int64_t group = std::max<int64_t>(kRun / p.pixels, 1);
-  in_ranges(p.channels, [&](int64_t begin, int64_t end) {
-    for (int64_t c = begin; c < end; ++c) {
-      Totals totals{};
-      for (int64_t image = 0; image < p.batch; image += group) {
-        for (int64_t pixel = 0; pixel < p.pixels; pixel += kRun) {
-          const int64_t images = std::min(group, p.batch - image);
-          const int64_t length = std::min(kRun, p.pixels - pixel);
-          const auto sums = pass.template reduce<Planar>(strip(c, image, images, pixel, length), c);
-          for (int i = 0; i < kSums; ++i) totals[i] += sum(sums[i]);
-        }
+  auto sum_channel = [&](int64_t c) {
+    ChannelSums totals{};
+    for (int64_t image = 0; image < p.batch; image += group) {
+      for (int64_t pixel = 0; pixel < p.pixels; pixel += kRun) {
+        const int64_t images = std::min(group, p.batch - image);
+        const int64_t length = std::min(kRun, p.pixels - pixel);
+        const auto sums = pass.template reduce<Nchw>(span(c, image, images, pixel, length), c);
+        for (int i = 0; i < kSums; ++i) totals[i] += sum(sums[i]);
       }
-      pass.finish(c, totals);
-      pass.template map<Planar>(strip(c, 0, p.batch, 0, p.pixels), c);
     }
+    return totals;
+  };
+  parallel(device, p.channels, p.batch * stride, [&](int64_t begin, int64_t end) {
+    for (int64_t c = begin; c < end; ++c) {
+      pass.start(c, 1);
+      for (int attempt = 0; attempt < kAttempts; ++attempt) {
+        if (pass.finish(c, sum_channel(c))) break;
+      }
+      pass.template write<Nchw>(span(c, 0, p.batch, 0, p.pixels), c);
+    }
+    if (pass.streamed) end_streaming();
   });
 }
 
 template <class Pass>
-void run_interleaved(const NormAct& p, Pass& pass, Device& device) {
+void run_nhwc(const NormAct& p, Pass& pass, Device& device) {
   using A = typename Pass::A;
-  constexpr int64_t L = kLanes<A>;
+  // The pixels of a span share one load of the coefficients, but each is a stream to prefetch.
+  constexpr int64_t L = kLanes<A>, kSpanPixels = 8;
   const int64_t pixels = p.batch * p.pixels, work = pixels * p.channels;
-  auto for_each_strip = [&](int64_t begin, int64_t end, const auto& f) MBAOPS_LAMBDA {
-    for (int64_t pixel = begin; pixel < end; pixel += kStripPixels) {
-      for (int64_t c = 0; c < p.channels; c += L) {
-        f(Strip{pixel * p.channels + c, pixel * p.out_channels + c,
-                std::min(kStripPixels, end - pixel), p.channels, p.out_channels,
-                std::min(L, p.channels - c)},
-          c);
+  // Calls f(span, its first channel) over the pixels [begin, end) of the channels [first, last).
+  auto for_each_span = [&](int64_t begin, int64_t end, int64_t first, int64_t last,
+                           const auto& f) MBAOPS_LAMBDA {
+    for (int64_t pixel = begin; pixel < end; pixel += kSpanPixels) {
+      const int64_t rows = std::min(kSpanPixels, end - pixel);
+      for (int64_t c = first; c < last; c += L) {
+        const int64_t in = pixel * p.channels + c, out = pixel * p.out_channels + c;
+        f(Span{in, out, rows, p.channels, p.out_channels, std::min(L, p.channels - c)}, c);
       }
     }
   };
   if (pass.reduces) {
-    const int64_t most = std::clamp<int64_t>(pixels / kLeastChunkPixels, 1, kMostChunks);
-    const int64_t chunks = std::bit_floor(static_cast<uint64_t>(most));
+    // A slice has under 1024 pixels, so that its float sums stay accurate. A smaller map has
+    // shorter slices, to occupy many threads.
+    const int64_t most = std::max(std::clamp<int64_t>(pixels / 64, 1, 128), pixels / 512);
+    const int64_t slices = std::bit_floor<uint64_t>(most);
     const int64_t pitch = round_up(p.channels, L), size = kSums * pitch;
-    A* partial = device.scratch_array<A>(chunks * size);
-    parallel(device, chunks, work, [&](int64_t begin, int64_t end) {
-      for (int64_t chunk = begin; chunk < end; ++chunk) {
-        A* own = partial + chunk * size;
-        std::fill_n(own, size, A{});
-        for_each_strip(pixels * chunk / chunks, pixels * (chunk + 1) / chunks,
-                       [&](const Strip& strip, int64_t c) MBAOPS_LAMBDA {
-                         const auto sums = pass.template reduce<Interleaved>(strip, c);
-                         MBAOPS_UNROLL
-                         for (int i = 0; i < kSums; ++i) {
-                           store(own + i * pitch + c, load(own + i * pitch + c) + sums[i]);
-                         }
-                       });
+    A* partial = device.scratch_array<A>(slices * size);
+    for (int64_t c = 0; c < p.channels; c += L) pass.start(c, p.channels - c);
+    int64_t first = 0, last = p.channels;  // the channels that are still to be summed
+    for (int attempt = 0; attempt < kAttempts && first < last; ++attempt) {
+      parallel(device, slices, pixels * (last - first), [&](int64_t begin, int64_t end) {
+        for (int64_t slice = begin; slice < end; ++slice) {
+          A* own = partial + slice * size;
+          std::fill_n(own, size, A{});
+          auto add = [&](const Span& span, int64_t c) MBAOPS_LAMBDA {
+            const auto sums = pass.template reduce<Nhwc>(span, c);
+            MBAOPS_UNROLL
+            for (int i = 0; i < kSums; ++i)
+              store(own + i * pitch + c, load(own + i * pitch + c) + sums[i]);
+          };
+          for_each_span(pixels * slice / slices, pixels * (slice + 1) / slices, first, last, add);
+        }
+      });
+      add_slices(device, partial, slices, size);
+      for (int64_t c = std::exchange(first, last), end = std::exchange(last, 0); c < end; ++c) {
+        if (pass.finish(c, {partial[c], partial[pitch + c], partial[2 * pitch + c]})) continue;
+        first = std::min(first, c / L * L), last = c + 1;
       }
-    });
-    for (int64_t half = chunks / 2; half > 0; half /= 2) {
-      for (int64_t i = 0; i < half * size; i += L) {
-        store(partial + i, load(partial + i) + load(partial + half * size + i));
-      }
-    }
-    for (int64_t c = 0; c < p.channels; ++c) {
-      pass.finish(c, {partial[c], partial[pitch + c], partial[2 * pitch + c]});
     }
   }
   parallel(device, pixels, work, [&](int64_t begin, int64_t end) {
-    for_each_strip(begin, end, [&](const Strip& strip, int64_t c) MBAOPS_LAMBDA {
-      pass.template map<Interleaved>(strip, c);
+    for_each_span(begin, end, 0, p.channels, [&](const Span& span, int64_t c) MBAOPS_LAMBDA {
+      pass.template write<Nhwc>(span, c);
     });
   });
 }
 
 template <template <class> class Pass, class Data>
 void run(NormAct problem, const Data& data, Device& device) {
-  if (problem.pixels == 1) problem.layout = Layout::nhwc;  // the same memory, fuller vectors
+  // With one pixel the layouts are the same memory, and NHWC fills the vectors.
+  if (problem.pixels == 1) problem.layout = Layout::nhwc;
   with_type(problem.dtype, [&]<class T>(T) {
     Pass<T> pass(problem, data);
-    problem.layout == Layout::nchw ? run_planar(problem, pass, device)
-                                   : run_interleaved(problem, pass, device);
+    problem.layout == Layout::nchw ? run_nchw(problem, pass, device)
+                                   : run_nhwc(problem, pass, device);
   });
 }
 
