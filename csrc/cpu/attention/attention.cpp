@@ -16,8 +16,8 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 constexpr float kLog2E = 1.44269504f;
 
-// 2^x for x < 128, within 2e-7 and zero below -126.5; keeps NaN. It takes two thirds of the
-// instructions of exp, which would otherwise be a fifth of the forward pass.
+// Returns 2^x for x < 128, within 2e-7. It is zero below -126.5, and keeps NaN. It takes two thirds
+// of the instructions of exp, which matters because every score passes through it.
 MBAOPS_INLINE Floats exp2(Floats x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // leaves the biased exponent in the low bits
   x = max(splat(-127.f), x);
@@ -62,8 +62,6 @@ class Forward {
         scores_(arena.take<float>(kQueries * p_.score_stride)),
         peaks_(arena.take<float>(ceil_div(p_.queries, p_.parts))),
         totals_(arena.take<float>(ceil_div(p_.queries, p_.parts))) {}
-
-  void prepare() {}
 
   void run(int64_t task) {
     const int64_t head = task / p_.parts, part = task % p_.parts;
@@ -110,7 +108,7 @@ class Forward {
       even = max(load(scores + k), even);
       odd = max(load(scores + k + kFloats), odd);
     }
-    const Floats peak = highest(max(even, odd));
+    const Floats peak = reduce_lanes(max(even, odd), kMax);
     Floats total{};
     for (int64_t k = 0; k < padded; k += 2 * kFloats) {
       const Floats first = exp2((load(scores + k) - peak) * scale);
@@ -151,8 +149,6 @@ class Backward {
         weights_(arena.take<float>(kQueries * p_.score_stride)),
         grads_(arena.take<float>(kQueries * p_.score_stride)),
         means_(arena.take<float>(p_.queries)) {}
-
-  void prepare() {}
 
   void run(int64_t head) {
     const AttentionBackward& d = p_.data;

@@ -8,8 +8,7 @@
 
 namespace mbaops::cpu {
 
-// Below this many multiply-adds (or elements moved), waking another thread costs more than it
-// saves.
+// Waking a thread for fewer multiply-adds (or elements moved) than this costs more than it saves.
 constexpr int64_t kWorkPerThread = 1 << 16;
 
 // The bytes that the workspaces of all threads may take together: a fixed allowance, and a share of
@@ -80,14 +79,15 @@ void parallel(Device& device, int64_t tasks, int64_t work, const Carve& carve, c
   });
 }
 
-// Runs worker.run(task) for each task, on one Worker(plan, arena) a thread. The constructor takes
-// its arrays from the arena without touching them, and worker.prepare() fills them.
+// Calls worker.run(task) for each task, with one Worker(plan, arena) on each thread. The
+// constructor takes its arrays from the arena without touching them. An optional worker.prepare()
+// fills them.
 template <class Worker, class Plan>
 void run_workers(Device& device, const Plan& plan, int64_t tasks, int64_t work) {
   parallel(
       device, tasks, work, [&](Arena& arena) { return Worker(plan, arena); },
       [](int64_t begin, int64_t end, Worker& worker) {
-        worker.prepare();
+        if constexpr (requires { worker.prepare(); }) worker.prepare();
         for (int64_t task = begin; task < end; ++task) worker.run(task);
       });
 }

@@ -1,5 +1,5 @@
 // One vector type over the GCC/Clang vector extensions. Each CPU library compiles the same kernels
-// with its own instruction set; only the conversions and partial accesses here name one.
+// with its own instruction set, and intrinsics appear only where the extensions fall short.
 //
 // `a * b + c` contracts to an FMA, a scalar operand is broadcast, and `a < b ? c : d` selects by
 // lane.
@@ -37,7 +37,7 @@ constexpr int kVectorBytes = 16, kRegisters = 16;
 
 constexpr int kCacheLineBytes = 64;
 
-// Storage types. They convert to and from float only through load and store.
+// These two types only store values. They convert to and from float only through load and store.
 enum class Half : uint16_t {};
 enum class BFloat16 : uint16_t {};
 
@@ -115,8 +115,8 @@ MBAOPS_INLINE V in_register(V v) {
   return v;
 }
 
-// Hides a pointer's origin. The compiler then steps it, and does not keep a table of every
-// offset on the stack.
+// Hides a pointer's origin from the compiler, which then advances it by additions and does not keep
+// a table of every offset on the stack.
 template <class T>
 MBAOPS_INLINE T* stepped(T* pointer) {
   asm("" : "+r"(pointer));
@@ -223,7 +223,7 @@ MBAOPS_INLINE Stored<T> to_stored(Vec<Acc<T>> v) {
 
 }  // namespace detail
 
-// Loads kLanes<T> values from any address, widened to Acc<T>.
+// Loads kLanes<T> values from any address, upcast to Acc<T>.
 template <class T>
 MBAOPS_INLINE Vec<Acc<T>> load(const T* p) {
   detail::Stored<T> v;
@@ -296,12 +296,20 @@ MBAOPS_INLINE void store_scalar(T* p, Acc<T> value) {
   }
 }
 
-// Copies n values, converting between a storage type and its accumulator.
-template <class From, class To>
-MBAOPS_INLINE void convert(const From* from, To* to, int64_t n) {
+// Calls f(i, n) for each vector of `count` values, where i is its first value and n its length. The
+// whole vectors get a constant n, so their loads and stores need no mask.
+template <class T, class F>
+MBAOPS_INLINE void for_vectors(int64_t count, F&& f) {
   int64_t i = 0;
-  for (; i + kLanes<From> <= n; i += kLanes<From>) store(to + i, load(from + i));
-  if (i < n) store(to + i, load(from + i, n - i), n - i);
+  for (; i + kLanes<T> <= count; i += kLanes<T>) f(i, kLanes<T>);
+  if (i < count) f(i, count - i);
+}
+
+// Copies values, converting between a storage type and its accumulator.
+template <class From, class To>
+MBAOPS_INLINE void convert(const From* from, To* to, int64_t count) {
+  for_vectors<From>(
+      count, [&](int64_t i, int64_t n) MBAOPS_LAMBDA { store(to + i, load(from + i, n), n); });
 }
 
 // Zeroes all but the first n lanes, 0 <= n <= kLanes.
@@ -323,7 +331,7 @@ MBAOPS_INLINE V shuffle(V a, V b, Pick) {
   }(std::make_integer_sequence<int, sizeof(V) / sizeof(Element<V>)>{});
 }
 
-// Half 0 or 1 of {a0, b0, a1, b1, ...}.
+// Returns the first (Part 0) or second (Part 1) half of {a0, b0, a1, b1, ...}.
 template <int Part, class V>
 MBAOPS_INLINE V zip(V a, V b) {
   constexpr int L = kLanes<Element<V>>;
@@ -350,18 +358,20 @@ MBAOPS_INLINE void transpose(V* rows) {
   if constexpr (Block > 1) transpose<V, Block / 2>(rows);
 }
 
-// The sum of the lanes, in a fixed order.
-template <class V, int Step = kLanes<Element<V>> / 2>
-MBAOPS_INLINE Element<V> sum(V v) {
-  v += shuffle(v, v, [](int i) { return i ^ Step; });
-  if constexpr (Step > 1) {
-    return sum<V, Step / 2>(v);
-  } else {
-    return v[0];
-  }
+// Combines all lanes with op(a, b), in a fixed order, and returns the result in every lane.
+template <class V, class Op, int Step = kLanes<Element<V>> / 2>
+MBAOPS_INLINE V reduce_lanes(V v, Op op) {
+  v = op(v, shuffle(v, v, [](int i) { return i ^ Step; }));
+  if constexpr (Step > 1) v = reduce_lanes<V, Op, Step / 2>(v, op);
+  return v;
 }
 
-// Both give b where either is NaN: put the data second to keep its NaNs.
+template <class V>
+MBAOPS_INLINE Element<V> sum(V v) {
+  return reduce_lanes(v, [](V a, V b) MBAOPS_LAMBDA { return a + b; })[0];
+}
+
+// max and min give b where either operand is NaN, so data whose NaNs must survive goes second.
 template <class V>
 MBAOPS_INLINE V max(V a, V b) {
 #if defined(__AVX512F__)
@@ -381,6 +391,9 @@ MBAOPS_INLINE V min(V a, V b) {
   return a < b ? a : b;
 }
 
+// The op for reduce_lanes that finds the highest lane.
+constexpr auto kMax = [](auto a, auto b) MBAOPS_LAMBDA { return max(a, b); };
+
 template <class V>
 MBAOPS_INLINE V sqrt(V v) {
 #if defined(__AVX512F__)
@@ -392,7 +405,7 @@ MBAOPS_INLINE V sqrt(V v) {
   return v;
 }
 
-// Within 3 ulp. Zero below -87, infinite near the largest float, and keeps NaN.
+// The result is within 3 ulp, zero below -87, and infinite near the largest float. NaN is kept.
 MBAOPS_INLINE Vec<float> exp(Vec<float> x) {
   const Vec<float> clamped = min(splat(89.f), max(splat(-87.f), x));
   // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
@@ -410,7 +423,7 @@ MBAOPS_INLINE Vec<float> exp(Vec<float> x) {
 #endif
 }
 
-// For positive, normal, finite x; keeps NaN.
+// x must be positive, normal and finite, or else NaN, which is kept.
 MBAOPS_INLINE Vec<float> log(Vec<float> x) {
   // x = m * 2^e with m in [sqrt(1/2), sqrt(2)), and log m = 2 atanh((m - 1) / (m + 1)).
   const Mask<float> e = ((Mask<float>)x - 0x3f3504f3) >> 23;
@@ -420,7 +433,7 @@ MBAOPS_INLINE Vec<float> log(Vec<float> x) {
   return x == x ? series * t + __builtin_convertvector(e, Vec<float>) * 0.693147181f : x;
 }
 
-// The same two with longer series. The exponential is zero below -708.
+// The double-precision exp and log use longer series. This exp is zero below -708.
 inline Vec<double> exp(Vec<double> x) {
   const Vec<double> clamped = min(splat(710.), max(splat(-708.), x));
   const Vec<double> shifted = clamped * 0x1.71547652b82fep0 + 0x1.8p52, n = shifted - 0x1.8p52;

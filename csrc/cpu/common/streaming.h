@@ -1,5 +1,5 @@
-// Stores that go straight to memory. They spare reading the output's old contents, and leave the
-// inputs in cache. They pay only where the output would not have stayed there for its reader.
+// Streaming (non-temporal) stores go straight to DRAM. They do not read the output's old contents,
+// and do not evict the inputs. They pay only where the output is too large to stay in the cache.
 #pragma once
 
 #include "core/hardware.h"

@@ -27,8 +27,6 @@ class Worker {
  public:
   Worker(const Plan& plan, Arena& arena) : p_(plan), taps_(arena, kSlice) {}
 
-  void prepare() {}
-
   void run(int64_t task) {
     const int64_t part = task / p_.blocks, block = task % p_.blocks;
     const int64_t top = p_.lines * block / p_.blocks, bottom = p_.lines * (block + 1) / p_.blocks;

@@ -33,8 +33,8 @@ struct PointMatrices {
 
 // Writes `count` channels of `tiles` tiles from `first` on as the rows of matrices `width` wide.
 //
-// Columns are transformed first, so that a tile takes two of them over from its left neighbour.
-// That also reads just six pixels at a time: those of a wide map share a set of the L1 cache.
+// Columns are transformed first, so that a tile can reuse two of its left neighbour's. That also
+// reads only six pixels at a time, which matters where many channels put them all in one cache set.
 void transform_inputs(const WinogradTiling& p, const float* x, int64_t first, int64_t tiles,
                       int64_t count, PointMatrices matrices, int64_t width) {
   Line<6> ring[6][kSlice / kFloats];
@@ -55,7 +55,7 @@ void transform_inputs(const WinogradTiling& p, const float* x, int64_t first, in
         sources[i] = offset < 0 ? kZeros : x + offset;
       }
       Line<6>* column = columns[j];
-      auto step = [&](int64_t c, int64_t n) MBAOPS_LAMBDA {
+      for_vectors<float>(count, [&](int64_t c, int64_t n) MBAOPS_LAMBDA {
         Line<6> pixels;
         MBAOPS_UNROLL
         for (int i = 0; i < 6; ++i) pixels[i] = load(sources[i] + c, n);
@@ -63,10 +63,7 @@ void transform_inputs(const WinogradTiling& p, const float* x, int64_t first, in
         MBAOPS_UNROLL
         for (int i = 0; i < 6; ++i) (*column)[i] = result[i];
         ++column;
-      };
-      int64_t c = 0;
-      for (; c + kFloats <= count; c += kFloats) step(c, kFloats);
-      if (c < count) step(c, count - c);
+      });
     }
     for (int i = 0; i < 6; ++i) {
       float* to = matrices.at(i * 6, t * width);
@@ -171,8 +168,6 @@ class Forward {
         sums_(arena, blocks_.row_block * (p_.in_channels > kSlice ? blocks_.col_block : kPanel)),
         upcoming_(arena) {}
 
-  void prepare() {}
-
   void run(int64_t task) {
     const int64_t part = task / blocks_.tasks, begin = sum_.begin(part, p_.in_channels, kFloats);
     const int64_t end = sum_.begin(part + 1, p_.in_channels, kFloats);
@@ -264,11 +259,12 @@ class Forward {
     with_activation(e.channels.activation, [&](Activation known) MBAOPS_LAMBDA {
       for (int pixel = 0; pixel < 16; ++pixel) {
         const int64_t offset = p_.out_offset(tile, pixel / 4, pixel % 4);
-        for (int64_t v = 0, c = 0; offset >= 0 && c < count; ++v, c += kFloats) {
-          Floats value = values[pixel][v];
-          if (e.residual) value += load(e.residual + offset + c, count - c);
-          store(out + offset + c, activate(known, value, slopes[v]), count - c);
-        }
+        if (offset < 0) continue;
+        for_vectors<float>(count, [&](int64_t c, int64_t n) MBAOPS_LAMBDA {
+          Floats value = values[pixel][c / kFloats];
+          if (e.residual) value += load(e.residual + offset + c, n);
+          store(out + offset + c, activate(known, value, slopes[c / kFloats]), n);
+        });
       }
     });
   }
@@ -295,8 +291,6 @@ class WeightGradient {
         inputs_(arena, slice_ * kPanel),
         sums_(arena, blocks_.row_block * (slice_ < p_.tiles ? blocks_.col_block : kPanel)),
         upcoming_(arena) {}
-
-  void prepare() {}
 
   void run(int64_t task) {
     const int64_t first_out = task / blocks_.col_blocks * blocks_.row_block;
@@ -343,17 +337,14 @@ class WeightGradient {
       sources[pixel] = offset < 0 ? kZeros : d_.grad_out + offset + first;
     }
     const PointMatrices matrices = grads_;
-    auto step = [&](int64_t c, int64_t n) MBAOPS_LAMBDA {
+    for_vectors<float>(count, [&](int64_t c, int64_t n) MBAOPS_LAMBDA {
       float* to = matrices.at(0, row * grad_width_ + c);
       transform<4, 6, from_output>([&](int i, int j) { return load(sources[i * 4 + j] + c, n); },
                                    [&](int, int, Floats value) {
                                      store(to, value);
                                      to += matrices.stride;
                                    });
-    };
-    int64_t c = 0;
-    for (; c + kFloats <= count; c += kFloats) step(c, kFloats);
-    if (c < count) step(c, count - c);
+    });
   }
 
   void write_filters(int64_t out, int64_t in, int64_t count, int64_t place) {

@@ -10,33 +10,8 @@
 namespace mbaops::cpu {
 namespace {
 
-// Reading a transposed `a` in place would use only six floats of each cache line, and only a few of
-// the cache's sets. So this many of its rows at a time are copied to strips (depth, kTileRows).
-constexpr int64_t kCopiedRows = 16 * kTileRows;
-
-// A strip is followed by two spare floats, so that each step can copy eight.
-constexpr int64_t strip_size(int64_t depth) { return depth * kTileRows + 2; }
-
-void copy_strips(Matrix a, int64_t rows, int64_t depth, float* strips) {
-  for (int64_t k = 0; k < depth; ++k) {
-    const float* from = a.at(0, k);
-    for (int64_t r = 0; r < rows; r += kLineFloats) __builtin_prefetch(from + 8 * a.col_stride + r);
-    float* to = strips + k * kTileRows;
-    int64_t r = 0;
-    for (; r + 8 <= rows; r += kTileRows, to += strip_size(depth)) {
-      std::memcpy(to, from + r, 8 * sizeof(float));
-    }
-    if (r + kTileRows <= rows) {
-      std::memcpy(to, from + r, kTileRows * sizeof(float));
-      r += kTileRows, to += strip_size(depth);
-    }
-    for (int64_t i = 0; r + i < rows; ++i) to[i] = from[r + i];
-  }
-}
-
-// The paired microkernel reads a transposed `a` from a copy of this many contiguous rows.
-constexpr int64_t kTransposedRows = 8 * kPairedRows;
-
+// Reading a transposed `a` in place uses only a few floats of each cache line, and only a few of
+// the cache's sets. So blocks of it are copied to contiguous rows.
 void transpose_rows(Matrix a, int64_t rows, int64_t depth, float* to, int64_t stride) {
   for (int64_t k = 0; k < depth; k += kFloats) {
     for (int64_t r = 0; r < rows; r += kFloats) {
@@ -54,14 +29,14 @@ int64_t parts_of(const Gemm& p, Device& device) {
 
 struct Plan : Gemm {
   Plan(const Gemm& problem, Device& device)
-      : Gemm(problem),
-        sum(device, parts_of(problem, device), rows, cols, epilogue, residual, out),
-        paired(microkernel == Microkernel::paired) {
+      : Gemm(problem), sum(device, parts_of(problem, device), rows, cols, epilogue, residual, out) {
+    const bool paired = microkernel == Microkernel::paired;
     const int64_t threads = device.threads() / sum.parts;
     const bool transposed = a.row_stride == 1 && a.col_stride > kPanel;
     // A copy pays where it meets several panels, or where the stride leaves few sets of the cache.
     const bool copy_pays = cols > 2 * kPanel || a.col_stride > 640 || a.col_stride == 512;
-    copies_a = paired ? a.col_stride != 1 : transposed && copy_pays;
+    const bool copies_a = paired ? a.col_stride != 1 : transposed && copy_pays;
+    copied_rows = !copies_a ? 0 : paired ? 8 * kPairedRows : 16 * kTileRows;
     // Each block of columns copies `a` again, so those blocks are wider, and less deep.
     const int64_t most_cols =
         paired ? 320 : (kVectorBytes == 64 ? 256 : 192) * (transposed ? 2 : 1);
@@ -83,7 +58,7 @@ struct Plan : Gemm {
   }
 
   SplitSum sum;
-  bool paired, copies_a;
+  int64_t copied_rows;  // how many rows of `a` are copied at a time, or 0
   int64_t row_block, col_block, depth_block, col_blocks, blocks;
 };
 
@@ -92,10 +67,8 @@ class Worker {
   Worker(const Plan& plan, Arena& arena)
       : p_(plan),
         panels_(arena, p_.depth_block, p_.col_block, p_.microkernel),
-        strips_(arena.take<float>(p_.copies_a ? kCopiedRows * (p_.depth_block + kLineFloats) : 0)) {
-  }
-
-  void prepare() {}
+        pitch_(p_.depth_block | kLineFloats),
+        copy_(arena.take<float>(p_.copied_rows * pitch_)) {}
 
   void run(int64_t task) {
     const int64_t part = task / p_.blocks, top = task % p_.blocks / p_.col_blocks * p_.row_block;
@@ -107,28 +80,16 @@ class Worker {
     for (int64_t k = begin; k < end; k += p_.depth_block) {
       const int64_t depth = std::min(p_.depth_block, end - k);
       const Panels b = panels_.load(p_.b, k, col, depth, cols);
-      auto multiply_rows = [&](Matrix a, int64_t row, int64_t rows) {
+      const int64_t step = p_.copied_rows ? p_.copied_rows : p_.row_block;
+      for (int64_t row = top; row < bottom; row += step) {
+        const int64_t rows = std::min(step, bottom - row);
+        Matrix a = p_.a.from(row, k);
+        if (p_.copied_rows) {
+          transpose_rows(a, rows, depth, copy_, pitch_);
+          a = {copy_, pitch_, 1};
+        }
         multiply({rows, cols, depth, a, b, out + row * p_.cols + col, p_.cols, k > begin,
                   k + depth == end ? p_.sum.epilogue(row, col) : BlockEpilogue{}});
-      };
-      if (!p_.copies_a) {
-        multiply_rows(p_.a.from(top, k), top, bottom - top);
-        continue;
-      }
-      const int64_t most = p_.paired ? kTransposedRows : kCopiedRows,
-                    stride = p_.depth_block | kLineFloats;
-      for (int64_t row = top; row < bottom; row += most) {
-        const int64_t rows = std::min(most, bottom - row);
-        if (p_.paired) {
-          transpose_rows(p_.a.from(row, k), rows, depth, strips_, stride);
-          multiply_rows({strips_, stride, 1}, row, rows);
-          continue;
-        }
-        copy_strips(p_.a.from(row, k), rows, depth, strips_);
-        for (int64_t r = 0; r < rows; r += kTileRows) {
-          multiply_rows({strips_ + r / kTileRows * strip_size(depth), 1, kTileRows}, row + r,
-                        std::min<int64_t>(kTileRows, rows - r));
-        }
       }
     }
   }
@@ -136,7 +97,8 @@ class Worker {
  private:
   const Plan& p_;
   PanelBuffer panels_;
-  float* strips_;
+  int64_t pitch_;
+  float* copy_;
 };
 
 }  // namespace

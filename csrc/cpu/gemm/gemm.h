@@ -132,12 +132,4 @@ MBAOPS_INLINE void prefetch_tile(const Product& p, int64_t row, int64_t col, int
   }
 }
 
-// The highest lane, in every lane.
-template <int Step = kFloats / 2>
-MBAOPS_INLINE Floats highest(Floats v) {
-  v = max(v, shuffle(v, v, [](int i) { return i ^ Step; }));
-  if constexpr (Step > 1) v = highest<Step / 2>(v);
-  return v;
-}
-
 }  // namespace mbaops::cpu

@@ -242,7 +242,8 @@ void scale_panel(const float* from, int64_t depth, int64_t cols, float* to, Pane
       inverse[v] = scale.inverse;
       scales.unit[v] = peaks[v] + squares[v] == 0 ? Floats{} : scale.unit;  // zeros stay exact
       // Unrelated rows and columns give results near the root of the depth.
-      const float least = highest(scales.unit[v])[0] * std::sqrt(static_cast<float>(depth)) / 16;
+      const float least =
+          reduce_lanes(scales.unit[v], kMax)[0] * std::sqrt(static_cast<float>(depth)) / 16;
       scales.least[v] = any_reaches(scale.in_range ? Floats{} : splat(1.f), 1) ? kNaN : least;
     }
     float sign = 1;
