@@ -24,7 +24,7 @@ __global__ void ldmatrix_kernel(const Words* memory, const int* rows, Words* fra
 extern "C" {
 
 void run_mma(DType dtype, const Words* a, const Pack<uint32_t, 2>* b, Pack<float, 4>* sums) {
-  visit_narrow_dtype(
+  visit_dtype<float>(
       dtype, [&]<class T>(T) { launch(mma_kernel<T>, {1, kWarpSize}, nullptr, a, b, sums); });
 }
 

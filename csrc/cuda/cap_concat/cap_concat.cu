@@ -3,8 +3,8 @@
 //   grad_branch[i] = scale[i] * grad_out[i]
 //   grad_weights[i] = scale[i] * (dot[i] - sum_j p[j] * dot[j]),  dot[i] = <grad_out[i], branch[i]>
 //
-// Each branch has the same number of blocks, which take its chunks in turn, four 128-bit pieces in
-// flight for each thread. Every element moves once, so memory limits the speed.
+// Each branch has the same number of blocks, which take its chunks in turn. A thread has four
+// 128-bit loads in flight. Every element moves once, so memory bandwidth limits the speed.
 #include <algorithm>
 
 #include "core/cap_concat.h"
@@ -22,12 +22,12 @@ constexpr int kBranchesAtOnce = 32;
 constexpr int kPacksInFlight = 4, kElementsInFlight = 8;
 constexpr int64_t kWideRow = 1 << 30;
 
-// `width` and `size` count packs if `packed`, and else elements.
+// `width` and `size` count packs if `packed`, and otherwise elements.
 struct Branch {
   const void* data;
   void* grad;
   int64_t width, size, start;
-  Divisor narrow_width;  // where the width is below kWideRow
+  Divisor narrow_width;  // the width, if that is below kWideRow
   bool packed;
 };
 
@@ -40,8 +40,8 @@ struct Concatenation {
 
 // softmax(weights)[i] is exp(weights[i] - largest) / sum. The whole warp constructs this.
 template <class A>
-struct Softmax {
-  __device__ __forceinline__ Softmax(const A* weights, int count) : weights(weights) {
+struct BranchWeights {
+  __device__ __forceinline__ BranchWeights(const A* weights, int count) : weights(weights) {
     const int lane = threadIdx.x % kWarpSize;
 #pragma unroll 1
     for (int i = lane; i < count; i += kWarpSize) largest = max(largest, load(weights + i));
@@ -61,20 +61,21 @@ struct Softmax {
   A largest = -INFINITY, sum = 0;
 };
 
-// Forward: `joined` is written. Backward: it is read, and this thread's share of the dot returned.
+// The forward pass writes `joined`. The backward pass reads it, and returns this thread's part of
+// the dot product.
 template <class T, int N, int kInFlight, bool kBackward>
-__device__ __forceinline__ Wide<T> scale_branch(const Concatenation& c, const Branch& branch,
-                                                int block, Wide<T> scale, T* joined) {
-  using Piece = Pack<T, N>;
-  const Piece* data = static_cast<const Piece*>(branch.data);
+__device__ __forceinline__ Acc<T> scale_branch(const Concatenation& c, const Branch& branch,
+                                               int block, Acc<T> scale, T* joined) {
+  using Elements = Pack<T, N>;
+  const Elements* data = static_cast<const Elements*>(branch.data);
   const int chunk = kInFlight * blockDim.x;
-  Wide<T> dot = 0;
+  Acc<T> dot = 0;
 #pragma unroll 1
   for (int64_t first = int64_t{block} * chunk; first < branch.size;
        first += int64_t{c.blocks} * chunk) {
     const int64_t first_row = first / branch.width, first_col = first - first_row * branch.width;
-    Piece own[kInFlight], grad[kInFlight];
-    Piece* place[kInFlight];
+    Elements own[kInFlight], grad[kInFlight];
+    Elements* place[kInFlight];
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
       const int item = k * blockDim.x + threadIdx.x;
@@ -84,20 +85,17 @@ __device__ __forceinline__ Wide<T> scale_branch(const Concatenation& c, const Br
       place[k] = as_pack<N>(joined + (first_row + rows) * c.width + branch.start) +
                  (col - rows * branch.width);
       own[k] = load(data + first + item, first + item < branch.size);
-      if (kBackward) grad[k] = load<Piece>(place[k], first + item < branch.size);
+      if (kBackward) grad[k] = load<Elements>(place[k], first + item < branch.size);
     }
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
       const int64_t index = first + (k * blockDim.x + threadIdx.x);
-      const auto values = widen(own[k]);
-      auto scaled = kBackward ? widen(grad[k]) : values;
+      const auto values = upcast(own[k]);
+      const auto source = kBackward ? upcast(grad[k]) : values;
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        if (kBackward) dot += scaled[i] * values[i];
-        scaled[i] *= scale;
-      }
-      store(kBackward ? static_cast<Piece*>(branch.grad) + index : place[k], narrow<T>(scaled),
-            index < branch.size);
+      for (int i = 0; i < N && kBackward; ++i) dot += source[i] * values[i];
+      store(kBackward ? static_cast<Elements*>(branch.grad) + index : place[k],
+            downcast<T>(source * scale), index < branch.size);
     }
   }
   return dot;
@@ -105,23 +103,23 @@ __device__ __forceinline__ Wide<T> scale_branch(const Concatenation& c, const Br
 
 template <class T, bool kBackward>
 __global__ void __launch_bounds__(kMaxThreads, 1)
-    cap_concat_kernel(const __grid_constant__ Concatenation c, const Wide<T>* weights, T* joined,
-                      Wide<T>* block_dots) {
+    cap_concat_kernel(const __grid_constant__ Concatenation c, const Acc<T>* weights, T* joined,
+                      Acc<T>* block_dots) {
   int index = blockIdx.x;
   const int block = c.blocks.peel(index);
   const Branch& branch = c.branches[index];
-  const Wide<T> scale = c.count * Softmax(weights, c.count)[c.first + index];
-  const Wide<T> dot = branch.packed ? scale_branch<T, kPackSize<T>, kPacksInFlight, kBackward>(
-                                          c, branch, block, scale, joined)
-                                    : scale_branch<T, 1, kElementsInFlight, kBackward>(
-                                          c, branch, block, scale, joined);
+  const Acc<T> scale = c.count * BranchWeights(weights, c.count)[c.first + index];
+  const Acc<T> dot = branch.packed ? scale_branch<T, kPackSize<T>, kPacksInFlight, kBackward>(
+                                         c, branch, block, scale, joined)
+                                   : scale_branch<T, 1, kElementsInFlight, kBackward>(
+                                         c, branch, block, scale, joined);
   if constexpr (kBackward) {
     store(block_dots + int64_t{c.first} * c.blocks + blockIdx.x,
-          block_sum(dot, shared_memory<Wide<T>>()), threadIdx.x == 0);
+          block_sum(dot, shared_memory<Acc<T>>()), threadIdx.x == 0);
   }
 }
 
-// One block, whose warps each add up one branch's dots at a time.
+// This runs as one block. Each warp adds up one branch's dot products at a time.
 template <class A>
 __global__ void __launch_bounds__(1024)
     cap_concat_weight_kernel(const A* block_dots, int blocks, const A* weights, int count,
@@ -139,7 +137,7 @@ __global__ void __launch_bounds__(1024)
   }
   __syncthreads();
   if (threadIdx.x >= kWarpSize) return;
-  const Softmax<A> p(weights, count);
+  const BranchWeights<A> p(weights, count);
   A mean = 0;
 #pragma unroll 1
   for (int i = lane; i < count; i += kWarpSize) mean += p[i] * load_shared(dots + i);
@@ -154,13 +152,12 @@ int blocks_for_each_branch(const CapConcat& p) {
   const int64_t widest = *std::max_element(p.widths.begin(), p.widths.end());
   const int64_t chunks =
       ceil_div(p.rows * widest * bytes_of(p.dtype), 16 * kPacksInFlight * block_threads);
-  const int64_t turns = ceil_div(chunks, 16 * gpu::multiprocessors());
-  return chunks == 0 ? 1 : static_cast<int>(ceil_div(chunks, turns));
+  return chunks == 0 ? 1 : Split::even(chunks, 16 * gpu::multiprocessors()).size;
 }
 
 template <class T, bool kBackward>
 void scale_branches(const CapConcat& p, const void* const* data, void* const* grads,
-                    const void* weights, const void* joined, Wide<T>* block_dots, Device& device) {
+                    const void* weights, const void* joined, Acc<T>* block_dots, Device& device) {
   constexpr int N = kPackSize<T>;
   Concatenation c;
   c.count = static_cast<int>(p.widths.size());
@@ -181,42 +178,34 @@ void scale_branches(const CapConcat& p, const void* const* data, void* const* gr
                                  start,   Divisor(std::clamp<int64_t>(width, 1, kWideRow)),
                                  packed};
     }
-    const Grid grid{int64_t{count} * c.blocks, static_cast<unsigned>(block_threads),
-                    kBackward ? kWarpSize * int{sizeof(Wide<T>)} : 0};
-    launch(cap_concat_kernel<T, kBackward>, grid, device.stream(), c,
-           static_cast<const Wide<T>*>(weights), static_cast<T*>(const_cast<void*>(joined)),
-           block_dots);
+    const Grid grid{int64_t{count} * c.blocks, int{block_threads},
+                    kBackward ? kWarpSize * int{sizeof(Acc<T>)} : 0};
+    launch(cap_concat_kernel<T, kBackward>, grid, device.stream(), c, weights,
+           const_cast<void*>(joined), block_dots);
   }
-}
-
-template <class T>
-void run_backward(const CapConcat& p, const CapConcatBackward& data, Device& device) {
-  using A = Wide<T>;
-  const int count = static_cast<int>(p.widths.size()), blocks = blocks_for_each_branch(p);
-  A* block_dots = device.scratch_array<A>(int64_t{count} * blocks);
-  scale_branches<T, true>(p, data.branches.data(), data.grad_branches.data(), data.weights,
-                          data.grad_out, block_dots, device);
-  const Grid grid{1, static_cast<unsigned>(std::min(count, 32) * kWarpSize),
-                  count * int64_t{sizeof(A)}};
-  launch(cap_concat_weight_kernel<A>, grid, device.stream(), block_dots, blocks,
-         static_cast<const A*>(data.weights), count, static_cast<A*>(data.grad_weights));
 }
 
 }  // namespace
 }  // namespace mbaops::cuda
 
-namespace mbaops {
-
-void cap_concat_forward(const CapConcat& problem, const CapConcatForward& data, Device& device) {
-  cuda::visit_dtype(problem.dtype, [&]<class T>(T) {
-    cuda::scale_branches<T, false>(problem, data.branches.data(), nullptr, data.weights, data.out,
+void mbaops::cap_concat_forward(const CapConcat& p, const CapConcatForward& data, Device& device) {
+  cuda::visit_dtype(p.dtype, [&]<class T>(T) {
+    cuda::scale_branches<T, false>(p, data.branches.data(), nullptr, data.weights, data.out,
                                    nullptr, device);
   });
 }
 
-void cap_concat_backward(const CapConcat& problem, const CapConcatBackward& data, Device& device) {
-  cuda::visit_dtype(problem.dtype,
-                    [&]<class T>(T) { cuda::run_backward<T>(problem, data, device); });
+void mbaops::cap_concat_backward(const CapConcat& p, const CapConcatBackward& data,
+                                 Device& device) {
+  using namespace cuda;
+  const int count = static_cast<int>(p.widths.size()), blocks = blocks_for_each_branch(p);
+  visit_dtype(p.dtype, [&]<class T>(T) {
+    using A = Acc<T>;
+    A* block_dots = device.scratch_array<A>(int64_t{count} * blocks);
+    scale_branches<T, true>(p, data.branches.data(), data.grad_branches.data(), data.weights,
+                            data.grad_out, block_dots, device);
+    const Grid grid{1, std::min(count, 32) * kWarpSize, count * int64_t{sizeof(A)}};
+    launch(cap_concat_weight_kernel<A>, grid, device.stream(), block_dots, blocks, data.weights,
+           count, data.grad_weights);
+  });
 }
-
-}  // namespace mbaops

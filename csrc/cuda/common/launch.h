@@ -3,9 +3,13 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
+
+#include "core/types.h"
 
 namespace mbaops::cuda {
 
@@ -21,7 +25,7 @@ inline void check(cudaError_t status) {
   throw std::runtime_error(message);
 }
 
-// The current device. Each call reads a table in the runtime and does not reach the GPU.
+// These describe the current device. Each call reads a table in the runtime, and is cheap.
 namespace gpu {
 
 inline int attribute(cudaDeviceAttr name) {
@@ -33,6 +37,10 @@ inline int attribute(cudaDeviceAttr name) {
 
 inline int multiprocessors() { return attribute(cudaDevAttrMultiProcessorCount); }
 inline int max_shared_bytes() { return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
+// Two blocks of this size share a multiprocessor, and leave some of its memory to the L1 cache.
+inline int shared_bytes_for_two_blocks() {
+  return std::max(max_shared_bytes() * 7 / 16, kDefaultSharedBytes);
+}
 inline int architecture() {
   return 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
          attribute(cudaDevAttrComputeCapabilityMinor);
@@ -40,21 +48,43 @@ inline int architecture() {
 
 }  // namespace gpu
 
+// Returns the second argument of __launch_bounds__ that limits each thread to `registers`.
+constexpr int blocks_within(int registers, int threads) {
+#if __CUDA_ARCH__ < 800
+  registers = std::max(registers, 64);  // a multiprocessor has only 1024 threads
+#endif
+  return 65536 / (registers * threads);
+}
+
 // Grids are one-dimensional, because y and z stop at 65,535.
 struct Grid {
+  // Returns the grid that has one thread for each of `count` items.
+  static Grid covering(int64_t count, int threads) { return {ceil_div(count, threads), threads}; }
+
   int64_t blocks;
   dim3 threads;
   int64_t shared_bytes = 0;
 };
 
-// Queues the kernel on `stream`; an empty grid does nothing.
+// Gives a void pointer the type of the kernel's parameter. Other arguments convert as usual.
+template <class Parameter, class Argument>
+Parameter as_parameter(const Argument& argument) {
+  if constexpr (std::is_void_v<std::remove_pointer_t<Argument>>) {
+    return static_cast<Parameter>(argument);
+  } else {
+    return argument;
+  }
+}
+
+// Queues the kernel on `stream`. An empty grid does nothing.
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const Grid& grid, void* stream,
             const Arguments&... arguments) {
   if (grid.blocks == 0) return;
   if (grid.blocks > INT32_MAX) throw std::length_error("mbaops: too many blocks for one launch");
   if (grid.shared_bytes > kDefaultSharedBytes) {
-    // Always the device's limit, so that host threads with different tiles do not undo each other.
+    // Asking for the device's limit keeps host threads with different tiles from undoing each
+    // other.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                gpu::max_shared_bytes()));
   }
@@ -63,10 +93,10 @@ void launch(void (*kernel)(Parameters...), const Grid& grid, void* stream,
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream);
-  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  check(cudaLaunchKernelEx(&config, kernel, as_parameter<Parameters>(arguments)...));
 }
 
-// The index of this thread in the whole grid.
+// Returns the index of this thread in the whole grid.
 __device__ __forceinline__ int64_t global_thread() {
   return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }

@@ -1,4 +1,4 @@
-// The shape of a dense (N, C, H, W) tensor in either layout, as a kernel parameter.
+// The shape of a feature map, a dense (N, C, H, W) tensor in either layout, as a kernel parameter.
 #pragma once
 
 #include "cuda/common/divide.h"
@@ -15,15 +15,15 @@ template <class Index = int64_t>
 struct Map {
   Map() = default;
   Map(Layout layout, int64_t batch, int64_t channels, int64_t height, int64_t width)
-      : interleaved(layout == Layout::nhwc),
+      : nhwc(layout == Layout::nhwc),
         channels(channels),
         height(height),
         width(width),
         size(batch * channels * height * width),
         image_stride(channels * height * width),
-        channel_stride(interleaved ? 1 : height * width),
-        row_stride(interleaved ? width * channels : width),
-        col_stride(interleaved ? channels : 1) {}
+        channel_stride(nhwc ? 1 : height * width),
+        row_stride(nhwc ? width * channels : width),
+        col_stride(nhwc ? channels : 1) {}
 
   __device__ __forceinline__ Index offset(Index channel, Index row, Index col) const {
     return channel * channel_stride + row * row_stride + col * col_stride;
@@ -36,10 +36,10 @@ struct Map {
 
   __device__ __forceinline__ Position position(int64_t offset) const {
     Position at;
-    if (interleaved) at.channel = channels.peel(offset);
+    if (nhwc) at.channel = channels.peel(offset);
     at.col = width.peel(offset);
     at.row = height.peel(offset);
-    if (!interleaved) at.channel = channels.peel(offset);
+    if (!nhwc) at.channel = channels.peel(offset);
     at.image = offset;
     return at;
   }
@@ -48,7 +48,7 @@ struct Map {
     return row >= 0 && row < height && col >= 0 && col < width;
   }
 
-  bool interleaved;
+  bool nhwc;
   Divisor channels, height, width;
   int64_t size, image_stride;
   Index channel_stride, row_stride, col_stride;

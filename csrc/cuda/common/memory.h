@@ -1,8 +1,8 @@
 // Every global and shared access of a kernel goes through these wrappers. Under nvcc each is one
-// instruction of the value's full width; under the emulator each is also checked and counted.
+// instruction for up to 16 bytes. The emulator also checks and counts each access.
 //
-// A wrapper whose `active` is false touches nothing and loads zeros. Prefer that to an `if` around
-// the call where lanes differ: the emulator then knows which accesses make up one instruction.
+// If `active` is false, a wrapper touches no memory, and a load returns zeros. Where lanes differ,
+// prefer that to an `if`: the emulator then knows which accesses belong to one warp instruction.
 #pragma once
 
 #include "cuda/common/pack.h"
@@ -26,8 +26,8 @@ using Bits = std::conditional_t<
                        std::conditional_t<sizeof(V) == 4, uint32_t,
                                           std::conditional_t<sizeof(V) == 2, uint16_t, uint8_t>>>>;
 
-// The block's dynamic shared memory, aligned to 128 bytes. Kernels use no static shared arrays,
-// whose bounds the emulator could not check.
+// Returns the block's dynamic shared memory, aligned to 128 bytes. Kernels use no static shared
+// arrays, because the emulator could not check their bounds.
 template <class T>
 __device__ __forceinline__ T* shared_memory() {
 #ifdef MBAOPS_EMULATOR
@@ -45,25 +45,34 @@ __device__ __forceinline__ auto* as_pack(T* address) {
   return reinterpret_cast<std::conditional_t<std::is_const_v<T>, const Packed, Packed>*>(address);
 }
 
-// How many elements `address` lies past a 16-byte boundary.
+// Returns how many elements `address` lies past a 16-byte boundary.
 template <class T>
 __host__ __device__ __forceinline__ int misalignment(const T* address) {
   return static_cast<int>(reinterpret_cast<uintptr_t>(address) % 16 / sizeof(T));
 }
 
-// Whether all the addresses, which may be null, lie on 16-byte boundaries.
+// Tests whether all the addresses, which may be null, lie on 16-byte boundaries.
 template <class... Types>
 bool are_aligned(Types*... addresses) {
   return (reinterpret_cast<uintptr_t>(addresses) | ...) % 16 == 0;
 }
 
+// Sixteen bytes of any type. Kernels hold a load that is still in flight as Words: where branches
+// join, the compiler splits a pack of a half type into its elements, which waits for the load.
+using Words = Pack<uint32_t, 4>;
+
 // Loads global memory that nothing writes during this launch.
 template <class V>
 MBAOPS_ACCESS V load(const V* address, bool active = true) {
-  MBAOPS_OBSERVE(kGlobalLoad, active ? address : nullptr, sizeof(V));
-  Bits<V> bits{};
-  if (active) bits = __ldg(reinterpret_cast<const Bits<V>*>(address));
-  return bit_cast<V>(bits);
+  if constexpr (sizeof(V) > 16) {
+    const auto* words = reinterpret_cast<const Words*>(address);
+    return bit_cast<V>(generate<sizeof(V) / 16>([&](int i) { return load(words + i, active); }));
+  } else {
+    MBAOPS_OBSERVE(kGlobalLoad, active ? address : nullptr, sizeof(V));
+    Bits<V> bits{};
+    if (active) bits = __ldg(reinterpret_cast<const Bits<V>*>(address));
+    return bit_cast<V>(bits);
+  }
 }
 
 template <class V>
@@ -102,17 +111,15 @@ __device__ __forceinline__ void scatter(T* address, Index stride, int count,
   for (int i = 0; i < N; ++i) store(address + i * stride, pack[i], i < count);
 }
 
-// Loads up to N adjacent elements. `packed`, the same in all threads, promises that the address is
-// aligned to the pack and that `count` is at least N or at most 0, so that one instruction will do.
+// Loads up to N adjacent elements. `packed` is the same in all threads. It promises that the
+// address is aligned to the pack and that `count` is at least N or at most 0, which allows a vector
+// load.
 template <int N, class T>
 __device__ __forceinline__ Pack<T, N> load_run(const T* address, int count, bool packed) {
   return packed ? load(as_pack<N>(address), count > 0) : gather<N>(address, 1, count);
 }
 
-// A whole pack that is still on its way from memory. Where branches join, the compiler splits a
-// pack of a half type into its elements, and so waits for the load; it leaves words alone.
-using Words = Pack<uint32_t, 4>;
-
+// This is load_run for 16 bytes, which unpack() converts later.
 template <class T>
 __device__ __forceinline__ Words load_words(const T* address, int count, bool packed) {
   if (packed) return load(reinterpret_cast<const Words*>(address), count > 0);
@@ -120,8 +127,8 @@ __device__ __forceinline__ Words load_words(const T* address, int count, bool pa
 }
 
 template <class T>
-__device__ __forceinline__ Pack<Wide<T>, kPackSize<T>> unpack(const Words& words) {
-  return widen(bit_cast<Pack<T, kPackSize<T>>>(words));
+__device__ __forceinline__ Pack<Acc<T>, kPackSize<T>> unpack(const Words& words) {
+  return upcast(bit_cast<Pack<T, kPackSize<T>>>(words));
 }
 
 template <class T, int N>

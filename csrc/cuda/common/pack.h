@@ -1,4 +1,4 @@
-// Element types, short vectors of them, and conversion to and from the type that sums are kept in.
+// Element types, short vectors of them (packs), and conversions to and from the accumulator type.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -8,23 +8,29 @@
 
 #include <cstdint>
 #include <cstring>
+#include <stdexcept>
 #include <type_traits>
 
 #include "core/types.h"
 
 namespace mbaops::cuda {
 
-// Calls visit(T{}) with the C++ type of a dtype other than f64, and returns what that returns.
-template <class Visitor>
-auto visit_narrow_dtype(DType dtype, Visitor visit) {
-  if (dtype == DType::f16) return visit(__half{});
-  if (dtype == DType::bf16) return visit(__nv_bfloat16{});
-  return visit(float{});
-}
-
-template <class Visitor>
-auto visit_dtype(DType dtype, Visitor visit) {
-  return dtype == DType::f64 ? visit(double{}) : visit_narrow_dtype(dtype, visit);
+// Calls visit(T{}) with the C++ type of a dtype. Types wider than `Widest` are not instantiated.
+template <class Widest = double, class Visitor>
+void visit_dtype(DType dtype, Visitor visit) {
+  switch (dtype) {
+    case DType::f16:
+      return visit(__half{});
+    case DType::bf16:
+      return visit(__nv_bfloat16{});
+    case DType::f32:
+      if constexpr (sizeof(Widest) >= sizeof(float)) return visit(float{});
+      break;
+    case DType::f64:
+      if constexpr (sizeof(Widest) >= sizeof(double)) return visit(double{});
+      break;
+  }
+  throw std::invalid_argument("mbaops: this CUDA kernel does not support the tensors' dtype");
 }
 
 // A number that a generic lambda can use as a template argument.
@@ -33,22 +39,62 @@ struct Constant {
   __host__ __device__ constexpr int operator()() const { return kValue; }
 };
 
-// The type that arithmetic on T runs in.
-template <class T>
-using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+// Calls visit(Constant<value>{}). The value must be one of kValues.
+template <int... kValues, class Visitor>
+void visit_constant(int64_t value, Visitor visit) {
+  ((value == kValues ? visit(Constant<kValues>{}) : void()), ...);
+}
 
-// Elements of T in one 128-bit access.
+// The accumulator: the type that arithmetic on T runs in.
+template <class T>
+using Acc = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+// The number of elements of T in one 128-bit access.
 template <class T>
 constexpr int kPackSize = 16 / sizeof(T);
 
-// N elements that move in one instruction, if they fit in 16 bytes. Index a pack only with
-// constants, or it leaves the registers.
+// N elements, which move in one instruction for each 16 bytes. Index a pack only with constants,
+// or the compiler moves it from registers to local memory.
 template <class T, int N>
-struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+struct alignas(sizeof(T) * (N & -N) < 16 ? sizeof(T) * (N & -N) : 16) Pack {
   T element[N];
   __device__ __forceinline__ T& operator[](int index) { return element[index]; }
   __device__ __forceinline__ const T& operator[](int index) const { return element[index]; }
 };
+
+// Returns the pack of make(0), ..., make(N - 1).
+template <int N, class Make>
+__device__ __forceinline__ auto generate(Make make) {
+  Pack<decltype(make(0)), N> pack;
+#pragma unroll
+  for (int i = 0; i < N; ++i) pack[i] = make(i);
+  return pack;
+}
+
+// Returns element i of a pack. A number, or a pack of one, stands for every element.
+template <class V>
+__device__ __forceinline__ auto element(const V& value, int i) {
+  if constexpr (std::is_arithmetic_v<V>) {
+    return value;
+  } else {
+    return value[i % (sizeof(V) / sizeof(value[0]))];
+  }
+}
+
+// Arithmetic on packs works element by element. The right operand is whatever element() takes.
+#define MBAOPS_PACK_OPERATOR(op)                                                 \
+  template <class A, int N, class B>                                             \
+  __device__ __forceinline__ void operator op## = (Pack<A, N> & a, const B& b) { \
+    _Pragma("unroll") for (int i = 0; i < N; ++i) a[i] op## = element(b, i);     \
+  }                                                                              \
+  template <class A, int N, class B>                                             \
+  __device__ __forceinline__ Pack<A, N> operator op(Pack<A, N> a, const B& b) {  \
+    return a op## = b, a;                                                        \
+  }
+MBAOPS_PACK_OPERATOR(+)
+MBAOPS_PACK_OPERATOR(-)
+MBAOPS_PACK_OPERATOR(*)
+#undef MBAOPS_PACK_OPERATOR
 
 template <class To, class From>
 __device__ __forceinline__ To bit_cast(const From& from) {
@@ -59,55 +105,47 @@ __device__ __forceinline__ To bit_cast(const From& from) {
 }
 
 template <class T>
-__device__ __forceinline__ Wide<T> widen(T value) {
+__device__ __forceinline__ Acc<T> upcast(T value) {
   if constexpr (std::is_same_v<T, __nv_bfloat16>) {
     return bit_cast<float>(uint32_t{bit_cast<uint16_t>(value)} << 16);
   } else {
-    return static_cast<Wide<T>>(value);
+    return static_cast<Acc<T>>(value);
   }
 }
 
 // Rounds to nearest.
 template <class T>
-__device__ __forceinline__ T narrow(Wide<T> value) {
+__device__ __forceinline__ T downcast(Acc<T> value) {
   return static_cast<T>(value);
 }
 
 template <class T, int N>
-__device__ __forceinline__ Pack<Wide<T>, N> widen(const Pack<T, N>& pack) {
-  Pack<Wide<T>, N> wide;
+__device__ __forceinline__ Pack<Acc<T>, N> upcast(const Pack<T, N>& pack) {
   if constexpr (std::is_same_v<T, __nv_bfloat16> && N % 2 == 0) {
     const auto words = bit_cast<Pack<uint32_t, N / 2>>(pack);  // one instruction per element
-#pragma unroll
-    for (int i = 0; i < N / 2; ++i) {
-      wide[2 * i] = bit_cast<float>(words[i] << 16);
-      wide[2 * i + 1] = bit_cast<float>(words[i] & 0xffff0000u);
-    }
+    return generate<N>([&](int i) {
+      return bit_cast<float>(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+    });
   } else {
-#pragma unroll
-    for (int i = 0; i < N; ++i) wide[i] = widen(pack[i]);
+    return generate<N>([&](int i) { return upcast(pack[i]); });
   }
-  return wide;
 }
 
 template <class T, int N>
-__device__ __forceinline__ Pack<T, N> narrow(const Pack<Wide<T>, N>& wide) {
+__device__ __forceinline__ Pack<T, N> downcast(const Pack<Acc<T>, N>& values) {
   if constexpr (sizeof(T) == 2 && N % 2 == 0) {
     Pack<uint32_t, N / 2> words;  // one instruction per pair
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) {
       if constexpr (std::is_same_v<T, __half>) {
-        words[i] = bit_cast<uint32_t>(__floats2half2_rn(wide[2 * i], wide[2 * i + 1]));
+        words[i] = bit_cast<uint32_t>(__floats2half2_rn(values[2 * i], values[2 * i + 1]));
       } else {
-        words[i] = bit_cast<uint32_t>(__floats2bfloat162_rn(wide[2 * i], wide[2 * i + 1]));
+        words[i] = bit_cast<uint32_t>(__floats2bfloat162_rn(values[2 * i], values[2 * i + 1]));
       }
     }
     return bit_cast<Pack<T, N>>(words);
   } else {
-    Pack<T, N> pack;
-#pragma unroll
-    for (int i = 0; i < N; ++i) pack[i] = narrow<T>(wide[i]);
-    return pack;
+    return generate<N>([&](int i) { return downcast<T>(values[i]); });
   }
 }
 

@@ -1,4 +1,5 @@
-// All inline PTX, each instruction beside the host twin that the emulator runs in its place.
+// All inline PTX and math intrinsics. Each PTX instruction stands beside the host code that the
+// emulator runs in its place.
 #pragma once
 
 #include "cuda/common/launch.h"
@@ -6,8 +7,8 @@
 
 namespace mbaops::cuda {
 
-// Hides where a value came from. To save a register, the compiler otherwise computes it again
-// inside the loops that use it.
+// Keeps a value in a register by hiding where it came from. The compiler may otherwise compute it
+// again inside the loops that use it.
 template <class T>
 __device__ __forceinline__ T pinned(T value) {
 #if !defined(MBAOPS_EMULATOR)
@@ -17,7 +18,7 @@ __device__ __forceinline__ T pinned(T value) {
   return value;
 }
 
-// exp(x) in two instructions, within 1e-6 for |x| < 10. Results below 2^-126 become zero.
+// Computes exp(x) in two instructions, within 1e-6 for |x| < 10. Results below 2^-126 become zero.
 __device__ __forceinline__ float fast_exp(float x) {
   float power = x * 1.44269504f;
 #if defined(MBAOPS_EMULATOR)
@@ -29,9 +30,28 @@ __device__ __forceinline__ float fast_exp(float x) {
 }
 
 __device__ __forceinline__ double fast_exp(double x) { return exp(x); }
+__device__ __forceinline__ float fast_divide(float a, float b) { return __fdividef(a, b); }
+__device__ __forceinline__ double fast_divide(double a, double b) { return a / b; }
+__device__ __forceinline__ float inverse_sqrt(float x) { return rsqrtf(x); }
+__device__ __forceinline__ double inverse_sqrt(double x) { return rsqrt(x); }
+
+// Clamps a number to [0, 1].
+__device__ __forceinline__ float saturate(float x) { return __saturatef(x); }
+__device__ __forceinline__ double saturate(double x) { return x <= 0 ? 0 : x >= 1 ? 1 : x; }
+
+// The softmax of a logit is exp(logit - largest) * factor. The two numbers are kept apart, because
+// their combination, the log-sum-exp, would lose precision beside a large logit.
+template <class A>
+struct alignas(2 * sizeof(A)) Softmax {
+  A largest, factor;
+
+  __device__ __forceinline__ A operator()(A logit) const {
+    return fast_exp(logit - largest) * factor;
+  }
+};
 
 // cp.async: starts copying 4, 8 or 16 aligned bytes from global to shared memory, or zeros if not
-// `active`. The calling thread may read them after wait_copies(), others after a barrier besides.
+// `active`. The calling thread may read them after wait_copies(); others also need a barrier.
 // Before sm_80 the copy passes through registers and is complete at once.
 template <int kBytes = 16>
 MBAOPS_ACCESS void copy_async(void* shared, const void* global, bool active = true) {
@@ -53,6 +73,17 @@ MBAOPS_ACCESS void copy_async(void* shared, const void* global, bool active = tr
   using Bytes = Pack<uint32_t, kBytes / 4>;
   store_shared(static_cast<Bytes*>(shared), load(static_cast<const Bytes*>(global), active));
 #endif
+}
+
+// Copies 16 bytes to shared memory, with zeros after the first `count` elements. `packed` means the
+// same as for load_run. The copy is complete after commit_copies() and wait_copies().
+template <class T>
+__device__ __forceinline__ void stage_pack(T* shared, const T* global, int count, bool packed) {
+  if (packed) {
+    copy_async(shared, global, count > 0);
+  } else {
+    store_shared(as_pack<kPackSize<T>>(shared), gather<kPackSize<T>>(global, 1, count));
+  }
 }
 
 // Closes the group of copies that this thread started since its last commit.
@@ -85,7 +116,7 @@ __device__ __forceinline__ float round_to_tf32(float x) {
 #endif
 }
 
-// Whether a kernel may call mma(): the code that this GPU runs for it is for sm_80 or later.
+// A kernel may call mma() if the code that this GPU runs for it was compiled for sm_80 or later.
 template <class Kernel>
 bool has_mma([[maybe_unused]] Kernel* kernel) {
 #if defined(MBAOPS_EMULATOR)
@@ -103,8 +134,7 @@ bool has_mma([[maybe_unused]] Kernel* kernel) {
 //   a[0], a[2]:  words t and t + 4 of row g        a[1], a[3]:  the same of row g + 8
 //   b[0], b[1]:  words t and t + 4 of column g
 //   d0, d1:      columns 2t and 2t + 1 of row g    d2, d3:      the same of row g + 8
-// A sum does not depend on the order of its terms, so any order of words that a and b share will
-// do.
+// Callers may order the words along the depth in any way, as long as a and b agree.
 template <class T>
 __device__ __forceinline__ void mma(float& d0, float& d1, float& d2, float& d3, const Words& a,
                                     const Pack<uint32_t, 2>& b) {
@@ -116,7 +146,7 @@ __device__ __forceinline__ void mma(float& d0, float& d1, float& d2, float& d3, 
   } own;
   for (int i = 0; i < 6; ++i) {
     const uint32_t word = (i < 4 ? a[i] : b[i - 4]) & (kPerWord == 1 ? 0xffffe000u : ~0u);
-    const auto values = widen(bit_cast<Pack<T, kPerWord>>(word));
+    const auto values = upcast(bit_cast<Pack<T, kPerWord>>(word));
     memcpy(i < 4 ? own.a[i] : own.b[i - 4], &values, sizeof(values));
   }
   const Operands* lanes = emulator::exchange(own);

@@ -1,4 +1,4 @@
-// Sums across threads, always in the same order, so that results repeat from run to run.
+// Sums across threads. The order of the additions is fixed, so results repeat from run to run.
 #pragma once
 
 #include "cuda/common/launch.h"
@@ -14,6 +14,16 @@ template <class T>
 __device__ __forceinline__ T warp_sum(T value, int first = 1, int end = kWarpSize) {
   for (int bit = first; bit < end; bit *= 2) value += __shfl_xor_sync(kWholeWarp, value, bit);
   return value;
+}
+
+// This overload sums each element of a pack. Its loop stays rolled to keep the code short.
+template <class A, int N>
+__device__ __forceinline__ Pack<A, N> warp_sum(Pack<A, N> values, int first, int end = kWarpSize) {
+#pragma unroll 1
+  for (int bit = first; bit < end; bit *= 2) {
+    values += generate<N>([&](int i) { return __shfl_xor_sync(kWholeWarp, values[i], bit); });
+  }
+  return values;
 }
 
 // Gives every thread of a one-dimensional block of whole warps the block's sum. `warp_sums` is

@@ -20,7 +20,7 @@ Tunable::Tunable(const char* name, std::initializer_list<int> candidates)
   tunables().push_back(this);
 }
 
-// One line per choice: its name, then its candidates.
+// Returns one line for each choice: its name, then its candidates.
 extern "C" [[gnu::visibility("default")]] const char* mbaops_tile_choices() {
   static const std::string listing = [] {
     std::string text;

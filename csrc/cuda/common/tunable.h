@@ -1,5 +1,5 @@
-// A launcher's tile choice. The GPU check sweeps each one's candidates to find the fastest, and the
-// tests run each to see that it is right.
+// A launcher's choice of a tile size. bench/gpu.py times each candidate to find the fastest, and
+// the tests check the results of each.
 #pragma once
 
 #include <initializer_list>
@@ -9,7 +9,7 @@ namespace mbaops::cuda {
 
 class Tunable {
  public:
-  // Define at namespace scope. The name is "<op>.<what>"; the first candidate is the default.
+  // Define one at namespace scope, with the name "<op>.<what>". The first candidate is the default.
   Tunable(const char* name, std::initializer_list<int> candidates);
 
   operator int() const { return value; }

@@ -1,30 +1,29 @@
-// The tiles of depthwise_planar.cu, and how they move between global and shared memory.
+// The tiles of nchw.cu, and how they move between global and shared memory.
 #pragma once
 
 #include <algorithm>
 
 #include "cuda/common/divide.h"
-#include "cuda/common/launch.h"
 #include "cuda/common/ptx.h"
 
-namespace mbaops::cuda::planar {
+namespace mbaops::cuda {
 
 // How the rows of a rectangle lie in shared memory, in elements.
 struct Buffer {
-  int pitch;  // equal to the period, modulo the pack size
+  int pitch;  // equals the period modulo the pack size, which keeps each row's alignment
   int size;
 };
 
-struct Tiling {
+struct NchwTiling {
   int64_t tiles, elements;
-  Divisor channels, width, tiles_across, tiles_down;
-  int plane, period, steps;  // elements in a plane and in a matrix row; matrix rows
-  int col_dilation, reach;   // the halo's width
-  int rows, cols;
-  Divisor columns;    // that threads slide down
-  int slide, slides;  // rows in a slide; slides in a tile
-  Buffer source, own;
-  int team_size;  // of a team's buffers
+  Divisor channels, width;
+  int plane, period, steps;  // elements in a plane; elements in a matrix row; matrix rows
+  int col_dilation, halo_width;
+  Split rows, cols;
+  Divisor columns;             // in a tile, each as wide as one thread's access
+  int segment_rows, segments;  // the height of a segment of a column; their number in a tile
+  Buffer source, own;          // a tile with its halo, and without
+  int team_size;               // the elements of all buffers of a team
 };
 
 // Rows [top, bottom) and columns [left, right) of a plane's matrix, and their copy in shared
@@ -33,16 +32,16 @@ template <class T>
 struct Rectangle {
   static constexpr int V = kPackSize<T>;
 
-  __device__ __forceinline__ Rectangle(const Tiling& t, const Buffer& buffer, T* shared,
-                                       const void* tensor, int64_t plane, int top, int bottom,
+  __device__ __forceinline__ Rectangle(const NchwTiling& t, const Buffer& buffer, T* shared,
+                                       const T* tensor, int64_t plane, int top, int bottom,
                                        int left, int right)
-      : period(t.period), pitch(buffer.pitch), one_run(t.cols == t.period) {
+      : period(t.period), pitch(buffer.pitch), one_run(t.cols.size == t.period) {
     const int start = top * period + left;
     runs = one_run ? min(1, bottom - top) : bottom - top;
     length = one_run ? (bottom - top) * period : right - left;
     rest_of_plane = t.plane - start;
     offset = plane * t.plane + start;
-    global = static_cast<T*>(const_cast<void*>(tensor)) + offset;
+    global = const_cast<T*>(tensor) + offset;
     first = shared + misalignment(global);
     origin = -top * pitch - left;
   }
@@ -51,8 +50,8 @@ struct Rectangle {
     return first + (origin + row * pitch + col);
   }
 
-  // Calls visit(index in global, shared, length, rank, threads) for the runs of memory that this
-  // thread helps to move. A single run is the whole team's, and several are dealt to its warps.
+  // Calls visit(index in global, shared, length, rank, threads) for each contiguous run of memory
+  // that this thread helps to move. The whole team moves a single run; otherwise a warp moves each.
   template <class Visitor>
   __device__ __forceinline__ void for_each_run(Visitor visit) const {
     const int threads = one_run ? blockDim.x : kWarpSize, rank = threadIdx.x & (threads - 1);
@@ -64,7 +63,7 @@ struct Rectangle {
     }
   }
 
-  // Whole packs are fetched, neighbours' elements included, except at the tensor's two ends.
+  // Fetches whole packs, which may include elements beside a run, except at the tensor's two ends.
   __device__ __forceinline__ void fetch(int64_t elements) const {
     for_each_run([&](int index, T* shared, int count, int rank, int threads) {
       const T* run = global + index;
@@ -104,9 +103,9 @@ struct Rectangle {
   bool one_run;
 };
 
-inline Buffer plan_buffer(const Tiling& t, int64_t rows, int64_t cols, int pack) {
+inline Buffer plan_buffer(const NchwTiling& t, int64_t rows, int64_t cols, int pack) {
   rows = std::min<int64_t>(rows, t.steps);
-  const bool one_run = t.cols == t.period;
+  const bool one_run = t.cols.size == t.period;
   const int64_t run =
       one_run ? std::min<int64_t>(rows * t.period, t.plane) : std::min<int64_t>(cols, t.period);
   const int64_t room = round_up(run + pack - 1, pack);
@@ -115,4 +114,4 @@ inline Buffer plan_buffer(const Tiling& t, int64_t rows, int64_t cols, int pack)
   return {static_cast<int>(pitch), static_cast<int>(std::min<int64_t>(size, 1 << 20))};
 }
 
-}  // namespace mbaops::cuda::planar
+}  // namespace mbaops::cuda

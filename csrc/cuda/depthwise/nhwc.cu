@@ -1,31 +1,27 @@
-// The depthwise stencil of depthwise.h on channels_last maps.
+// Depthwise convolution at stride 1, on NHWC maps.
 //
-// Along each axis, list the positions of one residue modulo the dilation, then those of the next
-// residue, and so on; along the rows, go on through the batch. In that order a tap is one place
-// away, or else in the padding. A tile is a rectangle of that order times 128 bytes of channels, so
-// its halo is K / 2 pixels at any dilation, and none where the taps fall in the padding.
+// Along each axis, sort the positions by their residue modulo the dilation; the rows of all images
+// follow one another. In that order, adjacent taps are adjacent places, unless they lie in the
+// padding. A tile is a rectangle in that order, times 128 bytes of channels. Its halo is therefore
+// K / 2 pixels at any dilation, and nothing where the taps fall in the padding.
 //
 // A block copies its tile to shared memory in 128-bit pieces. A thread keeps the weights of a few
-// channels in registers and walks down a column: each row of the source is read once, and added to
-// the K results that it belongs to, except those that it is padding for. Memory limits the speed.
+// channels in registers and walks down a column. It reads each row once, and adds it to those of K
+// results that use it. Memory bandwidth limits the speed.
 #include <algorithm>
 
-#include "cuda/common/activation.h"
-#include "cuda/common/divide.h"
-#include "cuda/common/launch.h"
-#include "cuda/common/ptx.h"
 #include "cuda/common/tunable.h"
 #include "cuda/depthwise/depthwise.h"
 
 namespace mbaops::cuda {
 namespace {
 
-Tunable tile_rows("depthwise.interleaved_tile_rows", {16, 8, 12});
-Tunable slice_bytes("depthwise.interleaved_slice_bytes", {128, 64, 256});
+Tunable tile_rows("depthwise.nhwc_tile_rows", {16, 8, 12});
+Tunable slice_bytes("depthwise.nhwc_slice_bytes", {128, 64, 256});
 
 constexpr int kMaxThreads = 128;
 
-// As many channels for one thread as leave room in its registers for their weights and sums.
+// A thread takes as many channels as its registers can hold the weights and sums of.
 constexpr int channels_per_thread(int element_bytes, int window, bool weight_gradient) {
   if (window == 3) return weight_gradient ? 4 : 16 / element_bytes;
   return window == 7 && weight_gradient ? 1 : 2;
@@ -54,27 +50,26 @@ struct ResidueOrder {
   int long_residues;
 };
 
-struct Tiling {
+struct NhwcTiling {
   ResidueOrder row_order, col_order;
   int all_rows, channels, row_stride;
-  Divisor slices, tiles_across;
-  int rows, cols;
-  Divisor slice, lanes;  // channels in a tile, and threads across them
-  Divisor packs;         // 128-bit pieces across them
-  bool packed;           // whether every pixel of every map starts on a 16-byte boundary
+  Split rows, cols, slices;  // `slices` cuts the channels
+  Divisor lanes, packs;      // the threads, and the 128-bit pieces, across a slice
+  bool packed;               // whether every pixel of every map starts on a 16-byte boundary
   int weights_offset, source_offset, x_offset;  // in shared memory, in bytes
 };
 
-// A row or column of a tile or its halo. `index` counts the rows of the whole batch, and is -1 if
-// the line is not needed. Bit i of `feeds` says that it is tap i of a line inside the tile.
-struct alignas(8) Line {
+// A row or column of a tile or its halo. `index` is its position in the map, where rows count
+// through the batch, or -1 in the padding. Bit i of `feeds` is set if it is tap i of a line inside
+// the tile.
+struct alignas(8) TileLine {
   int index, feeds;
 };
 
 // Describes line `line` of a tile whose own lines are places [first, first + count).
 template <int K>
-__device__ __forceinline__ Line describe(const ResidueOrder& order, int first, int count,
-                                         int line) {
+__device__ __forceinline__ TileLine describe(const ResidueOrder& order, int first, int count,
+                                             int line) {
   const int own = line - K / 2, nearest = min(max(own, 0), count - 1);
   int image = first + nearest;
   const int position = order.position(order.size.peel(image)) + (own - nearest) * order.dilation;
@@ -84,13 +79,14 @@ __device__ __forceinline__ Line describe(const ResidueOrder& order, int first, i
     const bool linked = within(position - (i - K / 2) * order.dilation, order.size);
     feeds |= (linked && within(line - i, count)) << i;
   }
-  return within(position, order.size) ? Line{image * order.size + position, feeds} : Line{-1, 0};
+  return within(position, order.size) ? TileLine{image * order.size + position, feeds}
+                                      : TileLine{-1, 0};
 }
 
 // Copies the pixels where the given rows and columns cross into a dense [row][col][slice] array.
 template <class T>
-__device__ __forceinline__ void fetch(const Tiling& t, const void* tensor, int first_channel,
-                                      const Line* rows, int row_count, const Line* cols,
+__device__ __forceinline__ void fetch(const NhwcTiling& t, const T* tensor, int first_channel,
+                                      const TileLine* rows, int row_count, const TileLine* cols,
                                       int col_count, T* shared) {
   constexpr int N = kPackSize<T>;
 #pragma unroll 1
@@ -99,48 +95,41 @@ __device__ __forceinline__ void fetch(const Tiling& t, const void* tensor, int f
     const int channel = first_channel + t.packs.peel(col) * N;
     const int x = load_shared(cols + col).index;
     if (x < 0) continue;
-    const T* column = static_cast<const T*>(tensor) + (x * t.channels + channel);
+    const T* column = tensor + (x * t.channels + channel);
     T* slot = shared + item * N;
-    auto for_each_row = [&](auto copy) {
+    auto copy_rows = [&](bool packed) {
 #pragma unroll 2
-      for (int row = 0; row < row_count; ++row, slot += col_count * t.slice) {
+      for (int row = 0; row < row_count; ++row, slot += col_count * t.slices.size) {
         const int y = load_shared(&rows[row].index);
-        if (y >= 0) copy(column + int64_t{y} * t.row_stride);
+        if (y >= 0)
+          stage_pack(slot, column + int64_t{y} * t.row_stride, t.channels - channel, packed);
       }
     };
-    if (t.packed) {
-      for_each_row([&](const T* pixel) { copy_async(slot, pixel, channel < t.channels); });
-    } else {
-      for_each_row([&](const T* pixel) {
-        store_shared(as_pack<N>(slot), gather<N>(pixel, 1, t.channels - channel));
-      });
-    }
+    t.packed ? copy_rows(true) : copy_rows(false);  // keeps the test out of the loop
   }
 }
 
 template <int V>
 __device__ __forceinline__ Pack<float, V> load_floats(const float* shared) {
-  if constexpr (V <= 4) {
-    return load_shared(as_pack<V>(shared));
-  } else {
-    return bit_cast<Pack<float, V>>(
-        Pack<Pack<float, 4>, 2>{{load_floats<4>(shared), load_floats<4>(shared + 4)}});
-  }
+  constexpr int N = V < 4 ? V : 4;
+  return bit_cast<Pack<float, V>>(
+      generate<V / N>([&](int i) { return load_shared(as_pack<N>(shared) + i); }));
 }
 
 template <class T, int K, bool kWeightGradient, int V>
 __global__ void __launch_bounds__(kMaxThreads, K == 3 ? 3 : 2)
-    depthwise_nhwc_kernel(const Tiling t, const Stencil stencil, float* tables) {
+    depthwise_nhwc_kernel(const NhwcTiling t, const Pass<T> pass, float* tables) {
   constexpr int R = K / 2, kTaps = K * K;
   using Floats = Pack<float, V>;
   int tile = blockIdx.x;
-  const int first_channel = t.slices.peel(tile) * t.slice;
-  int down = tile;
-  const int left = t.tiles_across.peel(down) * t.cols, top = down * t.rows;
-  const int cols = min(t.cols, t.col_order.size - left), rows = min(t.rows, t.all_rows - top);
+  const int first_channel = t.slices.peel_start(tile);
+  int rest = tile;
+  const int left = t.cols.peel_start(rest), top = rest * t.rows.size;
+  const int cols = min(int{t.cols.size}, t.col_order.size - left),
+            rows = min(int{t.rows.size}, t.all_rows - top);
 
   char* shared = shared_memory<char>();
-  Line *row_lines = shared_memory<Line>(), *col_lines = row_lines + t.rows + 2 * R;
+  TileLine *row_lines = shared_memory<TileLine>(), *col_lines = row_lines + t.rows.size + 2 * R;
   float* weights = reinterpret_cast<float*>(shared + t.weights_offset);
   T* source = reinterpret_cast<T*>(shared + t.source_offset);
   T* x = reinterpret_cast<T*>(shared + t.x_offset);
@@ -150,21 +139,24 @@ __global__ void __launch_bounds__(kMaxThreads, K == 3 ? 3 : 2)
     store_shared(col_lines + line, describe<K>(t.col_order, left, cols, line), line < cols + 2 * R);
   }
   __syncthreads();
-  fetch(t, stencil.source, first_channel, row_lines, rows + 2 * R, col_lines, cols + 2 * R, source);
-  if (kWeightGradient)
-    fetch(t, stencil.x, first_channel, row_lines + R, rows, col_lines + R, cols, x);
+  fetch(t, pass.source, first_channel, row_lines, rows + 2 * R, col_lines, cols + 2 * R, source);
+  if (kWeightGradient) fetch(t, pass.x, first_channel, row_lines + R, rows, col_lines + R, cols, x);
   commit_copies();
 
-  // The weights, and the bias as one more tap, as floats in [tap][slice].
+  // The weights go to shared memory as floats, in [tap][slice]. Three more rows hold the epilogue.
 #pragma unroll 2
-  for (int item = threadIdx.x; item < (kTaps + 1) * t.slice; item += blockDim.x) {
+  for (int item = threadIdx.x; item < kTaps * t.slices.size; item += blockDim.x) {
     int tap = item;
-    const int64_t channel = first_channel + t.slice.peel(tap);
-    const T* weight = static_cast<const T*>(stencil.weight) + channel * kTaps +
-                      (stencil.flipped ? kTaps - 1 - tap : tap);
-    if (tap == kTaps && stencil.bias) weight = static_cast<const T*>(stencil.bias) + channel;
-    const bool exists = channel < t.channels && (tap < kTaps || stencil.bias);
-    store_shared(weights + item, widen(load(weight, exists)));
+    const int64_t channel = first_channel + t.slices.size.peel(tap);
+    const T* weight = pass.weight + channel * kTaps + (pass.backward ? kTaps - 1 - tap : tap);
+    store_shared(weights + item, upcast(load(weight, channel < t.channels)));
+  }
+#pragma unroll 1
+  for (int i = threadIdx.x; i < t.slices.size && !kWeightGradient; i += blockDim.x) {
+    const auto c = read<T>(pass.epilogue, min(first_channel + i, t.channels - 1));
+    store_shared(weights + kTaps * t.slices.size + i, c.scale);
+    store_shared(weights + (kTaps + 1) * t.slices.size + i, c.normalise(0.f));
+    store_shared(weights + (kTaps + 2) * t.slices.size + i, c.slope);
   }
   wait_copies();
   __syncthreads();
@@ -172,25 +164,27 @@ __global__ void __launch_bounds__(kMaxThreads, K == 3 ? 3 : 2)
   int first_col = threadIdx.x;
   const int lane_channel = t.lanes.peel(first_col) * V, col_step = t.lanes.quotient(blockDim.x);
   const int channel = first_channel + lane_channel;
-  Floats weight[kTaps], sums[kTaps + 1] = {};
+  auto staged = [&](int row) {
+    return load_floats<V>(weights + row * t.slices.size + lane_channel);
+  };
+  FoldedFilter<K, V> filter{};
+  if (!kWeightGradient) filter.bias = staged(kTaps + 1), filter.slope = staged(kTaps + 2);
 #pragma unroll
   for (int tap = 0; tap < kTaps; ++tap) {
-    weight[tap] = load_floats<V>(weights + tap * t.slice + lane_channel);
+    filter.weight[tap] = kWeightGradient ? staged(tap) : staged(tap) * staged(kTaps);
   }
-  const Floats bias =
-      kWeightGradient ? Floats{} : load_floats<V>(weights + kTaps * t.slice + lane_channel);
+  Floats sums[kTaps + 1] = {};
 
 #pragma unroll 1
   for (int col = first_col; col < cols; col += col_step) {
     bool has_col[K];
 #pragma unroll
     for (int j = 0; j < K; ++j) has_col[j] = load_shared(col_lines + col + j).feeds >> j & 1;
-    T* column = static_cast<T*>(stencil.target ? stencil.target : const_cast<void*>(stencil.x)) +
-                (load_shared(col_lines + col + R).index * t.channels + channel);
-    const T *next = source + col * t.slice + lane_channel,
-            *centre = x + col * t.slice + lane_channel;
-    // Two rings, in which the entry for the tile's row `line - i` is at (turn - i) modulo K.
-    // Turning them by unrolling saves the moves, but for wide windows that is too much code.
+    T* column = pass.target + (load_shared(col_lines + col + R).index * t.channels + channel);
+    const T *next = source + col * t.slices.size + lane_channel,
+            *centre = x + col * t.slices.size + lane_channel;
+    // `results` and `centres` are ring buffers: the entry for row `line - i` is (turn - i) modulo
+    // K. Unrolling K rows rotates them without moves, but is too much code for windows above 3x3.
     constexpr int kTurns = K == 3 ? K : 1;
     Floats results[K] = {}, centres[K] = {};
 #pragma unroll 1
@@ -199,13 +193,14 @@ __global__ void __launch_bounds__(kMaxThreads, K == 3 ? 3 : 2)
       for (int turn = 0; turn < kTurns; ++turn, ++line) {
         if (turn > 0 && line >= rows + 2 * R) break;
         const int feeds = load_shared(&row_lines[line].feeds);
-        results[turn] = bias;
-        if (kWeightGradient && line < rows) centres[turn] = widen(load_shared(as_pack<V>(centre)));
-        Floats values[K];  // those in the padding hold anything, and are not used
+        results[turn] = filter.bias;
+        if (kWeightGradient && line < rows) centres[turn] = upcast(load_shared(as_pack<V>(centre)));
+        Floats values[K];  // entries in the padding are undefined, and are not used
 #pragma unroll
-        for (int j = 0; j < K; ++j) values[j] = widen(load_shared(as_pack<V>(next + j * t.slice)));
-        next += (cols + 2 * R) * t.slice;
-        centre += cols * t.slice;
+        for (int j = 0; j < K; ++j)
+          values[j] = upcast(load_shared(as_pack<V>(next + j * t.slices.size)));
+        next += (cols + 2 * R) * t.slices.size;
+        centre += cols * t.slices.size;
 #pragma unroll
         for (int i = 0; i < K; ++i) {
           if (!(feeds >> i & 1)) continue;
@@ -213,19 +208,18 @@ __global__ void __launch_bounds__(kMaxThreads, K == 3 ? 3 : 2)
 #pragma unroll
           for (int j = 0; j < K; ++j) {
             if (j != R && !has_col[j]) continue;
-#pragma unroll
-            for (int v = 0; v < V; ++v) {
-              results[entry][v] += weight[i * K + j][v] * values[j][v];
-              if (kWeightGradient) sums[i * K + j][v] += centres[entry][v] * values[j][v];
-              if (kWeightGradient && i == R && j == R) sums[kTaps][v] += values[j][v];
-            }
+            results[entry] += filter.weight[i * K + j] * values[j];
+            if (kWeightGradient) sums[i * K + j] += centres[entry] * values[j];
+            if (kWeightGradient && i == R && j == R) sums[kTaps] += values[j];
           }
         }
-        if (line >= 2 * R && stencil.target) {
+        if (line >= 2 * R && pass.wants_target) {
           const Floats& done = results[(turn + 1) % K];
           store_run(column + int64_t{load_shared(&row_lines[line - R].index)} * t.row_stride,
                     t.channels - channel, t.packed,
-                    narrow<T>(kWeightGradient ? done : activate(done, stencil.activation)));
+                    downcast<T>(kWeightGradient
+                                    ? done
+                                    : activate(done, pass.epilogue.activation, filter.slope)));
         }
       }
       if constexpr (kTurns == 1) {
@@ -239,23 +233,26 @@ __global__ void __launch_bounds__(kMaxThreads, K == 3 ? 3 : 2)
   }
 
   if constexpr (kWeightGradient) {
-    // The threads' sums meet in [thread's column][tap][slice], over the tile.
-    float* meeting = shared_memory<float>();
-    const int entries = (kTaps + 1) * t.slice;
+    // The threads' sums overwrite the tile, as [thread's column][tap][slice], and are added up
+    // there.
+    float* thread_sums = shared_memory<float>();
+    const int entries = (kTaps + 1) * t.slices.size;
     __syncthreads();
 #pragma unroll
     for (int tap = 0; tap <= kTaps; ++tap) {
-      store_shared(as_pack<V>(meeting + first_col * entries + tap * t.slice + lane_channel),
-                   sums[tap < kTaps ? kTaps - 1 - tap : kTaps]);
+      store_shared(
+          as_pack<V>(thread_sums + first_col * entries + tap * t.slices.size + lane_channel),
+          sums[tap < kTaps ? kTaps - 1 - tap : kTaps]);
     }
     __syncthreads();
 #pragma unroll 1
     for (int entry = threadIdx.x; entry < entries; entry += blockDim.x) {
       float sum = 0;
 #pragma unroll 4
-      for (int col = 0; col < col_step; ++col) sum += load_shared(meeting + col * entries + entry);
+      for (int col = 0; col < col_step; ++col)
+        sum += load_shared(thread_sums + col * entries + entry);
       int tap = entry;
-      const int summed_channel = first_channel + t.slice.peel(tap);
+      const int summed_channel = first_channel + t.slices.size.peel(tap);
       store(tables + (int64_t{tile} * (kTaps + 1) + tap) * t.channels + summed_channel, sum,
             summed_channel < t.channels);
     }
@@ -264,65 +261,63 @@ __global__ void __launch_bounds__(kMaxThreads, K == 3 ? 3 : 2)
 
 }  // namespace
 
-std::optional<PartialSums> stencil_interleaved(const Depthwise& p, const Stencil& stencil,
-                                               Device& device) {
+std::optional<PartialSums> depthwise_nhwc(const Depthwise& p, const Pass<>& pass, Device& device) {
   const int window = static_cast<int>(p.rows.kernel), halo = window - 1;
   const int element = static_cast<int>(bytes_of(p.dtype)), entries = window * window + 1;
-  const int per_thread = channels_per_thread(element, window, stencil.x);
+  const bool gradient = pass.wants_weight_gradient;
+  const int per_thread = channels_per_thread(element, window, gradient);
   const int64_t all_rows = p.batch * p.rows.in;
   if (std::max(all_rows, p.cols.in * p.channels) > (1 << 28)) return {};
 
-  Tiling t;
+  NhwcTiling t;
   t.row_order = ResidueOrder(p.rows);
   t.col_order = ResidueOrder(p.cols);
   t.all_rows = static_cast<int>(all_rows);
   t.channels = static_cast<int>(p.channels);
-  t.slice = Divisor(power_of_two(p.channels, 16 / element, slice_bytes / element));
-  t.lanes = Divisor(t.slice / per_thread);
-  t.packs = Divisor(t.slice * element / 16);
-  t.slices = Divisor(ceil_div(p.channels, t.slice));
+  const int slice = power_of_two(p.channels, 16 / element, slice_bytes / element);
+  t.slices = Split(p.channels, slice);
+  t.lanes = Divisor(slice / per_thread);
+  t.packs = Divisor(slice * element / 16);
   t.row_stride = static_cast<int>(p.cols.in * p.channels);
-  t.packed =
-      p.channels * element % 16 == 0 && are_aligned(stencil.source, stencil.target, stencil.x);
+  t.packed = p.channels * element % 16 == 0 && pass.is_aligned();
 
-  // A row of the tile is about 2 KiB. Where the map is narrower, the tile is taller.
-  const int full_cols = 2048 / (t.slice * element);
-  t.cols = even_piece(p.cols.in, full_cols);
-  t.tiles_across = Divisor(ceil_div(p.cols.in, t.cols));
-  const int64_t threads = round_up(even_piece(t.cols, kMaxThreads / t.lanes) * t.lanes, kWarpSize);
-  Grid grid{0, static_cast<unsigned>(threads)};
-  auto set_rows = [&](int rows) {
-    t.rows = even_piece(all_rows, rows);
-    t.weights_offset = round_up((t.rows + t.cols + 2 * halo) * sizeof(Line), 128);
-    t.source_offset = round_up(t.weights_offset + entries * t.slice * sizeof(float), 128);
-    t.x_offset = t.source_offset + (t.rows + halo) * (t.cols + halo) * t.slice * element;
-    grid.blocks = ceil_div(all_rows, t.rows) * t.tiles_across * t.slices;
-    grid.shared_bytes = !stencil.x
-                            ? t.x_offset
-                            : std::max<int64_t>(t.x_offset + t.rows * t.cols * t.slice * element,
-                                                threads * per_thread * entries * 4);
+  // A row of the tile is about 2 KiB. If the map is narrower, the tile is taller.
+  const int pixel_bytes = slice * element, full_cols = 2048 / pixel_bytes;
+  t.cols = Split::even(p.cols.in, full_cols);
+  const int cols = t.cols.size;
+  const int64_t threads =
+      round_up(Split::even(cols, kMaxThreads / t.lanes).size * t.lanes, kWarpSize);
+  Grid grid{0, threads};
+  auto set_rows = [&](int most) {
+    t.rows = Split::even(all_rows, most);
+    const int rows = t.rows.size, staged_rows = gradient ? entries : entries + 2;
+    t.weights_offset = round_up((rows + cols + 2 * halo) * sizeof(TileLine), 128);
+    t.source_offset = round_up(t.weights_offset + staged_rows * slice * sizeof(float), 128);
+    t.x_offset = t.source_offset + (rows + halo) * (cols + halo) * pixel_bytes;
+    const int64_t sum_bytes = threads * per_thread * entries * sizeof(float);
+    grid.blocks = int64_t{t.rows.count} * t.cols.count * t.slices.count;
+    grid.shared_bytes = gradient
+                            ? std::max<int64_t>(t.x_offset + rows * cols * pixel_bytes, sum_bytes)
+                            : t.x_offset;
   };
-  // Shorter tiles let three blocks share a multiprocessor, and small problems reach all of them. A
-  // tile stays larger than its table.
+  // Tiles are shortened until three blocks share a multiprocessor and each multiprocessor has work.
+  // They always stay larger than their table of sums.
   const int budget = std::max(gpu::max_shared_bytes() / 3, 32 << 10);
   const int enough_blocks = 2 * gpu::multiprocessors();
-  const int64_t fewest =
-      std::max<int64_t>(4, stencil.x ? ceil_div(6 * entries, t.cols * element) : 0);
-  int rows = std::max<int64_t>(fewest, std::min(64, tile_rows * full_cols / t.cols));
+  const int fewest = std::max<int>(4, gradient ? ceil_div(6 * entries, cols * element) : 0);
+  int rows = std::max(fewest, std::min(64, tile_rows * full_cols / cols));
   set_rows(rows);
   while (rows > fewest && (grid.shared_bytes > budget || grid.blocks < enough_blocks)) {
-    set_rows(rows = std::max<int64_t>(fewest, rows * 7 / 8));
+    set_rows(rows = std::max(fewest, rows * 7 / 8));
   }
   if (grid.shared_bytes > gpu::max_shared_bytes()) return {};
 
-  PartialSums partial{nullptr, grid.blocks / t.slices, true};
-  if (stencil.x) partial.data = device.scratch_array<float>(partial.splits * entries * p.channels);
-  visit_stencil(p, stencil, [&]<class T>(T, auto size, auto weight_gradient) {
-    constexpr int V = channels_per_thread(sizeof(T), size(), weight_gradient());
-    launch(depthwise_nhwc_kernel<T, size(), weight_gradient(), V>, grid, device.stream(), t,
-           stencil, static_cast<float*>(partial.data));
+  const PartialSums tables = pass.tables(p, grid.blocks / t.slices.count, true, device);
+  visit_stride1(p, pass, [&]<class T, int K, int kGradient>(T, Constant<K>, Constant<kGradient>) {
+    constexpr int V = channels_per_thread(sizeof(T), K, kGradient);
+    launch(depthwise_nhwc_kernel<T, K, kGradient, V>, grid, device.stream(), t, pass, tables.data);
   });
-  return partial;
+  return tables;
 }
 
 }  // namespace mbaops::cuda

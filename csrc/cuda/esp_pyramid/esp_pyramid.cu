@@ -1,15 +1,14 @@
 // The ESP pyramid and the gradient of its input, on NCHW maps:
 //   arm[a][o, p] = sum over taps and c of weight[a][o, c, tap] * reduced[c, p + 2^a * tap]
-//   out = transform(cat(arm0, running sums of arms 1 to 4) + residual)
+//   out = epilogue(cat(arm0, running sums of arms 1 to 4) + residual)
 //   grad_reduced = sum over a of the flipped arm applied to the gradient of arm a
 //
-// One launch lays out the operands (esp_pyramid.h). In the next, a warp owns 32 pixels of one tile
-// of output channels through all five arms, so the running sums are its accumulators, and each lane
-// ends with 16-byte runs of pixels. The L1 cache serves the taps. With tensor cores, the residual
-// and the output limit the speed; without them, loading operands does.
+// One launch lays out the operands (esp_pyramid.h). In the next, a warp takes 32 pixels of one tile
+// of output channels through all five arms. Its accumulators are therefore the running sums, and
+// each lane ends with 16-byte runs of pixels. The L1 cache serves the taps. With tensor cores,
+// moving the residual and the output limits the speed; without them, loading the operands does.
 #include "cuda/esp_pyramid/esp_pyramid.h"
 
-#include "cuda/common/parameter.h"
 #include "cuda/common/tunable.h"
 
 namespace mbaops::cuda {
@@ -19,29 +18,29 @@ Tunable block_warps("esp_pyramid.warps", {4, 2});
 
 constexpr int kPrepareThreads = 256, kProductThreads = 128, kWarpPixels = 32;
 
-// The blocks below `map_blocks` lay out a map; the others the weights and the transform.
+// The first `map_blocks` blocks lay out a map. The others lay out the weights and the epilogue.
 struct Preparation {
   EspPyramid problem;
   PyramidPlan plan;
-  Epilogue transform;
+  Epilogue epilogue;
   const void* map;
-  void *operands, *weights, *affines;
+  void *operands, *weights, *coefficients;
   Divisor pixel_blocks, depth, rows;
   int64_t map_blocks;
   bool backward;  // the map is grad_out, and the weights are transposed and flipped
 };
 
 template <class T, bool kTensor, int N>
-__device__ __forceinline__ Pack<Operand<T, kTensor>, N> to_operands(Pack<Wide<T>, N> values) {
+__device__ __forceinline__ Pack<Operand<T, kTensor>, N> to_operands(Pack<Acc<T>, N> values) {
   if constexpr (kTensor && std::is_same_v<T, float>) {
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = round_to_tf32(values[i]);
   }
-  return narrow<Operand<T, kTensor>>(values);
+  return downcast<Operand<T, kTensor>>(values);
 }
 
-// With one arm the map is the reduced one. With five it is grad_out, and an arm's gradient is the
-// sum of the slices that the arm went into. Two lanes write 32 adjacent bytes.
+// If kArms is 1, the map is the reduced one. Otherwise it is grad_out, and an arm's gradient is the
+// sum of the slices that the arm was added to. Two lanes write 32 adjacent bytes.
 template <class T, bool kTensor, int kArms>
 __device__ __forceinline__ void lay_out_map(const Preparation& job) {
   using U = Operand<T, kTensor>;
@@ -64,19 +63,18 @@ __device__ __forceinline__ void lay_out_map(const Preparation& job) {
   const int64_t tile = job.plan.tile, in_tile = channel & (tile - 1);
   U* target = static_cast<U*>(job.operands) + (channel - in_tile) * job.plan.pixels + pixel * tile +
               in_tile;
-  Pack<Wide<T>, N> sum{};
+  Pack<Acc<T>, N> sum{};
 #pragma unroll
   for (int arm = kArms - 1; arm >= 0; --arm) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) sum[i] = widen(slices[arm][i]) + (arm ? sum[i] : 0);
+    for (int i = 0; i < N; ++i) sum[i] = upcast(slices[arm][i]) + (arm ? sum[i] : 0);
     store(as_pack<N>(target + int64_t{arm} * job.depth * job.plan.pixels),
           to_operands<T, kTensor>(sum));
   }
 }
 
-// Where a (tile, tile) matrix of weights keeps row r's entry k. For the tensor cores it is a series
-// of whole fragments, 16 bytes for each lane, whose order of k is that of the lanes' loads of
-// pixels.
+// Returns where a (tile, tile) matrix of weights keeps entry k of row r. For the tensor cores, the
+// matrix is a series of mma fragments, with k in the order in which the lanes load the pixels.
 template <class U, bool kTensor>
 __device__ __forceinline__ int weight_position(int tile, int r, int k) {
   if constexpr (kTensor) {
@@ -105,7 +103,7 @@ __global__ void __launch_bounds__(kPrepareThreads, 2)
   const int k = job.depth.peel(rest), row = job.rows.peel(rest), arm = rest / 9;
   const int64_t out = job.backward ? k : row, in = job.backward ? row : k;
   const int tap = job.backward ? 8 - rest % 9 : rest % 9;
-  Pack<Wide<T>, 1> weight{};
+  Pack<Acc<T>, 1> weight{};
   if (out < p.arm_channels(arm) && in < p.channels) {
     const int64_t pair = out * p.channels + in;
     weight[0] = read<T>(p.weights[arm], p.separable ? pair : pair * 9 + tap) *
@@ -117,24 +115,25 @@ __global__ void __launch_bounds__(kPrepareThreads, 2)
                        ((k - in_tile) * 9 + rest % 9 * tile) * tile +
                        weight_position<U, kTensor>(tile, r, in_tile);
   store(static_cast<U*>(job.weights) + position, to_operands<T, kTensor>(weight)[0]);
-  if (job.affines && index < p.out_channels()) {
-    const auto affine = bit_cast<Pack<Wide<T>, 4>>(read_affine<T>(job.transform, index));
-    scatter(static_cast<Wide<T>*>(job.affines) + 4 * index, 1, 4, affine);
+  if (job.coefficients && index < p.out_channels()) {
+    scatter(static_cast<Acc<T>*>(job.coefficients) + 4 * index, 1, 4,
+            bit_cast<Pack<Acc<T>, 4>>(read<T>(job.epilogue, index)));
   }
 }
 
 struct Products {
-  const void *operands, *weights, *affines, *residual;
+  const void *operands, *weights, *coefficients, *residual;
   void* out;
+  Activation activation;
   PyramidPlan plan;
   int64_t warps;
   int64_t arm_stride;  // between the arms' operands; zero in the forward pass
   Divisor row_tiles, runs;
   int depth, used_depth, channels, first_channels, out_channels;
-  int grain;  // the bytes that every plane of the residual and the output is aligned to
+  int alignment;  // the bytes that every plane of the residual and the output is aligned to
 };
 
-// Which of a warp's pixels is the `slot`-th of the eight that lanes 4g + t hold sums for.
+// Lane 4g + t holds sums for eight of the warp's pixels. This returns the one at index `slot`.
 template <class T>
 __device__ __forceinline__ int warp_pixel(int t, int slot) {
   constexpr int N = kPackSize<T>;
@@ -142,17 +141,17 @@ __device__ __forceinline__ int warp_pixel(int t, int slot) {
 }
 
 template <class T>
-__device__ __forceinline__ Words load_pixels(const T* address, int count, int grain) {
-  if (sizeof(T) != 2 || grain != 8) return load_words(address, count, grain == 16);
+__device__ __forceinline__ Words load_pixels(const T* address, int count, int alignment) {
+  if (sizeof(T) != 2 || alignment != 8) return load_words(address, count, alignment == 16);
   const auto* halves = reinterpret_cast<const Pack<uint32_t, 2>*>(address);
   const auto low = load(halves, count > 0), high = load(halves + 1, count > 4);
   return {{low[0], low[1], high[0], high[1]}};
 }
 
 template <class T, int N>
-__device__ __forceinline__ void store_pixels(T* address, int count, int grain,
+__device__ __forceinline__ void store_pixels(T* address, int count, int alignment,
                                              const Pack<T, N>& pack) {
-  if (sizeof(T) != 2 || grain != 8) return store_run(address, count, grain == 16, pack);
+  if (sizeof(T) != 2 || alignment != 8) return store_run(address, count, alignment == 16, pack);
   const auto halves = bit_cast<Pack<Pack<T, N / 2>, 2>>(pack);
   store(as_pack<N / 2>(address), halves[0], count > 0);
   store(as_pack<N / 2>(address) + 1, halves[1], count > N / 2);
@@ -163,7 +162,7 @@ template <class T, bool kTensor, int kTile>
 struct Lane {
   using U = Operand<T, kTensor>;
   static constexpr int kRows = kTile / 8;
-  // The pixels that it loads, the channels in one load, and the channels of one step.
+  // A lane loads kPixels pixels, kLoad channels at a time. A step of the warp takes kStep channels.
   static constexpr int kPixels = kTensor ? 4 : 8;
   static constexpr int kLoad = kTensor && kTile * sizeof(U) == 32 ? 4 : kPackSize<U>;
   static constexpr int kStep = kTensor ? 4 * kLoad : kLoad;
@@ -184,7 +183,7 @@ struct Lane {
     }
   }
 
-  // One step of one tap. `weights` is at this lane's first load.
+  // Adds one step of one tap. `weights` points at this lane's first weights.
   __device__ __forceinline__ void add_tap(const U* weights, const Pixels& x) {
     if constexpr (kTensor) {
       constexpr int kWords = kLoad * sizeof(U) / 4;
@@ -222,7 +221,7 @@ struct Lane {
       const U* pixels = operands + int64_t{before} * p.plan.pixels + in_tile;
 #pragma unroll 1
       for (int tap = 0; tap < 9; tap += kTapsAtOnce, matrix += kTapsAtOnce * kTile * kTile) {
-        Pixels x[kTapsAtOnce];  // all on their way before the first product waits
+        Pixels x[kTapsAtOnce];  // all these loads start before the first product
 #pragma unroll
         for (int i = 0; i < kTapsAtOnce; ++i) {
           load_tap(p, pixels, (tap / 3 - 1) * rate, ((kTensor ? i : tap % 3) - 1) * rate, x[i]);
@@ -234,13 +233,13 @@ struct Lane {
   }
 
   int g, t, row[kPixels], col[kPixels];
-  Wide<T> sums[kRows][8];
+  Acc<T> sums[kRows][8];
 };
 
 template <class T, bool kTensor, int kTile>
 __global__ void __launch_bounds__(kProductThreads, sizeof(T) == 8 || kTile == 32 ? 2 : 3)
     esp_pyramid_kernel(const __grid_constant__ Products p) {
-  using A = Wide<T>;
+  using A = Acc<T>;
   using U = Operand<T, kTensor>;
   constexpr int N = kPackSize<T>, kRows = kTile / 8, kRuns = 8 / N;
   if (global_thread() / kWarpSize >= p.warps) return;
@@ -265,7 +264,7 @@ __global__ void __launch_bounds__(kProductThreads, sizeof(T) == 8 || kTile == 32
 
 #pragma unroll 1
   for (int arm = 0; arm < kEspArms; ++arm) {
-    // This lane's first channel of the output, and how many of the arm's are left from there.
+    // The lane starts at output channel `channel`, from which the arm has `channels` left.
     const int own_row = first_row + lane.g;
     const int channel =
         own_row + (backward || !arm ? 0 : p.first_channels + (arm - 1) * p.channels);
@@ -280,14 +279,14 @@ __global__ void __launch_bounds__(kProductThreads, sizeof(T) == 8 || kTile == 32
       return 8 * r < channels ? p.plan.plane - own_pixel - warp_pixel<T>(0, run * N) : 0;
     };
 
-    // The residual travels while the products run.
+    // The residual is loaded early, so that the products hide its latency.
     Words residual[kRows][kRuns] = {};
     if (p.residual) {
 #pragma unroll
       for (int i = 0; i < kRows * kRuns; ++i) {
         const int r = i / kRuns, run = i % kRuns;
-        residual[r][run] =
-            load_pixels(static_cast<const T*>(p.residual) + offset(r, run), count(r, run), p.grain);
+        residual[r][run] = load_pixels(static_cast<const T*>(p.residual) + offset(r, run),
+                                       count(r, run), p.alignment);
       }
     }
     lane.add_arm(p, weights + arm * 9 * kTile * p.depth, operands + arm * p.arm_stride, 1 << arm);
@@ -295,26 +294,21 @@ __global__ void __launch_bounds__(kProductThreads, sizeof(T) == 8 || kTile == 32
 
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      ChannelAffine<A> affine{0, 1, 0, 1};
-      if (p.affines) {
-        const A* source = static_cast<const A*>(p.affines) + 4 * (channel + 8 * r);
-        if constexpr (sizeof(A) == 4) {
-          affine = load(reinterpret_cast<const ChannelAffine<A>*>(source), 8 * r < channels);
-        } else {
-          affine = bit_cast<ChannelAffine<A>>(gather<4>(source, 1, 8 * r < channels ? 4 : 0));
-        }
-      }
+      Coefficients<A> c{0, 1, 0, 1};
+      if (p.coefficients)
+        c = load(static_cast<const Coefficients<A>*>(p.coefficients) + channel + 8 * r,
+                 8 * r < channels);
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
         Pack<A, N> values = unpack<T>(residual[r][run]);
 #pragma unroll
         for (int i = 0; i < N; ++i) {
           A& sum = lane.sums[r][run * N + i];
-          values[i] = affine.prelu(affine.normalise(values[i] + sum));
-          if (arm == 0) sum = 0;  // the first arm is in no running sum
+          values[i] += sum;
+          if (arm == 0) sum = 0;  // the first arm is not part of the running sum
         }
-        store_pixels(static_cast<T*>(p.out) + offset(r, run), count(r, run), p.grain,
-                     narrow<T>(values));
+        store_pixels(static_cast<T*>(p.out) + offset(r, run), count(r, run), p.alignment,
+                     downcast<T>(activate(c.normalise(values), p.activation, c.slope)));
       }
     }
   }
@@ -326,22 +320,21 @@ PyramidPlan plan_of(const EspPyramid& p) {
                 has_mma(esp_pyramid_kernel<__half, true, 16>);
   const int64_t widest = std::max(p.channels, p.first_channels);
   plan.tile = widest > 16 && (plan.tensor || p.dtype == DType::f32) ? 32 : 16;
-  plan.reduced_depth = Divisor(round_up(p.channels, plan.tile));
-  plan.arm_depth = Divisor(round_up(widest, plan.tile));
+  plan.reduced_depth = checked_int(round_up(p.channels, plan.tile));
+  plan.arm_depth = checked_int(round_up(widest, plan.tile));
   plan.height = Divisor(p.height);
   plan.width = Divisor(p.width);
   plan.plane = Divisor(p.height * p.width);
-  // Kernels count a little past the last pixel.
-  plan.pixels = Divisor(p.batch * plan.plane + kPrepareThreads) - kPrepareThreads;
+  plan.pixels = checked_int(p.batch * plan.plane, kPrepareThreads);
   return plan;
 }
 
-// Lays out a map, the weights if they are wanted, and the transform if there is one.
+// Lays out a map, the weights if they are wanted, and the epilogue if there is one.
 template <class T, bool kTensor>
 Preparation prepare(const EspPyramid& p, const PyramidPlan& plan, const void* map, bool backward,
-                    bool with_weights, const Epilogue* transform, Device& device) {
+                    bool with_weights, const Epilogue* epilogue, Device& device) {
   using U = Operand<T, kTensor>;
-  Preparation job{p, plan, transform ? *transform : Epilogue{}, map};
+  Preparation job{p, plan, epilogue ? *epilogue : Epilogue{}, map};
   job.backward = backward;
   job.depth = Divisor(backward ? plan.arm_depth : plan.reduced_depth);
   job.rows = Divisor(backward ? plan.reduced_depth : plan.arm_depth);
@@ -349,10 +342,10 @@ Preparation prepare(const EspPyramid& p, const PyramidPlan& plan, const void* ma
   job.map_blocks = int64_t{job.pixel_blocks} * (job.depth / (2 * kPackSize<U>));
   job.operands =
       device.scratch_array<U>(int64_t{backward ? kEspArms : 1} * plan.pixels * job.depth);
-  const int weights = with_weights ? Divisor(int64_t{kEspArms} * 9 * job.rows * job.depth) : 0;
+  const int weights = with_weights ? checked_int(int64_t{kEspArms} * 9 * job.rows * job.depth) : 0;
   if (with_weights) job.weights = device.scratch_array<U>(weights);
-  if (transform) job.affines = device.scratch_array<ChannelAffine<Wide<T>>>(p.out_channels());
-  // A tile of weights is a multiple of the block's size.
+  if (epilogue) job.coefficients = device.scratch_array<Coefficients<Acc<T>>>(p.out_channels());
+  // The number of weights in a tile is a multiple of the block's size.
   launch(esp_pyramid_prepare_kernel<T, kTensor>,
          {job.map_blocks + weights / kPrepareThreads, kPrepareThreads}, device.stream(), job);
   return job;
@@ -361,55 +354,48 @@ Preparation prepare(const EspPyramid& p, const PyramidPlan& plan, const void* ma
 template <class T, bool kTensor, int kTile>
 void multiply(const Preparation& job, const void* residual, void* out, Device& device) {
   const EspPyramid& problem = job.problem;
-  Products p{job.operands, job.weights, job.affines, residual, out, job.plan};
+  Products p{job.operands, job.weights, job.coefficients, residual, out, job.epilogue.activation,
+             job.plan};
   p.arm_stride = job.backward ? int64_t{job.plan.pixels} * job.depth : 0;
   p.row_tiles = Divisor(job.rows / kTile);
   p.runs = Divisor(ceil_div(job.plan.plane, kWarpPixels));
-  p.warps = Divisor(problem.batch * p.runs * p.row_tiles);
+  p.warps = checked_int(problem.batch * p.runs * p.row_tiles);
   p.depth = job.depth;
-  p.channels = Divisor(problem.channels);
-  p.first_channels = Divisor(problem.first_channels);
+  p.channels = checked_int(problem.channels);
+  p.first_channels = checked_int(problem.first_channels);
   p.used_depth = job.backward ? std::max(p.channels, p.first_channels) : p.channels;
-  p.out_channels = job.backward ? p.channels : Divisor(problem.out_channels());
+  p.out_channels = job.backward ? p.channels : checked_int(problem.out_channels());
   const uintptr_t bits = reinterpret_cast<uintptr_t>(residual) | reinterpret_cast<uintptr_t>(out) |
                          job.plan.plane * sizeof(T);
-  p.grain = bits % 16 == 0 ? 16 : bits % 8 == 0 ? 8 : 0;
+  p.alignment = bits % 16 == 0 ? 16 : bits % 8 == 0 ? 8 : 0;
   // Smaller blocks spread a single image over more multiprocessors.
   const int warps = power_of_two(p.warps / gpu::multiprocessors(), 1, block_warps);
-  launch(esp_pyramid_kernel<T, kTensor, kTile>,
-         {ceil_div(p.warps, warps), static_cast<unsigned>(warps * kWarpSize)}, device.stream(), p);
+  launch(esp_pyramid_kernel<T, kTensor, kTile>, {ceil_div(p.warps, warps), warps * kWarpSize},
+         device.stream(), p);
 }
 
 }  // namespace
 }  // namespace mbaops::cuda
 
-namespace mbaops {
-
-using cuda::Constant;
-
-void esp_pyramid_forward(const EspPyramid& problem, const EspPyramidForward& data, Device& device) {
-  const cuda::PyramidPlan plan = cuda::plan_of(problem);
-  visit_plan(problem.dtype, plan,
-             [&]<class T, int kTensor, int kTile>(T, Constant<kTensor>, Constant<kTile>) {
-               const auto job = cuda::prepare<T, kTensor>(problem, plan, data.reduced, false, true,
-                                                          &data.transform, device);
-               cuda::multiply<T, kTensor, kTile>(job, data.residual, data.out, device);
-             });
+void mbaops::esp_pyramid_forward(const EspPyramid& p, const EspPyramidForward& data,
+                                 Device& device) {
+  using namespace cuda;
+  const PyramidPlan plan = plan_of(p);
+  visit_plan(p.dtype, plan, [&]<class T>(T, auto tensor, auto tile) {
+    const auto job =
+        prepare<T, tensor()>(p, plan, data.reduced, false, true, &data.epilogue, device);
+    multiply<T, tensor(), tile()>(job, data.residual, data.out, device);
+  });
 }
 
-void esp_pyramid_backward(const EspPyramid& problem, const EspPyramidBackward& data,
-                          Device& device) {
-  const cuda::PyramidPlan plan = cuda::plan_of(problem);
-  visit_plan(
-      problem.dtype, plan,
-      [&]<class T, int kTensor, int kTile>(T, Constant<kTensor>, Constant<kTile>) {
-        const auto reduced =
-            cuda::prepare<T, kTensor>(problem, plan, data.reduced, false, false, nullptr, device);
-        const auto grads =
-            cuda::prepare<T, kTensor>(problem, plan, data.grad_out, true, true, nullptr, device);
-        cuda::multiply<T, kTensor, kTile>(grads, nullptr, data.grad_reduced, device);
-        pyramid_weight_gradients(problem, plan, reduced.operands, grads.operands, data, device);
-      });
+void mbaops::esp_pyramid_backward(const EspPyramid& p, const EspPyramidBackward& data,
+                                  Device& device) {
+  using namespace cuda;
+  const PyramidPlan plan = plan_of(p);
+  visit_plan(p.dtype, plan, [&]<class T>(T, auto tensor, auto tile) {
+    const auto reduced = prepare<T, tensor()>(p, plan, data.reduced, false, false, nullptr, device);
+    const auto grads = prepare<T, tensor()>(p, plan, data.grad_out, true, true, nullptr, device);
+    multiply<T, tensor(), tile()>(grads, nullptr, data.grad_reduced, device);
+    pyramid_weight_gradients(p, plan, reduced.operands, grads.operands, data, device);
+  });
 }
-
-}  // namespace mbaops

@@ -1,7 +1,7 @@
-// What the ESP pyramid's kernels share. All of them multiply operands that a first launch has laid
-// out as a (pixels, tile) matrix for each tile of 16 or 32 channels, the last one padded with
-// zeros. A tap is then a shift by whole rows, so lanes load their matrix fragments straight from it
-// at any dilation and any odd width.
+// What the ESP pyramid's kernels share. A first launch lays out their operands as one (pixels,
+// tile) matrix for each tile of 16 or 32 channels, and pads the last tile with zeros. A tap is then
+// a shift by whole rows, so lanes can load matrix fragments directly, at any dilation and any
+// width.
 //
 // Separable arms run as dense ones whose weight is pointwise * depthwise. On tensor cores the extra
 // products cost less than the memory traffic.
@@ -11,16 +11,16 @@
 
 #include "core/esp_pyramid.h"
 #include "cuda/common/divide.h"
-#include "cuda/common/ptx.h"
+#include "cuda/common/epilogue.h"
 
 namespace mbaops::cuda {
 
-// Operands keep the maps' type for the tensor cores, and are widened for plain multiplies.
+// Operands keep the maps' type for the tensor cores, and are upcast for ordinary multiplies.
 template <class T, bool kTensor>
-using Operand = std::conditional_t<kTensor, T, Wide<T>>;
+using Operand = std::conditional_t<kTensor, T, Acc<T>>;
 
 struct PyramidPlan {
-  bool tensor;
+  bool tensor;  // whether the products run on tensor cores
   int tile;
   int reduced_depth, arm_depth;  // the padded channels of the reduced map, and of the widest arm
   Divisor height, width, plane;
@@ -42,8 +42,8 @@ void visit_plan(DType dtype, const PyramidPlan& plan, Visitor visit) {
   });
 }
 
-// Writes the gradients of all weights from the operands of the reduced map, and those of each arm's
-// gradient in turn.
+// Writes the gradients of all weights. `reduced` and `arm_grads` are laid out as operands, the
+// latter for one arm after another.
 void pyramid_weight_gradients(const EspPyramid& problem, const PyramidPlan& plan,
                               const void* reduced, const void* arm_grads,
                               const EspPyramidBackward& data, Device& device);

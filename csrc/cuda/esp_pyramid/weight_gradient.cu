@@ -6,7 +6,6 @@
 //
 // A block owns one arm, one tile of (o, c) and a range of pixels; each of its nine warps owns a
 // tap. A second launch adds up the ranges in order. Loads from the L1 cache limit the speed.
-#include "cuda/common/parameter.h"
 #include "cuda/common/reduce.h"
 #include "cuda/common/tunable.h"
 #include "cuda/esp_pyramid/esp_pyramid.h"
@@ -24,7 +23,7 @@ struct Ranges {
   int length;  // pixels in a range, a multiple of the warp's size
 };
 
-// The word of an mma operand that holds channel v of the `half`-th half of a lane's pixels.
+// Returns the word of an mma operand with channel v of the first or second half of a lane's pixels.
 template <class U, int V, int kPixels>
 __device__ __forceinline__ uint32_t word(const Pack<U, V> (&pixels)[kPixels], int v, int half) {
   if constexpr (sizeof(U) == 4) {
@@ -39,7 +38,7 @@ __device__ __forceinline__ uint32_t word(const Pack<U, V> (&pixels)[kPixels], in
 template <class U, bool kTensor, int kTile>
 __global__ void __launch_bounds__(kTapThreads, 2)
     esp_pyramid_taps_kernel(const __grid_constant__ Ranges ranges, const U* reduced,
-                            const U* arm_grads, Wide<U>* partials) {
+                            const U* arm_grads, Acc<U>* partials) {
   constexpr int V = kTile / 8;
   const PyramidPlan& plan = ranges.plan;
   const int lane = threadIdx.x % kWarpSize, g = lane / 4, t = lane % 4;
@@ -56,7 +55,7 @@ __global__ void __launch_bounds__(kTapThreads, 2)
              (begin + first_pixel + int64_t{down} * plan.width + across) * kTile +
              (kTensor ? V * g : 2 * V * t);
 
-  Pack<Wide<U>, V> sums[V][2] = {};
+  Pack<Acc<U>, V> sums[V][2] = {};
 #pragma unroll 1
   for (int first = begin; first < end; first += kWarpSize) {
     int rest = first + lane;
@@ -68,7 +67,7 @@ __global__ void __launch_bounds__(kTapThreads, 2)
       return load(as_pack<V>(matrix + pixel * kTile), inside >> first_pixel >> pixel & 1);
     };
     if constexpr (kTensor) {
-      constexpr int kPixels = 8 / sizeof(U);  // a lane's share of one product's
+      constexpr int kPixels = 8 / sizeof(U);  // for each lane in one product
 #pragma unroll 2
       for (int step = 0; step < kWarpSize; step += 4 * kPixels) {
         Pack<U, V> a[kPixels], b[kPixels];
@@ -93,7 +92,7 @@ __global__ void __launch_bounds__(kTapThreads, 2)
         for (int half = 0; half < 2; ++half) {
           const auto b = pixel_of(reduced + half * V, pixel);
 #pragma unroll
-          for (int i = 0; i < V * V; ++i) sums[i / V][half][i % V] += a[i / V] * b[i % V];
+          for (int r = 0; r < V; ++r) sums[r][half] += b * a[r];
         }
       }
     }
@@ -116,7 +115,7 @@ struct DenseGradients {
   A* arms[kEspArms];
 };
 
-// One thread for each entry of a range's partial sums, of which there are whole blocks.
+// A thread adds up one entry of the ranges' partial sums. The entries fill whole blocks.
 template <class A>
 __global__ void __launch_bounds__(kThreads, 1)
     esp_pyramid_dense_kernel(const __grid_constant__ EspPyramid p, const A* partials, int ranges,
@@ -133,13 +132,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   store(dense.arms[arm] + (out * p.channels + in) * 9 + rest % 9, sum);
 }
 
-// For each arm and input channel, nine threads for the taps and then one for each output.
+// Each arm and input channel has nine threads for the taps, and then one for each output channel.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
     esp_pyramid_separable_kernel(const __grid_constant__ EspPyramid p, Divisor channels,
-                                 const __grid_constant__ DenseGradients<Wide<T>> dense,
+                                 const __grid_constant__ DenseGradients<Acc<T>> dense,
                                  const __grid_constant__ EspPyramidBackward data) {
-  using A = Wide<T>;
+  using A = Acc<T>;
   int rest = static_cast<int>(global_thread());
   const int64_t in = channels.peel(rest);
   const int arm = rest % kEspArms, tap = rest / kEspArms, out = tap - 9;
@@ -163,7 +162,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <class T, bool kTensor, int kTile>
 void run(const EspPyramid& p, const PyramidPlan& plan, const void* reduced, const void* arm_grads,
          const EspPyramidBackward& data, Device& device) {
-  using A = Wide<T>;
+  using A = Acc<T>;
   using U = Operand<T, kTensor>;
   Ranges ranges{plan, Divisor(plan.arm_depth / kTile), Divisor(plan.reduced_depth / kTile)};
   const int tiles = kEspArms * ranges.out_tiles * ranges.in_tiles;
@@ -173,8 +172,7 @@ void run(const EspPyramid& p, const PyramidPlan& plan, const void* reduced, cons
   const int64_t entries = int64_t{tiles} * 9 * kTile * kTile;
   A* partials = device.scratch_array<A>(count * entries);
   launch(esp_pyramid_taps_kernel<U, kTensor, kTile>, {int64_t{count} * tiles, kTapThreads},
-         device.stream(), ranges, static_cast<const U*>(reduced), static_cast<const U*>(arm_grads),
-         partials);
+         device.stream(), ranges, reduced, arm_grads, partials);
 
   A* scratch = p.separable ? device.scratch_array<A>(p.out_channels() * p.channels * 9) : nullptr;
   DenseGradients<A> dense;
@@ -186,8 +184,8 @@ void run(const EspPyramid& p, const PyramidPlan& plan, const void* reduced, cons
          count, Divisor(plan.arm_depth), Divisor(plan.reduced_depth), dense);
   if (!p.separable) return;
   launch(esp_pyramid_separable_kernel<T>,
-         {ceil_div(p.channels * kEspArms * (9 + plan.arm_depth), kThreads), kThreads},
-         device.stream(), p, Divisor(p.channels), dense, data);
+         Grid::covering(p.channels * kEspArms * (9 + plan.arm_depth), kThreads), device.stream(), p,
+         Divisor(p.channels), dense, data);
 }
 
 }  // namespace
@@ -195,10 +193,9 @@ void run(const EspPyramid& p, const PyramidPlan& plan, const void* reduced, cons
 void pyramid_weight_gradients(const EspPyramid& problem, const PyramidPlan& plan,
                               const void* reduced, const void* arm_grads,
                               const EspPyramidBackward& data, Device& device) {
-  visit_plan(problem.dtype, plan,
-             [&]<class T, int kTensor, int kTile>(T, Constant<kTensor>, Constant<kTile>) {
-               run<T, kTensor, kTile>(problem, plan, reduced, arm_grads, data, device);
-             });
+  visit_plan(problem.dtype, plan, [&]<class T>(T, auto tensor, auto tile) {
+    run<T, tensor(), tile()>(problem, plan, reduced, arm_grads, data, device);
+  });
 }
 
 }  // namespace mbaops::cuda

@@ -2,10 +2,11 @@
 //   out = residual + b_project + w_project hardswish(b_depthwise + depthwise3x3(active)),
 //   active = hardswish(b_expand + w_expand x)
 //
-// A block owns up to 12 x 16 output pixels. Its warps keep x for those and their halo in registers,
-// as matrix operands, and the output's sums too. They go through the hidden channels 32 at a time:
-// expand on the tensor cores, filter, project on the tensor cores, while the next weights arrive.
-// The hidden tensor exists only in shared memory. The filter's arithmetic limits the speed.
+// A block owns up to 12 x 16 output pixels. Its warps keep x for those pixels and their halo in
+// registers, as matrix operands, along with the output's sums. They take the hidden channels 32 at
+// a time: they expand on the tensor cores, filter, and project on the tensor cores, while the next
+// weights arrive. The hidden map exists only in shared memory. The filter's arithmetic limits the
+// speed.
 //
 // Both products take their output channels in an order that leaves each lane eight adjacent ones:
 // column n of a group's j-th product is channel 8 * (n / 2) + 2 * j + n % 2.
@@ -13,7 +14,6 @@
 
 #include <algorithm>
 
-#include "cuda/common/divide.h"
 #include "cuda/common/tunable.h"
 #include "cuda/mrb/mrb_hidden.h"
 
@@ -25,9 +25,10 @@ Tunable tile_rows("mrb.rows", {12, 6});
 constexpr int kThreads = 256, kChunk = 32, kMaxChannels = 128;
 constexpr int kTileColumns = 16, kTilePixels = 192, kHaloPixels = 256;
 
-struct Tiling {
-  int height, width, in_channels, hidden_channels, out_channels, tile_height;
-  Divisor tile_width, halo_width, tiles_across, tiles_down;
+struct MrbTiling {
+  int height, width, in_channels, hidden_channels, out_channels;
+  Split rows, cols;
+  Divisor halo_width;
   bool packed;
 };
 
@@ -44,13 +45,14 @@ struct Shared {
   T active[kHaloPixels][kChunk], filtered[kTilePixels][kChunk];
 };
 
-// Where `project` and `filtered` keep a row's channel, so that ldmatrix meets no bank twice.
+// Returns where `project` and `filtered` keep a row's channel. This avoids bank conflicts in
+// ldmatrix.
 __device__ __forceinline__ int swizzled(int row, int channel) {
   return channel ^ (row / 2 % 4 * 8);
 }
 
 template <class T, int kWidth>
-__device__ __forceinline__ void stage_weights(const Tiling& t, const MrbForward& data, int first,
+__device__ __forceinline__ void stage_weights(const MrbTiling& t, const MrbForward& data, int first,
                                               Weights<T, kWidth>& target) {
   const int left = t.hidden_channels - first;
 #pragma unroll 1
@@ -66,7 +68,7 @@ __device__ __forceinline__ void stage_weights(const Tiling& t, const MrbForward&
         static_cast<const T*>(data.w_project) + int64_t{out} * t.hidden_channels + first + col,
         out < t.out_channels ? left - col : 0, t.packed);
   }
-  // The three small arrays lie one after another.
+  // The filters and the two biases are adjacent in shared memory, so one statement copies them.
   const int index = threadIdx.x * 8, col = index % kChunk;
   if (index < 11 * kChunk) {
     const bool is_filter = index < 9 * kChunk;
@@ -88,7 +90,7 @@ __device__ __forceinline__ void expand(const Words (&x)[4][kWidth / 32], unsigne
   Words results[4];
 #pragma unroll
   for (int j = 0; j < 4; ++j) {
-    const auto bias = widen(load_shared(as_pack<2>(&weights.expand_bias[8 * t + 2 * j])));
+    const auto bias = upcast(load_shared(as_pack<2>(&weights.expand_bias[8 * t + 2 * j])));
     Pack<float, 2> sums[4] = {bias, bias, bias, bias};
 #pragma unroll
     for (int s = 0; s < kWidth / 32; ++s) {
@@ -106,7 +108,7 @@ __device__ __forceinline__ void expand(const Words (&x)[4][kWidth / 32], unsigne
     }
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
-      results[r][j] = inside >> r & 1 ? bit_cast<uint32_t>(narrow<T>(hardswish(sums[r]))) : 0;
+      results[r][j] = inside >> r & 1 ? bit_cast<uint32_t>(downcast<T>(hardswish(sums[r]))) : 0;
     }
   }
 #pragma unroll
@@ -118,18 +120,19 @@ __device__ __forceinline__ void expand(const Words (&x)[4][kWidth / 32], unsigne
 
 // Sixteen lanes, with two channels each, run down one column of the tile.
 template <class T, int kWidth>
-__device__ __forceinline__ void filter_columns(const Tiling& t, const Weights<T, kWidth>& weights,
+__device__ __forceinline__ void filter_columns(const MrbTiling& t,
+                                               const Weights<T, kWidth>& weights,
                                                Shared<T, kWidth>& shared) {
   const int col = threadIdx.x / 16, channel = threadIdx.x % 16 * 2;
-  if (col >= t.tile_width) return;
+  if (col >= t.cols.size) return;
   ColumnFilter<float, 2> filter;
 #pragma unroll
   for (int i = 0; i < 18; i += 2) {
-    const auto pair = widen(load_shared(as_pack<2>(&weights.depthwise[9 * channel + i])));
+    const auto pair = upcast(load_shared(as_pack<2>(&weights.depthwise[9 * channel + i])));
     filter.weights[i % 9][i / 9] = pair[0];
     filter.weights[(i + 1) % 9][(i + 1) / 9] = pair[1];
   }
-  filter.bias = widen(load_shared(as_pack<2>(&weights.depthwise_bias[channel])));
+  filter.bias = upcast(load_shared(as_pack<2>(&weights.depthwise_bias[channel])));
   int source = col;
   const auto next = [&] {
     const auto row = load_triple<2>(&shared.active[source][channel], kChunk);
@@ -139,10 +142,10 @@ __device__ __forceinline__ void filter_columns(const Tiling& t, const Weights<T,
   next();
   next();
 #pragma unroll 2
-  for (int row = 0; row < t.tile_height; ++row) {
-    const int pixel = row * t.tile_width + col;
+  for (int row = 0; row < t.rows.size; ++row) {
+    const int pixel = row * t.cols.size + col;
     store_shared(as_pack<2>(&shared.filtered[pixel][swizzled(pixel, channel)]),
-                 narrow<T>(hardswish(next())));
+                 downcast<T>(hardswish(next())));
   }
 }
 
@@ -177,23 +180,23 @@ __device__ __forceinline__ void project(const T (*filtered)[kChunk],
   }
 }
 
-// kWidth is at least the number of input channels and of output channels.
+// Neither the input nor the output has more than kWidth channels.
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kThreads, 1)
-    mrb_kernel(const __grid_constant__ Tiling t, const __grid_constant__ MrbForward data) {
+    mrb_kernel(const __grid_constant__ MrbTiling t, const __grid_constant__ MrbForward data) {
   Shared<T, kWidth>& shared = *shared_memory<Shared<T, kWidth>>();
   stage_weights(t, data, 0, shared.weights[0]);
   int image = blockIdx.x;
-  const int left = t.tiles_across.peel(image) * t.tile_width;
-  const int top = t.tiles_down.peel(image) * t.tile_height;
+  const int left = t.cols.peel_start(image), top = t.rows.peel_start(image);
   const int warp = threadIdx.x / kWarpSize, g = threadIdx.x % kWarpSize / 4;
   const int lane_channel = threadIdx.x % 4 * 8;
-  // The map's pixel at an index into the tile with a halo of 0 or 1; -1 where there is none.
+  // Returns the map's pixel at an index into the tile with a halo of 0 or 1, or -1 if there is
+  // none.
   const auto pixel_at = [&](int index, int halo) -> int64_t {
-    const int col = left - halo + (halo ? t.halo_width : t.tile_width).peel(index);
+    const int col = left - halo + (halo ? t.halo_width : t.cols.size).peel(index);
     const int row = top - halo + index;
     const bool exists =
-        index < t.tile_height + 2 * halo && within(row, t.height) && within(col, t.width);
+        index < t.rows.size + 2 * halo && within(row, t.height) && within(col, t.width);
     return exists ? (int64_t{image} * t.height + row) * t.width + col : -1;
   };
 
@@ -215,16 +218,16 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   Pack<float, 8> sums[6][kWidth / 64] = {};
 #pragma unroll 1
-  for (int first = 0, turn = 0; first < t.hidden_channels; first += kChunk, turn ^= 1) {
-    expand(x, inside, shared.weights[turn], shared.active);
+  for (int first = 0, buffer = 0; first < t.hidden_channels; first += kChunk, buffer ^= 1) {
+    expand(x, inside, shared.weights[buffer], shared.active);
     __syncthreads();
     if (first + kChunk < t.hidden_channels) {
-      stage_weights(t, data, first + kChunk, shared.weights[turn ^ 1]);
+      stage_weights(t, data, first + kChunk, shared.weights[buffer ^ 1]);
     }
-    filter_columns(t, shared.weights[turn], shared);
+    filter_columns(t, shared.weights[buffer], shared);
     wait_copies();
     __syncthreads();
-    project(shared.filtered, shared.weights[turn], sums);
+    project(shared.filtered, shared.weights[buffer], sums);
   }
 
   const T *bias = static_cast<const T*>(data.project.bias.data),
@@ -234,7 +237,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     const int channel = warp % 2 * (kWidth / 2) + 32 * s + lane_channel;
     const int channels = t.out_channels - channel;
     const auto added =
-        bias ? widen(load_run<8>(bias + channel, channels, t.packed)) : Pack<float, 8>{};
+        bias ? upcast(load_run<8>(bias + channel, channels, t.packed)) : Pack<float, 8>{};
     int64_t pixels[6];
     Words residuals[6] = {};
 #pragma unroll
@@ -246,11 +249,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
 #pragma unroll
     for (int r = 0; r < 6; ++r) {
-      Pack<float, 8> values = unpack<T>(residuals[r]);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] += sums[r][s][i] + added[i];
+      const auto values = sums[r][s] + added + unpack<T>(residuals[r]);
       store_run(static_cast<T*>(data.out) + pixels[r] * t.out_channels + channel,
-                pixels[r] >= 0 ? channels : 0, t.packed, narrow<T>(values));
+                pixels[r] >= 0 ? channels : 0, t.packed, downcast<T>(values));
     }
   }
 }
@@ -260,41 +261,27 @@ void run(const Mrb& p, const MrbForward& data, Device& device) {
   if (!has_mma(mrb_kernel<T, kWidth>)) {
     throw std::invalid_argument("mrb: the fused kernel needs a GPU and a build for sm_80 or later");
   }
-  Tiling t;
-  t.height = Divisor(p.height);
-  t.width = Divisor(p.width);
-  t.in_channels = Divisor(p.in_channels);
-  t.hidden_channels = Divisor(p.hidden_channels);
-  t.out_channels = Divisor(p.out_channels);
-  t.tile_width = Divisor(even_piece(p.width, kTileColumns));
-  t.halo_width = Divisor(t.tile_width + 2);
-  const int fitting = std::min(kTilePixels / t.tile_width, kHaloPixels / t.halo_width - 2);
-  t.tile_height = even_piece(p.height, fitting * tile_rows / 12);
-  t.tiles_across = Divisor(ceil_div(p.width, t.tile_width));
-  t.tiles_down = Divisor(ceil_div(p.height, t.tile_height));
+  MrbTiling t{checked_int(p.height), checked_int(p.width), checked_int(p.in_channels),
+              checked_int(p.hidden_channels), checked_int(p.out_channels)};
+  t.cols = Split::even(p.width, kTileColumns);
+  t.halo_width = Divisor(t.cols.size + 2);
+  const int fitting = std::min(kTilePixels / t.cols.size, kHaloPixels / t.halo_width - 2);
+  t.rows = Split::even(p.height, fitting * tile_rows / 12);
   t.packed = (p.in_channels | p.hidden_channels | p.out_channels) % 8 == 0 &&
              are_aligned(data.x, data.w_expand, data.expand.bias.data, data.w_depthwise,
                          data.depthwise.bias.data, data.w_project, data.project.bias.data,
                          data.residual, data.out);
   launch(mrb_kernel<T, kWidth>,
-         {p.batch * t.tiles_down * t.tiles_across, kThreads, sizeof(Shared<T, kWidth>)},
+         {p.batch * t.rows.count * t.cols.count, kThreads, sizeof(Shared<T, kWidth>)},
          device.stream(), t, data);
-}
-
-template <class T>
-void run_any(const Mrb& p, const MrbForward& data, Device& device) {
-  const bool narrow = std::max(p.in_channels, p.out_channels) <= 64;
-  narrow ? run<T, 64>(p, data, device) : run<T, kMaxChannels>(p, data, device);
 }
 
 }  // namespace
 }  // namespace mbaops::cuda
 
-namespace mbaops {
-
-void mrb_forward(const Mrb& problem, const MrbForward& data, Device& device) {
-  if (bytes_of(problem.dtype) != 2 || data.hidden ||
-      std::max(problem.in_channels, problem.out_channels) > cuda::kMaxChannels) {
+void mbaops::mrb_forward(const Mrb& problem, const MrbForward& data, Device& device) {
+  const int64_t channels = std::max(problem.in_channels, problem.out_channels);
+  if (bytes_of(problem.dtype) != 2 || data.hidden || channels > cuda::kMaxChannels) {
     throw std::invalid_argument(
         "mrb: the fused kernel is for inference in half types, with at most 128 channels");
   }
@@ -308,8 +295,7 @@ void mrb_forward(const Mrb& problem, const MrbForward& data, Device& device) {
     throw std::invalid_argument(
         "mrb: the fused kernel takes only biases of the maps' dtype, and two Hardswishes");
   }
-  problem.dtype == DType::f16 ? cuda::run_any<__half>(problem, data, device)
-                              : cuda::run_any<__nv_bfloat16>(problem, data, device);
+  cuda::visit_dtype<__half>(problem.dtype, [&]<class T>(T) {
+    (channels <= 64 ? cuda::run<T, 64> : cuda::run<T, cuda::kMaxChannels>)(problem, data, device);
+  });
 }
-
-}  // namespace mbaops

@@ -1,10 +1,10 @@
-// How the norm_act kernels walk a map in either layout, so that a thread keeps its channels.
+// How the norm_act kernels walk over a map in either layout. A thread's channels never change.
 //
-// A thread takes one piece, 16 bytes, at a time. In NCHW a piece is pixels of one channel, and a
-// block has one channel; planes need not start on a 16-byte boundary, so a plane's first and last
+// A thread takes one piece of 16 bytes at a time. In NCHW a piece is pixels of one channel, and a
+// block has one channel. Planes need not start on a 16-byte boundary, so a plane's first and last
 // pieces may be partial. In NHWC a piece is channels of one pixel, and a block has up to eight
-// pieces side by side. Where the maps disagree on alignment, a piece's elements lie `slots` apart
-// instead, which keeps a warp's single-element accesses adjacent.
+// pieces side by side. If the maps differ in alignment, a piece's elements lie `slots` apart
+// instead, so that a warp's single-element accesses are adjacent.
 #pragma once
 
 #include <algorithm>
@@ -22,11 +22,13 @@ constexpr int kNormThreads = 256, kNormLanes = 8;
 struct Piece {
   int64_t offset, out_offset;
   int low, high;
+
+  __device__ __forceinline__ bool has(int i) const { return i >= low && i < high; }
 };
 
 struct NormWalk {
-  int64_t items;  // the pieces that hold any one channel
-  int64_t span;   // those of one block
+  int64_t items;  // the number of pieces that hold any one channel
+  int64_t span;   // how many of them one block takes
   int channels, out_channels, pixels;
   Divisor slots;   // pieces in a plane or a pixel
   Divisor groups;  // blocks side by side over the channels
@@ -38,78 +40,73 @@ struct NormWalk {
 
   // `like_x` and `like_out` are the other maps that the kernel touches, or null.
   template <class T>
-  static NormWalk of(const NormAct& p, bool interleaved, const T* x,
+  static NormWalk of(const NormAct& p, bool nhwc, const T* x,
                      std::initializer_list<const void*> like_x, const void* like_out,
-                     int pieces_per_turn, int blocks_per_multiprocessor) {
+                     int pieces_in_flight, int blocks_per_multiprocessor) {
     constexpr int N = kPackSize<T>;
     NormWalk walk;
-    walk.channels = Divisor(p.channels);
-    walk.out_channels = Divisor(p.out_channels);
-    walk.pixels = interleaved ? 1 : Divisor(p.pixels + 2 * N) - 2 * N;
+    walk.channels = checked_int(p.channels);
+    walk.out_channels = checked_int(p.out_channels);
+    walk.pixels = nhwc ? 1 : checked_int(p.pixels, 2 * N);
     walk.phase = misalignment(x);
     const auto agrees = [&](const void* map) {
       return !map || misalignment(static_cast<const T*>(map)) == walk.phase;
     };
-    const int64_t run = interleaved ? p.channels : p.pixels;
+    const int64_t run = nhwc ? p.channels : p.pixels;
     const int64_t gap = (p.out_channels - p.channels) * walk.pixels;
     const bool whole = run % N == 0 && walk.phase == 0;
     walk.packed = std::all_of(like_x.begin(), like_x.end(), agrees) && agrees(like_out) &&
-                  (!like_out || gap % N == 0) && (whole || !interleaved);
+                  (!like_out || gap % N == 0) && (whole || !nhwc);
     walk.slots = Divisor(ceil_div(run + (walk.packed && !whole ? N - 1 : 0), N));
     walk.stride = walk.packed ? 1 : walk.slots;
-    walk.lanes = interleaved ? power_of_two(walk.slots, 1, kNormLanes) : 1;
-    walk.groups = Divisor(interleaved ? ceil_div(walk.slots, walk.lanes) : p.channels);
-    walk.items = interleaved ? p.batch * p.pixels : int{Divisor(p.batch * walk.slots)};
+    walk.lanes = nhwc ? power_of_two(walk.slots, 1, kNormLanes) : 1;
+    walk.groups = Divisor(nhwc ? ceil_div(walk.slots, walk.lanes) : p.channels);
+    walk.items = nhwc ? p.batch * p.pixels : checked_int(p.batch * walk.slots);
     walk.threads =
-        power_of_two(ceil_div(walk.items, pieces_per_turn) * walk.lanes, kWarpSize, kNormThreads);
-    const int turn = walk.threads / walk.lanes * pieces_per_turn;
+        power_of_two(ceil_div(walk.items, pieces_in_flight) * walk.lanes, kWarpSize, kNormThreads);
+    const int step = walk.threads / walk.lanes * pieces_in_flight;
     const int64_t most = ceil_div(blocks_per_multiprocessor * gpu::multiprocessors(), walk.groups);
-    walk.span = round_up(ceil_div(walk.items, most), turn);
+    walk.span = round_up(ceil_div(walk.items, most), step);
     walk.parts = static_cast<int>(ceil_div(walk.items, walk.span));
     return walk;
   }
 
-  Grid grid(int64_t shared_bytes) const {
-    return {int64_t{groups} * parts, static_cast<unsigned>(threads), shared_bytes};
-  }
+  Grid grid(int64_t shared_bytes) const { return {int64_t{groups} * parts, threads, shared_bytes}; }
 };
 
 // One thread's place in the walk.
-template <class T, bool kInterleaved>
+template <class T, bool kNhwc>
 struct NormWalker {
   static constexpr int N = kPackSize<T>;
-  static constexpr int kChannels = kInterleaved ? N : 1;
+  static constexpr int kChannels = kNhwc ? N : 1;
 
   __device__ __forceinline__ explicit NormWalker(const NormWalk& walk)
-      : walk(walk), lanes(kInterleaved ? walk.lanes : 1), part(blockIdx.x) {
+      : walk(walk), lanes(kNhwc ? walk.lanes : 1), part(blockIdx.x) {
     group = walk.groups.peel(part);
     lane = threadIdx.x & (lanes - 1);
     const int shift = __popc(lanes - 1);
     first_item = part * walk.span + (threadIdx.x >> shift);
     end = min((part + 1) * walk.span, walk.items);
     step = blockDim.x >> shift;
-    if (kInterleaved) {
+    if (kNhwc) {
 #pragma unroll
       for (int k = 0; k < N; ++k) own_channels += exists(lane, k);
     }
   }
 
-  // Which of a thread's channels element i of a piece belongs to.
-  static constexpr __host__ __device__ int channel_of(int i) { return kInterleaved ? i : 0; }
-
-  // The k-th channel of any lane of this block.
+  // Returns the k-th channel of a lane of this block.
   __device__ __forceinline__ int channel(int any_lane, int k) const {
-    if (!kInterleaved) return group;
+    if (!kNhwc) return group;
     return (group * lanes + any_lane) * (walk.packed ? N : 1) + k * walk.stride;
   }
 
   __device__ __forceinline__ bool exists(int any_lane, int k) const {
-    return !kInterleaved ||
+    return !kNhwc ||
            (group * lanes + any_lane < walk.slots && channel(any_lane, k) < walk.channels);
   }
 
   __device__ __forceinline__ Piece piece(int64_t item) const {
-    if (kInterleaved) {
+    if (kNhwc) {
       const int first = channel(lane, 0);
       return {item * walk.channels + first, item * walk.out_channels + first, 0,
               item < end ? own_channels : 0};
@@ -129,17 +126,13 @@ struct NormWalker {
     return piece.high > 0 && !(walk.packed && piece.high - piece.low == N);
   }
 
-  // Elements that do not exist are zero.
+  // Returns zeros for the elements that do not exist.
   __device__ __forceinline__ Words read(const T* address, const Piece& piece) const {
     const bool partial = is_partial(piece);
     const Words whole = load(reinterpret_cast<const Words*>(address), piece.high > 0 && !partial);
     if (!partial) return whole;
-    Pack<T, N> pack;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      pack[i] = load(address + i * walk.stride, i >= piece.low && i < piece.high);
-    }
-    return bit_cast<Words>(pack);
+    return bit_cast<Words>(
+        generate<N>([&](int i) { return load(address + i * walk.stride, piece.has(i)); }));
   }
 
   __device__ __forceinline__ void write(T* address, const Piece& piece,
@@ -148,9 +141,7 @@ struct NormWalker {
     store(as_pack<N>(address), pack, piece.high > 0 && !partial);
     if (partial) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        store(address + i * walk.stride, pack[i], i >= piece.low && i < piece.high);
-      }
+      for (int i = 0; i < N; ++i) store(address + i * walk.stride, pack[i], piece.has(i));
     }
   }
 

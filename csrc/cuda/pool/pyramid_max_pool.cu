@@ -1,8 +1,8 @@
-// Where adaptive max pooling finds its values, for several grids at once.
+// The positions of adaptive max pooling's maxima, for several grids at once.
 //
-// A block owns one grid of one plane, and splits into as many teams as the grid has windows, so a
-// 1x1 grid still has the whole block reading. A plane's grids are adjacent blocks, so all but the
-// first find it in the L2 cache. Comparisons limit the speed.
+// A block owns one grid of one plane. It splits into as many teams as the grid has windows, so the
+// whole block reads even for a 1x1 grid. Adjacent blocks have the grids of one plane, so all but
+// the first find the plane in the L2 cache. Comparisons limit the speed.
 #include "core/pyramid_max_pool.h"
 
 #include <algorithm>
@@ -31,15 +31,15 @@ struct Candidate {
   A value;
   int offset;
 
-  // NaN beats every number, and the first of equals wins.
-  __device__ __forceinline__ void meet(A other, int other_offset) {
+  // NaN beats every number, and the first of equal numbers wins.
+  __device__ __forceinline__ void offer(A other, int other_offset) {
     if (other > value || other != other || (other == value && other_offset < offset)) {
       value = other, offset = other_offset;
     }
   }
 };
 
-// floor(dividend / bins), for the small multiples of a side that bound a window.
+// Returns floor(dividend / bins), which is a window's edge.
 __device__ __forceinline__ int edge(const Divisor& bins, int64_t dividend) {
   bins.peel(dividend);
   return static_cast<int>(dividend);
@@ -48,7 +48,7 @@ __device__ __forceinline__ int edge(const Divisor& bins, int64_t dividend) {
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
     pyramid_argmax_kernel(const __grid_constant__ Grids p, const T* x, int64_t* indices) {
-  using A = Wide<T>;
+  using A = Acc<T>;
   int plane = blockIdx.x;
   const auto& grid = p.grids[p.count.peel(plane)];
   const int cells = grid.bins * grid.bins, team = grid.team, member = threadIdx.x & (team - 1);
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     int64_t offset = start + int64_t{member / cols} * p.width + col;
 #pragma unroll 8
     for (int64_t index = member; index < area; index += team) {
-      best.meet(widen(load(x + offset)), static_cast<int>(offset));
+      best.offer(upcast(load(x + offset)), static_cast<int>(offset));
       const bool wraps = (col += col_step) >= cols;
       offset += step + (wraps ? p.width - cols : 0);
       col -= wraps ? cols : 0;
@@ -78,9 +78,9 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll 1
     for (int bit = 1; bit < min(team, kWarpSize); bit *= 2) {
       const A value = __shfl_xor_sync(kWholeWarp, best.value, bit);
-      best.meet(value, __shfl_xor_sync(kWholeWarp, best.offset, bit));
+      best.offer(value, __shfl_xor_sync(kWholeWarp, best.offset, bit));
     }
-    if (team > kWarpSize) {  // then this is the only turn
+    if (team > kWarpSize) {  // then the outer loop runs only once
       A* values = shared_memory<A>() + threadIdx.x / kWarpSize;
       int* offsets = reinterpret_cast<int*>(shared_memory<A>() + kThreads / kWarpSize) +
                      threadIdx.x / kWarpSize;
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       __syncthreads();
 #pragma unroll 1
       for (int warp = 1; member == 0 && warp < team / kWarpSize; ++warp) {
-        best.meet(load_shared(values + warp), load_shared(offsets + warp));
+        best.offer(load_shared(values + warp), load_shared(offsets + warp));
       }
     }
     store(indices + plane * p.cells + grid.first_cell + cell, int64_t{best.offset},
@@ -97,12 +97,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-template <class T>
-void run(const PyramidMaxPool& problem, const T* x, int64_t* indices, Device& device) {
+void run(const PyramidMaxPool& problem, const void* x, int64_t* indices, Device& device) {
   Grids p{};
-  p.width = Divisor(problem.width);
-  // A team's step may reach that many rows past the plane.
-  p.height = Divisor((problem.height + kThreads) * p.width) / p.width - kThreads;
+  p.height = checked_int(problem.height), p.width = checked_int(problem.width);
+  checked_int((problem.height + kThreads) * p.width);  // a team may step that far past the plane
   for (int64_t bins : problem.bins) p.cells += bins * bins;
   int64_t first_cell = 0;
   for (size_t first = 0; first < problem.bins.size(); first += kGridsAtOnce) {
@@ -113,22 +111,17 @@ void run(const PyramidMaxPool& problem, const T* x, int64_t* indices, Device& de
                     kThreads / power_of_two(bins * bins, 1, kThreads / kSmallestTeam), first_cell};
       first_cell += bins * bins;
     }
-    launch(pyramid_argmax_kernel<T>,
-           {problem.planes * p.count, kThreads, kThreads / kWarpSize * 16}, device.stream(), p, x,
-           indices);
+    const Grid grid{problem.planes * p.count, kThreads, kThreads / kWarpSize * 16};
+    visit_dtype(problem.dtype, [&]<class T>(T) {
+      launch(pyramid_argmax_kernel<T>, grid, device.stream(), p, x, indices);
+    });
   }
 }
 
 }  // namespace
 }  // namespace mbaops::cuda
 
-namespace mbaops {
-
-void pyramid_argmax(const PyramidMaxPool& problem, const void* x, int64_t* indices,
-                    Device& device) {
-  cuda::visit_dtype(problem.dtype, [&]<class T>(T) {
-    cuda::run(problem, static_cast<const T*>(x), indices, device);
-  });
+void mbaops::pyramid_argmax(const PyramidMaxPool& problem, const void* x, int64_t* indices,
+                            Device& device) {
+  cuda::run(problem, x, indices, device);
 }
-
-}  // namespace mbaops

@@ -1,34 +1,32 @@
 // The argmax and cross-entropy of upsample.h: the choice of kernel, and the kernels for any sizes.
 //
-// Argmax and loss: a thread owns up to four rows of one column of a cell, so that four loads give
-// four z. The loss leaves two numbers for each pixel, from which the gradient recovers its softmax.
-// Gradient: a thread owns eight classes of a few cells, one below the other. It sums each cell's
-// pixels into the four corners, and takes the left neighbour's share by a shuffle, so each logit's
-// gradient has one owner. Arithmetic, above all one exp for each pixel and class, limits the speed.
+// For the argmax and the loss, a thread owns up to four rows of one column of a cell, so that four
+// loads give four z. The loss saves each pixel's Softmax for the gradient. For the gradient, a
+// thread owns eight classes of a few cells, one below the other. It sums each cell's pixels into
+// the four corners, and gets the left neighbour's part by a shuffle, so each logit's gradient has
+// one writer. Arithmetic limits the speed, above all one exp for each pixel and class.
 #include <algorithm>
-#include <cfloat>
 
-#include "cuda/common/ptx.h"
-#include "cuda/common/reduce.h"
 #include "cuda/upsample/upsample.h"
 
 namespace mbaops::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kRows = 4;                  // that share the loads of one thread
+constexpr int kColumnRows = 4;            // the rows that share one thread's loads
 constexpr int kOwnLanes = kWarpSize - 1;  // lane 0 repeats the previous warp's last cell
-constexpr int kStripRows = 8;             // of cells, for a thread of the gradient
+constexpr int kStripRows = 8;             // the most cells for a thread of the gradient
 constexpr int kMaxClassGroups = 4;        // in a block of the gradient
 
 template <class T>
-constexpr int kGroupClasses = sizeof(Wide<T>) == 4 ? 8 : 4;
+constexpr int kGroupClasses = sizeof(Acc<T>) == 4 ? 8 : 4;
 
-// ResizeAxis::blend in 32 bits and without its division. An axis that keeps its size blends each
-// position with itself, half and half: that is exact, also for infinities, and spreads no NaN.
+// This is ResizeAxis::blend in 32 bits and without its division. An axis that keeps its size blends
+// each position with itself in equal parts, which is exact, even for infinities, and spreads no
+// NaN.
 template <class A>
-struct Axis {
-  explicit Axis(const ResizeAxis& axis)
+struct LerpAxis {
+  explicit LerpAxis(const ResizeAxis& axis)
       : in(static_cast<int>(axis.in)),
         out(static_cast<int>(axis.out)),
         ratio(A(axis.in) / A(axis.out)),
@@ -47,12 +45,12 @@ struct Axis {
     return cell + (in != out && cell + 1 < in);
   }
 
-  __device__ __forceinline__ Shares<A> shares(int position, int cell) const {
+  __device__ __forceinline__ Lerp<A> lerp(int position, int cell) const {
     const A share = source(position) - cell;
     return {1 - share, share};
   }
 
-  // The first resized position of a cell, or of the next one that has any.
+  // Returns the first resized position of a cell, or of the next one that has any.
   __device__ __forceinline__ int start(int first_cell) const {
     if (first_cell <= 0 || first_cell >= in) return first_cell <= 0 ? 0 : out;
     int position = min(static_cast<int>((first_cell - shift) * inverse + A(0.5)), out);
@@ -72,39 +70,43 @@ struct Resizing {
         pixels(Layout::nchw, p.batch, 1, p.rows.out, p.cols.out),
         rows(p.rows),
         cols(p.cols),
-        row_groups(ceil_div(ceil_div(p.rows.out, p.rows.in), kRows)),
+        row_groups(ceil_div(ceil_div(p.rows.out, p.rows.in), kColumnRows)),
         threads(p.batch * p.rows.in * row_groups * p.cols.out) {}
 
   Map<> logits, pixels;
-  Axis<A> rows, cols;
+  LerpAxis<A> rows, cols;
   Divisor row_groups;  // threads for one column of a cell
   int64_t threads;
 };
 
-// A thread's rows of one column of a cell. It visits them kRows at a time.
+// A thread's rows of one column of a cell. It visits them kColumnRows at a time.
 template <class T>
 struct Column {
-  using A = Wide<T>;
+  using A = Acc<T>;
 
   __device__ __forceinline__ Column(const Resizing<A>& g, const T* logits) {
     int64_t image = min(global_thread(), g.threads - 1);
     const int col = g.pixels.width.peel(image), group = g.row_groups.peel(image);
     top = g.logits.height.peel(image);
     const int left = g.cols.cell(col);
-    row = g.rows.start(top) + group * kRows;
+    row = g.rows.start(top) + group * kColumnRows;
     end = global_thread() < g.threads ? g.rows.start(top + 1) : 0;
-    across = g.cols.shares(col, left);
+    across = g.cols.lerp(col, left);
     corner = logits + g.logits.offset(image, 0, top, left);
     right = (g.cols.high(left) - left) * g.logits.col_stride;
     down = (g.rows.high(top) - top) * g.logits.row_stride;
     first_pixel = g.pixels.offset(image, 0, 0, col);
   }
 
-  // One class's values in this column on the cell's upper and lower edge.
+  // Returns one class's values in this column on the cell's upper and lower edge.
   __device__ __forceinline__ Pack<A, 2> edges(const Resizing<A>& g, int label) const {
     const T* at = corner + label * g.logits.channel_stride;
-    return {{across.mix(widen(load(at)), widen(load(at + right))),
-             across.mix(widen(load(at + down)), widen(load(at + down + right)))}};
+    return {{across.mix(upcast(load(at)), upcast(load(at + right))),
+             across.mix(upcast(load(at + down)), upcast(load(at + down + right)))}};
+  }
+
+  __device__ __forceinline__ auto row_lerps(const Resizing<A>& g) const {
+    return generate<kColumnRows>([&](int r) { return g.rows.lerp(row + r, top); });
   }
 
   __device__ __forceinline__ int64_t pixel(const Resizing<A>& g, int r) const {
@@ -112,119 +114,90 @@ struct Column {
   }
 
   int top, row, end;
-  Shares<A> across;
+  Lerp<A> across;
   const T* corner;
   int64_t right, down, first_pixel;
 };
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 4)
-    upsample_argmax_kernel(const Resizing<Wide<T>> g, const T* logits, int64_t* out) {
-  using A = Wide<T>;
+    upsample_argmax_kernel(const Resizing<Acc<T>> g, const T* logits, int64_t* out) {
+  using A = Acc<T>;
 #pragma unroll 1
-  for (Column<T> column(g, logits); column.row < column.end; column.row += kRows * g.row_groups) {
-    Shares<A> down[kRows];
-    A best[kRows];
-    int winner[kRows] = {};
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      down[r] = g.rows.shares(column.row + r, column.top);
-      best[r] = -INFINITY;
-    }
+  for (Column<T> column(g, logits); column.row < column.end;
+       column.row += kColumnRows * g.row_groups) {
+    const auto down = column.row_lerps(g);
+    Argmax<A> winners[kColumnRows];
 #pragma unroll 4
     for (int label = 0; label < g.logits.channels; ++label) {
       const Pack<A, 2> edges = column.edges(g, label);
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        const A z = down[r].mix(edges[0], edges[1]);
-        if (!(z <= best[r]) && best[r] == best[r]) best[r] = z, winner[r] = label;
-      }
+      for (int r = 0; r < kColumnRows; ++r)
+        winners[r].offer(down[r].mix(edges[0], edges[1]), label);
     }
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      store(out + column.pixel(g, r), int64_t{winner[r]}, column.row + r < column.end);
+    for (int r = 0; r < kColumnRows; ++r) {
+      store(out + column.pixel(g, r), int64_t{winners[r].label}, column.row + r < column.end);
     }
   }
 }
 
-// A pixel's weighted softmax is exp(z - largest) * factor.
-template <class A>
-struct alignas(2 * sizeof(A)) PixelSoftmax {
-  A largest, factor;
-};
+// The factor of each of `softmaxes` includes the label's weight.
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
-    upsample_loss_kernel(const Resizing<Wide<T>> g, const T* logits, const Labels<Wide<T>> labels,
-                         PixelSoftmax<Wide<T>>* softmaxes, Wide<T>* block_totals) {
-  using A = Wide<T>;
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 5)
+    upsample_loss_kernel(const Resizing<Acc<T>> g, const T* logits, const Labels<Acc<T>> labels,
+                         Softmax<Acc<T>>* softmaxes, Acc<T>* block_totals) {
+  using A = Acc<T>;
   constexpr int kClassesAtOnce = sizeof(A) == 4 ? 4 : 1;  // between rescalings of the sum of exps
-  A totals[kTotals] = {};
+  Pack<A, kLossSums> totals{};
 #pragma unroll 1
-  for (Column<T> column(g, logits); column.row < column.end; column.row += kRows * g.row_groups) {
-    Shares<A> down[kRows];
-    A largest[kRows], sum[kRows] = {};
-    int64_t label[kRows];
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      down[r] = g.rows.shares(column.row + r, column.top);
-      largest[r] = sizeof(A) == 4 ? -FLT_MAX : -DBL_MAX;  // finite, so that -inf less it is no NaN
-      label[r] = load(labels.target + column.pixel(g, r), column.row + r < column.end);
-    }
+  for (Column<T> column(g, logits); column.row < column.end;
+       column.row += kColumnRows * g.row_groups) {
+    const auto down = column.row_lerps(g);
+    const auto label = generate<kColumnRows>([&](int r) {
+      return load(labels.target + column.pixel(g, r), column.row + r < column.end);
+    });
+    LogSumExp<A> exps[kColumnRows];
 #pragma unroll 1
     for (int first = 0; first < labels.classes; first += kClassesAtOnce) {
-      Pack<A, 2> edges[kClassesAtOnce];
+      const auto edges = generate<kClassesAtOnce>(
+          [&](int k) { return column.edges(g, min(first + k, labels.classes - 1)); });
 #pragma unroll
-      for (int k = 0; k < kClassesAtOnce; ++k) {
-        edges[k] = column.edges(g, min(first + k, labels.classes - 1));
-      }
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        A z[kClassesAtOnce], top = largest[r];
-#pragma unroll
-        for (int k = 0; k < kClassesAtOnce; ++k) {
-          z[k] = first + k < labels.classes ? down[r].mix(edges[k][0], edges[k][1]) : -INFINITY;
-          top = fmax(top, z[k]);
-        }
-        sum[r] *= fast_exp(largest[r] - top);
-#pragma unroll
-        for (int k = 0; k < kClassesAtOnce; ++k) sum[r] += fast_exp(z[k] - top);
-        largest[r] = top;
+      for (int r = 0; r < kColumnRows; ++r) {
+        exps[r].add(generate<kClassesAtOnce>([&](int k) {
+          return first + k < labels.classes ? down[r].mix(edges[k][0], edges[k][1]) : -INFINITY;
+        }));
       }
     }
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
+    for (int r = 0; r < kColumnRows; ++r) {
       const bool exists = column.row + r < column.end, counts = exists && labels.counts(label[r]);
       const A weight = labels.weight(label[r], counts);
       const Pack<A, 2> edges = column.edges(g, counts ? label[r] : 0);
-      const A loss = largest[r] - down[r].mix(edges[0], edges[1]) + log(sum[r]);
+      const A loss = exps[r].largest - down[r].mix(edges[0], edges[1]) + log(exps[r].sum);
       totals[0] += counts ? weight * loss : 0;
       totals[1] += weight;
       totals[2] += exists && !counts && label[r] != labels.ignore_index;
       if (softmaxes) {
         store(softmaxes + column.pixel(g, r),
-              PixelSoftmax<A>{largest[r], counts ? weight / sum[r] : 0}, exists);
+              Softmax<A>{exps[r].largest, counts ? weight / exps[r].sum : 0}, exists);
       }
     }
   }
-#pragma unroll
-  for (int k = 0; k < kTotals; ++k) {
-    store(block_totals + k * int64_t{gridDim.x} + blockIdx.x,
-          block_sum(totals[k], shared_memory<A>()), threadIdx.x == 0);
-  }
+  store_block_totals(totals, shared_memory<A>(), block_totals);
 }
 
 template <class A>
 __global__ void __launch_bounds__(1024)
     upsample_totals_kernel(const A* block_totals, int64_t blocks, A* out) {
-  double totals[kTotals] = {};
+  Pack<double, kLossSums> totals{};
 #pragma unroll 2
   for (int64_t block = threadIdx.x; block < blocks; block += blockDim.x) {
-#pragma unroll
-    for (int k = 0; k < kTotals; ++k) totals[k] += load(block_totals + k * blocks + block);
+    totals += gather<kLossSums>(block_totals + block, blocks, kLossSums);
   }
 #pragma unroll
-  for (int k = 0; k < kTotals; ++k) totals[k] = block_sum(totals[k], shared_memory<double>());
+  for (int k = 0; k < kLossSums; ++k) totals[k] = block_sum(totals[k], shared_memory<double>());
   if (threadIdx.x != 0) return;
   const double loss = totals[1] == 0 ? 0 : totals[0] / totals[1];
   store(out, static_cast<A>(totals[2] > 0 ? NAN : loss));
@@ -232,54 +205,50 @@ __global__ void __launch_bounds__(1024)
   store(out + 2, static_cast<A>(totals[2]));
 }
 
-struct Strips {
-  Divisor class_blocks, count;  // blocks across the classes; strips down an image
-  int rows;
-  int64_t threads;  // one for each cell of a strip's first row
+struct GradientPlan {
+  Split class_groups, rows;  // into blocks; into the strips of one thread
+  int64_t threads;           // one for each cell of a strip's first row
 };
 
 // threadIdx.y picks the group of classes, so that a block's warps share the labels in the cache.
 template <class T>
 __global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, sizeof(T) == 8 ? 2 : 3)
-    upsample_gradient_kernel(const Resizing<Wide<T>> g, const Strips strips, const T* logits,
-                             const Labels<Wide<T>> labels, const PixelSoftmax<Wide<T>>* softmaxes,
-                             Wide<T>* grad_sum) {
-  using A = Wide<T>;
+    upsample_gradient_kernel(const Resizing<Acc<T>> g, const GradientPlan plan, const T* logits,
+                             const Labels<Acc<T>> labels, const Softmax<Acc<T>>* softmaxes,
+                             Acc<T>* grad_sum) {
+  using A = Acc<T>;
   constexpr int C = kGroupClasses<T>;
   int warp = blockIdx.x;
-  const int first_class = (strips.class_blocks.peel(warp) * blockDim.y + threadIdx.y) * C;
+  const int first_class = (plan.class_groups.peel_start(warp) + threadIdx.y) * C;
   const int classes = labels.classes - first_class;
   if (classes <= 0) return;
   const int64_t thread = int64_t{warp} * kOwnLanes + threadIdx.x - 1;
-  const bool exists = thread >= 0 && thread < strips.threads;
+  const bool exists = thread >= 0 && thread < plan.threads;
   int64_t image = exists ? thread : 0;
-  const int left = g.logits.width.peel(image), first_row = strips.count.peel(image) * strips.rows;
+  const int left = g.logits.width.peel(image), first_row = plan.rows.peel_start(image);
   const int begin = g.cols.start(left), end = exists ? g.cols.start(left + 1) : 0;
   const bool has_right = g.cols.high(left) != left;
   const int64_t origin = g.logits.offset(image, first_class, 0, left);
   const int64_t right = has_right ? g.logits.col_stride : 0;
 
-  A carried[2][C] = {};  // what the cell above gave to this row's left and right logit
+  Pack<A, C> carried[2] = {};  // what the cell above gave to this row's left and right logit
 #pragma unroll 1
-  for (int top = first_row - 1; top < first_row + strips.rows; ++top) {
+  for (int top = first_row - 1; top < first_row + plan.rows.size; ++top) {
     const bool has_cell = exists && within(top, g.logits.height);
     const int bottom = g.rows.high(top);
-    Pack<A, C> corners[2][2];
-    A sums[2][2][C];
+    Pack<A, C> corners[2][2], sums[2][2] = {{carried[0], carried[1]}};
 #pragma unroll
     for (int corner = 0; corner < 4; ++corner) {
       const int i = corner / 2, j = corner % 2;
       const T* at = logits + origin + (i ? bottom : top) * g.logits.row_stride + j * right;
-      corners[i][j] = widen(gather<C>(at, g.logits.channel_stride, has_cell ? classes : 0));
-#pragma unroll
-      for (int c = 0; c < C; ++c) sums[i][j][c] = i ? 0 : carried[j][c];
+      corners[i][j] = upcast(gather<C>(at, g.logits.channel_stride, has_cell ? classes : 0));
     }
     const int row_begin = g.rows.start(top), row_end = has_cell ? g.rows.start(top + 1) : 0;
 
 #pragma unroll 1
     for (int col = begin; col < end && has_cell; ++col) {
-      const Shares<A> across = g.cols.shares(col, left);
-      A edges[2][C], column_sums[2][C] = {};
+      const Lerp<A> across = g.cols.lerp(col, left);
+      Pack<A, C> edges[2], column_sums[2] = {};
 #pragma unroll
       for (int c = 0; c < C; ++c) {
         edges[0][c] = pinned(across.mix(corners[0][0][c], corners[0][1][c]));
@@ -289,27 +258,18 @@ __global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, sizeof(T) == 8 ? 2
 #pragma unroll 1
       for (int row = row_begin; row < row_end; ++row, pixel += g.pixels.row_stride) {
         const int label = static_cast<int>(load(labels.target + pixel));
-        const PixelSoftmax<A> softmax = load(softmaxes + pixel);
+        const Softmax<A> softmax = load(softmaxes + pixel);
         if (softmax.factor == 0) continue;  // the label is ignored, or has no weight
         const A weight = labels.weight(label);
-        const Shares<A> down = g.rows.shares(row, top);
-        const int own = label - first_class;
-#pragma unroll
-        for (int c = 0; c < C; ++c) {
-          A grad = fast_exp(down.mix(edges[0][c], edges[1][c]) - softmax.largest) * softmax.factor;
-          if (c == own) grad -= weight;
-          column_sums[0][c] += down.low * grad;
-          column_sums[1][c] += down.high * grad;
-        }
+        const Lerp<A> down = g.rows.lerp(row, top);
+        const auto grad = generate<C>([&](int c) {
+          const A probability = softmax(down.mix(edges[0][c], edges[1][c]));
+          return c == label - first_class ? probability - weight : probability;
+        });
+        column_sums[0] += grad * down.low, column_sums[1] += grad * down.high;
       }
-#pragma unroll
-      for (int corner = 0; corner < 4; ++corner) {
-#pragma unroll
-        for (int c = 0; c < C; ++c) {
-          sums[corner / 2][corner % 2][c] +=
-              (corner % 2 ? across.high : across.low) * column_sums[corner / 2][c];
-        }
-      }
+      sums[0][0] += column_sums[0] * across.low, sums[0][1] += column_sums[0] * across.high;
+      sums[1][0] += column_sums[1] * across.low, sums[1][1] += column_sums[1] * across.high;
     }
 
     // A cell on the map's edge, or of an axis that keeps its size, has coinciding corners.
@@ -327,20 +287,20 @@ __global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, sizeof(T) == 8 ? 2
     }
     const bool owns = has_cell && top >= first_row && threadIdx.x > 0;
     const int64_t offset = origin + top * g.logits.row_stride;
-    if (!g.logits.interleaved) {
+    if (!g.logits.nhwc) {
       scatter(grad_sum + offset, g.logits.channel_stride, owns ? classes : 0, result);
       continue;
     }
-    // Adjacent lanes must write adjacent classes.
-    A* turned = shared_memory<A>() + threadIdx.y * kWarpSize * (C + 1);
+    // In NHWC, adjacent lanes must write adjacent classes, so the warp transposes its results.
+    A* transposed = shared_memory<A>() + threadIdx.y * kWarpSize * (C + 1);
 #pragma unroll
-    for (int c = 0; c < C; ++c) store_shared(turned + threadIdx.x * (C + 1) + c, result[c]);
+    for (int c = 0; c < C; ++c) store_shared(transposed + threadIdx.x * (C + 1) + c, result[c]);
     __syncwarp();
 #pragma unroll 1
     for (int item = threadIdx.x; item < kWarpSize * C; item += kWarpSize) {
       const int lane = item / C, c = item % C;
       const int64_t target = __shfl_sync(kWholeWarp, owns ? offset : -1, lane);
-      store(grad_sum + target + c, load_shared(turned + lane * (C + 1) + c),
+      store(grad_sum + target + c, load_shared(transposed + lane * (C + 1) + c),
             target >= 0 && c < classes);
     }
     __syncwarp();
@@ -348,66 +308,55 @@ __global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, sizeof(T) == 8 ? 2
 }
 
 template <class T>
-BlockTotals<Wide<T>> loss_in_columns(const Upsample& p, const UpsampleCrossEntropy& data,
-                                     Device& device) {
-  using A = Wide<T>;
+void loss_in_columns(const Upsample& p, const UpsampleCrossEntropy& data, Device& device) {
+  using A = Acc<T>;
   const Resizing<A> g(p);
-  const T* logits = static_cast<const T*>(data.logits);
   const Labels<A> labels(p, data);
-  const BlockTotals<A> totals(ceil_div(g.threads, kThreads), device);
-  auto* softmaxes = data.grad_sum ? device.scratch_array<PixelSoftmax<A>>(g.pixels.size) : nullptr;
-  launch(upsample_loss_kernel<T>, {totals.blocks, kThreads, kWarpSize * sizeof(A)}, device.stream(),
-         g, logits, labels, softmaxes, totals.sums);
-  if (!data.grad_sum) return totals;
+  const int64_t blocks = ceil_div(g.threads, kThreads);
+  A* totals = device.scratch_array<A>(kLossSums * blocks);
+  auto* softmaxes = data.grad_sum ? device.scratch_array<Softmax<A>>(g.pixels.size) : nullptr;
+  launch(upsample_loss_kernel<T>, {blocks, kThreads, kWarpSize * sizeof(A)}, device.stream(), g,
+         data.logits, labels, softmaxes, totals);
+  finish_loss(totals, blocks, data.totals, device);
+  if (!data.grad_sum) return;
 
-  // Each strip repeats the row of cells above it, so strips are short only to fill the GPU.
+  // Each strip recomputes the row of cells above it, so strips are shortened only to fill the GPU.
   const int64_t groups = ceil_div(p.classes, kGroupClasses<T>);
   const int64_t warp_rows = groups * p.batch * p.rows.in * p.cols.in / kOwnLanes;
-  const int block_groups = even_piece(groups, kMaxClassGroups);
-  Strips strips;
-  strips.rows = even_piece(
-      p.rows.in, std::min<int64_t>(kStripRows, warp_rows / (10 * gpu::multiprocessors())));
-  strips.count = Divisor(ceil_div(p.rows.in, strips.rows));
-  strips.class_blocks = Divisor(ceil_div(groups, block_groups));
-  strips.threads = p.batch * strips.count * p.cols.in;
-  const Grid grid{ceil_div(strips.threads, kOwnLanes) * strips.class_blocks,
-                  dim3(kWarpSize, block_groups),
-                  block_groups * kWarpSize * (kGroupClasses<T> + 1) * int{sizeof(A)}};
-  launch(upsample_gradient_kernel<T>, grid, device.stream(), g, strips, logits, labels, softmaxes,
-         static_cast<A*>(data.grad_sum));
-  return totals;
-}
-
-template <class A>
-void add_up(const BlockTotals<A>& totals, void* out, Device& device) {
-  const unsigned summers = power_of_two(totals.blocks / 2, kWarpSize, 1024);
-  launch(upsample_totals_kernel<A>, {1, summers, kWarpSize * sizeof(double)}, device.stream(),
-         totals.sums, totals.blocks, static_cast<A*>(out));
+  const int64_t rows = std::min<int64_t>(kStripRows, warp_rows / (10 * gpu::multiprocessors()));
+  GradientPlan plan{Split::even(groups, kMaxClassGroups), Split::even(p.rows.in, rows)};
+  plan.threads = p.batch * plan.rows.count * p.cols.in;
+  const int warps = plan.class_groups.size;
+  const Grid grid{ceil_div(plan.threads, kOwnLanes) * plan.class_groups.count,
+                  dim3(kWarpSize, warps),
+                  warps * kWarpSize * (kGroupClasses<T> + 1) * int{sizeof(A)}};
+  launch(upsample_gradient_kernel<T>, grid, device.stream(), g, plan, data.logits, labels,
+         softmaxes, data.grad_sum);
 }
 
 }  // namespace
+
+template <class A>
+void finish_loss(const A* block_totals, int64_t blocks, void* out, Device& device) {
+  const Grid grid{1, power_of_two(blocks / 2, kWarpSize, 1024), kWarpSize * sizeof(double)};
+  launch(upsample_totals_kernel<A>, grid, device.stream(), block_totals, blocks, out);
+}
+template void finish_loss(const float*, int64_t, void*, Device&);
+
 }  // namespace mbaops::cuda
 
-namespace mbaops {
-
-void upsample_cross_entropy(const Upsample& problem, const UpsampleCrossEntropy& data,
-                            Device& device) {
-  if (const auto totals = cuda::loss_in_patches(problem, data, device)) {
-    return cuda::add_up(*totals, data.totals, device);
-  }
-  cuda::visit_dtype(problem.dtype, [&]<class T>(T) {
-    cuda::add_up(cuda::loss_in_columns<T>(problem, data, device), data.totals, device);
-  });
+void mbaops::upsample_cross_entropy(const Upsample& p, const UpsampleCrossEntropy& data,
+                                    Device& device) {
+  if (cuda::loss_in_patches(p, data, device)) return;
+  cuda::visit_dtype(p.dtype, [&]<class T>(T) { cuda::loss_in_columns<T>(p, data, device); });
 }
 
-void upsample_argmax(const Upsample& problem, const void* logits, int64_t* out, Device& device) {
-  if (cuda::argmax_in_patches(problem, logits, out, device)) return;
-  cuda::visit_dtype(problem.dtype, [&]<class T>(T) {
-    const cuda::Resizing<cuda::Wide<T>> g(problem);
-    cuda::launch(cuda::upsample_argmax_kernel<T>,
-                 {ceil_div(g.threads, cuda::kThreads), cuda::kThreads}, device.stream(), g,
-                 static_cast<const T*>(logits), out);
+void mbaops::upsample_argmax(const Upsample& p, const void* logits, int64_t* out, Device& device) {
+  using namespace cuda;
+  if (argmax_in_patches(p, logits, out, device)) return;
+  visit_dtype(p.dtype, [&]<class T>(T) {
+    const Resizing<Acc<T>> g(p);
+    launch(upsample_argmax_kernel<T>, Grid::covering(g.threads, kThreads), device.stream(), g,
+           logits, out);
   });
 }
-
-}  // namespace mbaops

@@ -2,14 +2,13 @@
 //
 // A block keeps a tile of logits, with all their classes, in shared memory. A thread owns a patch
 // of P x P resized pixels within one cell, so that four 128-bit loads give 4 * P * P values of z.
-// The loss walks the classes twice: for each pixel's softmax, which stays in registers, and for the
-// gradient at the cell's corners, which the corners' owners then add up. Tiles overlap by one cell
-// for that. Labels move once, in whole rows. The rate at which instructions issue limits the speed.
+// The loss walks the classes twice. The first walk finds each pixel's softmax, which stays in
+// registers. The second finds the gradient at the cell's corners, and one thread for each logit
+// then adds up the four cells around it; tiles overlap by one cell for that. Labels move once, in
+// whole rows. Instruction issue limits the speed.
 #include <algorithm>
-#include <cfloat>
+#include <optional>
 
-#include "cuda/common/ptx.h"
-#include "cuda/common/reduce.h"
 #include "cuda/common/tunable.h"
 #include "cuda/upsample/upsample_patch.h"
 
@@ -25,42 +24,38 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   const Patch<P> patch(t, blockIdx.x, threadIdx.x);
   patch.fetch(t, logits);
   __syncthreads();
-  float best[P * P];
-  int winner[P * P] = {};
-#pragma unroll
-  for (int p = 0; p < P * P; ++p) best[p] = -INFINITY;
+  Argmax<float> winners[P * P];
   patch.for_each_class(t, [&](int first, const auto& corners, auto count) {
 #pragma unroll
     for (int c = 0; c < count(); ++c) {
 #pragma unroll
-      for (int p = 0; p < P * P; ++p) {
-        const float z = patch.z(corners, c, p / P, p % P);
-        if (!(z <= best[p]) && best[p] == best[p]) best[p] = z, winner[p] = first + c;
-      }
+      for (int p = 0; p < P * P; ++p)
+        winners[p].offer(patch.z(corners, c, p / P, p % P), first + c);
     }
   });
 
   Label* slots = after_tile<Label>(t);
 #pragma unroll
   for (int p = 0; p < P * P; ++p) {
-    store_shared(slots + patch.slot(t, p / P, p % P), Label(winner[p]), patch.has(p / P, p % P));
+    store_shared(slots + patch.slot(t, p / P, p % P), Label(winners[p].label),
+                 patch.has(p / P, p % P));
   }
   __syncthreads();
 #pragma unroll 4
-  for (int turn = 0; turn < P * P; ++turn) {
-    const int slot = turn * blockDim.x + threadIdx.x;
+  for (int step = 0; step < P * P; ++step) {
+    const int slot = step * blockDim.x + threadIdx.x;
     const int64_t pixel = patch.pixel(t, slot);
     store(out + max(pixel, int64_t{0}), int64_t{load_shared(slots + slot, pixel >= 0)}, pixel >= 0);
   }
 }
 
-// What the gradient needs of a pixel. Its weighted softmax is exp(z - largest) * factor.
+// What the gradient needs of a pixel. The softmax's factor includes the label's weight.
 struct Pixel {
-  float largest, factor;
+  Softmax<float> softmax;
   int label;
 };
 
-// The gradient of the loss's numerator. Each pack of it replaces that of the logits in the tile.
+// Writes the gradient of the loss's numerator. In NHWC it overwrites the tile's logits first.
 template <int P>
 __device__ __forceinline__ void write_gradient(const PatchTiling& t, const Patch<P>& patch,
                                                const Labels<float>& labels,
@@ -86,14 +81,14 @@ __device__ __forceinline__ void write_gradient(const PatchTiling& t, const Patch
 #pragma unroll
         for (int i = 0; i < P; ++i) {
           const Pixel& pixel = pixels[j * P + i];
-          float grad = fast_exp(patch.z(corners, c, i, j) - pixel.largest) * pixel.factor;
+          float grad = pixel.softmax(patch.z(corners, c, i, j));
           if (pixel.label == first + c) grad -= weight;
-          upper += patch.rows.shares[i].low * grad;
-          lower += patch.rows.shares[i].high * grad;
+          upper += patch.rows.lerp[i].low * grad;
+          lower += patch.rows.lerp[i].high * grad;
         }
 #pragma unroll
         for (int k = 0; k < 4; ++k) {
-          const Shares<float> across = patch.cols.shares[j];
+          const Lerp<float> across = patch.cols.lerp[j];
           sums[k] += (k % 2 ? across.high : across.low) * (k / 2 ? lower : upper);
         }
       }
@@ -119,20 +114,18 @@ __device__ __forceinline__ void write_gradient(const PatchTiling& t, const Patch
           given + row * cell_pitch + down * t.cols.patches + col * t.cols.parts + across;
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
-        const Classes share = load_shared(own + k * blockDim.x + (1 - k / 2) * cell_pitch +
-                                          (1 - k % 2) * t.cols.parts);
-#pragma unroll
-        for (int c = 0; c < kClasses; ++c) total[c] += share[c];
+        total += load_shared(own + k * blockDim.x + (1 - k / 2) * cell_pitch +
+                             (1 - k % 2) * t.cols.parts);
       }
     }
-    if (t.logits.interleaved) {
+    if (t.logits.nhwc) {
       store_shared(shared_memory<Classes>() + pack * t.pack_pitch + threadIdx.x, total);
     } else {
       scatter(grad_sum + t.logits.offset(first, row, col), t.logits.channel_stride,
               labels.classes - first, total);
     }
   }
-  if (!t.logits.interleaved) return;
+  if (!t.logits.nhwc) return;
 
   __syncthreads();  // adjacent threads must write adjacent classes
 #pragma unroll 2
@@ -147,44 +140,34 @@ __device__ __forceinline__ void write_gradient(const PatchTiling& t, const Patch
 }
 
 template <int P>
-__global__ void __launch_bounds__(kMaxThreads, 2)
+__global__ void __launch_bounds__(kMaxThreads, P == 2 ? 4 : 2)
     upsample_patch_loss_kernel(const PatchTiling t, const void* logits, const Labels<float> labels,
                                float* block_totals, float* grad_sum) {
   const Patch<P> patch(t, blockIdx.x, threadIdx.x);
   Label* slots = after_tile<Label>(t);
-  int64_t targets[P * P];
-#pragma unroll
-  for (int turn = 0; turn < P * P; ++turn) {
-    const int64_t pixel = patch.pixel(t, turn * blockDim.x + threadIdx.x);
-    targets[turn] = load(labels.target + max(pixel, int64_t{0}), pixel >= 0);
-  }
+  const auto targets = generate<P * P>([&](int step) {
+    const int64_t pixel = patch.pixel(t, step * blockDim.x + threadIdx.x);
+    return load(labels.target + max(pixel, int64_t{0}), pixel >= 0);
+  });
   patch.fetch(t, logits);
 #pragma unroll
-  for (int turn = 0; turn < P * P; ++turn) {
-    const Label other = targets[turn] == labels.ignore_index ? kIgnored : kOutOfRange;
-    store_shared(slots + turn * blockDim.x + threadIdx.x,
-                 labels.counts(targets[turn]) ? Label(targets[turn]) : other);
+  for (int step = 0; step < P * P; ++step) {
+    const Label other = targets[step] == labels.ignore_index ? kIgnored : kOutOfRange;
+    store_shared(slots + step * blockDim.x + threadIdx.x,
+                 labels.counts(targets[step]) ? Label(targets[step]) : other);
   }
   __syncthreads();
 
   Pixel pixels[P * P];  // column after column
-  float sums[P * P] = {};
-#pragma unroll
-  for (int p = 0; p < P * P; ++p) pixels[p].largest = -FLT_MAX;  // -inf less this is no NaN
+  LogSumExp<float> exps[P * P];
   patch.for_each_class(t, [&](int, const auto& corners, auto count) {
 #pragma unroll
     for (int p = 0; p < P * P; ++p) {
-      float z[kClasses], top = pixels[p].largest;
-#pragma unroll
-      for (int c = 0; c < count(); ++c) top = fmaxf(top, z[c] = patch.z(corners, c, p % P, p / P));
-      sums[p] *= fast_exp(pixels[p].largest - top);
-#pragma unroll
-      for (int c = 0; c < count(); ++c) sums[p] += fast_exp(z[c] - top);
-      pixels[p].largest = top;
+      exps[p].add(generate<count()>([&](int c) { return patch.z(corners, c, p % P, p / P); }));
     }
   });
 
-  float totals[kTotals] = {};
+  Pack<float, kLossSums> totals{};
 #pragma unroll
   for (int p = 0; p < P * P; ++p) {
     const int i = p % P, j = p / P;
@@ -195,23 +178,19 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     const float weight = labels.weight(label, counts);
     Pack<float, 1> corners[4];
     patch.load_corners(t, max(pixel.label, 0), corners);
-    const float loss = pixel.largest - patch.z(corners, 0, i, j) + logf(sums[p]);
+    const float loss = exps[p].largest - patch.z(corners, 0, i, j) + logf(exps[p].sum);
     totals[0] += counts ? weight * loss : 0;
     totals[1] += weight;
     totals[2] += pixel.label == kOutOfRange;
-    pixel.factor = counts ? __fdividef(weight, sums[p]) : 0;
+    pixel.softmax = {exps[p].largest, counts ? fast_divide(weight, exps[p].sum) : 0};
   }
   __syncthreads();
-#pragma unroll
-  for (int k = 0; k < kTotals; ++k) {
-    const float own = patch.rows.owned && patch.cols.owned ? totals[k] : 0;
-    store(block_totals + k * int64_t{gridDim.x} + blockIdx.x, block_sum(own, after_tile<float>(t)),
-          threadIdx.x == 0);
-  }
+  if (!patch.rows.owned || !patch.cols.owned) totals = {};
+  store_block_totals(totals, after_tile<float>(t), block_totals);
   if (grad_sum) write_gradient(t, patch, labels, pixels, grad_sum);
 }
 
-// An axis in tiles of at most `most_cells`, of which `overlap` are the next tile's too.
+// Cuts an axis into tiles of at most `most_cells`, of which the next tile repeats `overlap`.
 TiledAxis plan_axis(const ResizeAxis& axis, int patch, int64_t most_cells, int overlap) {
   TiledAxis tiled;
   tiled.in = static_cast<int>(axis.in);
@@ -219,8 +198,8 @@ TiledAxis plan_axis(const ResizeAxis& axis, int patch, int64_t most_cells, int o
   tiled.ratio = float(axis.in) / float(axis.out);
   tiled.twice_in = Divisor(2 * axis.in);
   tiled.parts = Divisor(ceil_div(axis.out, axis.in * patch));
-  tiled.step = Divisor(even_piece(axis.in + 1 - overlap, most_cells - overlap));
-  tiled.tiles = Divisor(ceil_div(axis.in + 1 - overlap, tiled.step));
+  const Split steps = Split::even(axis.in + 1 - overlap, most_cells - overlap);
+  tiled.step = steps.size, tiled.tiles = steps.count;
   tiled.cells = tiled.step + overlap;
   tiled.logits = Divisor(tiled.cells + 1);
   tiled.patches = Divisor(tiled.cells * tiled.parts);
@@ -228,15 +207,15 @@ TiledAxis plan_axis(const ResizeAxis& axis, int patch, int64_t most_cells, int o
   return tiled;
 }
 
-struct Plan {
+struct PatchPlan {
   PatchTiling tiling;
   Grid grid;
   int patch;
 };
 
-// Nothing where under 60% of the patches' pixels would be of use: they then take more
-// instructions than the kernels for any size.
-std::optional<Plan> plan(const Upsample& p, const void* logits, int overlap) {
+// Returns nothing if under 60% of the patches' pixels would be used, because the patch kernels then
+// issue more instructions than those for any size.
+std::optional<PatchPlan> plan(const Upsample& p, const void* logits, int overlap) {
   auto suits = [](const ResizeAxis& axis) { return axis.in < axis.out && axis.out <= 1 << 14; };
   if (p.dtype == DType::f64 || !suits(p.rows) || !suits(p.cols) ||
       p.classes > INT32_MAX / 2 / p.rows.in / p.cols.in) {
@@ -245,11 +224,11 @@ std::optional<Plan> plan(const Upsample& p, const void* logits, int overlap) {
   const int patch = p.rows.out <= 2 * p.rows.in && p.cols.out <= 2 * p.cols.in ? 2 : 4;
   const int64_t packs = ceil_div(p.classes, kClasses);
   const int64_t thread_bytes = overlap ? 4 * sizeof(Classes) : patch * patch * sizeof(Label);
-  const int64_t budget = std::max(gpu::max_shared_bytes() * 7 / 16, kDefaultSharedBytes);
+  const int64_t budget = gpu::shared_bytes_for_two_blocks();
   const int64_t most_logits = (budget - block_threads * thread_bytes) / sizeof(Classes) / packs - 1;
   const int64_t row_parts = ceil_div(p.rows.out, p.rows.in * patch);
   const int64_t most_cells = block_threads / row_parts / ceil_div(p.cols.out, p.cols.in * patch);
-  // So many classes that two blocks on a multiprocessor would have under eight warps.
+  // With too many classes, the two blocks on a multiprocessor would have under eight warps.
   if (most_logits * block_threads < most_cells * 4 * kWarpSize) return {};
 
   // Tiles are as square as the map allows, for the smallest overlap.
@@ -266,11 +245,11 @@ std::optional<Plan> plan(const Upsample& p, const void* logits, int overlap) {
 
   t.logits = Map<int>(p.layout, p.batch, p.classes, p.rows.in, p.cols.in);
   t.dtype = p.dtype;
-  t.packed = t.logits.interleaved && p.classes % kClasses == 0 && are_aligned(logits);
+  t.packed = t.logits.nhwc && p.classes % kClasses == 0 && are_aligned(logits);
   t.packs = Divisor(packs);
   t.pack_pitch = t.rows.logits * t.cols.logits | 1;
   const int64_t shared_bytes = packs * t.pack_pitch * sizeof(Classes) + threads * thread_bytes;
-  return Plan{t, {p.batch * tiles, static_cast<unsigned>(threads), shared_bytes}, patch};
+  return PatchPlan{t, {p.batch * tiles, threads, shared_bytes}, patch};
 }
 
 }  // namespace
@@ -283,16 +262,15 @@ bool argmax_in_patches(const Upsample& p, const void* logits, int64_t* out, Devi
   return true;
 }
 
-std::optional<BlockTotals<float>> loss_in_patches(const Upsample& p,
-                                                  const UpsampleCrossEntropy& data,
-                                                  Device& device) {
+bool loss_in_patches(const Upsample& p, const UpsampleCrossEntropy& data, Device& device) {
   const auto found = plan(p, data.logits, 1);
-  if (!found) return {};
-  const BlockTotals<float> totals(found->grid.blocks, device);
+  if (!found) return false;
+  float* totals = device.scratch_array<float>(kLossSums * found->grid.blocks);
   launch(found->patch == 2 ? upsample_patch_loss_kernel<2> : upsample_patch_loss_kernel<4>,
-         found->grid, device.stream(), found->tiling, data.logits, Labels<float>(p, data),
-         totals.sums, static_cast<float*>(data.grad_sum));
-  return totals;
+         found->grid, device.stream(), found->tiling, data.logits, Labels<float>(p, data), totals,
+         data.grad_sum);
+  finish_loss(totals, found->grid.blocks, data.totals, device);
+  return true;
 }
 
 }  // namespace mbaops::cuda

@@ -12,15 +12,15 @@ using Classes = Pack<float, kClasses>;
 using Label = int16_t;
 constexpr Label kIgnored = -1, kOutOfRange = -2;
 
-// Here cell k lies between logits k - 1 and k, so there are `in` + 1. Its bounds are exact, so that
-// it never has more than ceil(out / in) pixels.
+// Here cell k lies between logits k - 1 and k, so there are `in` + 1 cells. Their bounds are
+// computed exactly, so that none has more than ceil(out / in) pixels.
 struct TiledAxis {
   __device__ __forceinline__ int start(int cell) const {
     return min(twice_in.quotient(max((2 * cell - 1) * out + in - 1, 0)), out);
   }
 
-  // The two cells at the ends give nothing to the logit that does not exist.
-  __device__ __forceinline__ Shares<float> shares(int position, int cell) const {
+  // The first and the last cell give no weight to the logit outside the map.
+  __device__ __forceinline__ Lerp<float> lerp(int position, int cell) const {
     const float source = fma(ratio, position + 0.5f, -0.5f);
     const float share = cell == 0 ? 1 : cell >= in ? 0 : __saturatef(source - (cell - 1));
     return {1 - share, share};
@@ -33,7 +33,7 @@ struct TiledAxis {
   int cells;                // in a tile
   Divisor step, tiles;      // cells from one tile to the next; tiles along the axis
   Divisor logits, patches;  // in a tile
-  Divisor pixels;           // that a tile has room for
+  Divisor pixels;           // the most pixels in a tile
 };
 
 struct PatchTiling {
@@ -59,13 +59,13 @@ struct Span {
     count = end - begin;
     owned = cell < axis.step || own == axis.in;
 #pragma unroll
-    for (int i = 0; i < P; ++i) shares[i] = axis.shares(min(begin + i, end - 1), own);
+    for (int i = 0; i < P; ++i) lerp[i] = axis.lerp(min(begin + i, end - 1), own);
   }
 
   int first_cell, tile_begin, tile_size;  // of the block
   int cell, offset, count;                // within the tile
-  bool owned;                             // whether no later tile has this cell too
-  Shares<float> shares[P];
+  bool owned;                             // false if the next tile has this cell too
+  Lerp<float> lerp[P];
 };
 
 template <int P>
@@ -82,12 +82,12 @@ struct Patch {
     return i < rows.count && j < cols.count;
   }
 
-  // Where a pixel's label is kept in shared memory.
+  // Returns where shared memory keeps a pixel's label.
   __device__ __forceinline__ int slot(const PatchTiling& t, int i, int j) const {
     return (rows.offset + i) * t.cols.pixels + cols.offset + j;
   }
 
-  // The index among all labels of the one that a slot keeps, or -1.
+  // Returns the index, in the whole tensor, of the label in a slot, or -1 if the slot is unused.
   __device__ __forceinline__ int64_t pixel(const PatchTiling& t, int slot) const {
     const int col = t.cols.pixels.peel(slot);
     const int64_t first = (int64_t{image} * t.rows.out + rows.tile_begin) * t.cols.out;
@@ -96,7 +96,7 @@ struct Patch {
                : -1;
   }
 
-  // The cell's corners, in reading order, for the classes from `first` on.
+  // Loads the cell's four corners, row by row, for the classes from `first` on.
   template <int N>
   __device__ __forceinline__ void load_corners(const PatchTiling& t, unsigned first,
                                                Pack<float, N> (&values)[4]) const {
@@ -111,11 +111,11 @@ struct Patch {
   template <int N>
   __device__ __forceinline__ float z(const Pack<float, N> (&corners)[4], int c, int i,
                                      int j) const {
-    return rows.shares[i].mix(cols.shares[j].mix(corners[0][c], corners[1][c]),
-                              cols.shares[j].mix(corners[2][c], corners[3][c]));
+    return rows.lerp[i].mix(cols.lerp[j].mix(corners[0][c], corners[1][c]),
+                            cols.lerp[j].mix(corners[2][c], corners[3][c]));
   }
 
-  // Calls visit(first class, corners) for whole packs of classes, and then for single ones.
+  // Calls visit(first class, corners, count) for whole packs of classes, and then for single ones.
   template <class Visitor>
   __device__ __forceinline__ void for_each_class(const PatchTiling& t, Visitor visit) const {
     int first = 0;
@@ -139,7 +139,7 @@ struct Patch {
 #pragma unroll 2
       for (int item = threadIdx.x; item < area * t.packs; item += blockDim.x) {
         int rest = item, pack = 0;
-        if (t.logits.interleaved) pack = t.packs.peel(rest);
+        if (t.logits.nhwc) pack = t.packs.peel(rest);
         const int j = t.cols.logits.peel(rest), i = t.rows.logits.peel(rest);
         pack += rest;
         const int row = rows.first_cell - 1 + i, col = cols.first_cell - 1 + j;
@@ -147,13 +147,20 @@ struct Patch {
         const int count = inside ? t.logits.channels - pack * kClasses : 0;
         const T* at = first + t.logits.offset(pack * kClasses, row, col);
         store_shared(shared_memory<Classes>() + pack * t.pack_pitch + i * t.cols.logits + j,
-                     widen(t.packed ? load(as_pack<kClasses>(at), inside)
-                                    : gather<kClasses>(at, t.logits.channel_stride, count)));
+                     upcast(t.packed ? load(as_pack<kClasses>(at), inside)
+                                     : gather<kClasses>(at, t.logits.channel_stride, count)));
       }
     };
-    if (t.dtype == DType::f32) fetch_as(static_cast<const float*>(logits));
-    if (t.dtype == DType::f16) fetch_as(static_cast<const __half*>(logits));
-    if (t.dtype == DType::bf16) fetch_as(static_cast<const __nv_bfloat16*>(logits));
+    switch (t.dtype) {
+      case DType::f32:
+        return fetch_as(static_cast<const float*>(logits));
+      case DType::f16:
+        return fetch_as(static_cast<const __half*>(logits));
+      case DType::bf16:
+        return fetch_as(static_cast<const __nv_bfloat16*>(logits));
+      case DType::f64:
+        return;  // the launcher leaves it to upsample.cu
+    }
   }
 
   Span<P> cols, rows;

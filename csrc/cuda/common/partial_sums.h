@@ -1,8 +1,8 @@
-// Sums down the columns of a block whose threads form rows of `lanes`, a power of two up to 32.
-// Kernels that reduce over pixels write one such sum for each block, and a second launch adds those
-// up. The order is fixed, so results repeat.
+// Reductions over pixels take two launches. In the first, each block or warp writes partial sums.
+// The second adds those up in a fixed order, so results repeat without atomics.
 #pragma once
 
+#include "cuda/common/divide.h"
 #include "cuda/common/reduce.h"
 
 namespace mbaops::cuda {
@@ -12,16 +12,13 @@ constexpr int64_t column_sum_bytes(int threads, int lanes, int columns_per_lane)
   return int64_t{sizeof(A)} * (threads / kWarpSize) * lanes * (3 * columns_per_lane / 2);
 }
 
-// Calls use(lane, k, sum of values[k] over that lane's threads) once for each column, in some
-// thread. The whole block calls this. `shared` holds column_sum_bytes, and is free again on return.
-// Adjacent threads get a lane's columns kRun at a time, and then the next lane's.
+// Views the block's threads as rows of `lanes`, a power of two up to 32, and sums values[k] down
+// each column. For each lane and k, one thread calls use(lane, k, sum). Adjacent threads get kRun
+// values of k for one lane, and then for the next lane.
+// The whole block calls this. `shared` has column_sum_bytes(), and is free again on return.
 template <int kRun, class A, int K, class Use>
 __device__ __forceinline__ void sum_columns(Pack<A, K> values, int lanes, A* shared, Use use) {
-#pragma unroll 1
-  for (int bit = lanes; bit < kWarpSize; bit *= 2) {
-#pragma unroll
-    for (int k = 0; k < K; ++k) values[k] += __shfl_xor_sync(kWholeWarp, values[k], bit);
-  }
+  values = warp_sum(values, lanes);
   constexpr int kPitch = kRun | 1;  // an odd pitch spreads the lanes over the banks
   const int lane = threadIdx.x % kWarpSize, warp_pitch = lanes * (K / kRun) * kPitch;
   A* own = shared + threadIdx.x / kWarpSize * warp_pitch + lane * kPitch;
@@ -43,8 +40,8 @@ __device__ __forceinline__ void sum_columns(Pack<A, K> values, int lanes, A* sha
   __syncthreads();
 }
 
-// The second launch, over a (parts, columns) matrix of sums. A block takes eight columns.
-struct Totals {
+// Helps a second launch to add up the rows of a (parts, columns) matrix. A block takes 8 columns.
+struct ColumnTotals {
   static constexpr int kThreads = 256, kLanes = 8;
 
   template <class A>
@@ -56,7 +53,7 @@ struct Totals {
     return int64_t{blockIdx.x} * kLanes + threadIdx.x % kLanes;
   }
 
-  // Whether this thread is the one that writes its column's result.
+  // One thread of each column writes its result.
   static __device__ __forceinline__ bool writes(int64_t columns) {
     return threadIdx.x < kLanes && column() < columns;
   }
@@ -89,5 +86,23 @@ struct Totals {
         parts, [&](int64_t part) { return load(matrix + part * row_stride + column(), active); });
   }
 };
+
+// `parts` dense tables of the accumulator type that add up to ParameterGradients. For each channel,
+// a table has an entry for each tap, and then one for each further gradient that is not null. Its
+// shape is (entries, channels) if `tap_major`, and otherwise (channels, entries).
+struct PartialSums {
+  void* data = nullptr;
+  int64_t parts = 0;
+  bool tap_major = false;
+};
+
+struct ParameterGradients {
+  DType dtype;
+  int64_t channels, taps;
+  void* weight;                            // (channels, taps)
+  void *bias = nullptr, *extra = nullptr;  // (channels); `extra` requires `bias`
+};
+
+void sum_tables(const PartialSums& tables, const ParameterGradients& grads, Device& device);
 
 }  // namespace mbaops::cuda
