@@ -114,7 +114,7 @@ const void* Call::dense(const char* name, const Tensor& tensor, const Shape& sha
   return data;
 }
 
-const void* Call::input(const char* name, const std::optional<Tensor>& tensor, const Shape& shape,
+const void* Call::input(const char* name, const OptionalTensor& tensor, const Shape& shape,
                         Layout layout, std::optional<DType> dtype) {
   if (!tensor) return nullptr;
   return dense(name, *tensor, shape, layout, torch_dtype(dtype.value_or(dtype_)));
@@ -136,7 +136,8 @@ Tensor Call::allocate(const Shape& shape, Layout layout, int32_t dtype) {
   AtenTensorHandle handle;
   if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype, device_type_,
                                device_index_, &handle) != AOTI_TORCH_SUCCESS) {
-    // The shim drops the allocator's message. Tools that retry look for these words.
+    // torch's C interface drops the allocator's message. Tools that retry with a smaller batch look
+    // for these words.
     std::string what = "out of memory for a tensor of shape";
     for (int64_t size : shape) what += " " + std::to_string(size);
     check(false, (on_host ? what : "CUDA " + what).c_str());

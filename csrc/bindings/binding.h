@@ -41,13 +41,13 @@ class Call final : public Device {
   // The sizes of a tensor that must have four dimensions.
   std::tuple<int64_t, int64_t, int64_t, int64_t> nchw(const Tensor& tensor) const;
 
-  // The data of a tensor that must have this shape and dtype (by default the call's). It is dense
-  // in `layout`: a tensor that is not is copied. An absent tensor gives null.
-  const void* input(const char* name, const std::optional<Tensor>& tensor, const Shape& shape,
+  // The data of a tensor that must have this shape and dtype (by default the call's). A tensor that
+  // is not dense in `layout` is copied first. An absent tensor gives null.
+  const void* input(const char* name, const OptionalTensor& tensor, const Shape& shape,
                     Layout layout = Layout::nchw, std::optional<DType> dtype = {});
   const int64_t* labels(const char* name, const Tensor& tensor, const Shape& shape);
 
-  // A new, uninitialised, dense tensor; one with no elements where it is not `wanted`.
+  // These return a new, uninitialised, dense tensor. One that is not `wanted` has no elements.
   Tensor output(const Shape& shape, Layout layout = Layout::nchw, std::optional<DType> dtype = {});
   Tensor output_if(bool wanted, const Shape& shape, Layout layout = Layout::nchw,
                    std::optional<DType> dtype = {});
@@ -70,7 +70,7 @@ class Call final : public Device {
   std::vector<Tensor> held_;
 };
 
-// An output's data; null where it has no elements.
+// An output's data, or null where it has no elements.
 inline void* data_of(const Tensor& tensor) {
   return tensor.numel() ? tensor.mutable_data_ptr() : nullptr;
 }

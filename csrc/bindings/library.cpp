@@ -13,7 +13,7 @@ auto& kernels() {
   return list;
 }
 
-// Not freed at exit, when torch's dispatcher may be gone already.
+// This is not freed at exit, because torch's dispatcher may be gone by then.
 Library* attached = nullptr;
 
 }  // namespace

@@ -13,8 +13,7 @@ MrbHidden problem_of(const Call& call, const Tensor& hidden) {
   return {call.dtype(), n, h, w, c};
 }
 
-Tensor mrb_hidden_forward(const Tensor& hidden, const Tensor& weight,
-                          const std::optional<Tensor>& bias) {
+Tensor mrb_hidden_forward(const Tensor& hidden, const Tensor& weight, const OptionalTensor& bias) {
   Call call("mrb", hidden);
   const MrbHidden p = problem_of(call, hidden);
   const Shape map = shape_of(hidden);
@@ -27,9 +26,11 @@ Tensor mrb_hidden_forward(const Tensor& hidden, const Tensor& weight,
   return out;
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> mrb_hidden_backward(
-    const Tensor& grad_out, const Tensor& hidden, const Tensor& weight,
-    const std::optional<Tensor>& bias, bool want_out) {
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> mrb_hidden_backward(const Tensor& grad_out,
+                                                                       const Tensor& hidden,
+                                                                       const Tensor& weight,
+                                                                       const OptionalTensor& bias,
+                                                                       bool want_out) {
   Call call("mrb", hidden);
   const MrbHidden p = problem_of(call, hidden);
   const Shape map = shape_of(hidden), filter{p.channels, 1, 3, 3}, vector{p.channels};

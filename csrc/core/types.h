@@ -34,7 +34,7 @@ constexpr int64_t bytes_of(DType type) {
 // Half types accumulate in fp32.
 constexpr DType accumulator(DType type) { return bytes_of(type) == 2 ? DType::f32 : type; }
 
-// All three take b > 0; only floor_div takes a negative a.
+// These three need b > 0, and only floor_div accepts a negative a.
 MBAOPS_HOST_DEVICE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 MBAOPS_HOST_DEVICE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 MBAOPS_HOST_DEVICE constexpr int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }

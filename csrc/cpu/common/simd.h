@@ -371,6 +371,21 @@ MBAOPS_INLINE Element<V> sum(V v) {
   return reduce_lanes(v, [](V a, V b) MBAOPS_LAMBDA { return a + b; })[0];
 }
 
+// Lane i of the result is the sum of the lanes of vectors[First + i], where Span is kLanes. Only
+// Count vectors exist, and the lanes past them are zero.
+template <int First, int Span, int Count, class V>
+MBAOPS_INLINE V lane_sums(const V* vectors) {
+  if constexpr (First >= Count) {
+    return V{};
+  } else if constexpr (Span == 1) {
+    return vectors[First];
+  } else {
+    const V a = lane_sums<First, Span / 2, Count>(vectors);
+    const V b = lane_sums<First + Span / 2, Span / 2, Count>(vectors);
+    return unzip<0>(a, b) + unzip<1>(a, b);
+  }
+}
+
 // max and min give b where either operand is NaN, so data whose NaNs must survive goes second.
 template <class V>
 MBAOPS_INLINE V max(V a, V b) {

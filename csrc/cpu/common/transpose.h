@@ -23,10 +23,10 @@ MBAOPS_INLINE void transpose_square(const From* from, int64_t from_step, int64_t
     }
   };
   from = stepped(from), to = stepped(to);
-  rows >= L&& columns >= L ? move(L, L) : move(rows, columns);
+  (rows >= L) && (columns >= L) ? move(L, L) : move(rows, columns);
 }
 
-// The same for any number of each.
+// Does the same for any number of rows and columns.
 template <class From, class To>
 __attribute__((noinline)) void transpose_matrix(const From* from, int64_t from_step, int64_t rows,
                                                 int64_t columns, To* to, int64_t to_step) {

@@ -12,7 +12,8 @@ Weights DenseFilter::tap(int64_t index) const {
           in};
 }
 
-// The taps follow each other. A few spare floats make the size tell the width of a panel.
+// The panels of each tap follow those of the tap before. A few unused floats at the end make the
+// size differ between instruction sets whose panels differ in width.
 int64_t packed_weight_size(const DenseFilter& f) {
   return f.height * f.width * cpu::packed_size(f.in, f.out) + cpu::kPanel / 8;
 }

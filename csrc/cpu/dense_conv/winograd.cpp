@@ -1,5 +1,6 @@
 // The dense dilated 3x3 convolution and its weight gradient by Winograd's F(4x4, 3x3): 36 matrix
-// products (tiles, in) x (in, out), which take a quarter of the direct multiplies where tiles fill.
+// products (tiles, in) x (in, out), which take a quarter of the direct multiplies where the tiles
+// are full.
 //
 // In the forward pass a task owns a block of tiles and of output channels; in the weight gradient
 // it owns a block of the filter. Operands are transformed one cache-sized slice at a time. That
@@ -17,7 +18,7 @@ namespace {
 constexpr int64_t kSlice = kPanel < 64 ? 128 : 64, kMostRows = 132, kMostCols = 256;
 alignas(64) constexpr float kZeros[kMostCols] = {};
 
-// One matrix (rows, cols) for each of the 36 points. The gap between them spreads a transform's 36
+// Holds one matrix for each of the 36 points. The gap between matrices spreads a transform's 36
 // stores over the cache's sets.
 struct PointMatrices {
   static constexpr int64_t stride_for(int64_t size) { return round_up(size, 32) + 16; }
@@ -31,7 +32,8 @@ struct PointMatrices {
   float* data;
 };
 
-// Writes `count` channels of `tiles` tiles from `first` on as the rows of matrices `width` wide.
+// Transforms `count` channels of `tiles` tiles, starting with tile `first`. Each tile becomes one
+// row of each of the matrices, which are `width` wide.
 //
 // Columns are transformed first, so that a tile can reuse two of its left neighbour's. That also
 // reads only six pixels at a time, which matters where many channels put them all in one cache set.
@@ -80,9 +82,9 @@ void transform_inputs(const WinogradTiling& p, const float* x, int64_t first, in
 }
 
 // Collects what the next slice's transforms will read, for the products to prefetch.
-class Upcoming {
+class UpcomingReads {
  public:
-  explicit Upcoming(Arena& arena) : runs_(arena.take<const float*>(kMost)), end_(runs_) {}
+  explicit UpcomingReads(Arena& arena) : runs_(arena.take<const float*>(kMost)), end_(runs_) {}
 
   void add(const float* data, int64_t count) {
     for (int64_t c = 0; c < count && end_ != runs_ + kMost; c += kPanel) *end_++ = data + c;
@@ -275,10 +277,10 @@ class Forward {
   const SplitSum& sum_;
   TapPanels taps_;
   PointMatrices inputs_, filters_, sums_;
-  Upcoming upcoming_;
+  UpcomingReads upcoming_;
 };
 
-// Here the products are (out, tiles) x (tiles, in).
+// In the weight gradient the products are (out, tiles) x (tiles, in).
 class WeightGradient {
  public:
   WeightGradient(const Plan<DenseConvWeightGradient>& plan, Arena& arena)
@@ -366,7 +368,7 @@ class WeightGradient {
   const Blocks blocks_;
   const int64_t grad_width_, slice_;
   PointMatrices grads_, inputs_, sums_;
-  Upcoming upcoming_;
+  UpcomingReads upcoming_;
 };
 
 int64_t work_of(const WinogradTiling& p) {

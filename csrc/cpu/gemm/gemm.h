@@ -38,9 +38,11 @@ void pack(Matrix b, int64_t depth, int64_t cols, float* packed);
 
 // What undoes the scaling that the paired microkernel needs, for one panel.
 struct PanelScales {
-  Floats unit[kTileVectors];    // Each column was divided by this.
-  Floats excess[kTileVectors];  // This is the column's sum of b0 b1.
-  float least[kTileVectors];    // Results that all lie below this have cancelled. It may be NaN.
+  Floats unit[kTileVectors];    // what each column was divided by
+  Floats excess[kTileVectors];  // each column's sum of b0 b1
+  // A row of results that all lie below this has lost its digits to cancellation. It is NaN, which
+  // no result reaches, where a column is out of range.
+  float least[kTileVectors];
 };
 
 // A right operand that is ready to be multiplied by.

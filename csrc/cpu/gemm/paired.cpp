@@ -14,8 +14,9 @@
 namespace mbaops::cpu {
 namespace {
 
+// The room for a third of a row of a, with the steps that are left over.
 constexpr int64_t kThird = round_up(kPairedDepth / 3 + 2, kLineFloats);
-constexpr int kVectors = 2;  // across a tile
+constexpr int kVectors = 2;  // the width of a tile
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
 using Bits = Vec<uint32_t>;
@@ -30,10 +31,10 @@ MBAOPS_INLINE bool any_reaches(Floats v, float least) {
 #endif
 }
 
-// The power of two near the root of a mean square, and its inverse. Where the squares come near
-// overflow, the unit is merely large.
-struct Scale {
-  MBAOPS_INLINE explicit Scale(Floats mean_square) : in_range(mean_square < 1e30f) {
+// `unit` is a power of two near the root of a mean square. Where the squares come close to
+// overflow, in_range is false and the unit is a fixed, large value.
+struct PowerOfTwo {
+  MBAOPS_INLINE explicit PowerOfTwo(Floats mean_square) : in_range(mean_square < 1e30f) {
     const Bits halved = ((Bits)max(splat(1e-30f), mean_square) >> 1) + 0x20000000;
     unit = in_range ? (Floats)(halved & 0x7f800000) : splat(0x1p40f);
     inverse = (Floats)(0x7f000000 - (Bits)unit);
@@ -42,23 +43,14 @@ struct Scale {
   Floats unit, inverse;
 };
 
-// Lane r of the result is the sum of rows[r], which it overwrites.
-template <int Count, int Step = 1>
-MBAOPS_INLINE Floats sum_each(Floats* rows) {
-  MBAOPS_UNROLL
-  for (int r = 0; r < Count; r += 2) {
-    const Floats a = rows[r], b = r + 1 < Count ? rows[r + 1] : Floats{};
-    rows[r / 2] = unzip<0>(a, b) + unzip<1>(a, b);
-  }
-  if constexpr (2 * Step < kFloats) return sum_each<(Count + 1) / 2, 2 * Step>(rows);
-  return rows[0];
-}
-
-// Scaled rows of a, each in three parts: a0, a1, and the steps that stay plain.
+// The rows of a that one tile reads, scaled. Each is stored in three parts: a0, a1, and the steps
+// that stay plain. `unit` and `excess` are to a row what PanelScales holds for a column.
 struct ScaledStrip {
   alignas(64) float values[kPairedRows][3][kThird];
   float unit[kLineFloats], excess[kLineFloats];
-  float least[kLineFloats];  // a factor on the panel's: 1, 0 for a row of zeros, or NaN
+  // This multiplies PanelScales::least. It is 0 for a row of zeros, NaN for one out of range,
+  // else 1.
+  float least[kLineFloats];
 
   // Where there are fewer than kPairedRows rows, the last one is repeated.
   void fill(Matrix a, int64_t rows, int64_t depth) {
@@ -67,18 +59,15 @@ struct ScaledStrip {
     Floats squares[kPairedRows] = {}, products[kPairedRows] = {};
     MBAOPS_UNROLL
     for (int r = 0; r < kPairedRows; ++r) from[r] = a.at(std::min<int64_t>(r, rows - 1), 0);
-    auto add_squares = [&](int64_t k, int64_t n) MBAOPS_LAMBDA {
+    for_vectors<float>(depth, [&](int64_t k, int64_t n) MBAOPS_LAMBDA {
       MBAOPS_UNROLL
       for (int r = 0; r < kPairedRows; ++r) {
         const Floats value = load(from[r] + k, n);
         squares[r] += value * value;
       }
-    };
-    int64_t k = 0;
-    for (; k + kFloats <= depth; k += kFloats) add_squares(k, kFloats);
-    if (k < depth) add_squares(k, depth - k);
-    const Floats total = sum_each<kPairedRows>(squares);
-    const Scale scale(total * (1.f / depth));
+    });
+    const Floats total = lane_sums<0, kFloats, kPairedRows>(squares);
+    const PowerOfTwo scale(total * (1.f / depth));
     float inverse[kLineFloats], totals[kLineFloats];
     store(totals, total);
     store(inverse, scale.inverse);
@@ -86,6 +75,7 @@ struct ScaledStrip {
     store(least, scale.in_range ? splat(1.f) : splat(kNaN));
 
     const Floats signs = (lane_numbers<float>() & 1) != 0 ? splat(-1.f) : splat(1.f);
+    int64_t k = 0;
     auto copy = [&](int64_t paired, int64_t plain) MBAOPS_LAMBDA {
       MBAOPS_UNROLL
       for (int r = 0; r < kPairedRows; ++r) {
@@ -97,11 +87,11 @@ struct ScaledStrip {
         products[r] += a0 * a1;
       }
     };
-    for (k = 0; k + kFloats <= third; k += kFloats) copy(kFloats, kFloats);
+    for (; k + kFloats <= third; k += kFloats) copy(kFloats, kFloats);
     for (; k < depth - 2 * third; k += kFloats) {
       copy(std::max<int64_t>(third - k, 0), depth - 2 * third - k);
     }
-    store(excess, -sum_each<kPairedRows>(products));
+    store(excess, -lane_sums<0, kFloats, kPairedRows>(products));
     for (int r = 0; r < rows; ++r) {
       if (totals[r] == 0 && is_zero(a.at(r, 0), depth)) unit[r] = least[r] = 0;
     }
@@ -238,9 +228,10 @@ void scale_panel(const float* from, int64_t depth, int64_t cols, float* to, Pane
     }
     MBAOPS_UNROLL
     for (int v = 0; v < V; ++v) {
-      const Scale scale(squares[v] * (1.f / depth));
+      const PowerOfTwo scale(squares[v] * (1.f / depth));
       inverse[v] = scale.inverse;
-      scales.unit[v] = peaks[v] + squares[v] == 0 ? Floats{} : scale.unit;  // zeros stay exact
+      // A column of zeros gets the unit 0, so that its results are exactly zero.
+      scales.unit[v] = peaks[v] + squares[v] == 0 ? Floats{} : scale.unit;
       // Unrelated rows and columns give results near the root of the depth.
       const float least =
           reduce_lanes(scales.unit[v], kMax)[0] * std::sqrt(static_cast<float>(depth)) / 16;

@@ -1,7 +1,7 @@
 // Packs panels, and multiplies by them with the plain microkernel (see gemm.h), on one thread.
 //
-// A tile is six rows of a, read in place, by one panel. Its sums stay in registers along the whole
-// depth, so the FMA units limit the speed.
+// A tile is the product of a strip (six rows of a, read in place) and one panel. Its sums stay in
+// registers along the whole depth, so the FMA units limit the speed.
 #include "cpu/common/transpose.h"
 #include "cpu/gemm/gemm.h"
 
@@ -112,7 +112,7 @@ void BlockEpilogue::apply(float* out, int64_t stride, int64_t row, int64_t col, 
 void multiply(const Product& p, PrefetchRuns* ahead) {
   if (p.b.scales) return multiply_paired(p);
   const bool has_epilogue = !p.epilogue.is_identity();
-  // While a strip meets each panel, a share of the next strip's rows is prefetched.
+  // Each tile of a strip prefetches a share of the next strip's rows.
   const int panels = static_cast<int>(std::min<int64_t>(ceil_div(p.cols, kPanel), kTileRows));
   const int share = p.a.col_stride == 1 ? (kTileRows + panels - 1) / panels : 0;
   for (int64_t row = 0; row < p.rows; row += kTileRows) {

@@ -1,8 +1,9 @@
 // The whole MRB in fp32 on NHWC maps (see core/mrb.h), with the hidden tensor only ever in cache.
 //
-// A task owns a band of rows. For each slice of the hidden channels it packs both weights and rolls
-// down the band: expand a few rows, filter those before them, and add their projection to the
-// output. Only the row on each side of a band is expanded twice. The two products limit the speed.
+// A task owns a band of rows. For each slice of the hidden channels it packs both weights and moves
+// down the band. Each step expands a few rows, filters the rows before them, and adds their
+// projection to the output. Only the row on each side of a band is expanded twice. The two products
+// limit the speed.
 #include "core/mrb.h"
 
 #include "cpu/gemm/split_sum.h"

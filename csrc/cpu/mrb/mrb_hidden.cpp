@@ -136,8 +136,8 @@ class Backward {
     store(sum, load(sum) + value);
   }
 
-  // Both passes walk a row one vector of channels at a time, a stride that the processor does not
-  // prefetch, so each asks for the next row of the maps that it touches.
+  // This and hidden_gradient walk a row one vector of channels at a time. Hardware prefetchers do
+  // not follow that stride, so both prefetch the next row of the maps that they touch.
   void filter_gradient(int64_t y, int64_t first, int64_t count, bool owned) {
     const int64_t width = p_.width, pitch = p_.pitch, channels = p_.channels;
     const int64_t next = width * channels;

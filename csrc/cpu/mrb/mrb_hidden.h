@@ -11,7 +11,8 @@
 
 namespace mbaops::cpu {
 
-// Channels [first, first + count) of a filter (C, 3, 3) and its bias, as ten rows of `pitch`.
+// Copies channels [first, first + count) of a weight (C, 3, 3) and its bias to `filter`, which has
+// one row of `pitch` values for each tap and a tenth for the bias.
 template <class T>
 void gather_filter(const T* weight, const T* bias, int64_t first, int64_t count, int64_t pitch,
                    Acc<T>* filter) {
@@ -25,7 +26,7 @@ void gather_filter(const T* weight, const T* bias, int64_t first, int64_t count,
 }
 
 // For the vector of channels at c, calls emit(x, window, taps) at each pixel of the middle one of
-// three buffered rows. Both are nine vectors in reading order.
+// three buffered rows. `window` and `taps` are nine vectors each, row by row.
 template <class A, class Emit>
 MBAOPS_INLINE void slide(const A* const rows[3], const A* filter, int64_t c, int64_t width,
                          int64_t pitch, Emit emit) {
@@ -40,7 +41,7 @@ MBAOPS_INLINE void slide(const A* const rows[3], const A* filter, int64_t c, int
   }
 }
 
-// Three short sums, one for each row, wait less for each other than the steps of one long sum.
+// Each row of the window gets its own sum, so that the FMAs do not all wait for each other.
 template <bool Flip = false, class V>
 MBAOPS_INLINE V dot9(const V* window, const V* taps, V start) {
   V sums[3] = {start, V{}, V{}};
@@ -79,7 +80,7 @@ class RowRing {
 
   A* row(int64_t y) const { return data_ + y % slots_ * size_; }
 
-  // Row y between its neighbours, with zeros past the edges of its image.
+  // Returns rows y - 1, y and y + 1. A row past the edge of y's image is all zeros.
   std::array<const A*, 3> around(int64_t y) const {
     const A* zeros = data_ + slots_ * size_;
     return {y % height_ ? row(y - 1) : zeros, row(y), (y + 1) % height_ ? row(y + 1) : zeros};
