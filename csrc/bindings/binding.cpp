@@ -1,21 +1,27 @@
 #include "bindings/binding.h"
 
+#include <sys/mman.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
 #include <stdexcept>
 #include <string>
 
-#include "bindings/host_memory.h"
-
 namespace mbaops::bindings {
 namespace {
 
 int32_t torch_dtype(DType type) {
-  return type == DType::f32   ? aoti_torch_dtype_float32()
-         : type == DType::f64 ? aoti_torch_dtype_float64()
-         : type == DType::f16 ? aoti_torch_dtype_float16()
-                              : aoti_torch_dtype_bfloat16();
+  switch (type) {
+    case DType::f32:
+      return aoti_torch_dtype_float32();
+    case DType::f64:
+      return aoti_torch_dtype_float64();
+    case DType::f16:
+      return aoti_torch_dtype_float16();
+    case DType::bf16:
+      return aoti_torch_dtype_bfloat16();
+  }
+  __builtin_trap();
 }
 
 int32_t read(AOTITorchError (*getter)(AtenTensorHandle, int32_t*), const Tensor& tensor) {
@@ -24,21 +30,31 @@ int32_t read(AOTITorchError (*getter)(AtenTensorHandle, int32_t*), const Tensor&
   return value;
 }
 
-Shape dense_strides(const Shape& shape, Layout layout) {
-  Shape strides(shape.size());
-  int64_t step = 1;
-  auto place = [&](size_t dim) {
-    strides[dim] = step;
-    if (__builtin_mul_overflow(step, std::max<int64_t>(shape[dim], 1), &step)) {
+// Calls visit(dimension, stride) for each dimension of a dense tensor.
+template <class Visit>
+void for_dense_strides(const Shape& shape, Layout layout, Visit visit) {
+  constexpr size_t kNhwcOrder[] = {0, 2, 3, 1};
+  int64_t stride = 1;
+  for (size_t i = shape.size(); i-- > 0;) {
+    const size_t dim = layout == Layout::nhwc && shape.size() == 4 ? kNhwcOrder[i] : i;
+    visit(dim, stride);
+    if (__builtin_mul_overflow(stride, std::max<int64_t>(shape[dim], 1), &stride)) {
       throw std::runtime_error("mbaops: a tensor would have more than 2^63 elements");
     }
-  };
-  if (layout == Layout::nhwc && shape.size() == 4) {
-    for (size_t dim : {1, 3, 2, 0}) place(dim);
-  } else {
-    for (size_t dim = shape.size(); dim-- > 0;) place(dim);
   }
-  return strides;
+}
+
+// Faulting a large, fresh output in can take longer than computing it. Huge pages need far fewer
+// faults.
+void ask_for_huge_pages([[maybe_unused]] const Tensor& tensor, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kHugePage = 2 << 20;
+  if (bytes < 2 * kHugePage) return;
+  const int64_t address = reinterpret_cast<intptr_t>(tensor.data_ptr());
+  const int64_t begin = round_up(address, kHugePage);
+  const int64_t end = (address + bytes) / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
 }
 
 }  // namespace
@@ -80,22 +96,25 @@ const void* Call::dense(const char* name, const Tensor& tensor, const Shape& sha
       read(aoti_torch_get_device_index, tensor) != device_index_) {
     check(false, (std::string(name) + " has the wrong shape, dtype or device").c_str());
   }
-  if (tensor.numel() == 0) return nullptr;
+  const int64_t count = tensor.numel();
+  if (count == 0) return nullptr;
+  tensor_bytes += count * aoti_torch_dtype_element_size(dtype);
   const auto strides = tensor.strides();
-  const Shape wanted = dense_strides(shape, layout);
-  for (size_t dim = 0; dim < shape.size(); ++dim) {
-    if (shape[dim] > 1 && strides[dim] != wanted[dim]) {
-      Tensor& copy = held_.emplace_back(allocate(shape, layout, dtype));
-      torch::stable::copy_(copy, tensor);
-      return copy.const_data_ptr();
-    }
+  bool is_dense = true;
+  for_dense_strides(shape, layout, [&](size_t dim, int64_t stride) {
+    is_dense &= shape[dim] == 1 || strides[dim] == stride;
+  });
+  if (!is_dense) {
+    Tensor& copy = held_.emplace_back(allocate(shape, layout, dtype));
+    torch::stable::copy_(copy, tensor);
+    return copy.const_data_ptr();
   }
   const void* data = tensor.const_data_ptr();
   check(data, "a tensor has no storage");
   return data;
 }
 
-const void* Call::input(const char* name, const std::optional<Tensor>& tensor, const Shape& shape,
+const void* Call::input(const char* name, const OptionalTensor& tensor, const Shape& shape,
                         Layout layout, std::optional<DType> dtype) {
   if (!tensor) return nullptr;
   return dense(name, *tensor, shape, layout, torch_dtype(dtype.value_or(dtype_)));
@@ -107,29 +126,31 @@ const int64_t* Call::labels(const char* name, const Tensor& tensor, const Shape&
 }
 
 Tensor Call::allocate(const Shape& shape, Layout layout, int32_t dtype) {
-  const Shape strides = dense_strides(shape, layout);
+  Shape strides(shape.size());
+  for_dense_strides(shape, layout, [&](size_t dim, int64_t stride) { strides[dim] = stride; });
   const bool on_host = device_type_ == aoti_torch_device_type_cpu();
-  AtenTensorHandle handle = nullptr;
-  if (on_host) {
-    int64_t bytes = aoti_torch_dtype_element_size(dtype);
-    for (int64_t size : shape)
-      check(!__builtin_mul_overflow(bytes, size, &bytes), "a tensor is too large");
-    handle = allocate_on_host(shape, strides, dtype, bytes);
-  } else {
-    aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype, device_type_,
-                             device_index_, &handle);
+  int64_t bytes = aoti_torch_dtype_element_size(dtype);
+  for (int64_t size : shape) {
+    check(!__builtin_mul_overflow(bytes, size, &bytes), "a tensor is too large");
   }
-  if (!handle) {
-    // The shim drops the allocator's message. Tools that retry look for these words.
+  AtenTensorHandle handle;
+  if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype, device_type_,
+                               device_index_, &handle) != AOTI_TORCH_SUCCESS) {
+    // torch's C interface drops the allocator's message. Tools that retry with a smaller batch look
+    // for these words.
     std::string what = "out of memory for a tensor of shape";
     for (int64_t size : shape) what += " " + std::to_string(size);
     check(false, (on_host ? what : "CUDA " + what).c_str());
   }
-  return Tensor(handle);
+  Tensor tensor(handle);
+  if (on_host) ask_for_huge_pages(tensor, bytes);
+  return tensor;
 }
 
 Tensor Call::output(const Shape& shape, Layout layout, std::optional<DType> dtype) {
-  return allocate(shape, layout, torch_dtype(dtype.value_or(dtype_)));
+  Tensor out = allocate(shape, layout, torch_dtype(dtype.value_or(dtype_)));
+  tensor_bytes += out.numel() * out.element_size();
+  return out;
 }
 
 Tensor Call::output_if(bool wanted, const Shape& shape, Layout layout, std::optional<DType> dtype) {

@@ -4,20 +4,14 @@
 // op from reaching memory that it does not own.
 #pragma once
 
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/tensor.h>
-
-#include <initializer_list>
 #include <memory>
-#include <optional>
-#include <tuple>
 #include <vector>
 
+#include "bindings/boxing.h"
 #include "core/types.h"
 
 namespace mbaops::bindings {
 
-using Tensor = torch::stable::Tensor;
 using Shape = std::vector<int64_t>;
 
 constexpr Layout layout_of(bool channels_last) {
@@ -47,13 +41,13 @@ class Call final : public Device {
   // The sizes of a tensor that must have four dimensions.
   std::tuple<int64_t, int64_t, int64_t, int64_t> nchw(const Tensor& tensor) const;
 
-  // The data of a tensor that must have this shape and dtype (by default the call's). It is dense
-  // in `layout`: a tensor that is not is copied. An absent tensor gives null.
-  const void* input(const char* name, const std::optional<Tensor>& tensor, const Shape& shape,
+  // The data of a tensor that must have this shape and dtype (by default the call's). A tensor that
+  // is not dense in `layout` is copied first. An absent tensor gives null.
+  const void* input(const char* name, const OptionalTensor& tensor, const Shape& shape,
                     Layout layout = Layout::nchw, std::optional<DType> dtype = {});
   const int64_t* labels(const char* name, const Tensor& tensor, const Shape& shape);
 
-  // A new, uninitialised, dense tensor; one with no elements where it is not `wanted`.
+  // These return a new, uninitialised, dense tensor. One that is not `wanted` has no elements.
   Tensor output(const Shape& shape, Layout layout = Layout::nchw, std::optional<DType> dtype = {});
   Tensor output_if(bool wanted, const Shape& shape, Layout layout = Layout::nchw,
                    std::optional<DType> dtype = {});
@@ -76,18 +70,9 @@ class Call final : public Device {
   std::vector<Tensor> held_;
 };
 
-// An output's data; null where it has no elements.
+// An output's data, or null where it has no elements.
 inline void* data_of(const Tensor& tensor) {
   return tensor.numel() ? tensor.mutable_data_ptr() : nullptr;
 }
 
-// Adds a kernel to this library's list, which library.cpp hands to torch's dispatcher.
-using BoxedKernel = void (*)(StableIValue*, uint64_t, uint64_t);
-bool add_kernel(const char* name, BoxedKernel kernel);
-
 }  // namespace mbaops::bindings
-
-// Implements torch.ops.mbaops.<function>, whose schema stands in mbaops/ops.
-#define MBAOPS_KERNEL(function)                         \
-  [[maybe_unused]] static const bool function##_added = \
-      ::mbaops::bindings::add_kernel(#function, TORCH_BOX(&function))

@@ -40,8 +40,20 @@ struct Plan : MrbHidden {
   void* partial_sums = nullptr;  // (bands, kSums, blocks * block)
 };
 
-// Nine taps, the bias, and the sum of grad_hidden.
+// The backward pass sums the gradients of the nine taps and of the bias, and grad_hidden.
 constexpr int kSums = 11;
+
+// Fills the inner pixels of a buffered row with hardswish(from[x, :count]).
+template <class T>
+void activate_row(const T* from, int64_t from_stride, int64_t width, int64_t pitch, int64_t count,
+                  Acc<T>* row) {
+  for (int64_t x = 0; x < width; ++x, from += from_stride) {
+    for (int64_t c = 0; c < count; c += kLanes<T>) {
+      __builtin_prefetch(from + 4 * from_stride + c);
+      store(row + (x + 1) * pitch + c, activate(Activation::hardswish, load(from + c, count - c)));
+    }
+  }
+}
 
 template <class T>
 class Forward {
@@ -65,7 +77,8 @@ class Forward {
       }
       if (y > top) {
         filter_row(activated_.around(y - 1).data(), filter_, p_.width, p_.pitch, count,
-                   static_cast<T*>(d.out) + p_.offset(y - 1, first), p_.channels);
+                   static_cast<T*>(d.out) + p_.offset(y - 1, first), p_.channels,
+                   Activation::hardswish);
       }
     }
   }
@@ -123,8 +136,8 @@ class Backward {
     store(sum, load(sum) + value);
   }
 
-  // Both passes walk a row one vector of channels at a time, a stride that the processor does not
-  // prefetch, so each asks for the next row of the maps that it touches.
+  // This and hidden_gradient walk a row one vector of channels at a time. Hardware prefetchers do
+  // not follow that stride, so both prefetch the next row of the maps that they touch.
   void filter_gradient(int64_t y, int64_t first, int64_t count, bool owned) {
     const int64_t width = p_.width, pitch = p_.pitch, channels = p_.channels;
     const int64_t next = width * channels;
@@ -148,7 +161,7 @@ class Backward {
               store(grads + x * pitch + c, grad);
               if (!out) return;
               __builtin_prefetch(out + at + next, 0, 2);
-              store(out + at, hardswish(value), count - c);
+              store(out + at, activate(Activation::hardswish, value), count - c);
             });
       if (!owned) continue;
       MBAOPS_UNROLL

@@ -1,0 +1,362 @@
+// The argmax and cross-entropy of upsample.h: the choice of kernel, and the kernels for any sizes.
+//
+// For the argmax and the loss, a thread owns up to four rows of one column of a cell, so that four
+// loads give four z. The loss saves each pixel's Softmax for the gradient. For the gradient, a
+// thread owns eight classes of a few cells, one below the other. It sums each cell's pixels into
+// the four corners, and gets the left neighbour's part by a shuffle, so each logit's gradient has
+// one writer. Arithmetic limits the speed, above all one exp for each pixel and class.
+#include <algorithm>
+
+#include "cuda/upsample/upsample.h"
+
+namespace mbaops::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kColumnRows = 4;            // the rows that share one thread's loads
+constexpr int kOwnLanes = kWarpSize - 1;  // lane 0 repeats the previous warp's last cell
+constexpr int kStripRows = 8;             // the most cells for a thread of the gradient
+constexpr int kMaxClassGroups = 4;        // in a block of the gradient
+
+template <class T>
+constexpr int kGroupClasses = sizeof(Acc<T>) == 4 ? 8 : 4;
+
+// This is ResizeAxis::blend in 32 bits and without its division. An axis that keeps its size blends
+// each position with itself in equal parts, which is exact, even for infinities, and spreads no
+// NaN.
+template <class A>
+struct LerpAxis {
+  explicit LerpAxis(const ResizeAxis& axis)
+      : in(static_cast<int>(axis.in)),
+        out(static_cast<int>(axis.out)),
+        ratio(A(axis.in) / A(axis.out)),
+        inverse(1 / ratio),
+        shift(in == out ? 0 : -0.5) {}
+
+  __device__ __forceinline__ A source(int position) const {
+    return fmax(fma(ratio, position + A(0.5), shift), A(0));
+  }
+
+  __device__ __forceinline__ int cell(int position) const {
+    return in == out ? position : min(static_cast<int>(source(position)), in - 1);
+  }
+
+  __device__ __forceinline__ int high(int cell) const {
+    return cell + (in != out && cell + 1 < in);
+  }
+
+  __device__ __forceinline__ Lerp<A> lerp(int position, int cell) const {
+    const A share = source(position) - cell;
+    return {1 - share, share};
+  }
+
+  // Returns the first resized position of a cell, or of the next one that has any.
+  __device__ __forceinline__ int start(int first_cell) const {
+    if (first_cell <= 0 || first_cell >= in) return first_cell <= 0 ? 0 : out;
+    int position = min(static_cast<int>((first_cell - shift) * inverse + A(0.5)), out);
+    while (position > 0 && cell(position - 1) >= first_cell) --position;
+    while (position < out && cell(position) < first_cell) ++position;
+    return position;
+  }
+
+  int in, out;
+  A ratio, inverse, shift;
+};
+
+template <class A>
+struct Resizing {
+  explicit Resizing(const Upsample& p)
+      : logits(p.layout, p.batch, p.classes, p.rows.in, p.cols.in),
+        pixels(Layout::nchw, p.batch, 1, p.rows.out, p.cols.out),
+        rows(p.rows),
+        cols(p.cols),
+        row_groups(ceil_div(ceil_div(p.rows.out, p.rows.in), kColumnRows)),
+        threads(p.batch * p.rows.in * row_groups * p.cols.out) {}
+
+  Map<> logits, pixels;
+  LerpAxis<A> rows, cols;
+  Divisor row_groups;  // threads for one column of a cell
+  int64_t threads;
+};
+
+// A thread's rows of one column of a cell. It visits them kColumnRows at a time.
+template <class T>
+struct Column {
+  using A = Acc<T>;
+
+  __device__ __forceinline__ Column(const Resizing<A>& g, const T* logits) {
+    int64_t image = min(global_thread(), g.threads - 1);
+    const int col = g.pixels.width.peel(image), group = g.row_groups.peel(image);
+    top = g.logits.height.peel(image);
+    const int left = g.cols.cell(col);
+    row = g.rows.start(top) + group * kColumnRows;
+    end = global_thread() < g.threads ? g.rows.start(top + 1) : 0;
+    across = g.cols.lerp(col, left);
+    corner = logits + g.logits.offset(image, 0, top, left);
+    right = (g.cols.high(left) - left) * g.logits.col_stride;
+    down = (g.rows.high(top) - top) * g.logits.row_stride;
+    first_pixel = g.pixels.offset(image, 0, 0, col);
+  }
+
+  // Returns one class's values in this column on the cell's upper and lower edge.
+  __device__ __forceinline__ Pack<A, 2> edges(const Resizing<A>& g, int label) const {
+    const T* at = corner + label * g.logits.channel_stride;
+    return {{across.mix(upcast(load(at)), upcast(load(at + right))),
+             across.mix(upcast(load(at + down)), upcast(load(at + down + right)))}};
+  }
+
+  __device__ __forceinline__ auto row_lerps(const Resizing<A>& g) const {
+    return generate<kColumnRows>([&](int r) { return g.rows.lerp(row + r, top); });
+  }
+
+  __device__ __forceinline__ int64_t pixel(const Resizing<A>& g, int r) const {
+    return first_pixel + (row + r) * g.pixels.row_stride;
+  }
+
+  int top, row, end;
+  Lerp<A> across;
+  const T* corner;
+  int64_t right, down, first_pixel;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 4)
+    upsample_argmax_kernel(const Resizing<Acc<T>> g, const T* logits, int64_t* out) {
+  using A = Acc<T>;
+#pragma unroll 1
+  for (Column<T> column(g, logits); column.row < column.end;
+       column.row += kColumnRows * g.row_groups) {
+    const auto down = column.row_lerps(g);
+    Argmax<A> winners[kColumnRows];
+#pragma unroll 4
+    for (int label = 0; label < g.logits.channels; ++label) {
+      const Pack<A, 2> edges = column.edges(g, label);
+#pragma unroll
+      for (int r = 0; r < kColumnRows; ++r)
+        winners[r].offer(down[r].mix(edges[0], edges[1]), label);
+    }
+#pragma unroll
+    for (int r = 0; r < kColumnRows; ++r) {
+      store(out + column.pixel(g, r), int64_t{winners[r].label}, column.row + r < column.end);
+    }
+  }
+}
+
+// The factor of each of `softmaxes` includes the label's weight.
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 5)
+    upsample_loss_kernel(const Resizing<Acc<T>> g, const T* logits, const Labels<Acc<T>> labels,
+                         Softmax<Acc<T>>* softmaxes, Acc<T>* block_totals) {
+  using A = Acc<T>;
+  constexpr int kClassesAtOnce = sizeof(A) == 4 ? 4 : 1;  // between rescalings of the sum of exps
+  Pack<A, kLossSums> totals{};
+#pragma unroll 1
+  for (Column<T> column(g, logits); column.row < column.end;
+       column.row += kColumnRows * g.row_groups) {
+    const auto down = column.row_lerps(g);
+    const auto label = generate<kColumnRows>([&](int r) {
+      return load(labels.target + column.pixel(g, r), column.row + r < column.end);
+    });
+    LogSumExp<A> exps[kColumnRows];
+#pragma unroll 1
+    for (int first = 0; first < labels.classes; first += kClassesAtOnce) {
+      const auto edges = generate<kClassesAtOnce>(
+          [&](int k) { return column.edges(g, min(first + k, labels.classes - 1)); });
+#pragma unroll
+      for (int r = 0; r < kColumnRows; ++r) {
+        exps[r].add(generate<kClassesAtOnce>([&](int k) {
+          return first + k < labels.classes ? down[r].mix(edges[k][0], edges[k][1]) : -INFINITY;
+        }));
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < kColumnRows; ++r) {
+      const bool exists = column.row + r < column.end, counts = exists && labels.counts(label[r]);
+      const A weight = labels.weight(label[r], counts);
+      const Pack<A, 2> edges = column.edges(g, counts ? label[r] : 0);
+      const A loss = exps[r].largest - down[r].mix(edges[0], edges[1]) + log(exps[r].sum);
+      totals[0] += counts ? weight * loss : 0;
+      totals[1] += weight;
+      totals[2] += exists && !counts && label[r] != labels.ignore_index;
+      if (softmaxes) {
+        store(softmaxes + column.pixel(g, r),
+              Softmax<A>{exps[r].largest, counts ? weight / exps[r].sum : 0}, exists);
+      }
+    }
+  }
+  store_block_totals(totals, shared_memory<A>(), block_totals);
+}
+
+template <class A>
+__global__ void __launch_bounds__(1024)
+    upsample_totals_kernel(const A* block_totals, int64_t blocks, A* out) {
+  Pack<double, kLossSums> totals{};
+#pragma unroll 2
+  for (int64_t block = threadIdx.x; block < blocks; block += blockDim.x) {
+    totals += gather<kLossSums>(block_totals + block, blocks, kLossSums);
+  }
+#pragma unroll
+  for (int k = 0; k < kLossSums; ++k) totals[k] = block_sum(totals[k], shared_memory<double>());
+  if (threadIdx.x != 0) return;
+  const double loss = totals[1] == 0 ? 0 : totals[0] / totals[1];
+  store(out, static_cast<A>(totals[2] > 0 ? NAN : loss));
+  store(out + 1, static_cast<A>(totals[1] == 0 ? 0 : 1 / totals[1]));
+  store(out + 2, static_cast<A>(totals[2]));
+}
+
+struct GradientPlan {
+  Split class_groups, rows;  // into blocks; into the strips of one thread
+  int64_t threads;           // one for each cell of a strip's first row
+};
+
+// threadIdx.y picks the group of classes, so that a block's warps share the labels in the cache.
+template <class T>
+__global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, sizeof(T) == 8 ? 2 : 3)
+    upsample_gradient_kernel(const Resizing<Acc<T>> g, const GradientPlan plan, const T* logits,
+                             const Labels<Acc<T>> labels, const Softmax<Acc<T>>* softmaxes,
+                             Acc<T>* grad_sum) {
+  using A = Acc<T>;
+  constexpr int C = kGroupClasses<T>;
+  int warp = blockIdx.x;
+  const int first_class = (plan.class_groups.peel_start(warp) + threadIdx.y) * C;
+  const int classes = labels.classes - first_class;
+  if (classes <= 0) return;
+  const int64_t thread = int64_t{warp} * kOwnLanes + threadIdx.x - 1;
+  const bool exists = thread >= 0 && thread < plan.threads;
+  int64_t image = exists ? thread : 0;
+  const int left = g.logits.width.peel(image), first_row = plan.rows.peel_start(image);
+  const int begin = g.cols.start(left), end = exists ? g.cols.start(left + 1) : 0;
+  const bool has_right = g.cols.high(left) != left;
+  const int64_t origin = g.logits.offset(image, first_class, 0, left);
+  const int64_t right = has_right ? g.logits.col_stride : 0;
+
+  Pack<A, C> carried[2] = {};  // what the cell above gave to this row's left and right logit
+#pragma unroll 1
+  for (int top = first_row - 1; top < first_row + plan.rows.size; ++top) {
+    const bool has_cell = exists && within(top, g.logits.height);
+    const int bottom = g.rows.high(top);
+    Pack<A, C> corners[2][2], sums[2][2] = {{carried[0], carried[1]}};
+#pragma unroll
+    for (int corner = 0; corner < 4; ++corner) {
+      const int i = corner / 2, j = corner % 2;
+      const T* at = logits + origin + (i ? bottom : top) * g.logits.row_stride + j * right;
+      corners[i][j] = upcast(gather<C>(at, g.logits.channel_stride, has_cell ? classes : 0));
+    }
+    const int row_begin = g.rows.start(top), row_end = has_cell ? g.rows.start(top + 1) : 0;
+
+#pragma unroll 1
+    for (int col = begin; col < end && has_cell; ++col) {
+      const Lerp<A> across = g.cols.lerp(col, left);
+      Pack<A, C> edges[2], column_sums[2] = {};
+#pragma unroll
+      for (int c = 0; c < C; ++c) {
+        edges[0][c] = pinned(across.mix(corners[0][0][c], corners[0][1][c]));
+        edges[1][c] = pinned(across.mix(corners[1][0][c], corners[1][1][c]));
+      }
+      int64_t pixel = g.pixels.offset(image, 0, row_begin, col);
+#pragma unroll 1
+      for (int row = row_begin; row < row_end; ++row, pixel += g.pixels.row_stride) {
+        const int label = static_cast<int>(load(labels.target + pixel));
+        const Softmax<A> softmax = load(softmaxes + pixel);
+        if (softmax.factor == 0) continue;  // the label is ignored, or has no weight
+        const A weight = labels.weight(label);
+        const Lerp<A> down = g.rows.lerp(row, top);
+        const auto grad = generate<C>([&](int c) {
+          const A probability = softmax(down.mix(edges[0][c], edges[1][c]));
+          return c == label - first_class ? probability - weight : probability;
+        });
+        column_sums[0] += grad * down.low, column_sums[1] += grad * down.high;
+      }
+      sums[0][0] += column_sums[0] * across.low, sums[0][1] += column_sums[0] * across.high;
+      sums[1][0] += column_sums[1] * across.low, sums[1][1] += column_sums[1] * across.high;
+    }
+
+    // A cell on the map's edge, or of an axis that keeps its size, has coinciding corners.
+    Pack<A, C> result;
+#pragma unroll
+    for (int c = 0; c < C; ++c) {
+      A row_sums[2];
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        row_sums[j] = sums[0][j][c] + (bottom == top ? sums[1][j][c] : 0);
+        carried[j][c] = bottom == top ? 0 : sums[1][j][c];
+      }
+      result[c] = row_sums[0] + (has_right ? 0 : row_sums[1]) +
+                  __shfl_up_sync(kWholeWarp, has_right ? row_sums[1] : 0, 1);
+    }
+    const bool owns = has_cell && top >= first_row && threadIdx.x > 0;
+    const int64_t offset = origin + top * g.logits.row_stride;
+    if (!g.logits.nhwc) {
+      scatter(grad_sum + offset, g.logits.channel_stride, owns ? classes : 0, result);
+      continue;
+    }
+    // In NHWC, adjacent lanes must write adjacent classes, so the warp transposes its results.
+    A* transposed = shared_memory<A>() + threadIdx.y * kWarpSize * (C + 1);
+#pragma unroll
+    for (int c = 0; c < C; ++c) store_shared(transposed + threadIdx.x * (C + 1) + c, result[c]);
+    __syncwarp();
+#pragma unroll 1
+    for (int item = threadIdx.x; item < kWarpSize * C; item += kWarpSize) {
+      const int lane = item / C, c = item % C;
+      const int64_t target = __shfl_sync(kWholeWarp, owns ? offset : -1, lane);
+      store(grad_sum + target + c, load_shared(transposed + lane * (C + 1) + c),
+            target >= 0 && c < classes);
+    }
+    __syncwarp();
+  }
+}
+
+template <class T>
+void loss_in_columns(const Upsample& p, const UpsampleCrossEntropy& data, Device& device) {
+  using A = Acc<T>;
+  const Resizing<A> g(p);
+  const Labels<A> labels(p, data);
+  const int64_t blocks = ceil_div(g.threads, kThreads);
+  A* totals = device.scratch_array<A>(kLossSums * blocks);
+  auto* softmaxes = data.grad_sum ? device.scratch_array<Softmax<A>>(g.pixels.size) : nullptr;
+  launch(upsample_loss_kernel<T>, {blocks, kThreads, kWarpSize * sizeof(A)}, device.stream(), g,
+         data.logits, labels, softmaxes, totals);
+  finish_loss(totals, blocks, data.totals, device);
+  if (!data.grad_sum) return;
+
+  // Each strip recomputes the row of cells above it, so strips are shortened only to fill the GPU.
+  const int64_t groups = ceil_div(p.classes, kGroupClasses<T>);
+  const int64_t warp_rows = groups * p.batch * p.rows.in * p.cols.in / kOwnLanes;
+  const int64_t rows = std::min<int64_t>(kStripRows, warp_rows / (10 * gpu::multiprocessors()));
+  GradientPlan plan{Split::even(groups, kMaxClassGroups), Split::even(p.rows.in, rows)};
+  plan.threads = p.batch * plan.rows.count * p.cols.in;
+  const int warps = plan.class_groups.size;
+  const Grid grid{ceil_div(plan.threads, kOwnLanes) * plan.class_groups.count,
+                  dim3(kWarpSize, warps),
+                  warps * kWarpSize * (kGroupClasses<T> + 1) * int{sizeof(A)}};
+  launch(upsample_gradient_kernel<T>, grid, device.stream(), g, plan, data.logits, labels,
+         softmaxes, data.grad_sum);
+}
+
+}  // namespace
+
+template <class A>
+void finish_loss(const A* block_totals, int64_t blocks, void* out, Device& device) {
+  const Grid grid{1, power_of_two(blocks / 2, kWarpSize, 1024), kWarpSize * sizeof(double)};
+  launch(upsample_totals_kernel<A>, grid, device.stream(), block_totals, blocks, out);
+}
+template void finish_loss(const float*, int64_t, void*, Device&);
+
+}  // namespace mbaops::cuda
+
+void mbaops::upsample_cross_entropy(const Upsample& p, const UpsampleCrossEntropy& data,
+                                    Device& device) {
+  if (cuda::loss_in_patches(p, data, device)) return;
+  cuda::visit_dtype(p.dtype, [&]<class T>(T) { cuda::loss_in_columns<T>(p, data, device); });
+}
+
+void mbaops::upsample_argmax(const Upsample& p, const void* logits, int64_t* out, Device& device) {
+  using namespace cuda;
+  if (argmax_in_patches(p, logits, out, device)) return;
+  visit_dtype(p.dtype, [&]<class T>(T) {
+    const Resizing<Acc<T>> g(p);
+    launch(upsample_argmax_kernel<T>, Grid::covering(g.threads, kThreads), device.stream(), g,
+           logits, out);
+  });
+}
