@@ -18,9 +18,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 #: The methods through which `nn.Conv2d` computes its result.
 CONV_METHODS = ("forward", "_conv_forward")
 
-#: Layers of other libraries that keep the memory format of their input, by package and class name.
-LAYOUT_NEUTRAL_LAYERS = (("torchvision", "SqueezeExcitation"), ("timm", "SqueezeExcite"))
-
 _functorch_is_active = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 _jit_is_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
 _is_legacy_batched = getattr(
@@ -75,6 +72,13 @@ def is_norm_act(cls: type) -> bool:
     return cls.__name__ in ("BatchNormAct2d", "SyncBatchNormAct") and cls.__module__.startswith(
         "timm."
     )
+
+
+def keeps_layout(layer: Any) -> bool:
+    """Whether this is torchvision's or timm's squeeze-and-excitation, which takes any layout."""
+    name = type(layer).__module__.partition(".")[0], type(layer).__name__
+    known = name in (("torchvision", "SqueezeExcitation"), ("timm", "SqueezeExcite"))
+    return known and not is_hooked(layer)
 
 
 def version_of(tensor: Tensor) -> object:

@@ -22,6 +22,14 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_tuning(tmp_path_factory):
+    """Keeps the choices that a developer has tuned out of the tests, and the reverse."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MBAOPS_TUNING_DIR", str(tmp_path_factory.mktemp("tuning")))
+        yield
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     """Runs a test on each back end. Its value is the device for the test's tensors."""

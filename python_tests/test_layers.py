@@ -10,8 +10,10 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    {"errors", "atomic", "extras", "native", "progress", "reference"},
+    {"_compat", "errors", "atomic", "extras", "native", "progress", "reference"},
+    {"selection"},
     {"ops"},
+    {"fusion"},
     {"nn"},
     {"patching"},
     {"models"},

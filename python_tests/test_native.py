@@ -1,6 +1,9 @@
 import importlib.util
+import os
+import platform
 import shutil
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -47,30 +50,34 @@ def test_description_says_why_a_back_end_is_off():
 
 
 def test_leaving_another_library_restores_the_kernels():
-    before = native.kernels["cpu"]
+    before = native.backends["cpu"].kernels
     with (
         pytest.raises(KeyError),
         native.attached(native.library_path(f"cpu_{native.instruction_sets()[-1]}")),
     ):
         raise KeyError
-    assert native.kernels["cpu"] == before
+    assert native.backends["cpu"].kernels == before
 
 
-def test_large_outputs_are_reused_only_once_freed():
-    def large(value):
-        return depthwise_conv2d(
-            torch.ones(1, 1, 1, 1), torch.full((1, 1, 1, 1), value), padding=1500
-        )
+def test_a_large_output_can_be_resized():
+    out = depthwise_conv2d(torch.ones(1, 1, 1, 1), torch.ones(1, 1, 1, 1), padding=1500)
+    assert out.nbytes > 32 << 20
+    assert out.resize_(2, *out.shape[1:])[0].sum() == 1
 
-    first = large(1.0)
-    address, view = first.data_ptr(), first[0, 0, 1500]
-    del first
-    second = large(2.0)
-    assert second.data_ptr() != address
-    assert (view.sum(), second.sum()) == (1, 2)
-    del view
-    third = large(3.0)
-    assert (third.data_ptr(), third.sum()) == (address, 3)
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="this is how glibc's malloc works")
+def test_loading_the_kernels_leaves_malloc_as_it_was():
+    """Once glibc has freed a large mapped block, it serves all smaller ones from its heap."""
+    script = """
+import ctypes, torch, mbaops.ops
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
+block = libc.malloc(30 << 20)
+is_mapped = ctypes.c_size_t.from_address(block - 8).value & 2
+raise SystemExit(not is_mapped)
+"""
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+    assert subprocess.run([sys.executable, "-c", script], env=clean).returncode == 0
 
 
 def test_an_impossible_output_is_an_error():

@@ -47,6 +47,7 @@ def bench(arguments: Namespace) -> None:
 
     if arguments.json:
         arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    keep_freed_memory()
     benchmarks.run(
         arguments.names,
         quick=arguments.quick,
@@ -55,6 +56,19 @@ def bench(arguments: Namespace) -> None:
         dtype=arguments.dtype,
         modes=arguments.modes,
     )
+
+
+def tune(arguments: Namespace) -> None:
+    """Time each op's candidates on this machine, and keep the fastest."""
+    require("train", *_READING)
+    from mbaops.benchmarks.tuning import DEFAULT_MODELS, tune_model
+
+    keep_freed_memory()
+    for model in [arguments.model] if arguments.model else DEFAULT_MODELS:
+        for mode in arguments.modes:
+            print(f"Tuning {model} ({mode})", flush=True)
+            options = arguments.size, arguments.batch, arguments.device, arguments.dtype
+            print(tune_model(model, mode == "train", *options))
 
 
 def check(arguments: Namespace) -> int:

@@ -25,6 +25,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("info", commands.info, None),
         ("demo", commands.demo, _demo_flags),
         ("bench", commands.bench, _bench_flags),
+        ("tune", commands.tune, _tune_flags),
         ("check", commands.check, _check_flags),
         ("train", commands.train, _train_flags),
         ("eval", commands.evaluate, _eval_flags),
@@ -61,6 +62,17 @@ def _bench_flags(parser: argparse.ArgumentParser) -> None:
     add("--dtype", default="float32", choices=("float32", "bfloat16", "float16"))
     add("--modes", nargs="+", default=["forward", "train"], choices=("forward", "train"))
     add("--json", type=Path, metavar="FILE", help="also write the results here")
+
+
+def _tune_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", nargs="?", metavar="MODEL", help=f"model name, {_MODEL} (default: see below)")
+    add("--size", type=int, nargs=2, default=[512, 512], metavar=("H", "W"), help="of the images")
+    add("--batch", type=int, help="images in a batch (default: 1, and 2 in training)")
+    add("--modes", nargs="+", default=["forward"], choices=("forward", "train"))
+    add("--device", default="auto", help="such as cpu or cuda:1 (default: auto)")
+    add("--dtype", default="float32", choices=("float32", "bfloat16", "float16"))
+    parser.epilog = "Without MODEL, it tunes espnet, espnet_dbaspp, deeplabv3plus_mba and mpfanet."
 
 
 def _check_flags(parser: argparse.ArgumentParser) -> None:

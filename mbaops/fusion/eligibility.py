@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mbaops._compat import is_hooked
-from mbaops.ops.dispatch import autocast_is_on
+from mbaops.ops.checks import operand_dtypes
 from mbaops.ops.prepared import Prepared
 from mbaops.reference.geometry import ConvGeometry
 
@@ -84,12 +84,30 @@ def geometry_of(conv: nn.Conv2d) -> ConvGeometry | None:
     return ConvGeometry(*conv.stride, *padding, *conv.dilation)
 
 
-def takes(weight: Tensor, x: Tensor, dtype: torch.dtype) -> bool:
-    """Whether a layer with this weight computes ``x`` in ``dtype`` without raising an error."""
+def is_narrow(conv: Any) -> bool:
+    """Whether a layer is an unmodified convolution of a geometry that `narrow_conv2d` takes."""
+    if not is_unmodified(conv, nn.Conv2d, nn.ConvTranspose2d) or isinstance(conv.padding, str):
+        return False
+    kernel, stride, padding = conv.kernel_size, conv.stride, conv.padding
+    square = kernel[0] == kernel[1] and stride[0] == stride[1] and padding[0] == padding[1]
+    others = conv.groups, conv.dilation, conv.output_padding, conv.padding_mode
+    return square and others == (1, (1, 1), (0, 0), "zeros")
+
+
+def is_strided(x: Any) -> bool:
+    """Whether ``x`` is an ordinary floating-point tensor, and not a sparse or nested one."""
+    floating = isinstance(x, Tensor) and x.is_floating_point()
+    return floating and x.layout == torch.strided and not x.is_nested
+
+
+def is_map(x: Any) -> bool:
+    return is_strided(x) and x.dim() == 4
+
+
+def takes(weight: Tensor, x: Tensor) -> bool:
+    """Whether a layer with this weight computes ``x`` without raising an error."""
     ordinary = type(weight) is nn.Parameter or type(weight) is Tensor or type(weight) is type(x)
-    fits = weight.dtype == dtype or (
-        weight.dtype == torch.float32 and autocast_is_on(x) and dtype.itemsize == 2
-    )
+    fits = weight.dtype == x.dtype or weight.dtype in operand_dtypes(x)
     return ordinary and fits and weight.device == x.device
 
 

@@ -3,14 +3,15 @@
 It reads the layers anew at every call, so a hook or a layer that is added later takes effect.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from mbaops import _compat
-from mbaops.fusion.eligibility import is_pointwise, is_sequence, is_unmodified, stock_type
+from mbaops.fusion.eligibility import is_sequence, stock_type
+from mbaops.ops.dispatch import autocast, needs_grad
 from mbaops.reference import activation as codes
 from mbaops.reference.epilogue import Epilogue
 
@@ -39,10 +40,8 @@ class Group:
     A group with a layer in ``called`` has nothing else, and is run by calling that layer.
     """
 
-    def __init__(self, called: Any = None) -> None:
-        self.called = called
-        self.conv: Any = None
-        self.norm: Any = None
+    def __init__(self, called: Any = None, conv: Any = None, norm: Any = None) -> None:
+        self.called, self.conv, self.norm = called, conv, norm
         self.residual: Tensor | None = None
         self.activation = codes.NONE
         #: PReLU's weight.
@@ -51,6 +50,15 @@ class Group:
     def has_fixed_norm(self) -> bool:
         """Whether the norm, if there is one, does not depend on the batch."""
         return self.norm is None or not (self.norm.training or self.norm.running_var is None)
+
+    def conv_epilogue(self) -> Epilogue | None:
+        """All that follows the convolution's sums, or None if that takes a pass of its own."""
+        bias = self.conv.bias
+        if not self.has_fixed_norm() or (self.norm is not None and needs_grad(bias)):
+            return None
+        if bias is not None and bias.dtype.itemsize == 2:
+            (bias,) = autocast(bias)
+        return self.epilogue(self.conv.out_channels, bias=bias)
 
     def epilogue(self, channels: int, values: int = 0, bias: Tensor | None = None) -> Epilogue:
         """The norm and the activation, after a convolution's ``bias``. It counts the batch.
@@ -96,9 +104,7 @@ def match(layers: Iterable[Layer], conv: nn.Module | None = None) -> list[Group]
 
     ``conv`` is a convolution before them that the caller has already found eligible.
     """
-    groups: list[Group] = []
-    if conv is not None:
-        _open(groups, _CLOSED, _CONV).conv = conv
+    groups = [] if conv is None else [Group(conv=conv)]
     _extend(groups, layers, _CLOSED if conv is None else _CONV)
     return groups
 
@@ -142,19 +148,3 @@ def _open(groups: list[Group], last: int, part: int) -> Group:
     if part <= last:
         groups.append(Group())
     return groups[-1]
-
-
-def is_bottleneck(groups: Sequence[Group]) -> bool:
-    """Whether these are a 1x1, a grouped convolution, perhaps squeeze-and-excitation, and a 1x1."""
-    if len(groups) != 3 and not (len(groups) == 4 and _keeps_layout(groups[2].called)):
-        return False
-    expand, middle, project = groups[0].conv, groups[1].conv, groups[-1].conv
-    if expand is None or middle is None or project is None:
-        return False
-    return is_pointwise(expand) and is_pointwise(project) and middle.groups == middle.in_channels
-
-
-def _keeps_layout(layer: Any) -> bool:
-    cls = type(layer)
-    known = (cls.__module__.partition(".")[0], cls.__name__) in _compat.LAYOUT_NEUTRAL_LAYERS
-    return known and is_unmodified(layer, cls)

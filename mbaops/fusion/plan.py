@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import fx, nn
 
 from mbaops._compat import children_of
-from mbaops.fusion.groups import run
+from mbaops.fusion import run
 from mbaops.fusion.matcher import Add, Layer
 
 _SCALARS = (bool, int, float, str, type(None))

@@ -23,5 +23,4 @@ def norm_act(
             kernels lack is called as it is.
         residual: added before the activation.
     """
-    parts = x if isinstance(x, (list, tuple)) else [x]
-    return fusion.run_joined([norm, fusion.Add(residual), act], parts)
+    return fusion.run_joined([norm, fusion.Add(residual), act], x)

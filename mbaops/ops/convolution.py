@@ -80,6 +80,21 @@ _training = differentiable("Convolution", _forward, _backward, _reference)
 in_float32 = differentiable_in_float32("UpcastConvolution", _forward, _backward, _reference)
 
 
+class Precision(Choice):
+    """The choice between running a layer in a half type, as stock does, and upcasting it."""
+
+    def __init__(self, op: str, in_half: Run, upcast: Run) -> None:
+        super().__init__(op, in_half, upcast=Candidate(upcast, "gemm"))
+
+    def pick_for(self, x: Tensor, weight: Tensor) -> Run | None:
+        """None unless a layer with this weight would compute ``x`` in a half type."""
+        if (dtype := dispatch.compute_dtype(x)).itemsize > 2:
+            return None
+        traits = ("float32_weight",) if weight.dtype == torch.float32 else ()
+        training = dispatch.needs_grad(x, weight)
+        return self.pick(x, training, dtype=dtype, operand=weight.shape, traits=traits)
+
+
 class Convolution:
     """A kind of convolution, with the choices named ``op`` and ``op + "_backward"``."""
 

@@ -17,7 +17,7 @@ from mbaops.ops.checks import (
     check_output_size,
     operand_dtypes,
 )
-from mbaops.ops.convolution import Convolution, Gradients, fake_forward, in_float32
+from mbaops.ops.convolution import Convolution, Gradients, Precision, fake_forward, in_float32
 from mbaops.ops.dispatch import EPILOGUE
 from mbaops.ops.layout import as_map, in_layout_of, is_nhwc, pixel_rows, to_nhwc
 from mbaops.ops.linear import matmul
@@ -25,7 +25,7 @@ from mbaops.ops.norm_act import finish
 from mbaops.ops.prepared import Prepared, packed
 from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue
 from mbaops.reference.geometry import POINTWISE, ConvGeometry
-from mbaops.selection.choice import Candidate, Choice
+from mbaops.selection.choice import Candidate
 from mbaops.selection.problem import Problem
 
 _OP = "dense_conv2d"
@@ -227,7 +227,7 @@ _CONVOLUTION = Convolution(
 )
 
 
-def _in_compute_dtype(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+def _in_half(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     return _CONVOLUTION(*dispatch.autocast(x, weight), *rest)
 
 
@@ -239,7 +239,7 @@ def _upcast(
     return finish(in_layout_of(x, out).to(dispatch.compute_dtype(x)), rest, residual)
 
 
-_PRECISION = Choice("dense_conv_precision", _in_compute_dtype, upcast=Candidate(_upcast, "gemm"))
+_PRECISION = Precision("dense_conv_precision", _in_half, _upcast)
 
 
 def run(
@@ -251,17 +251,8 @@ def run(
     prepared: Prepared | None = None,
 ) -> Tensor:
     """``dense_conv2d`` without its checks. ``prepared`` keeps a frozen layer's packed weight."""
-    x, dtype = to_nhwc(x) if is_nhwc(weight) else x, dispatch.compute_dtype(x)
-    if dtype.itemsize > 2:
-        return _CONVOLUTION(x, weight, geometry, epilogue, residual, prepared)
-    chosen = _PRECISION.pick(
-        x,
-        dispatch.needs_grad(x, weight),
-        dtype=dtype,
-        operand=weight.shape,
-        geometry=geometry,
-        traits=("float32_weight",) if weight.dtype == torch.float32 else (),
-    )
+    x = to_nhwc(x) if is_nhwc(weight) else x
+    chosen = _PRECISION.pick_for(x, weight) or _CONVOLUTION
     return chosen(x, weight, geometry, epilogue, residual, prepared)
 
 

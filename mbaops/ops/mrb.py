@@ -11,14 +11,13 @@ from torch import Tensor
 from mbaops.ops import dispatch
 from mbaops.ops.autograd import differentiable, differentiable_in_float32
 from mbaops.ops.checks import check_map, check_operand, operand_dtypes
-from mbaops.ops.convolution import stock_backward, stock_forward
+from mbaops.ops.convolution import Precision, stock_backward, stock_forward
 from mbaops.ops.dense_conv import matmul_backward, matmul_forward
 from mbaops.ops.layout import in_layout_of, to_nhwc
 from mbaops.ops.prepared import Prepared, packed
 from mbaops.reference.activation import HARDSWISH, NONE, activate
 from mbaops.reference.epilogue import Epilogue, with_bias
 from mbaops.reference.geometry import POINTWISE, ConvGeometry
-from mbaops.reference.mrb import mrb as reference_mrb
 from mbaops.reference.mrb import mrb_hidden as reference_hidden
 from mbaops.selection.choice import Candidate, Choice, Run
 from mbaops.selection.problem import Problem
@@ -156,13 +155,17 @@ def _pick_forward(x: Tensor, layers: Sequence[Layer], training: bool) -> Run:
     )
 
 
-def _standard_layers(operands: Sequence[Any], prepared: Any = (None, None)) -> list[Layer]:
+def _standard_layers(operands: Sequence[Any]) -> list[Layer]:
     w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project = operands
     return [
-        Layer(w_expand, Epilogue(bias=b_expand, activation=HARDSWISH), prepared[0]),
+        Layer(w_expand, Epilogue(bias=b_expand, activation=HARDSWISH)),
         Layer(w_depthwise, Epilogue(bias=b_depthwise, activation=HARDSWISH)),
-        Layer(w_project, with_bias(b_project), prepared[1]),
+        Layer(w_project, with_bias(b_project)),
     ]
+
+
+def _operands(layers: Sequence[Layer]) -> list[Any]:
+    return [tensor for layer in layers for tensor in (layer.weight, layer.epilogue.bias)]
 
 
 def _training_forward(forward: Run | None, x: Tensor, residual: Any, *operands: Any) -> Any:
@@ -195,10 +198,7 @@ def _training_backward(_: Any, wanted: Any, grad: Tensor, x: Tensor, __: Any, *s
 
 
 def _training_reference(_: Any, x: Tensor, residual: Any, *operands: Any) -> Tensor:
-    w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project = operands
-    return reference_mrb(
-        x, w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project, residual
-    )
+    return _stock(x, _standard_layers(operands), residual, False)[0]
 
 
 _PASSES = _training_forward, _training_backward, _training_reference
@@ -206,47 +206,33 @@ _training = differentiable("Mrb", *_PASSES)
 _in_float32 = differentiable_in_float32("UpcastMrb", *_PASSES)
 
 
-def infer(x: Tensor, layers: Sequence[Layer], residual: Tensor | None) -> Tensor:
-    """The block with any epilogues, without checks or autograd."""
-    return in_layout_of(x, _pick_forward(x, layers, False)(to_nhwc(x), layers, residual, False)[0])
-
-
-def _in_compute_dtype(x: Tensor, residual: Any, operands: Sequence[Any], prepared: Any) -> Tensor:
-    x, residual, *operands = dispatch.autocast(x, residual, *operands)
-    layers = _standard_layers(operands, prepared)
-    if not dispatch.needs_grad(x, residual, *operands):
-        return infer(x, layers, residual)
-    forward = _pick_forward(x, layers, True)
+def _in_one_dtype(x: Tensor, layers: Sequence[Layer], residual: Any) -> Tensor:
+    training = torch.is_grad_enabled() and dispatch.needs_grad(x, residual, *_operands(layers))
+    forward = _pick_forward(x, layers, training)
+    if not training or forward is _stock:
+        return in_layout_of(x, forward(to_nhwc(x), layers, residual, False)[0])
     # torch.compile refuses a tensor that an autograd function gets twice.
     residual = x.view_as(x) if residual is x else residual
-    if forward is _stock:
-        return _training_reference(None, x, residual, *operands)
-    return in_layout_of(x, _training(forward, to_nhwc(x), residual, *operands))
+    return in_layout_of(x, _training(forward, to_nhwc(x), residual, *_operands(layers)))
 
 
-def _upcast(x: Tensor, residual: Any, operands: Sequence[Any], _: Any) -> Tensor:
-    out = _in_float32(None, to_nhwc(x), residual, *operands)
+def _in_half(x: Tensor, layers: Sequence[Layer], residual: Any) -> Tensor:
+    x, residual, *operands = dispatch.autocast(x, residual, *_operands(layers))
+    return _in_one_dtype(x, _standard_layers(operands), residual)
+
+
+def _upcast(x: Tensor, layers: Sequence[Layer], residual: Any) -> Tensor:
+    residual = x.view_as(x) if residual is x else residual
+    out = _in_float32(None, to_nhwc(x), residual, *_operands(layers))
     return in_layout_of(x, out).to(dispatch.compute_dtype(x))
 
 
-_PRECISION = Choice("mrb_precision", _in_compute_dtype, upcast=Candidate(_upcast, "gemm"))
+_PRECISION = Precision("mrb_precision", _in_half, _upcast)
 
 
-def run(
-    x: Tensor, operands: Sequence[Any], residual: Any = None, prepared: Any = (None, None)
-) -> Tensor:
-    """``mrb`` without its checks. ``prepared`` keeps the packed weights of two frozen 1x1 layers."""
-    dtype, w_expand = dispatch.compute_dtype(x), operands[0]
-    if dtype.itemsize > 2:
-        return _in_compute_dtype(x, residual, operands, prepared)
-    chosen = _PRECISION.pick(
-        x,
-        dispatch.needs_grad(x, w_expand),
-        dtype=dtype,
-        operand=w_expand.shape,
-        traits=("float32_weight",) if w_expand.dtype == torch.float32 else (),
-    )
-    return chosen(x, residual, operands, prepared)
+def run_mrb(x: Tensor, layers: Sequence[Layer], residual: Tensor | None) -> Tensor:
+    """``mrb`` without its checks. In float32 inference on the CPU it takes any epilogues."""
+    return (_PRECISION.pick_for(x, layers[0].weight) or _in_one_dtype)(x, layers, residual)
 
 
 def _hidden_gradients(_: Any, wanted: Any, grad: Tensor, *saved: Any) -> Any:
@@ -318,4 +304,5 @@ def mrb(
     if residual is not None:
         shape = x.shape[0], w_project.shape[0], *x.shape[2:]
         check_operand(_OP, "residual", residual, shape, x, operand_dtypes(x))
-    return run(x, (w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project), residual)
+    operands = w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project
+    return run_mrb(x, _standard_layers(operands), residual)

@@ -9,8 +9,7 @@ from typing import Any, ClassVar
 from torch import nn
 from torch.nn.utils import parametrize
 
-from mbaops.fusion.eligibility import computes_as
-from mbaops.fusion.groups import is_map
+from mbaops.fusion.eligibility import computes_as, is_map
 from mbaops.selection.backend import backend_of
 
 

@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from mbaops import _compat, fusion
+from mbaops.fusion.bottleneck import is_bottleneck
 from mbaops.fusion.eligibility import is_sequence, stock_type
-from mbaops.fusion.matcher import Group, is_bottleneck, match
+from mbaops.fusion.matcher import Group, match
 from mbaops.fusion.plan import Plan, trace
 from mbaops.patching.base import Patch, Unsuitable, require_methods_of, runs_on_kernels
 

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from mbaops.ops.resize import resize
 from mbaops.patching.base import Patch, Unsuitable, require_methods_of, runs_on_kernels
 
+_LARGEST_FACTOR = 32
+
 
 class PatchedUpsample(Patch, nn.Upsample):
     @classmethod
@@ -15,7 +17,7 @@ class PatchedUpsample(Patch, nn.Upsample):
             return None
         require_methods_of(nn.Upsample, module, "forward")
         if _whole_factors(module) is None:
-            raise Unsuitable("does not enlarge by whole factors")
+            raise Unsuitable("does not enlarge by whole factors up to 32")
         return "bilinear upsampling, on the CPU"
 
     def forward(self, input: Tensor) -> Tensor:
@@ -31,5 +33,6 @@ def _whole_factors(layer: nn.Upsample) -> list[int] | None:
     if layer.mode != "bilinear" or layer.size is not None or factors is None:
         return None
     factors = factors if isinstance(factors, (tuple, list)) else (factors, factors)
-    whole = len(factors) == 2 and all(factor == int(factor) for factor in factors)
-    return [int(factor) for factor in factors] if whole else None
+    # Comparing, unlike int(), also fixes a factor that torch.compile has made symbolic.
+    whole = [n for factor in factors for n in range(1, _LARGEST_FACTOR + 1) if factor == n]
+    return whole if len(whole) == len(factors) == 2 else None

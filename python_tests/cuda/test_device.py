@@ -11,7 +11,7 @@ from mbaops.ops.mrb import mrb_hidden
 from mbaops.ops.norm_act import norm_act
 from mbaops.ops.omrb import omrb_paths
 from mbaops.reference.activation import RELU
-from mbaops.reference.norm_act import NormAct
+from mbaops.reference.epilogue import Epilogue
 from python_tests.backends import use_backend
 from python_tests.emulator.library import emulated
 from python_tests.ops.contract import CHANNELS_LAST, all_specs, differentiable, prepare, run
@@ -86,13 +86,13 @@ HUGE = {
     "carafe": (lambda x, logits: ops.carafe_from_logits(x, logits, 3), [(64, 4, 4), (36, 4, 4)]),
     "carafe_any": (lambda x, masks: ops.carafe(x, masks, 1), [(64, 4, 4), (1, 8, 8)]),
     "cap_concat": (lambda x: ops.cap_concat([x], x.new_ones(1).float()), [(8, 16, 16)]),
-    "norm_act": (lambda x: norm_act(x, NormAct(activation=RELU)), [(9, 15, 15)]),
+    "norm_act": (lambda x: norm_act(x, Epilogue(activation=RELU)), [(9, 15, 15)]),
     "pyramid_max_pool": (lambda x: torch.ops.mbaops.pyramid_argmax(x.detach(), [2]), [(2, 32, 32)]),
     "esp_pyramid": (inferred(lambda x, w: esp_pyramid(x, [w] * 5), (16, 16, 3, 3)), [(16, 4, 7)]),
     "argmax_patches": (lambda x: ops.upsample_argmax(x, (18, 18)), [(32, 9, 9)]),
     "argmax": (lambda x: ops.upsample_argmax(x, (3, 3)), [(8, 16, 16)]),
     "omrb": (
-        inferred(lambda z, w: omrb_paths(z, NormAct(), w, w, 1e-6, 0)[0], (64,)),
+        inferred(lambda z, w: omrb_paths(z, Epilogue(), w, w, 1e-6, 0)[0], (64,)),
         [(64, 4, 8)],
     ),
     "mrb_hidden": (inferred(mrb_hidden, (32, 1, 3, 3), (32,)), [(32, 8, 8)]),

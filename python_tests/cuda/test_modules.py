@@ -90,7 +90,7 @@ def test_training_and_frozen_inference_match_the_reference(backend, name):
 def test_every_tensor_follows_a_cuda_input(monkeypatch, name, mode):
     """Fake tensors take the branches for a GPU, and its autocast rules, which are not the CPU's."""
     with emulated():
-        monkeypatch.setitem(native.kernels, "cuda", native.kernels["cpu"])
+        monkeypatch.setitem(native.kernels, "cuda", native.backends["cpu"].kernels)
     monkeypatch.setattr(native, "cuda_off_reason", "")
     monkeypatch.setattr(import_module("mbaops.ops.mrb"), "has_half_products", lambda index: True)
     monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)

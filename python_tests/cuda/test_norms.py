@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mbaops.ops.norm_act import norm_act
-from mbaops.reference.norm_act import NormAct
+from mbaops.reference.epilogue import Epilogue
 from mbaops.reference.omrb import channel_layer_norm
 from python_tests.backends import BACKENDS
 from python_tests.ops.contract import CHANNELS_LAST, error
@@ -18,7 +18,7 @@ def test_batch_variance_beside_a_large_mean_and_an_outlier(backend, layout):
     x = (1000 + torch.randn(3, 4, 61, 67)).to(backend, memory_format=layout)
     x[0, 1, 0, 0] = 0
     mean, variance = x.new_zeros(2, 4)
-    norm_act(x, NormAct(mean, variance, batch_statistics=True, momentum=1))
+    norm_act(x, Epilogue(mean, variance, batch_statistics=True, momentum=1))
     expected = torch.var_mean(x.double(), (0, 2, 3))
     torch.testing.assert_close((variance.double(), mean.double()), expected, rtol=2e-5, atol=0)
 

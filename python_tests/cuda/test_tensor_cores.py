@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from mbaops.ops.tensor_cores import convolutions_use_tf32, has_half_products
 
 from mbaops.benchmarks.tiles import chosen_tile
 from mbaops.ops import esp_pyramid as pyramid_op
-from mbaops.ops.tensor_cores import convolutions_use_tf32, has_half_products
 from python_tests.backends import BACKENDS
 from python_tests.emulator.library import emulated, load
 from python_tests.ops.contract import CHANNELS_LAST, check, error, exact, map_tensors, prepare, run

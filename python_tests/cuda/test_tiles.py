@@ -90,7 +90,7 @@ def test_an_unknown_tile_choice_is_refused():
 def test_other_gpus(layout, architecture, multiprocessors):
     with emulated(architecture=architecture, multiprocessors=multiprocessors, reverse=True):
         for spec in SPECS.values():
-            if spec.kernel in mbaops.native.kernels["cpu"]:
+            if spec.has_kernel("cpu"):
                 dtype = torch.float16 if torch.float16 in spec.dtypes else spec.dtypes[0]
                 for example in LARGE.get(spec.name, spec.examples[-1:]):
                     check(spec, example(), dtype, "cpu", layout)

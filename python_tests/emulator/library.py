@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import torch
 
 from mbaops import native
 
@@ -94,7 +95,11 @@ def emulated(**options):
     settings.__init__(**before | options)
     counters.__init__(**dict.fromkeys(counters.as_dict(), 0))
     try:
-        with native.attached(Path(library._name)):
+        # TF32 could not meet the tests' limits for float32, so it is off unless a test allows it.
+        with (
+            native.attached(Path(library._name), settings.architecture),
+            torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+        ):
             yield counters
     finally:
         settings.__init__(**before)

@@ -14,7 +14,7 @@ from mbaops.ops.mrb import mrb_hidden
 from mbaops.ops.norm_act import norm_act
 from mbaops.ops.omrb import omrb_paths
 from mbaops.reference.activation import PRELU
-from mbaops.reference.norm_act import NormAct
+from mbaops.reference.epilogue import Epilogue
 from python_tests.emulator.library import emulated
 
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
@@ -50,7 +50,7 @@ def depthwise(height, width, rate, window=3, stride=1):
 def norm_prelu(training):
     def op(x, *learned):
         statistics = torch.zeros(64), torch.ones(64)
-        return norm_act(x, NormAct(*statistics, *learned, 1e-3, PRELU, training))
+        return norm_act(x, Epilogue(*statistics, *learned, 1e-3, PRELU, training))
 
     return Case(
         f"BN + PReLU, 33x33, {'batch' if training else 'running'} statistics",
@@ -62,7 +62,7 @@ def norm_prelu(training):
 
 
 def both_omrb_paths(z, *learned):
-    paths = omrb_paths(z, NormAct(None, None, *learned[:2]), *learned[2:], 1e-6, 0)
+    paths = omrb_paths(z, Epilogue(None, None, *learned[:2]), *learned[2:], 1e-6, 0)
     return torch.stack([path.permute(0, 2, 3, 1) for path in paths])
 
 

@@ -9,10 +9,10 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import mbaops
+from mbaops import freeze
 from mbaops.errors import InputError
 from mbaops.models import create_model
 from mbaops.models.backbone import create_backbone
-from mbaops.nn.freeze import freeze
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import mbaops
+from mbaops import freeze
 from mbaops.models import create_model
-from mbaops.nn.freeze import freeze
 
 
 @pytest.mark.parametrize(

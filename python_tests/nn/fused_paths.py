@@ -1,6 +1,7 @@
 """Holds a module's kernels to its own stock-PyTorch path."""
 
 import copy
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -16,6 +17,20 @@ def randomised(module):
                 if tensor.is_floating_point():
                     nn.init.uniform_(tensor, 0.5, 1.5)
     return module.double()
+
+
+@contextmanager
+def saved_storages():
+    """Yields the memory that autograd keeps for the backward pass, other than parameters."""
+    storages = {}
+
+    def note(tensor):
+        if not isinstance(tensor, nn.Parameter):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        yield storages
 
 
 def assert_paths_agree(module, x, definition=None):

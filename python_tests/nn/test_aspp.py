@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import mbaops
+from mbaops import freeze
 from mbaops.errors import InputError
+from mbaops.nn._fused.aspp import factors
 from mbaops.nn.aspp import ASPP, EXTRA_BRANCHES, MASPP, MBAASPP
-from mbaops.nn.freeze import freeze
 from mbaops.nn.global_pooling import CARAFEPooling
 from mbaops.nn.pooling_transformer import PoolingLevel
 
@@ -65,7 +66,7 @@ def test_fp32_kernels_match_float64_at_a_size_that_reaches_them_all():
         expected = results(copy.deepcopy(module).double(), x.double())
     with torch.profiler.profile() as profile:
         found = results(module, x)
-    kernels = ("gemm", "winograd_weight_gradient", "attention_backward", "mrb_forward")
+    kernels = ("gemm", "conv_winograd_weight_gradient", "attention_backward", "mrb_forward")
     assert {f"mbaops::{name}" for name in kernels} <= {event.name for event in profile.events()}
     for name, tensor in expected.items():
         assert (found[name] - tensor).double().norm() <= 1e-4 * tensor.double().norm() + 1e-4, name
@@ -113,7 +114,7 @@ def test_each_extra_branch_stands_alone(name):
 
 
 def test_carafe_pooling_only_dims_the_border():
-    _, mask = CARAFEPooling(4, 4).eval().factors(torch.randn(1, 4, 33, 33))
+    _, mask = factors(CARAFEPooling(4, 4).eval(), torch.randn(1, 4, 33, 33))
     assert torch.isclose(mask, torch.tensor(1.0), atol=1e-5).sum() == 676
     assert mask[0, 0, 0].item() == pytest.approx(9 / 25, abs=0.02)
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from mbaops import freeze
 from mbaops.nn.decoder import Decoder
-from mbaops.nn.freeze import freeze
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ def test_a_stage_equals_its_blocks_in_turn(separable, fixed_norm):
     blocks, x = stage(separable), torch.randn(2, 11, 19, 21)
     blocks[1].norm.train(not fixed_norm)
     assert_second_gradients_agree(blocks, x[:, :, :5])
-    assert assert_paths_agree(blocks, x).grad_fn.name() == "_ChainBackward"
+    assert assert_paths_agree(blocks, x).grad_fn.name() == "EspStageBackward"
 
 
 def test_a_stage_leaves_the_gradient_that_it_is_given_as_it_is():

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 import mbaops
+from mbaops import freeze
 from mbaops.models.backbone import create_backbone
 from mbaops.nn.aspp import MBAASPP
 from mbaops.nn.dense_conv import FrozenConv2d
-from mbaops.nn.freeze import freeze
 
 
 def with_statistics(module):

@@ -7,6 +7,7 @@ from torch import nn
 import mbaops
 from mbaops.nn.mrb import MRB
 from mbaops.nn.omrb import OMRB
+from python_tests.nn.fused_paths import saved_storages
 
 
 def plain_omrb(block, x):
@@ -68,14 +69,7 @@ def test_mrb_saves_under_half_of_stock_activation_memory(dtype):
     x = torch.randn(2, 16, 12, 12, dtype=dtype, requires_grad=True)
 
     def saved_bytes():
-        storages = {}
-
-        def note(tensor):
-            if not isinstance(tensor, nn.Parameter):
-                storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        with saved_storages() as storages:
             block(x)
         return sum(storage.nbytes() for storage in storages.values())
 

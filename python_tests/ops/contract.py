@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mbaops import native
+from mbaops.selection.choice import choices
 
 CHANNELS_LAST = torch.channels_last
 
@@ -24,7 +26,9 @@ class Spec:
     """
 
     name: str
-    kernel: str  # the raw op of the forward pass; a back end without it is skipped
+    choices: (
+        str  # the names of its choices of candidate; a back end with no kernel for it is skipped
+    )
     op: Callable
     reference: Callable
     examples: list[Callable[[], dict]]
@@ -37,9 +41,32 @@ class Spec:
     dtypes: tuple = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
     local: bool = True  # a NaN spreads no further than in the reference
 
+    def has_kernel(self, device):
+        needed = {
+            candidate.kernel for candidate in choices[self.choices.split()[0]].candidates.values()
+        }
+        return bool(needed & native.backends[device].kernels)
+
     def require_kernel(self, device):
-        if self.kernel not in native.kernels[device]:
+        if not self.has_kernel(device):
             pytest.skip(f"this back end leaves {self.name} to stock PyTorch")
+
+
+class RawCalls(TorchDispatchMode):
+    """Records the calls of mbaops' raw ops."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "mbaops":
+            self.calls.append((op, map_tensors(lambda t: t.detach().clone(), args)))
+        return op(*args, **(kwargs or {}))
+
+    @property
+    def names(self):
+        return {op.name().removeprefix("mbaops::") for op, _ in self.calls}
 
 
 def all_specs():

@@ -51,7 +51,7 @@ def test_random_shapes(spec, backend, layout):
 
 
 @layouts
-def test_inference_equals_training(spec, backend, layout):
+def test_inference(spec, backend, layout):
     for example in spec.examples:
         arguments = prepare(spec, example(), torch.float32, backend, layout)
         with torch.no_grad():
@@ -135,7 +135,7 @@ def test_views_and_expanded_gradients(spec, backend, layout):
 def test_one_bad_pixel_is_kept_and_contained(spec, backend, layout, poison):
     for corner in (0, -1):
         arguments = spec.examples[-1]()
-        tensors_of(arguments)[0][0, 0, corner, corner] = poison
+        tensors_of(arguments)[0][(0, 0, corner, corner)[-tensors_of(arguments)[0].dim() :]] = poison
         given = prepare(spec, arguments, torch.float32, backend, layout)
         expected = exact(spec, given)
         for name, value in run(spec, spec.op, given).items():

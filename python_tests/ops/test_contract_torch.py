@@ -4,13 +4,13 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import mbaops
 from python_tests.backends import use_backend
 from python_tests.ops.contract import (
     CHANNELS_LAST,
+    RawCalls,
     all_specs,
     assert_accurate,
     differentiable,
@@ -31,19 +31,6 @@ def device(request):
     """The GPU comes without TF32, which could not meet the limits of float32."""
     with use_backend("gpu") if request.param == "cuda" else nullcontext():
         yield request.param
-
-
-class RawCalls(TorchDispatchMode):
-    """Records the calls of mbaops' raw ops."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "mbaops":
-            self.calls.append((op, map_tensors(lambda t: t.detach().clone(), args)))
-        return op(*args, **(kwargs or {}))
 
 
 def example(spec, device="cpu", layout=torch.contiguous_format):
@@ -68,6 +55,7 @@ def test_use_reference_runs_no_kernel(spec):
 
 
 def test_compiles_whole_with_inductor(spec, device):
+    spec.require_kernel(device)
     torch.compiler.reset()
     compiled = torch.compile(lambda **arguments: spec.op(**arguments), fullgraph=True)
     arguments = example(spec, device, CHANNELS_LAST)
@@ -75,19 +63,9 @@ def test_compiles_whole_with_inductor(spec, device):
     assert_accurate(run(spec, compiled, arguments), expected, torch.float32)
 
 
-def test_compiled_graph_holds_the_kernel_at_any_size(spec):
-    torch.compiler.reset()
-    compiled = torch.compile(spec.op, fullgraph=True, dynamic=True, backend="aot_eager")
-    arguments = example(spec)
-    expected = exact(spec, arguments)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        actual = run(spec, compiled, arguments)
-    assert_accurate(actual, expected, torch.float32)
-    assert any(event.name.startswith("mbaops::") for event in profile.events())
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
 def test_autocast_takes_half_features_with_float_operands(spec, device, dtype):
+    spec.require_kernel(device)
     arguments = example(spec, device)
     first = next(iter(arguments))
     arguments[first] = map_tensors(lambda t: t.to(dtype), arguments[first])
@@ -106,13 +84,15 @@ def test_meta_tensors(spec):
     assert out.shape == spec.op(**example(spec)).shape
 
 
-def test_flop_counter_sees_at_least_half_of_stock(spec):
+def test_flop_counter_sees_the_kernel_as_it_sees_stock(spec):
     counts = []
     for function in (spec.op, spec.reference):
         with FlopCounterMode(display=False) as counter, torch.no_grad():
             function(**example(spec))
         counts.append(counter.get_total_flops())
-    assert counts[0] >= counts[1] / 2
+    if not counts[1]:
+        pytest.skip("the counter sees no convolution or product in the reference")
+    assert counts[0] == counts[1]
 
 
 def test_export_lowers_to_stock_ops(spec):
@@ -163,7 +143,7 @@ def test_errors_name_the_argument(spec):
         return lambda arguments: {first: map_tensors(change, arguments[first])}
 
     for change, pattern in [
-        (spoil_first(lambda t: t[None]), f"{first}.* must have shape"),
+        (spoil_first(lambda t: t.sum()), f"{first}.* must have shape"),
         (spoil_first(lambda t: t.long()), f"{first}.* must have dtype"),
         (spoil_first(lambda t: t.tolist()), f"{first}.* must be a tensor"),
         *spec.errors,
@@ -173,10 +153,56 @@ def test_errors_name_the_argument(spec):
             spec.op(**arguments | change(arguments))
 
 
-def test_raw_ops_refuse_tensors_that_are_too_small(spec):
+def test_raw_ops_refuse_tensors_of_another_shape_or_dtype(spec):
     with RawCalls() as recorder:
         run(spec, spec.op, example(spec))
+    assert recorder.calls
     for op, args in recorder.calls:
-        if len(tensors_of(args)) > 1:
+        for spoil in (lambda t: t.flatten()[:1], lambda t: t.to(torch.int8)):
             with pytest.raises(RuntimeError):
-                op(*map_tensors(lambda t: t.flatten()[:1], args))
+                op(*map_tensors(spoil, args))
+
+
+def test_outputs_are_ordinary_tensors(spec):
+    for mode in (torch.no_grad, torch.enable_grad):
+        arguments = example(spec, layout=CHANNELS_LAST)
+        next(iter(differentiable(spec, arguments).values())).requires_grad_()
+        with mode():
+            out, stock = spec.op(**arguments), spec.reference(**arguments)
+        assert out._base is None or stock._base is not None
+        assert out.untyped_storage().resizable()
+
+
+def test_batched_gradients(spec):
+    def gradients(function):
+        torch.manual_seed(0)
+        arguments = example(spec, layout=CHANNELS_LAST)
+        leaves = [t.requires_grad_() for t in differentiable(spec, arguments).values()]
+        out = function(**arguments)
+        if not out.is_floating_point():
+            pytest.skip("the output is discrete")
+        grads = torch.stack([upstream(out), -2 * upstream(out)])
+        return torch.autograd.grad(out, leaves, grads, is_grads_batched=True)
+
+    for found, expected in zip(gradients(spec.op), gradients(spec.reference), strict=True):
+        assert error(found, expected) < 1e-4
+
+
+def test_compiled_code_makes_the_same_choices(spec):
+    for dynamic in (False, True):
+        torch.compiler.reset()
+        compiled = torch.compile(spec.op, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+        for make in spec.examples[0], spec.examples[-1]:
+            kernels = []
+            for function in (spec.op, compiled, compiled):
+                arguments = prepare(spec, make(), torch.float32, "cpu", CHANNELS_LAST)
+                expected = exact(spec, arguments)
+                with torch.profiler.profile(
+                    activities=[torch.profiler.ProfilerActivity.CPU]
+                ) as profile:
+                    assert_accurate(run(spec, function, arguments), expected, torch.float32)
+                names = {
+                    event.name for event in profile.events() if event.name.startswith("mbaops::")
+                }
+                kernels.append({name for name in names if "::choose_" not in name})
+            assert kernels[0] and kernels[2] == kernels[0]

@@ -6,34 +6,44 @@ import torch.nn.functional as F
 
 from mbaops import native, reference
 from mbaops.benchmarks.timing import peak_bytes
-from mbaops.ops import depthwise_conv2d
-from mbaops.ops.depthwise import depthwise_activated
+from mbaops.ops import depthwise, depthwise_conv2d
 from mbaops.reference import activation
+from mbaops.reference.epilogue import Epilogue
+from mbaops.reference.geometry import POINTWISE
+from mbaops.selection import explain, force
 from python_tests.ops.contract import CHANNELS_LAST, check, error, prepare, run
 from python_tests.ops.specs.depthwise import SPECS, arguments
 
-(SPEC,) = SPECS
+SPEC = SPECS[0]
 layouts = pytest.mark.parametrize("layout", [torch.contiguous_format, CHANNELS_LAST], ids=str)
 
+#: The NCHW variant that a case is meant for, and the case.
 LARGE = {
-    "bands": ((1, 3, 300, 257), 3, 1, 2, 2),
-    "strided bands": ((2, 18, 201, 190), 5, 2, 2, 1),
-    "turned bands": ((2, 70, 130, 40), 3, 3, 4, 2),
-    "turned with a partial slot": ((5, 41, 9, 11), 5, 1, 2, 1),
-    "long chains": ((2, 32, 20, 45), (3, 17), (1, 2), (1, 9), (1, 3)),
-    "flat planes": ((2, 16, 23, 25), 3, 1, 1, 1),
-    "flat, dilated": ((1, 33, 45, 13), 3, 1, (30, 2), (30, 2)),
-    "flat columns": ((1, 32, 600, 1), 3, 1, (1, 5), (1, 5)),
-    "rows": ((1, 2, 70_000, 2), 3, 1, 1, 1),
-    "images": ((70_000, 2, 2, 2), 3, 1, 1, 1),
-    "window": ((1, 4, 40, 40), 31, 1, 15, 1),
+    "bands": ("nchw", (1, 3, 300, 257), 3, 1, 2, 2),
+    "strided bands": ("nchw", (2, 18, 201, 190), 5, 2, 2, 1),
+    "rows": ("nchw", (1, 2, 70_000, 2), 3, 1, 1, 1),
+    "images": ("nchw", (70_000, 2, 2, 2), 3, 1, 1, 1),
+    "window": ("nchw", (1, 4, 40, 40), 31, 1, 15, 1),
+    "transposed bands": ("transposed", (2, 70, 130, 40), 3, 3, 4, 2),
+    "a partial block of channels": ("transposed", (5, 41, 9, 11), 5, 1, 2, 1),
+    "a long window": ("transposed", (2, 32, 20, 45), (3, 17), (1, 2), (1, 9), (1, 3)),
+    "masked planes": ("masked", (2, 16, 23, 25), 3, 1, 1, 1),
+    "masked and dilated": ("masked", (1, 33, 45, 13), 3, 1, (30, 2), (30, 2)),
+    "masked columns": ("masked", (1, 32, 600, 1), 3, 1, (1, 5), (1, 5)),
 }
 
 
 @layouts
 @pytest.mark.parametrize("case", LARGE)
-def test_large_cases_on_two_threads(two_threads, layout, case):
-    check(SPEC, arguments(*LARGE[case]), torch.float32, "cpu", layout)
+@pytest.mark.parametrize("backend", native.instruction_sets(), indirect=True)
+def test_large_cases_on_two_threads(backend, two_threads, layout, case):
+    variant, *given = LARGE[case]
+    variant = "nhwc" if layout == CHANNELS_LAST else variant
+    if f"depthwise_{variant}_forward" not in native.backends["cpu"].kernels:
+        pytest.skip(f"this instruction set has no {variant} kernel")
+    with force(depthwise=variant, depthwise_backward=variant), explain() as decisions:
+        check(SPEC, arguments(*given), torch.float32, "cpu", layout)
+    assert [decision.candidate for decision in decisions] == [variant, variant]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -59,7 +69,7 @@ def test_more_than_65535_channels(two_threads, layout):
 
 @layouts
 def test_results_do_not_depend_on_the_thread_count(two_threads, layout):
-    given = arguments(*LARGE["strided bands"])
+    given = arguments(*LARGE["strided bands"][1:])
     on_two = run(SPEC, SPEC.op, prepare(SPEC, given, torch.float32, "cpu", layout))
     torch.set_num_threads(1)
     on_one = run(SPEC, SPEC.op, prepare(SPEC, given, torch.float32, "cpu", layout))
@@ -120,18 +130,6 @@ def test_named_padding_and_unbatched_input(padding):
     torch.testing.assert_close(depthwise_conv2d(x, weight, None, 1, padding, (1, 2)), expected)
 
 
-@layouts
-@pytest.mark.parametrize("name", ["RELU", "RELU6", "HARDSWISH", "SILU"])
-@pytest.mark.parametrize(("channels", "stride"), [(19, 1), (19, 2), (128, 2)])
-def test_fused_activation(backend, layout, name, channels, stride):
-    x = 2 * torch.randn(1, channels, 5, 49).to(backend, memory_format=layout)
-    weight, bias = x.new_empty(channels, 1, 3, 3).normal_(), x.new_ones(channels)
-    kind = getattr(activation, name)
-    exact = F.conv2d(x.double(), weight.double(), bias.double(), stride, 1, 1, channels)
-    actual = depthwise_activated(x, weight, bias, stride, 1, 1, kind)
-    torch.testing.assert_close(actual, activation.activate(exact, kind).float())
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("backend", native.instruction_sets(), indirect=True)
 def test_silu_over_the_whole_range(backend, dtype):
@@ -139,7 +137,7 @@ def test_silu_over_the_whole_range(backend, dtype):
     x = torch.cat([torch.linspace(-800, 800, 4001), torch.tensor([-1, 1])]).to(dtype)
     x[-2:] *= largest
     x = x.view(1, 1, 1, -1).to(backend)
-    out = depthwise_activated(x, x.new_ones(1, 1, 1, 1), None, 1, 0, 1, activation.SILU)
+    out = depthwise.run(x, x.new_ones(1, 1, 1, 1), POINTWISE, Epilogue(activation=activation.SILU))
     limits = {"rtol": 8 * torch.finfo(dtype).eps, "atol": 1e4 / largest}
     torch.testing.assert_close(out, F.silu(x), **limits)
 
@@ -149,7 +147,8 @@ def test_half_types_convert_exactly(backend, dtype):
     every_value = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(1, 1, 256, 256)
     for factor in (1.0, 0.375, 3.0):
         weight = torch.full((1, 1, 1, 1), factor, dtype=dtype)
-        out = depthwise_conv2d(every_value.to(backend), weight.to(backend)).cpu()
+        with force(depthwise="plain"):  # a GPU would leave a 1x1 window to cuDNN
+            out = depthwise_conv2d(every_value.to(backend), weight.to(backend)).cpu()
         expected = (every_value.float() * factor).to(dtype)
         torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
 

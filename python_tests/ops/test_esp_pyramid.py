@@ -2,24 +2,26 @@ import pytest
 import torch
 
 from python_tests.ops.contract import check, error, exact, prepare, run
-from python_tests.ops.specs.esp_pyramid import SPECS, add_tail, arguments
+from python_tests.ops.specs.esp_pyramid import SPECS, add_epilogue, arguments
 
-PLAIN, WITH_TAIL = SPECS
+PLAIN, WITH_EPILOGUE = SPECS
 arms = pytest.mark.parametrize("separable", [False, True], ids=["dense", "separable"])
 
 
 @arms
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
-def test_half_types_with_a_tail_are_as_accurate_as_stock(backend, separable, dtype):
-    WITH_TAIL.require_kernel(backend)
-    given = add_tail(arguments((2, 7, 18, 21), separable, 2), training=True)
+def test_half_types_with_an_epilogue_are_as_accurate_as_stock(backend, separable, dtype):
+    WITH_EPILOGUE.require_kernel(backend)
+    given = add_epilogue(arguments((2, 7, 18, 21), separable, 2), training=True)
     given["slope"] = 1 + given["slope"] / 100  # at a sharp kink, single roundings decide the error
 
     def fresh():
-        return prepare(WITH_TAIL, given, dtype, backend)
+        return prepare(WITH_EPILOGUE, given, dtype, backend)
 
-    expected = exact(WITH_TAIL, fresh())
-    ours, stock = (run(WITH_TAIL, f, fresh()) for f in (WITH_TAIL.op, WITH_TAIL.reference))
+    expected = exact(WITH_EPILOGUE, fresh())
+    ours, stock = (
+        run(WITH_EPILOGUE, f, fresh()) for f in (WITH_EPILOGUE.op, WITH_EPILOGUE.reference)
+    )
     for kind in ("output", "gradient of x", "gradient of residual", "gradient of weights"):
         joined = [
             torch.cat([value.flatten() for name, value in found.items() if name.startswith(kind)])
@@ -29,8 +31,8 @@ def test_half_types_with_a_tail_are_as_accurate_as_stock(backend, separable, dty
 
     given["training"] = False
     with torch.no_grad():
-        fused = WITH_TAIL.op(**fresh())
-        expected = WITH_TAIL.reference(**prepare(WITH_TAIL, fresh(), torch.float64))
+        fused = WITH_EPILOGUE.op(**fresh())
+        expected = WITH_EPILOGUE.reference(**prepare(WITH_EPILOGUE, fresh(), torch.float64))
     assert error(fused, expected) <= torch.finfo(dtype).eps / 2
 
 

@@ -4,18 +4,20 @@ import pytest
 import torch
 
 from mbaops import native
-from mbaops.ops.linear import _gemm
+from mbaops.ops.linear import matmul
+from mbaops.selection import explain, force
 
 ROWS, COLS, DEPTH = 243, 203, 250
 
 
 @pytest.fixture(params=["rows", "columns"])
 def product(request, backend):
-    """`a @ b` by our kernel, with `a` contiguous along either axis."""
-    if backend != "cpu" or "gemm" not in native.kernels["cpu"]:
+    """`a @ b` by the paired kernel, with `a` contiguous along either axis."""
+    if backend != "cpu" or "gemm" not in native.backends["cpu"].kernels:
         pytest.skip("this back end leaves matrix products to stock PyTorch")
-    turned = request.param == "columns"
-    return lambda a, b: _gemm(a.T.contiguous().T if turned else a, b, None, None, False)
+    with force(matmul="gemm_paired"), explain() as decisions:
+        yield lambda a, b: matmul(a.T.contiguous().T if request.param == "columns" else a, b)
+    assert {decision.candidate for decision in decisions} == {"gemm_paired"}
 
 
 @pytest.fixture

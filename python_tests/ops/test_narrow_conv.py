@@ -3,6 +3,7 @@ import torch
 
 from mbaops.ops.narrow_conv import narrow_conv2d
 from mbaops.reference.activation import NONE
+from mbaops.selection import explain, force
 from python_tests.ops.contract import check, error, exact, prepare, run
 from python_tests.ops.specs.narrow_conv import SPECS, arguments
 
@@ -41,23 +42,6 @@ def test_the_networks_widths_over_many_tiles(backend, layer):
     check(SPEC, arguments(*layer), torch.float64)
 
 
-@pytest.mark.parametrize("geometry", [(1, 1, 0), (3, 1, 1), (3, 2, 1)])
-@pytest.mark.parametrize("create_graph", [False, True])
-def test_relayed_maps_get_the_gradients_of_all_their_readers(backend, geometry, create_graph):
-    SPEC.require_kernel(backend)
-    given = arguments((2, 3, 19, 70), 7, *geometry, more=(5,))
-    leaves = [tensor.requires_grad_() for tensor in (given["weight"], *given["x"])]
-
-    def gradients(relay):
-        maps = list(given["x"])
-        out = narrow_conv2d(maps, given["weight"], *geometry[1:], relay=relay)
-        assert (maps[0] is not given["x"][0]) == relay
-        loss = out.square().sum() + maps[0].sin().sum()  # the second map has no other reader
-        return torch.autograd.grad(loss, leaves, create_graph=create_graph)
-
-    torch.testing.assert_close(gradients(True), gradients(False))
-
-
 @pytest.mark.parametrize(
     "layer",
     [
@@ -69,7 +53,9 @@ def test_relayed_maps_get_the_gradients_of_all_their_readers(backend, geometry, 
 )
 def test_winograd_strips_meet_at_their_edges(backend, layer):
     SPEC.require_kernel(backend)
-    check(SPEC, arguments(kernel=3, padding=1, activation=NONE, **layer), torch.float32)
+    with force(narrow_conv="winograd"), explain() as decisions:
+        check(SPEC, arguments(kernel=3, padding=1, activation=NONE, **layer), torch.float32)
+    assert decisions[0].candidate == "winograd"
 
 
 def test_a_transposed_1x1_makes_both_gradients_from_its_maps_in_place(backend):

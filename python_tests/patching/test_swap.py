@@ -128,10 +128,10 @@ def test_a_global_pool_keeps_its_gradient_channels_last(x):
     assert grads[0].stride(1) == 1  # dense, or in torch 2.16 broadcast over the pixels
 
 
-def test_a_channels_last_weight_takes_a_planar_map_to_the_matrix_kernel():
+def test_a_channels_last_weight_takes_an_nchw_map_to_the_matrix_kernel():
     stock, patched = pair(nn.Conv2d(64, 64, 1).to(memory_format=torch.channels_last))
     x = torch.randn(2, 64, 16, 17, requires_grad=True)
-    assert "gemm" in kernels_used(lambda: assert_close(patched(x), stock(x)))
+    assert "conv_gemm" in kernels_used(lambda: assert_close(patched(x), stock(x)))
     assert patched(x).stride() == stock(x).stride()
     assert_close(*(torch.autograd.grad(m(x).square().sum(), x) for m in (patched, stock)))
 
@@ -155,7 +155,7 @@ def test_a_global_hook_sees_every_layer(x):
 
 def test_the_kernels_run(x):
     _, patched = pair(block(activation=nn.Hardswish))
-    assert kernels_used(lambda: patched(x)) >= {"depthwise_forward", "norm_act_forward"}
+    assert kernels_used(lambda: patched(x)) >= {"depthwise_nhwc_forward", "norm_act_forward"}
     with torch.no_grad():
         assert kernels_used(lambda: patched.eval()(x)) - {"change_layout"} == {"mrb_forward"}
         with mbaops.use_reference():
@@ -163,7 +163,7 @@ def test_the_kernels_run(x):
     assert not any(isinstance(m, nn.BatchNorm2d) for m in mbaops.freeze(patched).modules())
     stock, wide = pair(nn.Conv2d(64, 64, 3, padding="same", dilation=2))
     x = torch.randn(1, 64, 32, 32)
-    assert "winograd_forward" in kernels_used(lambda: wide(x))
+    assert "conv_winograd" in kernels_used(lambda: wide(x))
     assert_close(wide(x), stock(x))
 
 

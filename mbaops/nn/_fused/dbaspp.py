@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from mbaops.fusion import run_after
 from mbaops.fusion.eligibility import is_unmodified, is_unmodified_pointwise
-from mbaops.fusion.groups import run_after
 from mbaops.nn import dbaspp as modules
 from mbaops.nn.prelu_layers import ConvPReLU
 from mbaops.ops import dispatch, narrow_conv, norm_act

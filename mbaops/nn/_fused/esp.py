@@ -9,12 +9,12 @@ from mbaops import fusion
 from mbaops._compat import children_of
 from mbaops.fusion.eligibility import (
     is_depthwise,
+    is_map,
     is_pointwise,
     is_same_3x3,
     is_unmodified,
     is_unmodified_pointwise,
 )
-from mbaops.fusion.groups import is_map
 from mbaops.fusion.matcher import Group, match
 from mbaops.nn import esp as modules
 from mbaops.ops import dispatch, esp_pyramid

@@ -49,7 +49,7 @@ def mpfa(module: Any, x: Tensor) -> Tensor | None:
         [*(block.reduce for block in blocks), module.projection.conv],
         dispatch.compute_dtype(x),
     )
-    if not all([is_unmodified_pointwise(conv) and takes(conv.weight, x, dtype) for conv in convs]):
+    if not all([is_unmodified_pointwise(conv) and takes(conv.weight, x) for conv in convs]):
         return None
     if len({conv.bias is None for conv in convs}) > 1:
         return None

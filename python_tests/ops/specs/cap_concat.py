@@ -14,7 +14,7 @@ def draw(rng):
 SPECS = [
     Spec(
         "cap_concat",
-        "cap_concat_forward",
+        "cap_concat",
         mbaops.ops.cap_concat,
         mbaops.reference.cap_concat,
         examples=[

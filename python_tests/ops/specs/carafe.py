@@ -40,7 +40,7 @@ def draw(operand, rng):
 def spec(name, operand):
     return Spec(
         name,
-        "carafe_forward",
+        "carafe",
         getattr(mbaops.ops, name),
         getattr(mbaops.reference, name),
         examples=[partial(arguments, operand, *geometry) for geometry in GEOMETRIES],

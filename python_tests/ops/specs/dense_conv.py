@@ -1,20 +1,28 @@
 import torch
 
 from mbaops.ops.dense_conv import dense_conv2d
+from mbaops.reference import activation as codes
 from mbaops.reference.dense_conv import dense_conv2d as reference_conv2d
 from python_tests.ops.contract import Spec, randn
+from python_tests.ops.specs.norm_act import (
+    EPILOGUE_TENSORS,
+    STATISTICS,
+    epilogue_arguments,
+    with_epilogue,
+)
 
 
-def arguments(shape, outs, kernel=3, stride=1, dilation=1, residual=False):
+def arguments(shape, outs, kernel=3, stride=1, dilation=1, residual=False, activation=codes.NONE):
+    """With an activation comes a norm, and otherwise a bias."""
     size = [(side - 1) // stride + 1 for side in shape[2:]]
     return {
         "x": randn(*shape),
         "weight": randn(outs, shape[1], kernel, kernel) / (kernel * shape[1] ** 0.5),
-        "bias": randn(outs),
         "stride": stride,
         "padding": dilation * (kernel // 2),
         "dilation": dilation,
         "residual": randn(shape[0], outs, *size) if residual else None,
+        **epilogue_arguments(outs, activation, norm=activation != codes.NONE),
     }
 
 
@@ -24,28 +32,26 @@ def draw(rng):
     return arguments(shape, rng.choice([21, 48, 70]), kernel, stride, dilation, rng.random() < 0.5)
 
 
-def draw_dilated(rng):
-    dilation = rng.randint(7, 12)
-    shape = (rng.randint(1, 2), rng.choice([128, 131]), dilation + 1, rng.randint(24, 30))
-    return arguments(shape, rng.choice([32, 43]), dilation=dilation, residual=rng.random() < 0.5)
-
-
-def with_channels_last_weight(x, weight, **options):
-    return dense_conv2d(x, weight.contiguous(memory_format=torch.channels_last), **options)
-
-
 SPECS = [
     Spec(
         "dense_conv2d",
-        "winograd_forward",
-        dense_conv2d,
-        reference_conv2d,
+        "dense_conv dense_conv_backward",
+        with_epilogue(dense_conv2d),
+        with_epilogue(reference_conv2d),
         examples=[
             lambda: arguments((1, 48, 16, 20), 48),
             lambda: arguments((2, 70, 15, 11), 50, kernel=1, residual=True),
             lambda: arguments((2, 64, 25, 25), 64, kernel=1, stride=2),
             lambda: arguments((2, 64, 12, 11), 64, dilation=12),
             lambda: arguments((2, 256, 3, 4), 260, dilation=2, residual=True),
+            lambda: arguments((2, 270, 13, 25), 43, dilation=12, residual=True),
+            *(
+                lambda kernel=kernel, kind=kind: arguments(
+                    (2, 9, 5, 7), 19, kernel, 1, 1, True, kind
+                )
+                for kernel in (1, 3)
+                for kind in range(1, 6)
+            ),
             lambda: arguments((1, 67, 23, 16), 70, dilation=2, residual=True),
         ],
         draw=draw,
@@ -54,19 +60,8 @@ SPECS = [
             (lambda a: {"bias": a["bias"][1:]}, r"bias must have shape \(48\)"),
             (lambda a: {"dilation": 0}, "dilation must be from 1"),
         ],
-        dtypes=(torch.float32,),
-        local=False,
-    ),
-    Spec(
-        "direct_conv",
-        "direct_conv_forward",
-        with_channels_last_weight,
-        reference_conv2d,
-        examples=[
-            lambda: arguments((1, 128, 9, 26), 32, dilation=8),
-            lambda: arguments((2, 270, 13, 25), 43, dilation=12, residual=True),
-        ],
-        draw=draw_dilated,
+        constants=STATISTICS,
+        wide=EPILOGUE_TENSORS,
         dtypes=(torch.float32,),
         local=False,
     ),

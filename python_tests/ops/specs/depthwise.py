@@ -1,5 +1,19 @@
+from functools import partial
+
+import torch
+
 import mbaops
+from mbaops.ops import depthwise
+from mbaops.ops.checks import check_geometry, check_map
+from mbaops.reference import activation as codes
+from mbaops.reference.norm_act import norm_act
 from python_tests.ops.contract import Spec, randn
+from python_tests.ops.specs.norm_act import (
+    EPILOGUE_TENSORS,
+    STATISTICS,
+    epilogue_arguments,
+    with_epilogue,
+)
 
 
 def arguments(shape, kernel=3, stride=1, padding=0, dilation=1, bias=True):
@@ -29,10 +43,23 @@ def draw(rng):
     return arguments(shape, kernel, stride, padding, dilation, bias=rng.random() < 0.5)
 
 
+def add_epilogue(shape, *geometry, activation=codes.PRELU, **options):
+    return arguments(shape, *geometry, **options) | epilogue_arguments(shape[1], activation)
+
+
+def fused(x, weight, epilogue, **geometry):
+    check_map("depthwise", "x", x)
+    return depthwise.run(x, weight, check_geometry("depthwise", **geometry), epilogue)
+
+
+def in_two_steps(x, weight, epilogue, **geometry):
+    return norm_act(mbaops.reference.depthwise_conv2d(x, weight, **geometry), epilogue)
+
+
 SPECS = [
     Spec(
         "depthwise_conv2d",
-        "depthwise_forward",
+        "depthwise depthwise_backward",
         mbaops.ops.depthwise_conv2d,
         mbaops.reference.depthwise_conv2d,
         examples=[
@@ -57,6 +84,7 @@ SPECS = [
             lambda: arguments((1, 17, 5, 51), stride=2, padding=1),
             lambda: arguments((1, 256, 3, 15), stride=2, padding=1),
             lambda: arguments((2, 5, 7, 26), 1, stride=3),
+            lambda: arguments((2, 19, 9, 26), padding=3, dilation=3),
         ],
         draw=draw,
         errors=[
@@ -73,5 +101,29 @@ SPECS = [
             (lambda a: {"dilation": 2**40}, "dilation must be from 1"),
             (lambda a: {"dilation": 50}, "must be at least as large as the kernel"),
         ],
-    )
+    ),
+    Spec(
+        "depthwise_with_epilogue",
+        "depthwise",
+        with_epilogue(fused),
+        with_epilogue(in_two_steps),
+        examples=[
+            lambda: add_epilogue((2, 3, 5, 6), padding=2, dilation=2),
+            *(partial(add_epilogue, (1, 19, 5, 49), 3, 1, 1, activation=kind) for kind in range(6)),
+            lambda: add_epilogue((1, 128, 5, 49), 3, 2, 1, activation=codes.HARDSWISH),
+            lambda: add_epilogue((2, 17, 7, 7), 5, 2, 2, activation=codes.SILU),
+            lambda: add_epilogue((2, 32, 11, 13), 7, 1, 3),
+        ],
+        draw=lambda rng: add_epilogue(
+            (2, rng.choice([2, 9, 32]), *rng.sample(range(3, 30), 2)),
+            3,
+            rng.randint(1, 2),
+            1,
+            activation=rng.randrange(6),
+        ),
+        constants=STATISTICS,
+        wide=EPILOGUE_TENSORS,
+        dtypes=(torch.float32, torch.float64),
+        local=False,  # in the gradients of the epilogue's parameters
+    ),
 ]

@@ -4,7 +4,12 @@ from mbaops.ops.esp_pyramid import esp_pyramid
 from mbaops.reference import activation as codes
 from mbaops.reference.esp_pyramid import esp_pyramid as reference
 from python_tests.ops.contract import Spec, randn
-from python_tests.ops.specs.norm_act import STATISTICS, TAIL_TENSORS, tail_arguments, with_tail
+from python_tests.ops.specs.norm_act import (
+    EPILOGUE_TENSORS,
+    STATISTICS,
+    epilogue_arguments,
+    with_epilogue,
+)
 
 DENSE, SEPARABLE = False, True
 
@@ -21,8 +26,8 @@ def arguments(shape, separable, extra=0, residual=True):
     }
 
 
-def add_tail(given, **options):
-    return given | tail_arguments(sum(len(weight) for weight in given["weights"]), **options)
+def add_epilogue(given, **options):
+    return given | epilogue_arguments(sum(len(weight) for weight in given["weights"]), **options)
 
 
 def draw(rng):
@@ -31,11 +36,11 @@ def draw(rng):
 
 
 # A NaN may reach more of a weight's gradient than in stock. test_esp_pyramid.py holds the maps to
-# stock's, and checks the tail in half types, where it rounds more than once.
+# stock's, and checks the epilogue in half types, where it rounds more than once.
 SPECS = [
     Spec(
         "esp_pyramid",
-        "esp_pyramid_forward",
+        "esp_pyramid",
         esp_pyramid,
         reference,
         examples=[
@@ -62,21 +67,23 @@ SPECS = [
         local=False,
     ),
     Spec(
-        "esp_pyramid_with_tail",
-        "esp_pyramid_forward",
-        with_tail(esp_pyramid),
-        with_tail(reference),
+        "esp_pyramid_with_epilogue",
+        "esp_pyramid",
+        with_epilogue(esp_pyramid),
+        with_epilogue(reference),
         examples=[
-            lambda: add_tail(arguments((2, 2, 3, 5), SEPARABLE, 1), training=True),
-            lambda: add_tail(arguments((2, 4, 5, 18), DENSE, 1), training=True),
-            lambda: add_tail(arguments((1, 4, 5, 18), DENSE, 2)),
-            lambda: add_tail(arguments((1, 2, 9, 3), SEPARABLE), activation=codes.SILU, norm=False),
-            lambda: add_tail(arguments((2, 3, 19, 33), SEPARABLE, 2)),
+            lambda: add_epilogue(arguments((2, 2, 3, 5), SEPARABLE, 1), training=True),
+            lambda: add_epilogue(arguments((2, 4, 5, 18), DENSE, 1), training=True),
+            lambda: add_epilogue(arguments((1, 4, 5, 18), DENSE, 2)),
+            lambda: add_epilogue(
+                arguments((1, 2, 9, 3), SEPARABLE), activation=codes.SILU, norm=False
+            ),
+            lambda: add_epilogue(arguments((2, 3, 19, 33), SEPARABLE, 2)),
         ],
-        draw=lambda rng: add_tail(draw(rng), training=rng.random() < 0.5),
+        draw=lambda rng: add_epilogue(draw(rng), training=rng.random() < 0.5),
         errors=[(lambda a: {"slope": a["slope"][1:]}, r"slope must have shape \(11\)")],
         constants=STATISTICS,
-        wide=TAIL_TENSORS,
+        wide=EPILOGUE_TENSORS,
         batched=("x", "residual"),
         dtypes=(torch.float32, torch.float64),
         local=False,

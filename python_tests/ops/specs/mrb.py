@@ -46,7 +46,7 @@ def hidden_arguments(*shape):
 SPECS = [
     Spec(
         "mrb",
-        "mrb_hidden_forward",
+        "mrb mrb_backward",
         mrb,
         reference_mrb,
         examples=[
@@ -73,7 +73,7 @@ SPECS = [
     ),
     Spec(
         "mrb_hidden",
-        "mrb_hidden_forward",
+        "mrb_hidden",
         mrb_hidden,
         reference_hidden,
         examples=[lambda: hidden_arguments(2, 3, 4, 5), lambda: hidden_arguments(3, 35, 21, 9)],

@@ -2,11 +2,16 @@ from mbaops.ops.narrow_conv import narrow_conv2d
 from mbaops.reference import activation as codes
 from mbaops.reference.narrow_conv import narrow_conv2d as reference
 from python_tests.ops.contract import Spec, randn
-from python_tests.ops.specs.norm_act import STATISTICS, TAIL_TENSORS, tail_arguments, with_tail
+from python_tests.ops.specs.norm_act import (
+    EPILOGUE_TENSORS,
+    STATISTICS,
+    epilogue_arguments,
+    with_epilogue,
+)
 
 
 def arguments(
-    shape, outs, kernel, stride=1, padding=0, transposed=False, more=(), size=None, **tail
+    shape, outs, kernel, stride=1, padding=0, transposed=False, more=(), size=None, **epilogue
 ):
     n, c, h, w = shape
     x, ins = randn(*shape), c + sum(more)
@@ -17,7 +22,7 @@ def arguments(
         "padding": padding,
         "transposed": transposed,
         "size": size,
-        **tail_arguments(outs, **tail),
+        **epilogue_arguments(outs, **epilogue),
     }
 
 
@@ -32,9 +37,9 @@ def draw(rng):
 SPECS = [
     Spec(
         "narrow_conv2d",
-        "narrow_conv_forward",
-        with_tail(narrow_conv2d),
-        with_tail(reference),
+        "narrow_conv",
+        with_epilogue(narrow_conv2d),
+        with_epilogue(reference),
         examples=[
             lambda: arguments((2, 3, 5, 6), 4, 3, 2, 1),
             lambda: arguments((1, 28, 21, 31), 25, 1, more=(7,), norm=False),
@@ -58,7 +63,7 @@ SPECS = [
             (lambda a: {"bias": a["bias"][1:]}, r"bias must have shape \(4\)"),
         ],
         constants=STATISTICS,
-        wide=TAIL_TENSORS,
+        wide=EPILOGUE_TENSORS,
         local=False,  # in the weight's gradient; test_narrow_conv.py holds the maps to stock's
     )
 ]

@@ -2,16 +2,16 @@ import torch
 
 from mbaops.ops.norm_act import norm_act
 from mbaops.reference import activation as codes
-from mbaops.reference.norm_act import NormAct
+from mbaops.reference.epilogue import Epilogue
 from mbaops.reference.norm_act import norm_act as reference
 from python_tests.ops.contract import Spec, randn
 
 STATISTICS = ("running_mean", "running_var")
-TAIL_TENSORS = (*STATISTICS, "scale", "bias", "slope")
+EPILOGUE_TENSORS = (*STATISTICS, "scale", "bias", "slope")
 
 
-def tail_arguments(channels, activation=codes.PRELU, training=False, norm=True, affine=True):
-    """The fields of a NormAct as keywords, which the contract suite can vary one by one."""
+def epilogue_arguments(channels, activation=codes.PRELU, training=False, norm=True, affine=True):
+    """The fields of an Epilogue as keywords, which the contract suite can vary one by one."""
     return {
         "running_mean": randn(channels) if norm else None,
         "running_var": torch.rand(channels, dtype=torch.float64) + 0.5 if norm else None,
@@ -23,10 +23,12 @@ def tail_arguments(channels, activation=codes.PRELU, training=False, norm=True, 
     }
 
 
-def with_tail(function):
+def with_epilogue(function):
     def call(x, running_mean, running_var, scale, bias, slope, activation, training, **others):
-        tail = NormAct(running_mean, running_var, scale, bias, slope, 1e-3, activation, training)
-        return function(x, tail=tail, **others)
+        epilogue = Epilogue(
+            running_mean, running_var, scale, bias, slope, 1e-3, activation, training
+        )
+        return function(x, epilogue=epilogue, **others)
 
     return call
 
@@ -37,7 +39,7 @@ def arguments(shape, activation, training, residual=False, more=(), **options):
     return {
         "x": [x, *(randn(n, count, h, w) for count in more)] if more else x,
         "residual": randn(n, c + sum(more), h, w) if residual else None,
-        **tail_arguments(c + sum(more), activation, training, **options),
+        **epilogue_arguments(c + sum(more), activation, training, **options),
     }
 
 
@@ -56,9 +58,9 @@ def draw(rng):
 def spec(name, training):
     return Spec(
         name,
-        "norm_act_forward",
-        with_tail(norm_act),
-        with_tail(reference),
+        "norm_act",
+        with_epilogue(norm_act),
+        with_epilogue(reference),
         examples=[
             lambda: arguments((2, 3, 4, 5), codes.PRELU, training, residual=True),
             lambda: arguments((2, 33, 5, 7), codes.RELU, training, residual=True),
@@ -81,7 +83,7 @@ def spec(name, training):
             (lambda a: {"x": a["x"][:1, :, :1, :1], "training": True}, "more than one value"),
         ],
         constants=STATISTICS,
-        wide=TAIL_TENSORS,
+        wide=EPILOGUE_TENSORS,
         batched=("x", "residual"),
     )
 

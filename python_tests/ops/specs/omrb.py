@@ -24,7 +24,7 @@ def spec(name, training):
 
     return Spec(
         name,
-        "omrb_forward",
+        "omrb_paths",
         omrb,
         reference_omrb,
         examples=[

@@ -17,7 +17,7 @@ def draw(rng):
 SPECS = [
     Spec(
         "pyramid_avg_pool",
-        "pyramid_avg_pool_forward",
+        "pyramid_avg_pool",
         joined(pyramid_avg_pool),
         joined(reference),
         examples=[

@@ -17,7 +17,7 @@ def draw(rng):
 SPECS = [
     Spec(
         "pyramid_max_pool",
-        "pyramid_argmax",
+        "pyramid_max_pool",
         joined(pyramid_max_pool),
         joined(reference),
         examples=[

@@ -3,7 +3,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from mbaops.ops.channels_last import in_layout_of, to_channels_last
+from mbaops.ops.layout import in_layout_of, to_nhwc
 from mbaops.ops.resize import resize
 from python_tests.ops.contract import Spec, randn
 
@@ -12,7 +12,7 @@ def on_the_kernel(x, **options):
     """`resize` leaves NCHW maps to stock PyTorch."""
     if not isinstance(x, torch.Tensor):
         return resize(x, **options)
-    return in_layout_of(x, resize(to_channels_last(x), **options))
+    return in_layout_of(x, resize(to_nhwc(x), **options))
 
 
 def reference(x, **options):

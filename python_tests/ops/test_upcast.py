@@ -6,7 +6,9 @@ import torch
 import mbaops
 from mbaops.nn import MRB
 from mbaops.nn.dense_conv import DenseConv2d
-from mbaops.ops import widening
+from mbaops.selection import explain, force, hardware
+from mbaops.selection.choice import forget_decisions
+from python_tests.nn.fused_paths import saved_storages
 from python_tests.ops.contract import CHANNELS_LAST, error
 
 
@@ -32,15 +34,18 @@ def test_autocast_rounds_only_the_result(kind, layout):
         assert error(found, wanted) < 1e-5
 
 
-def test_a_type_that_onednn_lacks_is_always_widened(monkeypatch):
-    monkeypatch.setattr(widening, "_WITHOUT_ONEDNN", (torch.float16,))
+def test_a_type_that_onednn_lacks_is_always_upcast(monkeypatch, request):
+    monkeypatch.setattr(hardware, "_ONEDNN_TYPES", (torch.float32,))
+    forget_decisions()
+    request.addfinalizer(forget_decisions)
     layer, x = DenseConv2d(20, 24, 3, padding=1).half(), torch.randn(2, 20, 19, 17).half()
-    assert widening.widening_wins(x, layer.weight, layer.bias)
-    found = results(layer, x)
+    with explain() as decisions:
+        found = results(layer, x)
+    assert decisions[0].candidate == "upcast"
     assert all(tensor.dtype == torch.float16 for tensor in found)
     for actual, wanted in zip(found, results(layer.float(), x.float()), strict=True):
         assert error(actual, wanted) < 2**-11
-    with pytest.raises(TypeError, match="weight must have dtype"):
+    with pytest.raises(RuntimeError, match="should be the same"):
         layer(x)
 
 
@@ -61,3 +66,24 @@ def test_a_few_half_pixels_take_a_product(size):
     found = results(layer, x)
     for actual, wanted in zip(found, results(layer.float(), x.float()), strict=True):
         assert actual.dtype == torch.bfloat16 and error(actual, wanted) < 2**-8
+
+
+@pytest.mark.parametrize("precision", ["stock", "upcast"])
+@pytest.mark.parametrize(("kind", "share"), [("mrb", 1 / 3), ("dense_conv", 1)])
+def test_either_precision_is_right_and_saves_no_more_than_a_half_type(kind, share, precision):
+    layer = (MRB(16) if kind == "mrb" else DenseConv2d(16, 24, 3, padding=1)).bfloat16()
+    x = torch.randn(2, 16, 12, 12).bfloat16()
+
+    def run():
+        with saved_storages() as saved:
+            return results(layer, x), sum(storage.nbytes() for storage in saved.values())
+
+    with mbaops.use_reference():
+        stock, stock_bytes = run()
+    with force(**{f"{kind}_precision": precision}), explain() as decisions:
+        found, saved_bytes = run()
+    assert (f"{kind}_precision", precision) in {(d.op, d.candidate) for d in decisions}
+    assert 0 < saved_bytes <= share * stock_bytes
+    for ours, theirs, exact in zip(found, stock, results(layer.float(), x.float()), strict=True):
+        assert ours.dtype == torch.bfloat16
+        assert error(ours, exact) <= max(2**-8, 1.5 * error(theirs, exact))

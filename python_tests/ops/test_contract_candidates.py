@@ -1,0 +1,54 @@
+"""Every candidate of every op keeps the contract, whether or not this machine would choose it."""
+
+import pytest
+import torch
+
+from mbaops import native
+from mbaops.selection import explain, force
+from mbaops.selection.choice import choices
+from python_tests.backends import BACKENDS
+from python_tests.ops.contract import (
+    CHANNELS_LAST,
+    RawCalls,
+    all_specs,
+    assert_accurate,
+    check,
+    prepare,
+)
+
+CASES = [
+    pytest.param(spec, op, name, id=f"{spec.name}-{op}-{name}")
+    for spec in all_specs()
+    for op in spec.choices.split()
+    for name in choices[op].candidates
+]
+
+
+def check_inference(spec, arguments, device, layout):
+    given = prepare(spec, arguments, torch.float32, device, layout)
+    with torch.no_grad():
+        expected = spec.reference(**prepare(spec, given, torch.float64))
+        assert_accurate({"output": spec.op(**given)}, {"output": expected}, torch.float32)
+
+
+@pytest.mark.parametrize("backend", [b for b in BACKENDS if b != "emulator_reverse"], indirect=True)
+@pytest.mark.parametrize(("spec", "op", "name"), CASES)
+def test_a_forced_candidate_runs_and_is_right(spec, op, name, backend):
+    kernel, library = choices[op].candidates[name].kernel, native.backends[backend]
+    if kernel and kernel not in library.kernels:
+        pytest.skip(f"this back end lacks {kernel}")
+    if not kernel and library.name not in (native.instruction_set, "cuda"):
+        pytest.skip("it is the same code with every instruction set")
+    if library.name == "cuda" and (op, name) == ("mrb", "fused"):
+        pytest.skip("it takes only half types in inference; see cuda/test_tensor_cores.py")
+    # A forced stock candidate is as accurate in half types as stock is, which says nothing.
+    others = [dtype for dtype in spec.dtypes if dtype != torch.float32 and kernel]
+    with force(**{op: name}), explain() as decisions, RawCalls() as recorder:
+        for index, example in enumerate(spec.examples):
+            for turn, layout in enumerate((torch.contiguous_format, CHANNELS_LAST), index):
+                check_inference(spec, example(), backend, layout)
+                for dtype in (torch.float32, *others[turn % max(len(others), 1) :][:1]):
+                    check(spec, example(), dtype, backend, layout)
+    ran = {(d.candidate, d.reason) for d in decisions if d.op == op}
+    assert (name, "forced") in ran
+    assert not kernel or kernel in recorder.names
