@@ -30,10 +30,9 @@ struct Concatenation {
   const void* weight_data;
 };
 
-Tensor cap_concat_forward(const std::vector<Tensor>& branches, const Tensor& weights,
-                          bool channels_last) {
+Tensor cap_concat_forward(const std::vector<Tensor>& branches, const Tensor& weights, bool nhwc) {
   Call call("cap_concat", first_part(branches));
-  const Layout layout = layout_of(channels_last);
+  const Layout layout = layout_of(nhwc);
   const Concatenation op(call, branches, weights, layout);
   Tensor out = call.output(op.out, layout);
   mbaops::cap_concat_forward(op.problem, {op.branch_data, op.weight_data, data_of(out)}, call);
@@ -42,9 +41,9 @@ Tensor cap_concat_forward(const std::vector<Tensor>& branches, const Tensor& wei
 
 // Returns the branches' gradients, then that of the weights.
 std::vector<Tensor> cap_concat_backward(const Tensor& grad_out, const std::vector<Tensor>& branches,
-                                        const Tensor& weights, bool channels_last) {
+                                        const Tensor& weights, bool nhwc) {
   Call call("cap_concat", first_part(branches));
-  const Layout layout = layout_of(channels_last);
+  const Layout layout = layout_of(nhwc);
   const Concatenation op(call, branches, weights, layout);
   std::vector<Tensor> grads;
   std::vector<void*> grad_data;

@@ -55,9 +55,9 @@ std::tuple<Tensor, Tensor, Tensor> norm_act_forward(const std::vector<Tensor>& m
   const int64_t channels = parts.out[1];
   const Epilogue epilogue = epilogue_of(call, arguments, channels);
   Tensor out = call.output(parts.out, parts.whole.layout);
-  const DType wide = accumulator(call.dtype());
-  Tensor batch_mean = call.output_if(batch_statistics, {channels}, Layout::nchw, wide);
-  Tensor batch_variance = call.output_if(batch_statistics, {channels}, Layout::nchw, wide);
+  const DType sums_dtype = accumulator(call.dtype());
+  Tensor batch_mean = call.output_if(batch_statistics, {channels}, Layout::nchw, sums_dtype);
+  Tensor batch_variance = call.output_if(batch_statistics, {channels}, Layout::nchw, sums_dtype);
   for (size_t i = 0; i < maps.size(); ++i) {
     mbaops::norm_act_forward(parts.problem(i),
                              {parts.data[i], parts.residual, epilogue.from(parts.starts[i]),

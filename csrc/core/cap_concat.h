@@ -9,7 +9,7 @@
 namespace mbaops {
 
 // In either layout, branch i is a dense matrix of `rows` x widths[i], and the output is those
-// matrices side by side: planar has a row for each image, interleaved a row for each pixel.
+// matrices side by side: NCHW has a row for each image, and NHWC a row for each pixel.
 // Maps have `dtype` and are aligned only to their element size; the weights and their gradient have
 // accumulator(dtype). There is at least one branch and one row; a width may be zero.
 struct CapConcat {

@@ -2,8 +2,8 @@
 // of the tile and d(t) the tap's offset from it:
 //   out[c,b,p]        = sum_t mask[t,b,p] * x[c, p + d(t)]
 //   grad_mask[t,b,p]  = sum_c grad[c,b,p] * x[c, p + d(t)]
-//   grad_x[c,p]       = sum_j part[c,j, p - (j - r)],  part[c,j,p] = sum_ib (mask * grad)[p - (i -
-//   r) rows]
+//   part[c,j,p]       = sum_ib (mask[t,b] * grad[c,b])[p - (i - r) rows]
+//   grad_x[c,p]       = sum_j part[c,j, p - (j - r)]
 // Each is a sum of outer products, so one register-tiled kernel serves all three.
 //
 // A task owns one tile of one group of one image, in all of its results. The FMA rate bounds it.
@@ -11,39 +11,40 @@
 
 #include <vector>
 
+#include "core/hardware.h"
 #include "cpu/carafe/tiles.h"
 #include "cpu/common/parallel.h"
 
-namespace mbaops {
-namespace cpu {
+namespace mbaops::cpu {
 namespace {
 
 // The offsets of one term of a sum, in its two operands.
-struct Term {
+struct TermOffsets {
   int64_t a, b;
 };
 
-// out[m,n] (+)= sum over terms of a[m] * b[n], where each is one vector and `step` leads to the
-// next.
+// Describes out[m,n] = the sum over the terms of a[m] * b[n], which is added to `out` if `add`.
+// Each element is one vector, and a step leads from one element to the next.
 template <class A>
-struct Products {
+struct OuterProducts {
   const A* a;
   int64_t a_step;
   const A* b;
   int64_t b_step;
   A* out;
   int64_t out_a_step, out_b_step;
-  const Term *terms, *end;
+  const TermOffsets *terms, *end;
   bool add;
 };
 
 template <int M, int N, class A>
-__attribute__((noinline)) void multiply_tile(const Products<A>& given, int64_t m0, int64_t n0) {
-  const Products<A> p = given;
+__attribute__((noinline)) void multiply_tile(const OuterProducts<A>& given, int64_t m0,
+                                             int64_t n0) {
+  const OuterProducts<A> p = given;
   const A *a = p.a + m0 * p.a_step, *b = p.b + n0 * p.b_step;
   A* out = p.out + m0 * p.out_a_step + n0 * p.out_b_step;
   Vec<A> acc[M][N] = {};
-  for (const Term* term = p.terms; term < p.end; ++term) {
+  for (const TermOffsets* term = p.terms; term < p.end; ++term) {
     const A *from_a = stepped(a + term->a), *from_b = stepped(b + term->b);
     Vec<A> right[N];
     MBAOPS_UNROLL
@@ -65,7 +66,7 @@ __attribute__((noinline)) void multiply_tile(const Products<A>& given, int64_t m
 }
 
 template <class A>
-void multiply(const Products<A>& p, int64_t rows, int64_t columns) {
+void multiply(const OuterProducts<A>& p, int64_t rows, int64_t columns) {
   constexpr int M = 6, N = kRegisters == 32 ? 4 : 2;
   for (int64_t m = 0; m < rows; m += M) {
     for (int64_t n = 0; n < columns; n += N) {
@@ -86,22 +87,19 @@ struct Plan {
         backward(backward),
         r(p.kernel / 2),
         taps(p.kernel * p.kernel),
-        subs(p.scale * p.scale),
+        subpixels(p.scale * p.scale),
         group_channels(p.channels / p.groups),
         chunk(std::min<int64_t>(group_channels, p.layout == Layout::nchw ? 24 : 48)) {
-    // The planes of one tile should fill about half of a second-level cache.
-    const int64_t planes = (taps * (1 + backward) + chunk) * subs + chunk * (1 + backward);
+    // The planes of one tile fill half of the L2 cache, or all of it in the backward pass.
+    const int64_t planes = (taps * (1 + backward) + chunk) * subpixels + chunk * (1 + backward);
     const int64_t pixels =
-        std::clamp<int64_t>((kCacheBytes << backward) / sizeof(A) / planes, 4 * L, 2048);
-    auto even_part = [](int64_t whole, int64_t most) {
-      return ceil_div(whole, ceil_div(whole, most));
-    };
-    width = even_part(p.width, std::max<int64_t>(pixels / (backward ? 2 * p.kernel : 2), 2 * L));
+        std::clamp<int64_t>((cache_sizes().l2 / 2 << backward) / sizeof(A) / planes, 4 * L, 2048);
+    width = even_split(p.width, std::max<int64_t>(pixels / (backward ? 2 * p.kernel : 2), 2 * L));
     pitch = width + 2 * r;
     const int64_t rows_a_thread = ceil_div(p.batch * p.groups * p.height, threads);
     height =
-        even_part(p.height, std::clamp(pixels / pitch - 2 * r * backward,
-                                       std::min(backward * r + 1, rows_a_thread), rows_a_thread));
+        even_split(p.height, std::clamp(pixels / pitch - 2 * r * backward,
+                                        std::min(backward * r + 1, rows_a_thread), rows_a_thread));
     across = ceil_div(p.width, width), down = ceil_div(p.height, height);
 
     // The first row of the tile itself starts on a vector. An odd number of vectors in a plane
@@ -109,49 +107,49 @@ struct Plan {
     start = round_up(r * pitch + r, L);
     span = round_up(height * pitch, L);
     halo_size = (ceil_div(start + span + r * pitch + 2 * r + L, L) | 1) * L;
-    plain_size = ((span / L + 1) | 1) * L;
-    mask_size = backward ? halo_size : plain_size;
+    tile_size = ((span / L + 1) | 1) * L;
+    mask_size = backward ? halo_size : tile_size;
     for (int64_t t = 0; !backward && t < taps; ++t) {
-      over_taps.push_back({(t / p.kernel - r) * pitch + t % p.kernel - r, t * subs * mask_size});
+      over_taps.push_back(
+          {(t / p.kernel - r) * pitch + t % p.kernel - r, t * subpixels * mask_size});
     }
     for (int64_t c = 0; backward && c < chunk; ++c) {
-      over_channels.push_back({c * halo_size, c * subs * halo_size});
+      over_channels.push_back({c * halo_size, c * subpixels * halo_size});
     }
     for (int64_t i = 0; backward && i < p.kernel; ++i) {
-      for (int64_t b = 0; b < subs; ++b) {
+      for (int64_t b = 0; b < subpixels; ++b) {
         const int64_t row = b * halo_size - (i - r) * pitch;
-        over_rows.push_back({i * p.kernel * subs * halo_size + row, row});
+        over_rows.push_back({i * p.kernel * subpixels * halo_size + row, row});
       }
     }
   }
 
   int64_t tasks() const { return p.batch * p.groups * down * across; }
-  int64_t work() const { return p.batch * p.channels * p.height * p.width * taps * subs / 4; }
+  int64_t work() const { return p.batch * p.channels * p.height * p.width * taps * subpixels / 4; }
 
-  Map features(const void* data, int64_t scale) const {
+  MapSlice features(const void* data, int64_t scale) const {
     return {const_cast<void*>(data), p.dtype, p.layout, p.channels, p.height, p.width, scale};
   }
   // Logits hold their sub-pixels as channels, in the order that staging gives to masks.
-  Map masks(const void* data, int64_t n, int64_t group) const {
-    const int64_t count = p.from_logits ? taps * subs : taps;
-    return Map{const_cast<void*>(data),    p.dtype,  p.mask_layout,
-               p.groups * count,           p.height, p.width,
-               p.from_logits ? 1 : p.scale}
+  MapSlice masks(const void* data, int64_t n, int64_t group) const {
+    const int64_t count = p.from_logits ? taps * subpixels : taps;
+    return MapSlice{const_cast<void*>(data),    p.dtype,  p.mask_layout,
+                    p.groups * count,           p.height, p.width,
+                    p.from_logits ? 1 : p.scale}
         .select(n, group * count, count);
   }
 
-  static constexpr int64_t kCacheBytes = 512 << 10;
   Carafe p;
   bool backward;
-  int64_t r, taps, subs, group_channels, chunk;
+  int64_t r, taps, subpixels, group_channels, chunk;
   int64_t width, height, pitch, across, down;  // of tiles
-  int64_t start, span, halo_size, plain_size, mask_size;
-  std::vector<Term> over_taps, over_channels, over_rows;
+  int64_t start, span, halo_size, tile_size, mask_size;
+  std::vector<TermOffsets> over_taps, over_channels, over_rows;
 };
 
 template <class A>
-struct Tile {
-  Tile(const Plan<A>& plan, int64_t task) : plan(plan) {
+struct SourceTile {
+  SourceTile(const Plan<A>& plan, int64_t task) : plan(plan) {
     const int64_t left = task % plan.across * plan.width;
     const int64_t top = (task /= plan.across) % plan.down * plan.height;
     group = (task /= plan.down) % plan.p.groups, image = task / plan.p.groups;
@@ -162,12 +160,12 @@ struct Tile {
   }
 
   // `data` is where index 0, the first row's left halo, lies in the first plane.
-  Planes<A> planes(A* data, int64_t size) const {
+  StagedPlanes<A> planes(A* data, int64_t size) const {
     return {data, size, plan.pitch, plan.r - own.left - own.top * plan.pitch};
   }
 
   // Zeroes the part of the halo that lies outside the map. Staging never writes there.
-  void clear_outside(const Planes<A>& planes, int64_t count) const {
+  void clear_outside(const StagedPlanes<A>& planes, int64_t count) const {
     for (int64_t y = halo.top; y < halo.bottom; ++y) {
       auto clear = [&](int64_t from, int64_t to) {
         A* row = planes.data + planes.index(y, 0);
@@ -183,8 +181,8 @@ struct Tile {
 
   int64_t vectors() const { return ceil_div(span, kLanes<A>); }
 
-  // For the chunk after the one that starts at `first`, if the group has one.
-  BoxPrefetcher next_chunk(const Map& map, int64_t first) const {
+  // Returns a prefetcher for the chunk after the one that starts at `first`, if the group has one.
+  BoxPrefetcher next_chunk(const MapSlice& map, int64_t first) const {
     const int64_t next = first + plan.chunk, end = (group + 1) * plan.group_channels;
     return {map.select(image, next, std::min(plan.chunk, end - next)), halo, vectors()};
   }
@@ -202,11 +200,11 @@ struct Tile {
   Box own, halo;
 };
 
-// In place, over the taps of each sub-pixel, for the indices [begin, end).
+// Takes the softmax over the taps of each sub-pixel, in place, for the indices [begin, end).
 template <class A>
 void softmax(const Plan<A>& plan, A* masks, int64_t begin, int64_t end) {
-  const int64_t step = plan.subs * plan.mask_size, stop = plan.taps * step;
-  for (int64_t b = 0; b < plan.subs; ++b) {
+  const int64_t step = plan.subpixels * plan.mask_size, stop = plan.taps * step;
+  for (int64_t b = 0; b < plan.subpixels; ++b) {
     for (A* m = masks + b * plan.mask_size + begin; m < masks + b * plan.mask_size + end;
          m += kLanes<A>) {
       Vec<A> largest = load(m), total{};
@@ -225,11 +223,11 @@ void softmax(const Plan<A>& plan, A* masks, int64_t begin, int64_t end) {
 // Turns the masks' gradient into that of their logits.
 template <class A>
 void softmax_backward(const Plan<A>& plan, const A* masks, A* grads, int64_t span) {
-  const int64_t mask_step = plan.subs * plan.mask_size, step = plan.subs * plan.plain_size;
-  for (int64_t b = 0; b < plan.subs; ++b) {
+  const int64_t mask_step = plan.subpixels * plan.mask_size, step = plan.subpixels * plan.tile_size;
+  for (int64_t b = 0; b < plan.subpixels; ++b) {
     for (int64_t p = 0; p < span; p += kLanes<A>) {
       const A* m = masks + b * plan.mask_size + p;
-      A* g = grads + b * plan.plain_size + p;
+      A* g = grads + b * plan.tile_size + p;
       Vec<A> mean{};
       for (int64_t t = 0; t < plan.taps; ++t) mean += load(m + t * mask_step) * load(g + t * step);
       for (int64_t t = 0; t < plan.taps; ++t) {
@@ -239,58 +237,57 @@ void softmax_backward(const Plan<A>& plan, const A* masks, A* grads, int64_t spa
   }
 }
 
-// One thread's planes. Lanes between a tile's rows compute on leftovers and are never read back;
-// the planes start as zeros only so that those leftovers are not slow subnormals.
+// One thread's planes. The lanes between a tile's rows compute on leftover values, and are never
+// read back. The planes start as zeros only because subnormal leftovers would slow the FMAs.
 template <class A>
 struct Workspace {
   Workspace(const Plan<A>& plan, Arena& arena) : plan(plan) {
-    const int64_t masks = plan.taps * plan.subs, maps = plan.chunk * plan.subs;
+    const int64_t masks = plan.taps * plan.subpixels, maps = plan.chunk * plan.subpixels;
     const int64_t start = plan.backward ? plan.start : 0;
     const int64_t sizes[] = {plan.chunk * plan.halo_size,
                              masks * plan.mask_size,
                              maps * plan.mask_size,
-                             plan.backward * masks * plan.plain_size,
-                             plan.backward * kPartChannels * plan.p.kernel * plan.plain_size,
-                             plan.backward * plan.chunk * plan.plain_size};
+                             plan.backward * masks * plan.tile_size,
+                             plan.backward * kPartChannels * plan.p.kernel * plan.tile_size,
+                             plan.backward * plan.chunk * plan.tile_size};
     for (int64_t size : sizes) total += size;
     if (!(memory = arena.take<A>(total))) return;
     A* next = memory;
     auto take = [&, i = 0]() mutable { return std::exchange(next, next + sizes[i++]); };
-    x = take() + plan.start, mask = take() + start, large = take() + start;
+    x = take() + plan.start, mask = take() + start, upsampled = take() + start;
     grad_mask = take(), part = take(), grad_x = take();
   }
 
   void prepare() { std::fill_n(memory, total, A{0}); }
 
-  void forward(const Tile<A>& tile, const CarafeForward& data) {
-    const int64_t size = plan.plain_size;
+  void forward(const SourceTile<A>& tile, const CarafeForward& data) {
+    const int64_t size = plan.tile_size;
     stage(plan.masks(data.masks, tile.image, tile.group), tile.own, tile.planes(mask, size));
     if (plan.p.from_logits) softmax(plan, mask, 0, tile.span);
     tile.clear_outside(tile.planes(x, plan.halo_size), plan.chunk);
     tile.for_each_chunk([&](int64_t first, int64_t count) {
       stage_x(tile, data.x, first, count);
-      const Term* terms = plan.over_taps.data();
-      BoxPrefetcher outputs(plan.features(data.out, plan.p.scale).select(tile.image, first, count),
-                            tile.own, tile.vectors());
+      const TermOffsets* terms = plan.over_taps.data();
+      const MapSlice out = plan.features(data.out, plan.p.scale).select(tile.image, first, count);
+      BoxPrefetcher outputs(out, tile.own, tile.vectors());
       BoxPrefetcher inputs = tile.next_chunk(plan.features(data.x, 1), first);
       for (int64_t p = 0; p < tile.span; p += kLanes<A>) {
         outputs.advance(), inputs.advance();
-        multiply<A>({x + p, plan.halo_size, mask + p, size, large + p, plan.subs * size, size,
-                     terms, terms + plan.taps, false},
-                    count, plan.subs);
+        multiply<A>({x + p, plan.halo_size, mask + p, size, upsampled + p, plan.subpixels * size,
+                     size, terms, terms + plan.taps, false},
+                    count, plan.subpixels);
       }
-      unstage(plan.features(data.out, plan.p.scale).select(tile.image, first, count), tile.own,
-              tile.planes(large, size));
+      unstage(out, tile.own, tile.planes(upsampled, size));
     });
   }
 
-  void backward(const Tile<A>& tile, const CarafeBackward& data) {
-    const Planes<A> masks = tile.planes(mask, plan.halo_size),
-                    grads = tile.planes(large, plan.halo_size);
+  void backward(const SourceTile<A>& tile, const CarafeBackward& data) {
+    const StagedPlanes<A> masks = tile.planes(mask, plan.halo_size),
+                          grads = tile.planes(upsampled, plan.halo_size);
     stage(plan.masks(data.masks, tile.image, tile.group), tile.halo, masks);
     if (plan.p.from_logits) softmax(plan, mask, -plan.start, tile.span + plan.r * plan.pitch);
-    tile.clear_outside(masks, plan.taps * plan.subs);
-    tile.clear_outside(grads, plan.chunk * plan.subs);
+    tile.clear_outside(masks, plan.taps * plan.subpixels);
+    tile.clear_outside(grads, plan.chunk * plan.subpixels);
     tile.clear_outside(tile.planes(x, plan.halo_size), plan.chunk);
     bool add = false;
     tile.for_each_chunk([&](int64_t first, int64_t count) {
@@ -306,44 +303,44 @@ struct Workspace {
         for (int64_t c = 0; c < count; c += kPartChannels)
           gather_grad_x(tile, c, std::min(kPartChannels, count - c));
         unstage(plan.features(data.grad_x, 1).select(tile.image, first, count), tile.own,
-                tile.planes(grad_x, plan.plain_size));
+                tile.planes(grad_x, plan.tile_size));
       }
     });
     if (!data.grad_masks) return;
     if (plan.p.from_logits) softmax_backward(plan, mask, grad_mask, tile.span);
     unstage(plan.masks(data.grad_masks, tile.image, tile.group), tile.own,
-            tile.planes(grad_mask, plan.plain_size));
+            tile.planes(grad_mask, plan.tile_size));
   }
 
  private:
   static constexpr int64_t kPartChannels = 12;
 
-  void stage_x(const Tile<A>& tile, const void* data, int64_t first, int64_t count) {
+  void stage_x(const SourceTile<A>& tile, const void* data, int64_t first, int64_t count) {
     stage(plan.features(data, 1).select(tile.image, first, count), tile.halo,
           tile.planes(x, plan.halo_size));
   }
 
-  void add_to_grad_mask(const Tile<A>& tile, int64_t count, bool add, BoxPrefetcher grads,
+  void add_to_grad_mask(const SourceTile<A>& tile, int64_t count, bool add, BoxPrefetcher grads,
                         BoxPrefetcher inputs) {
-    const int64_t k = plan.p.kernel, size = plan.plain_size;
-    const Term* terms = plan.over_channels.data();
+    const int64_t k = plan.p.kernel, size = plan.tile_size;
+    const TermOffsets* terms = plan.over_channels.data();
     for (int64_t p = 0; p < tile.span; p += kLanes<A>) {
       grads.advance(), inputs.advance();
       for (int64_t i = 0; i < k; ++i) {
-        multiply<A>({x + p + (i - plan.r) * plan.pitch - plan.r, 1, large + p, plan.halo_size,
-                     grad_mask + i * k * plan.subs * size + p, plan.subs * size, size, terms,
-                     terms + count, add},
-                    k, plan.subs);
+        multiply<A>({x + p + (i - plan.r) * plan.pitch - plan.r, 1, upsampled + p, plan.halo_size,
+                     grad_mask + i * k * plan.subpixels * size + p, plan.subpixels * size, size,
+                     terms, terms + count, add},
+                    k, plan.subpixels);
       }
     }
   }
 
-  void gather_grad_x(const Tile<A>& tile, int64_t first, int64_t count) {
-    const int64_t k = plan.p.kernel, size = plan.plain_size, step = plan.subs * plan.halo_size;
-    const Term* terms = plan.over_rows.data();
+  void gather_grad_x(const SourceTile<A>& tile, int64_t first, int64_t count) {
+    const int64_t k = plan.p.kernel, size = plan.tile_size, step = plan.subpixels * plan.halo_size;
+    const TermOffsets* terms = plan.over_rows.data();
     for (int64_t p = 0; p < tile.span; p += kLanes<A>) {
-      multiply<A>({mask + p, step, large + first * step + p, step, part + p, size, k * size, terms,
-                   terms + k * plan.subs, false},
+      multiply<A>({mask + p, step, upsampled + first * step + p, step, part + p, size, k * size,
+                   terms, terms + k * plan.subpixels, false},
                   k, count);
     }
     for (int64_t c = 0; c < count; ++c) {
@@ -357,7 +354,8 @@ struct Workspace {
 
   const Plan<A>& plan;
   int64_t total = 0;
-  A *memory, *x, *mask, *large, *grad_mask, *part, *grad_x;  // `large` is out, or its gradient
+  A *memory, *x, *mask, *grad_mask, *part, *grad_x;
+  A* upsampled;  // out, or its gradient
 };
 
 // Calls f(workspace, tile) for every tile.
@@ -369,22 +367,20 @@ void for_each_tile(const Carafe& problem, bool backward, Device& device, const F
         device, plan.tasks(), plan.work(), [&](Arena& arena) { return Workspace<A>(plan, arena); },
         [&](int64_t begin, int64_t end, Workspace<A>& workspace) {
           workspace.prepare();
-          for (int64_t task = begin; task < end; ++task) f(workspace, Tile<A>(plan, task));
+          for (int64_t task = begin; task < end; ++task) f(workspace, SourceTile<A>(plan, task));
         });
   });
 }
 
 }  // namespace
-}  // namespace cpu
+}  // namespace mbaops::cpu
 
-void carafe_forward(const Carafe& problem, const CarafeForward& data, Device& device) {
+void mbaops::carafe_forward(const Carafe& problem, const CarafeForward& data, Device& device) {
   cpu::for_each_tile(problem, false, device,
                      [&](auto& w, const auto& tile) { w.forward(tile, data); });
 }
 
-void carafe_backward(const Carafe& problem, const CarafeBackward& data, Device& device) {
+void mbaops::carafe_backward(const Carafe& problem, const CarafeBackward& data, Device& device) {
   cpu::for_each_tile(problem, true, device,
                      [&](auto& w, const auto& tile) { w.backward(tile, data); });
 }
-
-}  // namespace mbaops

@@ -1,4 +1,4 @@
-// Staging for CARAFE. A tile of any operand is copied into planes that stay in cache: widened, with
+// Staging for CARAFE. A tile of any operand is copied into planes that stay in cache: upcast, with
 // each sub-pixel of an upsampled map in a plane of its own, and with its rows end to end. The
 // arithmetic then runs along one flat index, at full vector width whatever the layout, the map's
 // width, the channel count or the scale.
@@ -6,20 +6,19 @@
 
 #include <algorithm>
 
-#include "cpu/common/simd.h"
 #include "cpu/common/transpose.h"
 
 namespace mbaops::cpu {
 
 // Some channels of one image of a tensor, which has scale x scale pixels for each source pixel.
-struct Map {
+struct MapSlice {
   void* data;
   DType dtype;
   Layout layout;
   int64_t channels, height, width, scale;  // the height and width of the source grid
   int64_t image = 0, first_channel = 0, count = 0;
 
-  Map select(int64_t n, int64_t first, int64_t how_many) const {
+  MapSlice select(int64_t n, int64_t first, int64_t how_many) const {
     return {data, dtype, layout, channels, height, width, scale, n, first, how_many};
   }
 };
@@ -29,25 +28,20 @@ struct Box {
   int64_t top, bottom, left, right;
 };
 
-// Sub-pixel b of source pixel (y, x) of channel c is at data[(c * scale^2 + b) * size + index(y,
-// x)].
+// Sub-pixel b of channel c at the source pixel (y, x) is
+//   data[(c * scale^2 + b) * size + index(y, x)]
 template <class A>
-struct Planes {
+struct StagedPlanes {
   A* data;
   int64_t size, pitch, origin;
 
   int64_t index(int64_t y, int64_t x) const { return origin + y * pitch + x; }
 };
 
-// Moves n values between a tensor and a plane, towards the plane if `In`.
+// Copies 2n values of a tensor that alternate between two planes, into the planes if `In` and else
+// out of them.
 template <bool In, class T, class A>
-MBAOPS_INLINE void move_row(T* row, A* plane, int64_t n) {
-  In ? convert(row, plane, n) : convert(plane, row, n);
-}
-
-// The same for 2n values that alternate between two planes.
-template <bool In, class T, class A>
-MBAOPS_INLINE void move_pairs(T* row, A* even, A* odd, int64_t n) {
+MBAOPS_INLINE void move_alternating(T* row, A* even, A* odd, int64_t n) {
   constexpr int L = kLanes<A>;
   for (int64_t x = 0; x < n; x += L) {
     const int64_t left = n - x, second = std::max<int64_t>(2 * left - L, 0);
@@ -65,7 +59,8 @@ MBAOPS_INLINE void move_pairs(T* row, A* even, A* odd, int64_t n) {
 
 // Copies the part of a box that lies inside the map, into the planes if `In` and else out of them.
 template <bool In, class T, class A>
-__attribute__((noinline)) void move_box(const Map map, const Box box, const Planes<A> planes) {
+__attribute__((noinline)) void move_box(const MapSlice map, const Box box,
+                                        const StagedPlanes<A> planes) {
   const int64_t s = map.scale, width = map.width * s, area = map.height * s * width;
   const int64_t top = std::max<int64_t>(box.top, 0), bottom = std::min(box.bottom, map.height);
   const int64_t left = std::max<int64_t>(box.left, 0), n = std::min(box.right, map.width) - left;
@@ -92,8 +87,8 @@ __attribute__((noinline)) void move_box(const Map map, const Box box, const Plan
     each_row([&](int64_t pixel, A* first_plane) MBAOPS_LAMBDA {
       T* row = image + (map.first_channel + c) * area + pixel;
       A* plane = first_plane + c * channel_step;
-      if (s == 1) return move_row<In>(row, plane, n);
-      if (s == 2) return move_pairs<In>(row, plane, plane + planes.size, n);
+      if (s == 1) return In ? convert(row, plane, n) : convert(plane, row, n);
+      if (s == 2) return move_alternating<In>(row, plane, plane + planes.size, n);
       for (int64_t b = 0; b < s; ++b, plane += planes.size) {
         for (int64_t x = 0; x < n; ++x) {
           In ? void(plane[x] = load_scalar(row + x * s + b))
@@ -104,34 +99,34 @@ __attribute__((noinline)) void move_box(const Map map, const Box box, const Plan
   }
 }
 
-// Asks for a box's lines ahead of their use, a share at each of `steps` steps of the arithmetic.
-// The pieces are too short and too many for the hardware's prefetcher.
+// Prefetches a box, an equal share at each of `steps` steps of the arithmetic. Its pieces are too
+// short and too many for the hardware's prefetcher.
 class BoxPrefetcher {
  public:
-  BoxPrefetcher(const Map& map, const Box& box, int64_t steps) {
+  BoxPrefetcher(const MapSlice& map, const Box& box, int64_t steps) {
     const int64_t s = map.scale, element = bytes_of(map.dtype), width = map.width * s;
     const int64_t top = std::max<int64_t>(box.top, 0) * s,
                   left = std::max<int64_t>(box.left, 0) * s;
     const int64_t rows = std::min(box.bottom, map.height) * s - top;
     const int64_t columns = std::min(box.right, map.width) * s - left,
                   area = map.height * s * width;
-    const bool planar = map.layout == Layout::nchw;
+    const bool nchw = map.layout == Layout::nchw;
     const int64_t pixel = top * width + left;
     const int64_t within =
-        planar ? map.first_channel * area + pixel : pixel * map.channels + map.first_channel;
+        nchw ? map.first_channel * area + pixel : pixel * map.channels + map.first_channel;
     start_ =
         static_cast<const char*>(map.data) + (map.image * map.channels * area + within) * element;
-    length_ = (planar ? columns : map.count) * element;
-    inner_ = planar ? rows : columns, inner_step_ = (planar ? width : map.channels) * element;
-    outer_step_ = (planar ? area : width * map.channels) * element;
-    left_ = map.count > 0 ? inner_ * (planar ? map.count : rows) : 0;
+    length_ = (nchw ? columns : map.count) * element;
+    inner_ = nchw ? rows : columns, inner_step_ = (nchw ? width : map.channels) * element;
+    outer_step_ = (nchw ? area : width * map.channels) * element;
+    left_ = map.count > 0 ? inner_ * (nchw ? map.count : rows) : 0;
     share_ = ceil_div(left_, steps);
   }
 
   MBAOPS_INLINE void advance() {
     for (int64_t k = std::min(share_, left_); k > 0; --k, --left_) {
       const char* piece = start_ + i_ * inner_step_;
-      for (int64_t b = 0; b < length_ + 63; b += 64)
+      for (int64_t b = 0; b < length_ + kCacheLineBytes - 1; b += kCacheLineBytes)
         __builtin_prefetch(piece + std::min(b, length_ - 1), 0, 2);
       if (++i_ == inner_) i_ = 0, start_ += outer_step_;
     }
@@ -143,12 +138,12 @@ class BoxPrefetcher {
 };
 
 template <class A>
-void stage(const Map& map, const Box& box, const Planes<A>& planes) {
+void stage(const MapSlice& map, const Box& box, const StagedPlanes<A>& planes) {
   with_storage<A>(map.dtype, [&]<class T>(T) { move_box<true, T>(map, box, planes); });
 }
 
 template <class A>
-void unstage(const Map& map, const Box& box, const Planes<A>& planes) {
+void unstage(const MapSlice& map, const Box& box, const StagedPlanes<A>& planes) {
   with_storage<A>(map.dtype, [&]<class T>(T) { move_box<false, T>(map, box, planes); });
 }
 

@@ -6,8 +6,7 @@
 // kernels, and the FMA rate larger ones.
 #include "cpu/depthwise/nchw_bands.h"
 
-namespace mbaops {
-namespace cpu {
+namespace mbaops::cpu {
 namespace {
 
 // The memory of the next band, which is prefetched while the FMAs of this one run.
@@ -345,16 +344,16 @@ void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device)
 }
 
 }  // namespace
-}  // namespace cpu
+}  // namespace mbaops::cpu
 
-void depthwise_nchw_forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
+void mbaops::depthwise_nchw_forward(const Depthwise& p, const DepthwiseForward& data,
+                                    Device& device) {
   cpu::require_layout(p, Layout::nchw);
   cpu::with_accumulator(p.dtype, [&]<class A>(A) { cpu::forward<A>(p, data, device); });
 }
 
-void depthwise_nchw_backward(const Depthwise& p, const DepthwiseBackward& data, Device& device) {
+void mbaops::depthwise_nchw_backward(const Depthwise& p, const DepthwiseBackward& data,
+                                     Device& device) {
   cpu::require_layout(p, Layout::nchw);
   cpu::with_accumulator(p.dtype, [&]<class A>(A) { cpu::backward<A>(p, data, device); });
 }
-
-}  // namespace mbaops

@@ -35,10 +35,7 @@ struct Bands {
   }
 
   Bands(const CorrelationAxis& rows, const CorrelationAxis& cols, DType dtype)
-      : cols(cols),
-        dtype(dtype),
-        is_read(rows.in),
-        runs(rows, sliding_window(rows, cols, dtype), 0) {
+      : cols(cols), dtype(dtype), runs(rows, sliding_window(rows, cols, dtype), 0) {
     runs.length = run_length(runs.window);
     lay_out_row();
     // A band fills half of the L1 cache. It is at least four halos high, because neighbouring bands
@@ -62,9 +59,7 @@ struct Bands {
       A* to = buffer + margin + pitch;
       const int64_t n = cols.in, step = pitch, second = phase_pitch;
       auto each_row = [&](const auto& copy) {
-        for (int64_t y = 0; y < band.sources; ++y, from += n, to += step) {
-          if (is_read[band.first_source + y]) copy();
-        }
+        for (int64_t y = 0; y < band.sources; ++y, from += n, to += step) copy();
       };
       if (cols.stride == 1 && cols.in_dilation == 1) {
         each_row([&] {
@@ -91,7 +86,7 @@ struct Bands {
         });
       } else {
         each_row([&] {
-          for (int64_t phase : read_phases) {
+          for (int64_t phase = 0; phase < std::min(cols.stride, n); ++phase) {
             A* place = to + phase * second;
             for (int64_t x = phase; x < n; x += cols.stride, place += cols.in_dilation) {
               *place = load_scalar(from + x);
@@ -104,11 +99,9 @@ struct Bands {
 
   CorrelationAxis cols;
   DType dtype;
-  std::vector<char> is_read;  // by input row; a stride wider than the window skips some
-  Runs runs;                  // over rows; the table holds offsets in the buffer
+  Runs runs;  // over rows; the table holds offsets in the buffer
   std::vector<Band> list;
   std::vector<int64_t> shifts;  // of each column tap, within a staged row
-  std::vector<int64_t> read_phases;
   int64_t margin = 0, phase_pitch = 0, pitch = 0, most_sources = 0;
 
  private:
@@ -127,9 +120,6 @@ struct Bands {
       phase_of.push_back(phase < phases ? phase : 0);
       gap = std::max({gap, -shifts[j], shifts[j] + span - length});
     }
-    for (int64_t phase = 0; phase < phases; ++phase) {
-      if (std::ranges::count(phase_of, phase)) read_phases.push_back(phase);
-    }
     margin = round_up(gap, L);
     phase_pitch = round_up(length + gap, L);
     pitch = phases * phase_pitch;
@@ -139,10 +129,7 @@ struct Bands {
   void add_band(const CorrelationAxis& rows, int64_t begin, int64_t end) {
     const int64_t first = rows.sources(begin, end).first;
     Band band{first, rows.sources(begin, end).second, end, std::ssize(runs.list), 0};
-    runs.add(begin, end, [&](int64_t y) {
-      if (y >= 0) is_read[y] = true;
-      return margin + (y < 0 ? 0 : (y - first + 1) * pitch);
-    });
+    runs.add(begin, end, [&](int64_t y) { return margin + (y < 0 ? 0 : (y - first + 1) * pitch); });
     band.end_run = std::ssize(runs.list);
     most_sources = std::max(most_sources, band.sources);
     list.push_back(band);

@@ -10,8 +10,7 @@
 // meant for AVX-512, where masking a lane costs nothing.
 #include "cpu/depthwise/depthwise.h"
 
-namespace mbaops {
-namespace cpu {
+namespace mbaops::cpu {
 namespace {
 
 using V = Vec<float>;
@@ -148,11 +147,12 @@ bool streams(const Depthwise& p, int64_t inputs) {
 
 template <bool Adjacent, class T>
 __attribute__((noinline)) void forward_plane(const Plan& plan, const T* x, const float* weight,
-                                             const VectorEpilogue<float> epilogue, bool streamed,
-                                             T* out) {
+                                             const EpilogueView<float>& all, int64_t c,
+                                             bool streamed, T* out) {
+  const VectorEpilogue<float> epilogue = all.broadcast(c);
   V w[9];
   MBAOPS_UNROLL
-  for (int tap = 0; tap < 9; ++tap) w[tap] = weight[tap] * epilogue.scale;
+  for (int tap = 0; tap < 9; ++tap) w[tap] = splat(weight[tap]);
   const V bias = epilogue.normalise(V{});
   auto visit = [&](const Window& window, int64_t i, int64_t count) MBAOPS_LAMBDA {
     V value = window.correlate(w, bias);
@@ -188,13 +188,13 @@ __attribute__((noinline)) void backward_plane(const Plan& plan, const T* grad, c
 template <class T>
 void forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
   const Plan plan(p, device);
-  const auto weight = upcast<float>({data.weight, p.dtype}, 9 * p.channels);
   const PreparedEpilogue<float> epilogue(data.epilogue, p.channels);
+  const auto weight = scaled_weights(p, data.weight, epilogue.scale);
   const auto run = plan.across == 1 ? forward_plane<true, T> : forward_plane<false, T>;
   const bool streamed = streams(p, 1);
   parallel(device, plan.planes, 2 * plan.planes * plan.area, [&](int64_t begin, int64_t end) {
     for (int64_t plane = begin, c = begin % p.channels; plane < end; ++plane) {
-      run(plan, plan.readable<T>(data.x, plane), &weight[9 * c], epilogue.broadcast(c), streamed,
+      run(plan, plan.readable<T>(data.x, plane), &weight[9 * c], epilogue, c, streamed,
           static_cast<T*>(data.out) + plane * plan.area);
       if (++c == p.channels) c = 0;
     }
@@ -242,16 +242,16 @@ void require_support(const Depthwise& p) {
 }
 
 }  // namespace
-}  // namespace cpu
+}  // namespace mbaops::cpu
 
-void depthwise_masked_forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
+void mbaops::depthwise_masked_forward(const Depthwise& p, const DepthwiseForward& data,
+                                      Device& device) {
   cpu::require_support(p);
   cpu::with_storage<float>(p.dtype, [&]<class T>(T) { cpu::forward<T>(p, data, device); });
 }
 
-void depthwise_masked_backward(const Depthwise& p, const DepthwiseBackward& data, Device& device) {
+void mbaops::depthwise_masked_backward(const Depthwise& p, const DepthwiseBackward& data,
+                                       Device& device) {
   cpu::require_support(p);
   cpu::with_storage<float>(p.dtype, [&]<class T>(T) { cpu::backward<T>(p, data, device); });
 }
-
-}  // namespace mbaops

@@ -7,8 +7,7 @@
 // and the FMA rate larger ones.
 #include "cpu/depthwise/nhwc_tiles.h"
 
-namespace mbaops {
-namespace cpu {
+namespace mbaops::cpu {
 namespace {
 
 using V = Vec<float>;
@@ -170,9 +169,9 @@ void forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
             const PlaneRows in(p, data.x, plane, rows.in, p.cols.in, rows.sources(y, y + count));
             const PlaneRows out(p, data.out, plane, rows.out, p.cols.out, {y, count});
             in.read(buffers.in);
-            const int64_t ahead = per_image == 1 ? planes_ahead(p, 1, unit) : 0;
+            const int64_t distance = per_image == 1 ? planes_ahead(p, 1, unit) : 0;
             correlation.correlate(y, buffers.in, weight, epilogue.activation, buffers.out,
-                                  in.ahead(ahead), out.ahead(ahead));
+                                  in.ahead(distance), out.ahead(distance));
             out.write(buffers.out);
           }
         }
@@ -208,19 +207,19 @@ void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device)
             blocks.pack(block, data.weight, {}, true, buffers.weight);
             for (int64_t n = p.batch * slice / slices; n < p.batch * (slice + 1) / slices; ++n) {
               const int64_t plane = n * p.channels + blocks.first_channel(block);
-              const int64_t ahead = planes_ahead(p, 2, n);
+              const int64_t distance = planes_ahead(p, 2, n);
               const PlaneRows grad(p, data.grad_out, plane, rows.out, p.cols.out, {0, rows.out});
               grad.read(buffers.out);
               if (sums) {
                 const PlaneRows x(p, data.x, plane, rows.in, p.cols.in, x_rows);
                 x.read(buffers.in);
-                of_x.accumulate(buffers.in, buffers.out, sums, x.ahead(ahead));
+                of_x.accumulate(buffers.in, buffers.out, sums, x.ahead(distance));
               }
               if (!data.grad_x) continue;
               const PlaneRows grad_x(p, data.grad_x, plane, rows.in, p.cols.in, {0, rows.in});
               of_grad.correlate(0, buffers.out + grad_top * p.cols.out, buffers.weight,
-                                Activation::none, buffers.in, grad.ahead(ahead),
-                                grad_x.ahead(ahead));
+                                Activation::none, buffers.in, grad.ahead(distance),
+                                grad_x.ahead(distance));
               grad_x.write(buffers.in);
             }
           }
@@ -230,18 +229,16 @@ void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device)
 }
 
 }  // namespace
-}  // namespace cpu
+}  // namespace mbaops::cpu
 
-void depthwise_transposed_forward(const Depthwise& p, const DepthwiseForward& data,
-                                  Device& device) {
+void mbaops::depthwise_transposed_forward(const Depthwise& p, const DepthwiseForward& data,
+                                          Device& device) {
   cpu::require_nchw_floats(p);
   cpu::forward(p, data, device);
 }
 
-void depthwise_transposed_backward(const Depthwise& p, const DepthwiseBackward& data,
-                                   Device& device) {
+void mbaops::depthwise_transposed_backward(const Depthwise& p, const DepthwiseBackward& data,
+                                           Device& device) {
   cpu::require_nchw_floats(p);
   cpu::backward(p, data, device);
 }
-
-}  // namespace mbaops

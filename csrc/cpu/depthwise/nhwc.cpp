@@ -4,8 +4,7 @@
 // gradient. Cache and memory bandwidth bound 3x3 kernels, and the FMA rate larger ones.
 #include "cpu/depthwise/nhwc_tiles.h"
 
-namespace mbaops {
-namespace cpu {
+namespace mbaops::cpu {
 namespace {
 
 // Line tiles go down a band of rows before they take the next channel block, so that the L1 cache
@@ -262,16 +261,16 @@ void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device)
 }
 
 }  // namespace
-}  // namespace cpu
+}  // namespace mbaops::cpu
 
-void depthwise_nhwc_forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
+void mbaops::depthwise_nhwc_forward(const Depthwise& p, const DepthwiseForward& data,
+                                    Device& device) {
   cpu::require_layout(p, Layout::nhwc);
   cpu::with_type(p.dtype, [&]<class T>(T) { cpu::forward<T>(p, data, device); });
 }
 
-void depthwise_nhwc_backward(const Depthwise& p, const DepthwiseBackward& data, Device& device) {
+void mbaops::depthwise_nhwc_backward(const Depthwise& p, const DepthwiseBackward& data,
+                                     Device& device) {
   cpu::require_layout(p, Layout::nhwc);
   cpu::with_type(p.dtype, [&]<class T>(T) { cpu::backward<T>(p, data, device); });
 }
-
-}  // namespace mbaops

@@ -10,8 +10,7 @@
 
 #include "cpu/esp_pyramid/esp_pyramid.h"
 
-namespace mbaops {
-namespace cpu::narrow {
+namespace mbaops::cpu::narrow {
 namespace {
 
 constexpr int64_t kLeastTiles = 6;
@@ -65,14 +64,14 @@ class DenseBackward {
   // last arm's reach.
   static Padding<A> around_band(const EspPyramid& p) {
     Padding<A> padding(p, 0, kLeastTiles);
-    padding.pitch = ceil_div(padding.row_vectors, padding.band_columns) * L + 2 * kHalo;
+    padding.pitch = ceil_div(padding.row_vectors, padding.across) * L + 2 * kHalo;
     const int64_t rows = std::min(kBandRows + 2 * kHalo, p.height + 2 * kZeroRows);
     padding.plane = odd_lines<A>((1 + rows) * padding.pitch);
     return padding;
   }
 
   Reach reach_of(const RowTile& tile, int arm) const {
-    const int64_t top = tile.rows[0], left = tile.pixels[0] - top * p_.width, rate = rate_of(arm);
+    const int64_t top = tile.top, left = tile.left, rate = rate_of(arm);
     return {std::max(top - rate, -kZeroRows),
             std::min(top + tile.band.rows + rate, p_.height + kZeroRows), left - round_up(rate, L),
             left + tile.band.columns * L + round_up(rate, L)};
@@ -106,7 +105,8 @@ class DenseBackward {
                                     : stage<T, true>(tile, a, shift, staged);
       });
       ahead.clear();
-      a > 0 ? prefetch(tile, a - 1, ahead) : prefetch(next, kEspArms - 1, ahead);
+      const int later = (a > 0 ? a : kEspArms) - 1;
+      prefetch_arm<A>(p_, a > 0 ? tile : next, later, rate_of(later), data_.grad_out, ahead);
       arms_.apply(a, tile, staged, grad, a < kEspArms - 1, scratch, ahead);
       correlate_arm(tile, a, reduced, staged, sums + starts_[a], scratch, ahead);
     }
@@ -145,15 +145,6 @@ class DenseBackward {
     }
   }
 
-  void prefetch(const RowTile& tile, int arm, PrefetchQueue& ahead) const {
-    const auto [top, bottom, left, right] = reach_of(tile, arm);
-    const int64_t element_bytes = bytes_of(p_.dtype), plane = padding_.area() * element_bytes;
-    const char* channel = static_cast<const char*>(data_.grad_out) +
-                          (tile.image * p_.out_channels() + p_.arm_start(arm)) * plane;
-    const ByteRuns runs(p_.height, p_.width, element_bytes, top, bottom, left, right);
-    for (int64_t c = p_.arm_channels(arm); c > 0; --c, channel += plane) ahead.add(channel, runs);
-  }
-
   void correlate_arm(const RowTile& tile, int arm, const A* reduced, const A* staged, A* sums,
                      A* scratch, PrefetchQueue& ahead) const {
     if (arm < kPairedArms) {
@@ -182,13 +173,11 @@ class DenseBackward {
 };
 
 }  // namespace
-}  // namespace cpu::narrow
+}  // namespace mbaops::cpu::narrow
 
-void esp_pyramid_backward(const EspPyramid& problem, const EspPyramidBackward& data,
-                          Device& device) {
+void mbaops::esp_pyramid_backward(const EspPyramid& problem, const EspPyramidBackward& data,
+                                  Device& device) {
   if (problem.separable) return cpu::narrow::separable_backward(problem, data, device);
   cpu::with_accumulator(
       problem.dtype, [&]<class A>(A) { cpu::narrow::DenseBackward<A>(problem, data).run(device); });
 }
-
-}  // namespace mbaops

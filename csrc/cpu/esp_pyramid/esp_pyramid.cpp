@@ -7,8 +7,7 @@
 // long on the depthwise loads and on memory as on their 1x1.
 #include "cpu/esp_pyramid/esp_pyramid.h"
 
-namespace mbaops {
-namespace cpu::narrow {
+namespace mbaops::cpu::narrow {
 namespace {
 
 constexpr int64_t kTilesPerThread = 2;
@@ -72,7 +71,7 @@ void forward(const EspPyramid& p, const EspPyramidForward& data, const Padding<A
     const A* image = padded + tile.image * n * padding.plane;
     for (int a = 0; a < kEspArms; ++a) {
       prefetches.clear();
-      if (data.residual) prefetch_arm(p, tile, a, data.residual, prefetches);
+      if (data.residual) prefetch_arm<A>(p, tile, a, 0, data.residual, prefetches);
       arms.apply(a, tile, image, sums, a > 1, scratch, prefetches);
       with_storage<A>(p.dtype, [&](auto type) { write(type, tile, a, sums); });
     }
@@ -81,9 +80,10 @@ void forward(const EspPyramid& p, const EspPyramidForward& data, const Padding<A
 }
 
 }  // namespace
-}  // namespace cpu::narrow
+}  // namespace mbaops::cpu::narrow
 
-void esp_pyramid_forward(const EspPyramid& problem, const EspPyramidForward& data, Device& device) {
+void mbaops::esp_pyramid_forward(const EspPyramid& problem, const EspPyramidForward& data,
+                                 Device& device) {
   cpu::with_accumulator(problem.dtype, [&]<class A>(A) {
     using namespace cpu::narrow;
     const Padding<A> padding(problem, cache_sizes().l2 * 3 / 4, kTilesPerThread * device.threads());
@@ -92,5 +92,3 @@ void esp_pyramid_forward(const EspPyramid& problem, const EspPyramidForward& dat
         : forward(problem, data, padding, DenseArms<A>(problem, padding, false), device);
   });
 }
-
-}  // namespace mbaops

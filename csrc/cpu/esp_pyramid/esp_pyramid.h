@@ -1,6 +1,8 @@
 // What the ESP pyramid's passes share: zero-padded copies of maps, their tiles, and the arms' taps.
 #pragma once
 
+#include <array>
+
 #include "core/esp_pyramid.h"
 #include "core/hardware.h"
 #include "cpu/esp_pyramid/winograd.h"
@@ -18,12 +20,13 @@ constexpr int64_t kBandRows = rate_of(kPairedArms);
 struct RowTile : PixelTile {
   int64_t image;
   int64_t rows[kCapacity];
-  int64_t run;     // the number of consecutive vectors that are contiguous in the map
-  Rectangle band;  // for dense arms
+  int64_t top, left;  // the first pixel
+  Rectangle band;
 
   // Returns the tap rows [first, end) that lie inside the map for any vector of the group at v.
   std::pair<int, int> tap_rows(int v, int64_t rate, int64_t height) const {
-    return {rows[std::min(v + kGroup, count) - 1] < rate, 2 + (rows[v] + rate < height)};
+    const bool skips_top = rows[std::min(v + kGroup, count) - 1] < rate;
+    return {skips_top ? 1 : 0, rows[v] + rate < height ? 3 : 2};
   }
 };
 
@@ -34,8 +37,8 @@ template <class A>
 struct Padding {
   static constexpr int64_t L = kLanes<A>, kHalo = rate_of(kEspArms - 1), kBandPixels = 64;
 
-  // Separable arms take tiles whose output fills `tile_bytes`. Dense ones take bands, narrow enough
-  // to make `least_tiles`.
+  // A tile is a rectangle, small enough for the map to make `least_tiles`. For dense arms it is one
+  // band high. For separable arms its output fills `tile_bytes`.
   Padding(const EspPyramid& p, int64_t tile_bytes, int64_t least_tiles)
       : batch(p.batch),
         height(p.height),
@@ -49,30 +52,21 @@ struct Padding {
           std::clamp<int64_t>(std::min(batch * height * row_vectors / least_tiles,
                                        tile_bytes / (p.out_channels() * kVectorBytes)),
                               2 * kGroup, PixelTile::kCapacity);
-      image_tiles = ceil_div(height * row_vectors, most);
-      tile_vectors = round_up(ceil_div(height * row_vectors, image_tiles), kGroup);
-      image_tiles = ceil_div(height * row_vectors, tile_vectors);
+      across = ceil_div(row_vectors, most);
+      tile_rows = even_split(height, most / ceil_div(row_vectors, across));
     } else {
-      const int64_t bands = ceil_div(height, kBandRows);
       const int64_t most = std::min(kBandPixels / L, PixelTile::kCapacity / kBandRows);
-      band_columns = std::clamp(ceil_div(least_tiles, batch * bands), ceil_div(row_vectors, most),
-                                row_vectors);
-      image_tiles = bands * band_columns;
-      tile_vectors =
-          round_up(std::min(height, kBandRows) * ceil_div(row_vectors, band_columns), kGroup);
+      tile_rows = std::min(height, kBandRows);
+      across = std::clamp(ceil_div(least_tiles, batch * ceil_div(height, tile_rows)),
+                          ceil_div(row_vectors, most), row_vectors);
     }
+    image_tiles = ceil_div(height, tile_rows) * across;
+    tile_vectors = round_up(tile_rows * ceil_div(row_vectors, across), kGroup);
     stride = odd_lines<A>(tile_vectors * L);
   }
 
   int64_t tiles() const { return batch * image_tiles; }
   int64_t area() const { return height * width; }
-
-  // Returns the first pixel of `planes` padded channels. `pad` must fill each.
-  A* allocate(Device& device, int64_t planes) const {
-    A* data = device.scratch_array<A>(planes * plane + lead);
-    std::fill_n(data, lead, A{});
-    return data + lead;
-  }
 
   static MBAOPS_INLINE void clear(A* values, int64_t count) {
     for (int64_t i = 0; i < count; i += L) store(values + i, Vec<A>{});
@@ -95,7 +89,8 @@ struct Padding {
   // Returns a padded copy of the reduced map. A thread copies the rows that it is likely to read.
   const A* pad_reduced(const EspPyramid& p, const void* reduced, Device& device) const {
     const int64_t channels = p.channels;
-    A* padded = allocate(device, batch * channels);
+    A* padded = device.scratch_array<A>(batch * channels * plane + lead) + lead;
+    std::fill(padded - lead, padded, A{});
     with_storage<A>(p.dtype, [&]<class T>(T) {
       for_rows(device, channels, [&](int64_t image, int64_t top, int64_t bottom) {
         for (int64_t i = image * channels; i < (image + 1) * channels; ++i) {
@@ -118,43 +113,25 @@ struct Padding {
   }
 
   void list(int64_t task, RowTile& tile) const {
-    const int64_t index = task % image_tiles;
+    const int64_t top = task % image_tiles / across * tile_rows, column = task % across;
     tile.image = task / image_tiles;
-    if (!band_columns) return list_run(index, tile);
-    const int64_t top = index / band_columns * kBandRows, column = index % band_columns;
-    list_rectangle(top, std::min(top + kBandRows, height), row_vectors * column / band_columns,
-                   row_vectors * (column + 1) / band_columns, tile);
+    list_rectangle(top, std::min(top + tile_rows, height), row_vectors * column / across,
+                   row_vectors * (column + 1) / across, tile);
   }
 
   // Lists the rows [top, bottom) of the columns of vectors [left, right).
   void list_rectangle(int64_t top, int64_t bottom, int64_t left, int64_t right,
                       RowTile& tile) const {
-    tile.count = 0;
+    tile.count = 0, tile.top = top, tile.left = left * L;
     for (int64_t y = top; y < bottom; ++y) {
-      for (int64_t v = left; v < right; ++v) add(y, v * L, tile);
+      for (int64_t x = left * L; x < right * L; x += L) {
+        tile.rows[tile.count] = y;
+        tile.add(y * pitch + x, y * width + x, std::min(L, width - x));
+      }
     }
     tile.close();
     tile.band = {bottom - top, right - left, top * pitch + left * L, pitch, -top,
                  height - top, -pitch};
-    tile.run = right - left == row_vectors ? tile.count : right - left;
-  }
-
-  void add(int64_t y, int64_t x, RowTile& tile) const {
-    tile.rows[tile.count] = y;
-    tile.add(y * pitch + x, y * width + x, std::min(L, width - x));
-  }
-
-  // Lists a run of an image's vectors, in row order.
-  void list_run(int64_t index, RowTile& tile) const {
-    const int64_t first = index * tile_vectors;
-    tile.count = 0;
-    for (int64_t y = first / row_vectors, x = first % row_vectors * L;
-         y < height && tile.count < tile_vectors;) {
-      add(y, x, tile);
-      if ((x += L) >= width) x = 0, ++y;
-    }
-    tile.close();
-    tile.run = tile.count;
   }
 
   // Returns the offsets at which a dense arm reads `channels` padded channels, ordered by tap row,
@@ -171,49 +148,44 @@ struct Padding {
   }
 
   int64_t batch, height, width, row_vectors, pitch, lead, plane;
-  int64_t tile_vectors, image_tiles;
-  int64_t band_columns = 0;  // the number of bands side by side; 0 for separable arms
-  int64_t stride;            // between the channels of a tile in cache
+  int64_t tile_rows, tile_vectors, image_tiles;
+  int64_t across;  // the number of tiles side by side
+  int64_t stride;  // between the channels of a tile in cache
 };
 
-// Queues a tile of one arm's slice of a map that is shaped like the output.
-inline void prefetch_arm(const EspPyramid& p, const RowTile& tile, int arm, const void* map,
-                         PrefetchQueue& prefetches) {
-  const int64_t element_bytes = bytes_of(p.dtype), plane = p.height * p.width * element_bytes,
-                last = tile.run - 1;
-  const int64_t bytes = (tile.pixels[last] + tile.lanes[last] - tile.pixels[0]) * element_bytes;
+// Queues a tile of one arm's slice of a map that is shaped like the output, and a halo around it.
+template <class A>
+void prefetch_arm(const EspPyramid& p, const RowTile& tile, int arm, int64_t halo, const void* map,
+                  PrefetchQueue& prefetches) {
+  const int64_t element_bytes = bytes_of(p.dtype), plane = p.height * p.width * element_bytes;
+  const ByteRuns runs(p.height, p.width, element_bytes, tile.top - halo,
+                      tile.top + tile.band.rows + halo, tile.left - halo,
+                      tile.left + tile.band.columns * kLanes<A> + halo);
   const char* channel =
       static_cast<const char*>(map) + (tile.image * p.out_channels() + p.arm_start(arm)) * plane;
-  for (int64_t c = p.arm_channels(arm); c > 0; --c, channel += plane) {
-    for (int64_t v = 0; v < tile.count; v += tile.run)
-      prefetches.add(channel + tile.pixels[v] * element_bytes, bytes);
-  }
+  for (int64_t c = 0; c < p.arm_channels(arm); ++c) prefetches.add(channel + c * plane, runs);
 }
 
-// The part of a tile that lies in one row, and the three rows that it reads in a padded channel. A
-// row outside the map is a row of zeros.
-struct Segment {
-  int64_t rows[3], vectors;
-};
+// The offsets of the three rows that one row of a tile reads in a padded channel. A row outside the
+// map is a row of zeros.
+using InputRows = std::array<int64_t, 3>;
 
-// Filters the segments of a channel. A load that straddles two cache lines costs as much as two. So
-// if Shift is the dilation rate and not 0, a vector's neighbours are shuffled out of aligned
-// vectors.
+// Filters `count` pixels in each row of a tile of one channel. A load that straddles two cache
+// lines costs as much as two. So if Shift is the dilation rate and not 0, a vector's neighbours are
+// shuffled out of aligned vectors.
 template <int Shift, class A>
-MBAOPS_INLINE void filter_segments(const Segment* segment, const Segment* end, int64_t rate,
-                                   const A* channel, const A* weights, A* out,
-                                   PrefetchQueue::Cursor& ahead) {
+MBAOPS_INLINE void filter_rows(const InputRows* row, const InputRows* end, int64_t count,
+                               int64_t rate, const A* channel, const A* weights, A* out,
+                               PrefetchQueue::Cursor& ahead) {
   constexpr int L = kLanes<A>;
   Vec<A> w[9];
   MBAOPS_UNROLL
   for (int tap = 0; tap < 9; ++tap) w[tap] = splat(weights[tap]);
-  for (; segment < end; ++segment) {
-    const A* rows[3] = {channel + segment->rows[0], channel + segment->rows[1],
-                        channel + segment->rows[2]};
+  for (; row < end; ++row) {
+    const A* rows[3] = {channel + (*row)[0], channel + (*row)[1], channel + (*row)[2]};
     const auto column = [&](int j, int64_t x) MBAOPS_LAMBDA {
       return w[j] * load(rows[0] + x) + w[3 + j] * load(rows[1] + x) + w[6 + j] * load(rows[2] + x);
     };
-    const int64_t count = segment->vectors * L;
     if constexpr (Shift == 0) {
       for (int64_t x = 0; x < count; x += L, out += L) {
         ahead.step();
@@ -238,23 +210,20 @@ MBAOPS_INLINE void filter_segments(const Segment* segment, const Segment* end, i
 template <class A>
 void depthwise_tile(const Padding<A>& padding, const RowTile& tile, int64_t rate, const A* padded,
                     const A* weights, int64_t channels, A* out, PrefetchQueue& prefetches) {
-  Segment segments[PixelTile::kCapacity], *end = segments;
-  for (int v = 0; v < tile.count; ++v) {
-    if (v == 0 || tile.rows[v] != tile.rows[v - 1]) {
-      for (int i = 0; i < 3; ++i) {
-        const int64_t down = (i - 1) * rate, y = tile.rows[v] + down;
-        const bool inside = y >= 0 && y < padding.height;
-        end->rows[i] = inside ? tile.positions[v] + down * padding.pitch : -padding.pitch;
-      }
-      end++->vectors = 0;
+  InputRows rows[PixelTile::kCapacity], *end = rows;
+  for (int v = 0; v < tile.count; v += tile.band.columns, ++end) {
+    for (int i = 0; i < 3; ++i) {
+      const int64_t down = (i - 1) * rate, y = tile.rows[v] + down;
+      const bool inside = y >= 0 && y < padding.height;
+      (*end)[i] = inside ? tile.positions[v] + down * padding.pitch : -padding.pitch;
     }
-    ++end[-1].vectors;
   }
   PrefetchQueue::Cursor ahead = prefetches.pending;
   const auto run = [&](auto shift) MBAOPS_LAMBDA {
-    const int64_t plane = padding.plane, stride = padding.stride;
+    const int64_t plane = padding.plane, stride = padding.stride,
+                  count = tile.band.columns * kLanes<A>;
     for (int64_t c = 0; c < channels; ++c, weights += 9, padded += plane, out += stride) {
-      filter_segments<shift()>(segments, end, rate, padded, weights, out, ahead);
+      filter_rows<shift()>(rows, end, count, rate, padded, weights, out, ahead);
       for (int v = tile.count; v % kGroup; ++v) store(out + v * kLanes<A>, Vec<A>{});
     }
   };

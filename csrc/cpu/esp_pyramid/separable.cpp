@@ -102,9 +102,9 @@ class SeparableBackward {
       for (int a = kEspArms - 1; a >= 0; --a) {
         read_arm_gradient(tile, a, space);
         ahead.clear();
-        if (a > 0) prefetch_arm(p_, tile, a - 1, data_.grad_out, ahead);
+        if (a > 0) prefetch_arm<A>(p_, tile, a - 1, 0, data_.grad_out, ahead);
         if (a == 0 && !last)
-          prefetch_arm(p_, tiles[1 - i % 2], kEspArms - 1, data_.grad_out, ahead);
+          prefetch_arm<A>(p_, tiles[1 - i % 2], kEspArms - 1, 0, data_.grad_out, ahead);
         pointwise_backward(tile, a, space, grad_filtered + a * n_ * stride_, sums + starts_[a],
                            ahead);
       }
@@ -147,7 +147,7 @@ class SeparableBackward {
                           int64_t first_row, A* sums) const {
     const int64_t rows = tile.band.rows, columns = tile.band.columns * L,
                   step = columns + 2 * kHalo;
-    const int64_t top = tile.rows[0], left = tile.pixels[0] - top * p_.width;
+    const int64_t top = tile.top, left = tile.left;
     std::fill_n(bordered, rows * step + 2 * kHalo, A{});
     bordered += 2 * kHalo;
     for (int64_t c = 0; c < n_; ++c, copy += plane_) {

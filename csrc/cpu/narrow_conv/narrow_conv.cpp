@@ -12,8 +12,7 @@
 
 #include "cpu/common/streaming.h"
 
-namespace mbaops {
-namespace cpu::narrow {
+namespace mbaops::cpu::narrow {
 namespace {
 
 // Writes epilogue(results + addends) to a group of a tile's vectors. A row of `results` holds the
@@ -225,14 +224,14 @@ void backward(const NarrowConv& p, const NarrowConvBackward& data, Device& devic
 }
 
 }  // namespace
-}  // namespace cpu::narrow
+}  // namespace mbaops::cpu::narrow
 
-void narrow_conv_forward(const NarrowConv& p, const NarrowConvForward& data, Device& device) {
+void mbaops::narrow_conv_forward(const NarrowConv& p, const NarrowConvForward& data,
+                                 Device& device) {
   cpu::with_accumulator(p.dtype, [&]<class A>(A) { cpu::narrow::forward<A>(p, data, device); });
 }
 
-void narrow_conv_backward(const NarrowConv& p, const NarrowConvBackward& data, Device& device) {
+void mbaops::narrow_conv_backward(const NarrowConv& p, const NarrowConvBackward& data,
+                                  Device& device) {
   cpu::with_accumulator(p.dtype, [&]<class A>(A) { cpu::narrow::backward<A>(p, data, device); });
 }
-
-}  // namespace mbaops

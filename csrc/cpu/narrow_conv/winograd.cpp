@@ -14,8 +14,7 @@
 
 #include "cpu/narrow_conv/narrow_conv.h"
 
-namespace mbaops {
-namespace cpu::narrow {
+namespace mbaops::cpu::narrow {
 namespace {
 
 constexpr int64_t L = kFloats, kSide = 4, kStripColumns = kSide * L;
@@ -276,16 +275,16 @@ void require_support(const NarrowConv& p) {
 }
 
 }  // namespace
-}  // namespace cpu::narrow
+}  // namespace mbaops::cpu::narrow
 
-void narrow_conv_winograd_forward(const NarrowConv& p, const NarrowConvForward& data,
-                                  Device& device) {
+void mbaops::narrow_conv_winograd_forward(const NarrowConv& p, const NarrowConvForward& data,
+                                          Device& device) {
   cpu::narrow::require_support(p);
   if (!cpu::narrow::try_forward(p, data, device)) narrow_conv_forward(p, data, device);
 }
 
-void narrow_conv_winograd_backward(const NarrowConv& p, const NarrowConvBackward& data,
-                                   Device& device) {
+void mbaops::narrow_conv_winograd_backward(const NarrowConv& p, const NarrowConvBackward& data,
+                                           Device& device) {
   using namespace cpu::narrow;
   require_support(p);
   float* grad_weight = static_cast<float*>(data.grad_weight);
@@ -295,5 +294,3 @@ void narrow_conv_winograd_backward(const NarrowConv& p, const NarrowConvBackward
   if (data.grad_input.data.empty()) return;
   narrow_conv_winograd_forward(input_gradient_of(p, data), {data.addends, {}}, device);
 }
-
-}  // namespace mbaops

@@ -9,8 +9,7 @@
 
 #include "cpu/common/partial_sums.h"
 
-namespace mbaops {
-namespace cpu::norm {
+namespace mbaops::cpu::norm {
 namespace {
 
 template <class Pass>
@@ -129,14 +128,13 @@ void run(NormAct problem, const Data& data, Device& device) {
 }
 
 }  // namespace
-}  // namespace cpu::norm
+}  // namespace mbaops::cpu::norm
 
-void norm_act_forward(const NormAct& problem, const NormActForward& data, Device& device) {
+void mbaops::norm_act_forward(const NormAct& problem, const NormActForward& data, Device& device) {
   cpu::norm::run<cpu::norm::Forward>(problem, data, device);
 }
 
-void norm_act_backward(const NormAct& problem, const NormActBackward& data, Device& device) {
+void mbaops::norm_act_backward(const NormAct& problem, const NormActBackward& data,
+                               Device& device) {
   cpu::norm::run<cpu::norm::Backward>(problem, data, device);
 }
-
-}  // namespace mbaops

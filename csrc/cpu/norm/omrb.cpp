@@ -1,11 +1,13 @@
-// An OMRB's LayerNorm and its BatchNorm, ReLU and dropout path (see core/omrb.h), both directions.
+// Both passes of an OMRB's LayerNorm, and of its path through BatchNorm, ReLU and dropout (see
+// core/omrb.h).
 //
 // A task owns a run of pixels, and its own row of the partial sums for the per-channel gradients.
-// Each pixel is swept three times, but from the L1 cache: memory bandwidth limits the speed.
+// Each pixel is read three times, but twice from the L1 cache, so memory bandwidth limits the
+// speed.
 #include "core/omrb.h"
 
 #include "cpu/common/activation.h"
-#include "cpu/common/parallel.h"
+#include "cpu/common/partial_sums.h"
 
 namespace mbaops::cpu {
 namespace {
@@ -21,14 +23,17 @@ class Pixel {
         z_(static_cast<const T*>(in.z) + index * channels_),
         dropout_(in.dropout ? static_cast<const T*>(in.dropout) + index * channels_ : nullptr),
         affine_(static_cast<const A*>(in.affine)) {
-    V total{}, squares{};
+    V total{}, excess{}, squares{};
     each([&](int64_t c, int n) { total += z(c, n); });
-    mean_ = sum(total) / channels_;
+    const A centre = sum(total) / channels_;
     each([&](int64_t c, int n) {
-      const V centred = keep_first(z(c, n) - mean_, n);
-      squares += centred * centred;
+      const V deviation = keep_first(z(c, n) - centre, n);
+      excess += deviation, squares += deviation * deviation;
     });
-    inverse_std = 1 / std::sqrt(sum(squares) / channels_ + static_cast<A>(p.eps));
+    // The offset is the rounding error of the first sum, which matters beside a tiny variance.
+    const A offset = sum(excess) / channels_;
+    const A variance = std::max<A>(sum(squares) / channels_ - offset * offset, 0);
+    mean_ = centre + offset, inverse_std = 1 / std::sqrt(variance + static_cast<A>(p.eps));
   }
 
   // Calls f(c, n) for each vector of n channels from c on.
@@ -40,7 +45,7 @@ class Pixel {
   }
 
   V z(int64_t c, int n) const { return load(z_ + c, n); }
-  V standard(int64_t c, int n) const { return (z(c, n) - mean_) * inverse_std; }
+  V normalised(int64_t c, int n) const { return (z(c, n) - mean_) * inverse_std; }
   V affine(int row, int64_t c, int n) const { return load(affine_ + row * channels_ + c, n); }
   V batch_normed(int64_t c, int n) const { return z(c, n) * affine(2, c, n) + affine(3, c, n); }
   V dropped(V value, int64_t c, int n) const {
@@ -64,7 +69,8 @@ void forward(const Omrb& p, const OmrbForward& d, Device& device) {
       T* normed = static_cast<T*>(d.normed) + index * p.channels;
       T* vertical = static_cast<T*>(d.vertical) + index * p.channels;
       pixel.each([&](int64_t c, int n) {
-        store(normed + c, pixel.standard(c, n) * pixel.affine(0, c, n) + pixel.affine(1, c, n), n);
+        store(normed + c, pixel.normalised(c, n) * pixel.affine(0, c, n) + pixel.affine(1, c, n),
+              n);
         const auto positive = activate(Activation::relu, pixel.batch_normed(c, n));
         store(vertical + c, pixel.dropped(positive, c, n), n);
       });
@@ -81,24 +87,25 @@ void backward_pixel(const Omrb& p, const OmrbBackward& d, int64_t index, Acc<T>*
   const T* grad_vertical = static_cast<const T*>(d.grad_vertical) + index * channels;
   T* grad_z = static_cast<T*>(d.grad_z) + index * channels;
 
-  V plain{}, weighted{};
+  V total{}, weighted{};
   pixel.each([&](int64_t c, int n) {
     const V grad = load(grad_normed + c, n) * pixel.affine(0, c, n);
-    plain += grad;
-    weighted += grad * pixel.standard(c, n);
+    total += grad;
+    weighted += grad * pixel.normalised(c, n);
   });
-  const Acc<T> mean = sum(plain) / channels, slope = sum(weighted) / channels;
+  const Acc<T> mean = sum(total) / channels, slope = sum(weighted) / channels;
   pixel.each([&](int64_t c, int n) {
-    const V standard = pixel.standard(c, n), across = load(grad_normed + c, n);
-    const V down = activate_backward(Activation::relu, pixel.batch_normed(c, n),
-                                     pixel.dropped(load(grad_vertical + c, n), c, n));
-    const V centred = across * pixel.affine(0, c, n) - mean - standard * slope;
-    store(grad_z + c, centred * pixel.inverse_std + down * pixel.affine(2, c, n), n);
-    const V terms[4] = {across * standard, across, down * pixel.z(c, n), down};
+    const V normalised = pixel.normalised(c, n), of_layer_norm = load(grad_normed + c, n);
+    const V of_batch_norm = activate_backward(Activation::relu, pixel.batch_normed(c, n),
+                                              pixel.dropped(load(grad_vertical + c, n), c, n));
+    const V centred = of_layer_norm * pixel.affine(0, c, n) - mean - normalised * slope;
+    store(grad_z + c, centred * pixel.inverse_std + of_batch_norm * pixel.affine(2, c, n), n);
+    const V terms[4] = {of_layer_norm * normalised, of_layer_norm, of_batch_norm * pixel.z(c, n),
+                        of_batch_norm};
     MBAOPS_UNROLL
     for (int row = 0; row < 4; ++row) {
-      Acc<T>* total = sums + row * channels + c;
-      store(total, load(total, n) + terms[row], n);
+      Acc<T>* own = sums + row * channels + c;
+      store(own, load(own, n) + terms[row], n);
     }
   });
 }
@@ -106,34 +113,27 @@ void backward_pixel(const Omrb& p, const OmrbBackward& d, int64_t index, Acc<T>*
 template <class T>
 void backward(const Omrb& p, const OmrbBackward& d, Device& device) {
   using A = Acc<T>;
-  const int64_t runs = std::min<int64_t>(ceil_div(p.pixels, 64), 256), size = 4 * p.channels;
-  A* sums = device.scratch_array<A>(runs * size);
-  parallel(device, runs, p.pixels * p.channels, [&](int64_t begin, int64_t end) {
-    for (int64_t run = begin; run < end; ++run) {
-      std::fill_n(sums + run * size, size, 0);
-      for (int64_t i = p.pixels * run / runs; i < p.pixels * (run + 1) / runs; ++i) {
-        backward_pixel<T>(p, d, i, sums + run * size);
+  const int64_t slices = std::min<int64_t>(ceil_div(p.pixels, 64), 256), size = 4 * p.channels;
+  A* sums = device.scratch_array<A>(slices * size);
+  parallel(device, slices, p.pixels * p.channels, [&](int64_t begin, int64_t end) {
+    for (int64_t slice = begin; slice < end; ++slice) {
+      std::fill_n(sums + slice * size, size, 0);
+      for (int64_t i = p.pixels * slice / slices; i < p.pixels * (slice + 1) / slices; ++i) {
+        backward_pixel<T>(p, d, i, sums + slice * size);
       }
     }
   });
-  for (int64_t i = 0; i < size; i += kLanes<A>) {
-    Vec<A> total{};
-    for (int64_t run = 0; run < runs; ++run) total += load(sums + run * size + i, size - i);
-    store(static_cast<A*>(d.grad_affine) + i, total, size - i);
-  }
+  add_slices(device, sums, slices, size);
+  std::copy_n(sums, size, static_cast<A*>(d.grad_affine));
 }
 
 }  // namespace
 }  // namespace mbaops::cpu
 
-namespace mbaops {
-
-void omrb_forward(const Omrb& problem, const OmrbForward& data, Device& device) {
+void mbaops::omrb_forward(const Omrb& problem, const OmrbForward& data, Device& device) {
   cpu::with_type(problem.dtype, [&]<class T>(T) { cpu::forward<T>(problem, data, device); });
 }
 
-void omrb_backward(const Omrb& problem, const OmrbBackward& data, Device& device) {
+void mbaops::omrb_backward(const Omrb& problem, const OmrbBackward& data, Device& device) {
   cpu::with_type(problem.dtype, [&]<class T>(T) { cpu::backward<T>(problem, data, device); });
 }
-
-}  // namespace mbaops

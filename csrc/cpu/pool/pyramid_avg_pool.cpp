@@ -1,5 +1,5 @@
-// grid[i][n, y / window[i], x / window[i], c] = the mean of its pixels of x, in NHWC, and the
-// gradient.
+// Average pooling of an NHWC map with several windows, and its gradient. Each cell of a grid is the
+// mean of its window's pixels.
 //
 // A task owns a slice of an image's channels, and walks its pixels once with one row of cells of
 // each grid in the cache. The map is read or written once for all grids, so memory bandwidth is the
@@ -9,35 +9,34 @@
 #include "cpu/common/parallel.h"
 #include "cpu/common/simd.h"
 
-namespace mbaops {
-namespace cpu {
+namespace mbaops::cpu {
 namespace {
 
-constexpr int64_t kSlice = 256;  // channels
+constexpr int64_t kTaskChannels = 256;
 
-// Calls pixel(offset in the map, channels, cells, where its cell of each grid lies in them) in row
-// order. A row of cells is passed to open(grid, offset in it, channels, cell, 1 / its area) before
-// its first pixel, and to close(...) after its last.
+// Calls pixel(offset in the map, channels, cells, the offset in `cells` of its cell in each grid)
+// for each pixel, in row order. Each cell of a row is passed to open(grid, offset in the grid,
+// channels, cell, 1 / its area) before the row's first pixel, and to close(...) after its last.
 template <class A, class Open, class Pixel, class Close>
 void walk(const PyramidAvgPool& p, Device& device, const Open& open, const Pixel& pixel,
           const Close& close) {
-  const int64_t grids = std::ssize(p.windows), slices = ceil_div(p.channels, kSlice);
+  const int64_t grids = std::ssize(p.windows), slices = ceil_div(p.channels, kTaskChannels);
   std::vector<int64_t> starts{0}, cell_of(p.width * grids);
   for (int64_t i = 0; i < grids; ++i) {
     for (int64_t x = 0; x < p.width; ++x) {
-      cell_of[x * grids + i] = starts[i] + x / p.windows[i] * kSlice;
+      cell_of[x * grids + i] = starts[i] + x / p.windows[i] * kTaskChannels;
     }
-    starts.push_back(starts[i] + ceil_div(p.width, p.windows[i]) * kSlice);
+    starts.push_back(starts[i] + ceil_div(p.width, p.windows[i]) * kTaskChannels);
   }
   const auto run = [&](int64_t image, int64_t first, A* cells) {
-    const int64_t count = std::min(kSlice, p.channels - first);
+    const int64_t count = std::min(kTaskChannels, p.channels - first);
     const auto for_cells = [&](int64_t i, int64_t y, const auto& f) {
       const int64_t window = p.windows[i], row = y / window, columns = ceil_div(p.width, window);
       const int64_t rows = std::min(window, p.height - row * window);
       const int64_t start = (image * ceil_div(p.height, window) + row) * columns;
       for (int64_t j = 0; j < columns; ++j) {
         const A share = A(1) / static_cast<A>(rows * std::min(window, p.width - j * window));
-        f(i, (start + j) * p.channels + first, count, cells + starts[i] + j * kSlice, share);
+        f(i, (start + j) * p.channels + first, count, cells + starts[i] + j * kTaskChannels, share);
       }
     };
     for (int64_t y = 0; y < p.height; ++y) {
@@ -56,7 +55,7 @@ void walk(const PyramidAvgPool& p, Device& device, const Open& open, const Pixel
   parallel(device, p.batch * slices, p.batch * p.height * p.width * p.channels,
            starts.back() * sizeof(A), [&](int64_t begin, int64_t end, void* space) {
              for (int64_t task = begin; task < end; ++task) {
-               run(task / slices, task % slices * kSlice, static_cast<A*>(space));
+               run(task / slices, task % slices * kTaskChannels, static_cast<A*>(space));
              }
            });
 }
@@ -66,7 +65,8 @@ void forward(const PyramidAvgPool& p, const T* x, const std::vector<void*>& grid
   using A = Acc<T>;
   const int64_t count = std::ssize(grids), ahead = 2 * p.channels;
   walk<A>(
-      p, device, [](int64_t, int64_t, int64_t, A* cell, A) { std::fill_n(cell, kSlice, A{}); },
+      p, device,
+      [](int64_t, int64_t, int64_t, A* cell, A) { std::fill_n(cell, kTaskChannels, A{}); },
       [=](int64_t offset, int64_t n, A* cells, const int64_t* own) {
         const T* from = x + offset;
         for (int64_t i = 0; i < count; ++i) {
@@ -105,21 +105,19 @@ void backward(const PyramidAvgPool& p, const std::vector<const void*>& grads, T*
 }
 
 }  // namespace
-}  // namespace cpu
+}  // namespace mbaops::cpu
 
-void pyramid_avg_pool_forward(const PyramidAvgPool& problem, const void* x,
-                              const std::vector<void*>& grids, Device& device) {
+void mbaops::pyramid_avg_pool_forward(const PyramidAvgPool& problem, const void* x,
+                                      const std::vector<void*>& grids, Device& device) {
   cpu::with_type(problem.dtype, [&]<class T>(T) {
     cpu::forward(problem, static_cast<const T*>(x), grids, device);
   });
 }
 
-void pyramid_avg_pool_backward(const PyramidAvgPool& problem,
-                               const std::vector<const void*>& grad_grids, void* grad_x,
-                               Device& device) {
+void mbaops::pyramid_avg_pool_backward(const PyramidAvgPool& problem,
+                                       const std::vector<const void*>& grad_grids, void* grad_x,
+                                       Device& device) {
   cpu::with_type(problem.dtype, [&]<class T>(T) {
     cpu::backward(problem, grad_grids, static_cast<T*>(grad_x), device);
   });
 }
-
-}  // namespace mbaops

@@ -1,6 +1,6 @@
 // The argmax of each window of several adaptive poolings of (planes, H, W).
 //
-// A task owns a plane, which is read from memory once and from the cache for the other grids. For a
+// A task owns a plane, which is read from DRAM once and from the cache for the other grids. For a
 // band of rows, vectors find each column's largest value and its row; a scalar scan of the columns
 // finishes the band's windows. The latency of compare and select limits it.
 #include "core/pyramid_max_pool.h"
@@ -8,11 +8,10 @@
 #include "cpu/common/parallel.h"
 #include "cpu/common/simd.h"
 
-namespace mbaops {
-namespace cpu {
+namespace mbaops::cpu {
 namespace {
 
-// Columns in flight, to hide that latency.
+// This many vectors of columns are in flight, to hide that latency.
 constexpr int kVectors = 4;
 
 template <class T>
@@ -46,7 +45,8 @@ void column_maxima(const T* band, int64_t rows, int64_t width, Acc<T>* values,
   }
 }
 
-// The column of [left, right) with a NaN, or else with the largest value, in the earliest row.
+// Returns the column of [left, right) that has a NaN, or else the largest value. The earliest row
+// wins a tie.
 template <class A, class Row>
 int64_t best_column(const A* values, const Row* rows, int64_t left, int64_t right) {
   A largest = values[left];
@@ -93,13 +93,11 @@ void argmax(const PyramidMaxPool& p, const T* x, int64_t* indices, Device& devic
 }
 
 }  // namespace
-}  // namespace cpu
+}  // namespace mbaops::cpu
 
-void pyramid_argmax(const PyramidMaxPool& problem, const void* x, int64_t* indices,
-                    Device& device) {
+void mbaops::pyramid_argmax(const PyramidMaxPool& problem, const void* x, int64_t* indices,
+                            Device& device) {
   cpu::with_type(problem.dtype, [&]<class T>(T) {
     cpu::argmax(problem, static_cast<const T*>(x), indices, device);
   });
 }
-
-}  // namespace mbaops

@@ -13,11 +13,11 @@
 namespace mbaops::cpu {
 namespace {
 
-struct Term {
+struct SampleTerm {
   int64_t offset;
   float share;
 };
-using Terms = std::vector<Term>;
+using SampleTerms = std::vector<SampleTerm>;
 
 Blend<float> blend_aligned(ResizeAxis axis, int64_t position) {
   const float source = axis.out > 1 ? (axis.in - 1.f) / (axis.out - 1.f) * position : 0.f;
@@ -25,9 +25,10 @@ Blend<float> blend_aligned(ResizeAxis axis, int64_t position) {
   return {low, low + (low < axis.in - 1), source - low};
 }
 
-// What each position of the result sums along one axis, whose sources lie `step` apart.
-std::vector<Terms> terms_of(const Resize& p, ResizeAxis axis, int64_t step) {
-  std::vector<Terms> terms(p.transposed ? axis.in : axis.out);
+// Returns the terms that each position of the result sums along one axis, whose sources lie `step`
+// apart.
+std::vector<SampleTerms> terms_of(const Resize& p, ResizeAxis axis, int64_t step) {
+  std::vector<SampleTerms> terms(p.transposed ? axis.in : axis.out);
   for (int64_t out = 0; out < axis.out; ++out) {
     const Blend<float> b = p.align_corners ? blend_aligned(axis, out) : axis.blend<float>(out);
     auto add = [&](int64_t in, float share) {
@@ -39,11 +40,12 @@ std::vector<Terms> terms_of(const Resize& p, ResizeAxis axis, int64_t step) {
   return terms;
 }
 
-MBAOPS_INLINE void sum_terms(const Terms& terms, const float* from, float* to, int64_t count) {
-  const Term *begin = terms.data(), *end = begin + terms.size();
+MBAOPS_INLINE void sum_terms(const SampleTerms& terms, const float* from, float* to,
+                             int64_t count) {
+  const SampleTerm *begin = terms.data(), *end = begin + terms.size();
   for (int64_t c = 0; c < count; c += kFloats) {
     Floats total{};
-    for (const Term* t = begin; t != end; ++t) {
+    for (const SampleTerm* t = begin; t != end; ++t) {
       total += t->share * load(from + t->offset + c, count - c);
     }
     store(to + c, total, count - c);
@@ -67,7 +69,7 @@ void mbaops::resize(const Resize& p, Device& device) {
              for (int64_t task = begin; task < end; ++task) {
                const float* image = p.from + task / height * from_rows * line_size;
                sum_terms(rows[task % height], image, line, line_size);
-               for (const Terms& terms : cols) {
+               for (const SampleTerms& terms : cols) {
                  sum_terms(terms, line, to, channels);
                  to += channels;
                }

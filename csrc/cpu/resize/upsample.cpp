@@ -10,8 +10,7 @@
 
 #include "cpu/resize/upsample_lines.h"
 
-namespace mbaops {
-namespace cpu {
+namespace mbaops::cpu {
 namespace {
 
 using namespace upsample;
@@ -61,9 +60,9 @@ void argmax(const Upsample& p, const void* logits, int64_t* out, Device& device)
       });
 }
 
-struct Totals {
+struct LossTotals {
   double loss = 0, weight = 0;
-  int64_t strays = 0;
+  int64_t invalid = 0;  // the number of labels that are out of range
 };
 
 template <class A>
@@ -82,9 +81,10 @@ class Loss {
         upper_grad_(arena.take<V>(plan.line_size())),
         lower_grad_(arena.take<V>(plan.line_size())) {}
 
-  // `below` receives the band's share of the next row's gradient, as [class][column].
-  Totals run(int64_t task, A* below) {
-    Totals totals;
+  // `below` receives the band's share of the gradient of the next band's first row, as a matrix of
+  // classes by columns.
+  LossTotals run(int64_t task, A* below) {
+    LossTotals totals;
     A* grad = static_cast<A*>(data_.grad_sum);
     const int64_t size = grad ? plan_.line_size() : 0;
     std::fill_n(upper_grad_, size, V{});
@@ -101,46 +101,47 @@ class Loss {
           // The last row is its own lower neighbour.
           for (int64_t i = 0; y == plan_.p.rows.in - 1 && i < size; ++i)
             upper_grad_[i] += lower_grad_[i];
-          lines_.resize_back(upper_grad_, grad + plan_.row_offset(n, y), plan_.class_step,
-                             plan_.pixel_step);
+          lines_.resize_backward(upper_grad_, grad + plan_.row_offset(n, y), plan_.class_step,
+                                 plan_.pixel_step);
           std::swap(upper_grad_, lower_grad_);
           std::fill_n(lower_grad_, size, V{});
         });
-    if (below) lines_.resize_back(upper_grad_, below, plan_.p.cols.in, 1);
+    if (below) lines_.resize_backward(upper_grad_, below, plan_.p.cols.in, 1);
     return totals;
   }
 
  private:
   // A pixel that does not count gets the label -1 and the weight 0.
-  void read_labels(int64_t row, Totals& totals) {
-    using Wide = typename VectorOf<int64_t, 8 * L>::type;
+  void read_labels(int64_t row, LossTotals& totals) {
+    using Labels = typename VectorOf<int64_t, 8 * L>::type;
     const int64_t width = plan_.p.cols.out, ignored = data_.ignore_index;
     const A* class_weights = static_cast<const A*>(data_.weight);
     const int64_t* target = data_.target + row * width;
-    Mask<A> strays{};
+    Mask<A> invalid{};
     for (int64_t x = 0; x < width; x += L) {
-      Wide wide = Wide{} + ignored;
-      x + L <= width ? std::memcpy(&wide, target + x, sizeof wide)
-                     : std::memcpy(&wide, target + x, 8 * (width - x));
-      // Narrowed in two halves, because few instruction sets compare 64-bit lanes well.
-      auto low = [](Wide v) { return __builtin_convertvector(v, Mask<A>); };
-      const Mask<A> label = low(wide),
-                    difference = low(wide ^ ignored) | low((wide ^ ignored) >> 32);
+      Labels labels = Labels{} + ignored;
+      x + L <= width ? std::memcpy(&labels, target + x, sizeof labels)
+                     : std::memcpy(&labels, target + x, 8 * (width - x));
+      // The labels are compared as two 32-bit halves, because few instruction sets compare 64-bit
+      // lanes well.
+      auto low = [](Labels v) { return __builtin_convertvector(v, Mask<A>); };
+      const Mask<A> label = low(labels),
+                    difference = low(labels ^ ignored) | low((labels ^ ignored) >> 32);
       const Mask<A> beyond =
-          low(wide >> 32) | (label >> 31) | (label >= static_cast<int>(plan_.p.classes));
+          low(labels >> 32) | (label >> 31) | (label >= static_cast<int>(plan_.p.classes));
       const Mask<A> counted = difference == 0 ? Mask<A>{} - 1 : beyond == 0 ? label : Mask<A>{} - 1;
-      strays += difference == 0 ? Mask<A>{} : beyond == 0 ? Mask<A>{} : Mask<A>{} + 1;
+      invalid += difference == 0 ? Mask<A>{} : beyond == 0 ? Mask<A>{} : Mask<A>{} + 1;
       std::memcpy(labels_ + x, &counted, sizeof counted);
       store(weights_ + x, counted < 0 ? V{} : splat<A>(1));
     }
-    for (int i = 0; i < L; ++i) totals.strays += strays[i];
+    for (int i = 0; i < L; ++i) totals.invalid += invalid[i];
     for (int64_t x = 0; class_weights && x < width; ++x) {
       weights_[x] *= class_weights[std::max<int64_t>(labels_[x], 0)];
     }
   }
 
   template <bool Gradient>
-  void add_row(A share, const V* upper, const V* lower, Totals& totals) {
+  void add_row(A share, const V* upper, const V* lower, LossTotals& totals) {
     const int64_t classes = plan_.p.classes, vectors = plan_.vectors;
     V *scores = scores_, *upper_grad = upper_grad_, *lower_grad = lower_grad_;
     V loss{}, weight_sum{};
@@ -188,7 +189,7 @@ void cross_entropy(const Upsample& p, const UpsampleCrossEntropy& data, Device& 
   auto seam = [&](int64_t task) {
     return seams && (task + 1) % plan.bands ? seams + task * row_size : nullptr;
   };
-  std::vector<Totals> partial(plan.tasks());
+  std::vector<LossTotals> partial(plan.tasks());
   parallel(
       device, plan.tasks(), 4 * plan.work(),
       [&](Arena& arena) { return Loss<A>(plan, data, arena); },
@@ -208,30 +209,29 @@ void cross_entropy(const Upsample& p, const UpsampleCrossEntropy& data, Device& 
         }
       });
 
-  Totals all;
-  for (const Totals& t : partial)
-    all.loss += t.loss, all.weight += t.weight, all.strays += t.strays;
+  LossTotals all;
+  for (const LossTotals& t : partial)
+    all.loss += t.loss, all.weight += t.weight, all.invalid += t.invalid;
   const double inverse = all.weight == 0 ? 0 : 1 / all.weight;
   A* totals = static_cast<A*>(data.totals);
-  totals[0] = all.strays ? std::numeric_limits<A>::quiet_NaN() : all.loss * inverse;
+  totals[0] = all.invalid ? std::numeric_limits<A>::quiet_NaN() : all.loss * inverse;
   totals[1] = inverse;
-  totals[2] = all.strays;
+  totals[2] = all.invalid;
 }
 
 }  // namespace
-}  // namespace cpu
+}  // namespace mbaops::cpu
 
-void upsample_cross_entropy(const Upsample& problem, const UpsampleCrossEntropy& data,
-                            Device& device) {
+void mbaops::upsample_cross_entropy(const Upsample& problem, const UpsampleCrossEntropy& data,
+                                    Device& device) {
   cpu::with_accumulator(problem.dtype, [&]<class A>(A) {
     cpu::cross_entropy<A>(cpu::with_long_rows(problem), data, device);
   });
 }
 
-void upsample_argmax(const Upsample& problem, const void* logits, int64_t* out, Device& device) {
+void mbaops::upsample_argmax(const Upsample& problem, const void* logits, int64_t* out,
+                             Device& device) {
   cpu::with_accumulator(problem.dtype, [&]<class A>(A) {
     cpu::argmax<A>(cpu::with_long_rows(problem), logits, out, device);
   });
 }
-
-}  // namespace mbaops

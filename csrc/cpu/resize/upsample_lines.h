@@ -21,9 +21,9 @@ struct Plan {
 
   explicit Plan(const Upsample& p)
       : p(p),
-        planar(p.layout == Layout::nchw),
-        class_step(planar ? p.rows.in * p.cols.in : 1),
-        pixel_step(planar ? 1 : p.classes),
+        nchw(p.layout == Layout::nchw),
+        class_step(nchw ? p.rows.in * p.cols.in : 1),
+        pixel_step(nchw ? 1 : p.classes),
         vectors(ceil_div(p.cols.out, L)),
         band(std::clamp<int64_t>(p.batch * p.rows.in / 32, 4, 32)),
         bands(ceil_div(p.rows.in, band)),
@@ -37,20 +37,21 @@ struct Plan {
   }
 
   int64_t tasks() const { return p.batch * bands; }
-  // A pixel's label and logarithm cost as much as a few classes.
+  // A pixel's label and logarithm count as four more classes.
   int64_t work() const {
     return p.batch * (p.classes + 4) * p.rows.out * p.cols.out * sizeof(A) / 4;
   }
-  // A line is [vector of columns][class].
+  // A line holds, for each vector of columns, one vector for each class.
   int64_t line_size() const { return vectors * p.classes; }
   int64_t row_offset(int64_t n, int64_t y) const {
     return n * p.classes * p.rows.in * p.cols.in + y * p.cols.in * pixel_step;
   }
 
   Upsample p;
-  bool planar;
+  bool nchw;
   int64_t class_step, pixel_step, vectors, band, bands;
-  std::vector<int64_t> first_output;  // the first output row whose upper source is this or later
+  std::vector<int64_t>
+      first_output;  // by source row: the first output row whose upper source is it or a later one
   std::vector<Blend<A>> columns;
 };
 
@@ -67,8 +68,8 @@ class Lines {
         upper_(arena.take<V>(plan.line_size())),
         lower_(arena.take<V>(plan.line_size())) {}
 
-  // For each source row y of a task: output_row(Y, share, upper, lower) for the output rows whose
-  // upper source it is, and then done(y).
+  // For each source row y of a task, calls output_row(row, share, upper, lower) for the output rows
+  // whose upper source it is, and then done(image, y).
   template <class OutputRow, class Done>
   void sweep(int64_t task, const void* logits, const OutputRow& output_row, const Done& done) {
     const int64_t n = task / plan_.bands, begin = task % plan_.bands * plan_.band;
@@ -90,10 +91,11 @@ class Lines {
     }
   }
 
-  // The transpose of resize: writes a row of the gradient, with these steps between its values.
-  void resize_back(const V* line, A* row, int64_t class_step, int64_t pixel_step) {
+  // This is the transpose of `resize`. It writes a row of the gradient, with these steps between
+  // its values.
+  void resize_backward(const V* line, A* row, int64_t class_step, int64_t pixel_step) {
     const int64_t classes = plan_.p.classes, width = plan_.p.cols.in;
-    if (unchanged() && pixel_step == 1) {
+    if (keeps_width() && pixel_step == 1) {
       for (int64_t c = 0; c < classes; ++c) {
         for (int64_t x = 0; x < width; x += L)
           store(row + c * class_step + x, line[x / L * classes + c], width - x);
@@ -102,11 +104,11 @@ class Lines {
     }
     for (int64_t c = 0; c < classes; c += L) {
       std::fill_n(row_, round_up(width, L), V{});
-      if (unchanged()) {
+      if (keeps_width()) {
         for (int64_t v = 0; v < plan_.vectors; ++v)
           read_square(line + v * classes + c, classes - c, row_ + v * L);
       }
-      for (int64_t v = 0; !unchanged() && v < plan_.vectors; ++v) {
+      for (int64_t v = 0; !keeps_width() && v < plan_.vectors; ++v) {
         V square[L];
         read_square(line + v * classes + c, classes - c, square);
         for (int i = 0; i < L; ++i) {
@@ -127,7 +129,7 @@ class Lines {
   }
 
  private:
-  bool unchanged() const { return plan_.p.cols.in == plan_.p.cols.out; }
+  bool keeps_width() const { return plan_.p.cols.in == plan_.p.cols.out; }
 
   static MBAOPS_INLINE void read_square(const V* from, int64_t count, V* square) {
     V block[L];
@@ -140,15 +142,15 @@ class Lines {
 
   void resize(const void* logits, int64_t n, int64_t y, V* line) {
     const int64_t classes = plan_.p.classes, width = plan_.p.cols.in;
-    const bool direct = plan_.planar && unchanged();
+    const bool direct = plan_.nchw && keeps_width();
     for (int64_t c = 0; c < classes; c += L) {
       const int64_t count = std::min<int64_t>(L, classes - c);
       with_storage<A>(plan_.p.dtype, [&]<class T>(T) {
         const T* source =
             static_cast<const T*>(logits) + plan_.row_offset(n, y) + c * plan_.class_step;
-        for (int64_t x = 0; !plan_.planar && x < width; ++x)
+        for (int64_t x = 0; !plan_.nchw && x < width; ++x)
           row_[x] = load(source + x * classes, count);
-        for (int64_t x = 0; plan_.planar && x < width; x += L) {
+        for (int64_t x = 0; plan_.nchw && x < width; x += L) {
           V* square = direct ? line + x / L * classes + c : row_ + x;
           for (int64_t i = 0; i < count; ++i)
             square[i] = load(source + i * plan_.class_step + x, width - x);
@@ -161,7 +163,7 @@ class Lines {
         for (int i = 0; i < L; ++i) {
           const Blend<A>& blend = plan_.columns[v * L + i];
           square[i] =
-              unchanged() ? row_[blend.low] : mix(row_[blend.low], row_[blend.high], blend.share);
+              keeps_width() ? row_[blend.low] : mix(row_[blend.low], row_[blend.high], blend.share);
         }
         transpose(square);
         MBAOPS_UNROLL
