@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
@@ -52,6 +53,30 @@ def test_includes_run_downward(folder):
         text = path.read_text()
         assert set(re.findall(r'#include "(\w+)/', text)) <= INCLUDES[folder], path
         assert folder == "bindings" or not re.search(r"#include <(torch|ATen|c10)", text), path
+
+
+def sources(*folders):
+    return [path for folder in folders for path in (ROOT / "mbaops" / folder).rglob("*.py")]
+
+
+def test_only_the_selection_layer_asks_for_a_tensors_device():
+    """A branch on the device would be one that the CUDA emulator does not take."""
+    about_the_tensor = {"checks.py", "dispatch.py"}  # they compare devices, and follow autocast
+    for path in sources("ops", "fusion", "nn", "patching", "models"):
+        if path.name not in about_the_tensor:
+            assert not re.search(r"\.is_cuda|\.is_cpu|device\.type", path.read_text()), path
+
+
+def test_private_names_of_torch_stand_in_one_file():
+    own = {"_C", "_asdict", "_fields", "_fused", "_make", "_replace"}
+    for path in sources("."):
+        for node in ast.walk(ast.parse(path.read_text())) if path.name != "_compat.py" else ():
+            if isinstance(node, ast.Attribute) and re.match(r"_[^_]", node.attr):
+                owner = ast.unparse(node.value)
+                is_ours = owner in ("self", "cls") or (node.attr in own and owner != "torch")
+                assert is_ours and node.attr not in vars(torch.nn.Module()), f"{path}: {node.attr}"
+        private = [name for name in imports(path) if re.match(r"(torch|timm)\b.*\._", name)]
+        assert path.name == "_compat.py" or not private, path
 
 
 def test_ops_modules_and_espnet_need_torch_alone():

@@ -1,7 +1,6 @@
 """Modules and models with the CUDA library's set of kernels, which is smaller than the CPU's."""
 
 import copy
-from importlib import import_module
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import mbaops
 from mbaops import native
 from mbaops.models import create_model
+from mbaops.selection import explain
 from python_tests.backends import BACKENDS
 from python_tests.emulator.library import emulated
 from python_tests.ops.contract import CHANNELS_LAST, error, upstream
@@ -84,26 +84,70 @@ def test_training_and_frozen_inference_match_the_reference(backend, name):
             assert error(frozen(x), predicted) < 1e-2
 
 
+@pytest.mark.parametrize("backend", CUDA_BACKENDS, indirect=True)
+@pytest.mark.parametrize("name", ["espnet_dbaspp", "deeplabv3plus_mba"])
+def test_a_network_trains_and_predicts_as_the_reference_does(backend, name):
+    model = (MODULES[name][0] if name in MODULES else NETWORKS[name])().to(backend)
+    for layer in model.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = 0
+    images = torch.randn(4, 3, 33, 40, device=backend).contiguous(memory_format=CHANNELS_LAST)
+    labels = torch.randint(5, (4, 33, 40), device=backend)
+
+    def train_and_predict(model):
+        optimiser, losses = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9), []
+        for _ in range(3):
+            optimiser.zero_grad()
+            losses.append(mbaops.ops.upsample_cross_entropy(model.logits(images), labels))
+            losses[-1].backward()
+            optimiser.step()
+        with torch.no_grad():
+            logits = mbaops.freeze(model).logits(images[:1])
+        return torch.stack(losses).detach(), logits, mbaops.ops.upsample_argmax(logits, (33, 40))
+
+    with mbaops.use_reference():
+        expected_losses, expected_logits, expected_mask = train_and_predict(copy.deepcopy(model))
+    with explain() as decisions:
+        losses, logits, mask = train_and_predict(model)
+    assert losses[-1] < losses[0]
+    assert error(losses, expected_losses) < 1e-4
+    assert error(logits, expected_logits) < 1e-3
+    assert (mask != expected_mask).float().mean() < 0.005
+    own = (
+        {"esp_pyramid", "pyramid_max_pool"} if name in MODULES else {"carafe", "omrb_paths", "mrb"}
+    )
+    for op in {"norm_act", "depthwise", "upsample_cross_entropy", "upsample_argmax", *own}:
+        assert any(d.op == op and d.candidate != "stock" for d in decisions), op
+    assert all(decision.problem.cuda for decision in decisions if decision.problem)
+
+
 @pytest.mark.skipif(torch.version.cuda is None, reason="fake CUDA tensors need a CUDA torch")
-@pytest.mark.parametrize("mode", ["autocast", "frozen under autocast", "frozen in bfloat16"])
+@pytest.mark.parametrize(
+    "mode", ["float32", "autocast", "frozen under autocast", "frozen in bfloat16"]
+)
 @pytest.mark.parametrize("name", [*MODULES, *NETWORKS])
-def test_every_tensor_follows_a_cuda_input(monkeypatch, name, mode):
-    """Fake tensors take the branches for a GPU, and its autocast rules, which are not the CPU's."""
-    with emulated():
-        monkeypatch.setitem(native.kernels, "cuda", native.backends["cpu"].kernels)
-    monkeypatch.setattr(native, "cuda_off_reason", "")
-    monkeypatch.setattr(import_module("mbaops.ops.mrb"), "has_half_products", lambda index: True)
+def test_the_emulator_takes_the_branches_of_a_cuda_tensor(monkeypatch, name, mode):
+    """Fake CUDA tensors are a GPU's in all but their memory, and follow its autocast rules."""
     monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
     build, shape = MODULES.get(name) or (NETWORKS[name], (2, 3, 33, 33))
     dtype = torch.bfloat16 if "bfloat16" in mode else torch.float32
     module = (mbaops.freeze(build()) if "frozen" in mode else build()).to(dtype)
-    with FakeTensorMode(), torch.no_grad():
-        state = {
-            key: torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda")
-            for key, tensor in [*module.named_parameters(), *module.named_buffers()]
-        }
-        x = torch.empty(shape, dtype=dtype, device="cuda")
-        with torch.autocast("cuda", torch.float16, enabled="autocast" in mode):
-            out = torch.func.functional_call(module, state, x)
-    assert out.is_cuda
-    assert out.shape[0] == shape[0]
+
+    def choices_on(device):
+        with FakeTensorMode(), torch.no_grad(), explain() as decisions:
+            state = {
+                key: torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+                for key, tensor in [*module.named_parameters(), *module.named_buffers()]
+            }
+            x = torch.empty(shape, dtype=dtype, device=device)
+            with torch.autocast(device, torch.float16, enabled="autocast" in mode):
+                out = torch.func.functional_call(module, state, x)
+        assert out.device.type == device and out.shape[0] == shape[0]
+        return [(decision.op, decision.candidate) for decision in decisions]
+
+    with emulated():
+        monkeypatch.setitem(native.backends, "cuda", native.backends["cpu"])
+        on_gpu = choices_on("cuda")
+        assert any(candidate != "stock" for _, candidate in on_gpu)
+        if "autocast" not in mode:
+            assert choices_on("cpu") == on_gpu

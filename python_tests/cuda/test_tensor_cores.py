@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from mbaops.ops.tensor_cores import convolutions_use_tf32, has_half_products
 
 from mbaops.benchmarks.tiles import chosen_tile
-from mbaops.ops import esp_pyramid as pyramid_op
+from mbaops.ops.esp_pyramid import convolutions_use_tf32
+from mbaops.selection import explain, force
 from python_tests.backends import BACKENDS
 from python_tests.emulator.library import emulated, load
 from python_tests.ops.contract import CHANNELS_LAST, check, error, exact, map_tensors, prepare, run
@@ -19,7 +19,9 @@ cuda_backends = pytest.mark.parametrize("backend", CUDA_BACKENDS, indirect=True)
 
 def check_fused_mrb(arguments, dtype, device, view=lambda tensor: tensor):
     given = prepare(MRB, arguments, dtype, device, CHANNELS_LAST)
-    out, _ = torch.ops.mbaops.mrb_forward(*map_tensors(view, given).values(), False)
+    with force(mrb="fused"), explain() as decisions:
+        out = MRB.op(**map_tensors(view, given))
+    assert ("mrb", "fused") in {(d.op, d.candidate) for d in decisions}
     expected = MRB.reference(**prepare(MRB, given, torch.float64))
     assert error(out, expected) <= 1.1 * error(MRB.reference(**given), expected)
 
@@ -35,7 +37,7 @@ def check_fused_mrb(arguments, dtype, device, view=lambda tensor: tensor):
     ],
 )
 def test_fused_mrb(backend, shape, hidden, out, bias, dtype):
-    if backend == "cuda" and not has_half_products(0):
+    if backend == "cuda" and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("the fused MRB needs sm_80")
     check_fused_mrb(mrb.arguments(shape, hidden, out, bias, residual=bias), dtype, backend)
 
@@ -54,6 +56,13 @@ def test_mrb_leaves_wide_products_to_blas(channels, hidden, fused):
     assert sum(event.name == "mbaops::mrb_forward" for event in profile.events()) == fused
 
 
+def test_a_gpu_without_half_products_runs_the_mrb_in_parts():
+    given = prepare(MRB, mrb.arguments((1, 16, 4, 4), 64, 16), torch.float16)
+    with emulated(architecture=75), explain() as decisions:
+        MRB.op(**given)
+    assert ("mrb", "matmul") in {(d.op, d.candidate) for d in decisions}
+
+
 @cuda_backends
 @pytest.mark.parametrize(
     ("shape", "separable", "extra", "dtype"),
@@ -70,10 +79,9 @@ def test_pyramid_tiles(backend, shape, separable, extra, dtype):
 
 @cuda_backends
 @pytest.mark.parametrize(("channels", "separable"), [(12, True), (25, False)])
-def test_pyramid_uses_tf32_only_when_allowed(backend, monkeypatch, channels, separable):
-    if backend == "cuda" and not has_half_products(0):
+def test_pyramid_uses_tf32_only_when_allowed(backend, channels, separable):
+    if backend == "cuda" and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("TF32 needs sm_80")
-    monkeypatch.setattr(pyramid_op, "_uses_tf32", lambda x: convolutions_use_tf32())
     arguments = esp_pyramid.arguments((2, channels, 3, 18), separable, 3, residual=False)
     for allowed, (low, high) in {True: (5e-5, 6e-4), False: (0, 2e-6)}.items():
         given = prepare(PYRAMID, arguments, torch.float32, backend)

@@ -112,3 +112,14 @@ def test_a_differentiable_gradient_of_the_residual_alone():
     residual = torch.randn_like(x, requires_grad=True)
     out = norm_act(x, norm, residual=residual)
     torch.testing.assert_close(torch.autograd.grad(out, residual, x, create_graph=True)[0], x)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("pixel", [0, 1 / 14, 0.5, 1])
+def test_an_outlier_anywhere_costs_the_result_no_digits(backend, layout, pixel):
+    x = torch.rand(1, 4, 257 * 257) * 0.01
+    x[:, :, int(pixel * (257 * 257 - 1))] = 1e4
+    x = x.view(1, 4, 257, 257).to(backend, memory_format=layout)
+    expected = nn.functional.batch_norm(x.double(), None, None, training=True)
+    out = norm_act(x, nn.BatchNorm2d(4).to(backend))
+    assert (out - expected).norm() < 1e-5 * expected.norm()
