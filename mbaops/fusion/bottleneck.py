@@ -52,7 +52,7 @@ def _mrb_layers(groups: Sequence[Group], x: Tensor) -> list[Layer] | None:
 def _in_nhwc(groups: Sequence[Group], x: Tensor, strict: bool, _: Any) -> Tensor:
     nhwc, last = to_nhwc(x), groups[-1]
     if last.residual is x:
-        last.residual = nhwc
+        groups = [*groups[:-1], last._replace(residual=nhwc)]
     return in_layout_of(x, run_groups(groups, nhwc, strict))
 
 

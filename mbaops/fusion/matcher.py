@@ -34,18 +34,19 @@ class Add(NamedTuple):
 Layer = nn.Module | Add | int | None
 
 
-class Group:
+class Group(NamedTuple):
     """``activation(norm(conv(x)) + residual)``, any part of which may be absent.
 
     A group with a layer in ``called`` has nothing else, and is run by calling that layer.
     """
 
-    def __init__(self, called: Any = None, conv: Any = None, norm: Any = None) -> None:
-        self.called, self.conv, self.norm = called, conv, norm
-        self.residual: Tensor | None = None
-        self.activation = codes.NONE
-        #: PReLU's weight.
-        self.slope: Tensor | None = None
+    conv: Any = None
+    norm: Any = None
+    residual: Tensor | None = None
+    activation: int = codes.NONE
+    #: PReLU's weight.
+    slope: Tensor | None = None
+    called: Any = None
 
     def has_fixed_norm(self) -> bool:
         """Whether the norm, if there is one, does not depend on the batch."""
@@ -104,47 +105,44 @@ def match(layers: Iterable[Layer], conv: nn.Module | None = None) -> list[Group]
 
     ``conv`` is a convolution before them that the caller has already found eligible.
     """
-    groups = [] if conv is None else [Group(conv=conv)]
+    groups: list[dict[str, Any]] = [] if conv is None else [{"conv": conv}]
     _extend(groups, layers, _CLOSED if conv is None else _CONV)
-    return groups
+    return [Group(**parts) for parts in groups]
 
 
 # The parts of a group, in order. A layer joins the last group if it comes after all parts of it.
 _CONV, _NORM, _ADD, _CLOSED = range(4)
 
 
-def _extend(groups: list[Group], layers: Iterable[Layer], last: int) -> int:
+def _extend(groups: list[dict[str, Any]], layers: Iterable[Any], last: int) -> int:
+    """Adds layers to the groups' parts. It takes and returns the last part of the last group."""
     for layer in layers:
         cls = stock_type(layer)
-        if layer is None or (cls is int and not layer):
+        if layer is None or (cls is Add and layer.residual is None):
             continue
-        if isinstance(layer, Add):
-            if layer.residual is not None:
-                _open(groups, last, _ADD).residual, last = layer.residual, _ADD
-        elif isinstance(layer, int):
-            _open(groups, last, _CLOSED).activation, last = layer, _CLOSED
+        if cls is Add:
+            last = _join(groups, last, _ADD, residual=layer.residual)
+        elif cls is int:
+            last = _join(groups, last, _CLOSED, activation=layer) if layer else last
         elif _compat.is_hooked(layer):
-            groups.append(Group(layer))
-            last = _CLOSED
+            last = _join(groups, _CLOSED, _CLOSED, called=layer)
         elif cls is nn.Conv2d:
-            _open(groups, last, _CONV).conv, last = layer, _CONV
+            last = _join(groups, last, _CONV, conv=layer)
         elif cls in _ACTIVATIONS and last != _CLOSED:
-            group, last = groups[-1], _CLOSED
-            group.activation = _ACTIVATIONS[cls]
-            group.slope = layer.weight if isinstance(layer, nn.PReLU) else None
+            slope = layer.weight if cls is nn.PReLU else None
+            last = _join(groups, last, _CLOSED, activation=_ACTIVATIONS[cls], slope=slope)
         elif is_batch_norm(layer):
-            _open(groups, last, _NORM).norm = layer
-            last = _extend(groups, layers_inside(layer), _NORM)
+            last = _extend(groups, layers_inside(layer), _join(groups, last, _NORM, norm=layer))
         elif is_sequence(layer):
-            last = _extend(groups, layer, last)  # type: ignore[arg-type]
+            last = _extend(groups, layer, last)
         elif cls is not nn.Identity:
-            groups.append(Group(layer))
-            last = _CLOSED
+            last = _join(groups, _CLOSED, _CLOSED, called=layer)
     return last
 
 
-def _open(groups: list[Group], last: int, part: int) -> Group:
-    """The group that takes a part, given the last part of the last group."""
-    if part <= last:
-        groups.append(Group())
-    return groups[-1]
+def _join(groups: list[dict[str, Any]], last: int, part: int, **fields: Any) -> int:
+    if part > last:
+        groups[-1].update(fields)
+    else:
+        groups.append(fields)
+    return part

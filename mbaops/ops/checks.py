@@ -145,8 +145,10 @@ def check_epilogue(op: str, epilogue: Epilogue, shape: Sequence[int], like: Tens
     if (epilogue.running_mean is None) != (epilogue.running_var is None):
         raise ValueError(f"{op}: running_mean and running_var must be given together, got one")
     check_int(op, "activation", epilogue.activation, NONE, SILU)
-    if (epilogue.slope is not None) != (epilogue.activation == PRELU):
-        raise ValueError(f"{op}: slope must be given for PReLU, and for no other activation")
+    if epilogue.slope is None and epilogue.activation == PRELU:
+        raise ValueError(f"{op}: slope must be given for PReLU")
+    if epilogue.slope is not None and epilogue.activation != PRELU:
+        raise ValueError(f"{op}: slope must be None for any activation but PReLU")
     if epilogue.batch_statistics and shape[0] * shape[2] * shape[3] == 1:
         raise ValueError(
             f"{op}: batch statistics need more than one value per channel, got shape {tuple(shape)}"

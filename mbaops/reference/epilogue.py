@@ -41,7 +41,9 @@ class Epilogue(NamedTuple):
 
     def kernel_arguments(self) -> tuple[Any, ...]:
         """The fields that raw ops take, in the order of their schemas."""
-        mean, variance, weight, bias, slope, eps, activation, _, _ = self
+        mean, variance, weight, bias, slope, eps, activation, batch_statistics, _ = self
+        # An unused eps is left out, since torch.compile would trace it as a variable.
+        eps = eps if variance is not None or batch_statistics else 0.0
         return mean, variance, weight, bias, slope, eps, activation
 
     def split_bias(self) -> tuple[Tensor | None, "Epilogue"]:

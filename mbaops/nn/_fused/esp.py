@@ -105,7 +105,7 @@ def stage(blocks: Any, x: Tensor) -> Tensor | None:
         if not (is_unmodified(module, modules.ESP) and module.residual):
             return None
         reduce, ending, weights = module.reduce, _ending(module), _arm_weights(module)
-        if not (ending and weights and is_unmodified_pointwise(reduce) and reduce.bias is None):
+        if not (ending is not None and weights and is_unmodified_pointwise(reduce) and reduce.bias is None):
             return None
         if reduce.in_channels != x.shape[1] or reduce.weight.dtype not in dtypes:
             return None
