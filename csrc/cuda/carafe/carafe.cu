@@ -1,10 +1,8 @@
-// CARAFE: the choice of kernel, the planning of tiles, and the plain kernels for any window and
-// dtype.
+// CARAFE: the choice of kernel, the planning of tiles, and the plain kernels for any problem.
 //   out[n,c,Y,X] = sum_ij masks[n, g*k*k + i*k + j, Y, X] * x[n, c, Y/s + i - r, X/s + j - r]
 //
 // In the plain kernels a thread computes one element of the output or of grad_x, and a warp the
-// mask gradients of one output pixel. Reuse is left to the L1 cache, so load instructions limit the
-// speed.
+// mask gradients of one output pixel. The L1 cache serves repeated loads, which limit the speed.
 #include <algorithm>
 
 #include "cuda/carafe/carafe.h"

@@ -115,8 +115,7 @@ struct SharedTile {
         }
         continue;
       }
-      // Whole packs are loaded four at a time. To avoid tests, the last one may be loaded
-      // repeatedly.
+      // Whole packs are loaded four at a time. Repeating the last one avoids a test for each load.
       const int whole = min(packs, channels / kCarafeChannels);
 #pragma unroll 1
       for (int start = lane; start < whole; start += kInFlight * fetch_lanes) {

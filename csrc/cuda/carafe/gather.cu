@@ -7,8 +7,6 @@
 // of grad_out feed 4*k*k multiply-adds. Adjacent lanes then add up their q by shuffles. The
 // bandwidth of shared memory limits fp32, and the rate at which instructions issue limits the half
 // types.
-#include <algorithm>
-
 #include "cuda/carafe/carafe.h"
 #include "cuda/common/reduce.h"
 #include "cuda/common/tunable.h"

@@ -82,10 +82,13 @@ __device__ __forceinline__ Pack<float, kTaps> softmax(Pack<float, kTaps> values)
   return values * fast_divide(1.0f, sum);
 }
 
+// Four channels of each pixel of a quad.
+template <int Q>
+using QuadValues = Pack<ChannelPack<float>, Q * Q>;
+
 template <int Q, class T>
 __device__ __forceinline__ void store_quad(const Map<int>& map, MapAccess access, T* first,
-                                           int channels,
-                                           const ChannelPack<float> (&values)[Q * Q]) {
+                                           int channels, const QuadValues<Q>& values) {
 #pragma unroll
   for (int i = 0; i < Q; ++i, first += map.row_stride) {
     if (Q == 2 && access == MapAccess::column_pairs) {
@@ -109,31 +112,23 @@ __device__ __forceinline__ void store_quad(const Map<int>& map, MapAccess access
 }
 
 template <int Q, class T>
-__device__ __forceinline__ void load_quad(const Map<int>& map, MapAccess access, const T* first,
-                                          int channels, ChannelPack<float> (&values)[Q * Q]) {
-  auto pixel = [&](int index) { return first + map.offset(0, index / Q, index % Q); };
+__device__ __forceinline__ QuadValues<Q> load_quad(const Map<int>& map, MapAccess access,
+                                                   const T* first, int channels) {
+  constexpr int N = kCarafeChannels;
+  auto pixel = [&](int i) { return first + map.offset(0, i / Q, i % Q); };
   if (Q == 2 && access == MapAccess::column_pairs) {
-#pragma unroll
-    for (int index = 0; index < Q * Q; index += Q) {
-#pragma unroll
-      for (int c = 0; c < kCarafeChannels; ++c) {
-        const auto pair =
-            upcast(load(as_pack<2>(pixel(index) + c * map.channel_stride), c < channels));
-        values[index][c] = pair[0];
-        values[index + Q - 1][c] = pair[1];
-      }
-    }
-  } else if (access == MapAccess::channel_packs) {
-#pragma unroll
-    for (int index = 0; index < Q * Q; ++index) {
-      values[index] = upcast(load(as_pack<kCarafeChannels>(pixel(index))));
-    }
-  } else {
-#pragma unroll
-    for (int index = 0; index < Q * Q; ++index) {
-      values[index] = upcast(gather<kCarafeChannels>(pixel(index), map.channel_stride, channels));
-    }
+    const auto pairs = generate<Q * N>([&](int i) {
+      return upcast(
+          load(as_pack<2>(pixel(i / N * Q) + i % N * map.channel_stride), i % N < channels));
+    });
+    return generate<Q * Q>(
+        [&](int i) { return generate<N>([&](int c) { return pairs[i / Q * N + c][i % Q]; }); });
   }
+  if (access == MapAccess::channel_packs) {
+    return generate<Q * Q>([&](int i) { return upcast(load(as_pack<N>(pixel(i)))); });
+  }
+  return generate<Q * Q>(
+      [&](int i) { return upcast(gather<N>(pixel(i), map.channel_stride, channels)); });
 }
 
 template <class T, int K, int Q>
@@ -146,7 +141,7 @@ __global__ void __launch_bounds__(kCarafeThreads, 2)
   if (g.from_logits) masks = generate<Q * Q>([&](int pixel) { return softmax(masks[pixel]); });
   out += g.out.offset(quad.image, quad.first_channel, quad.row, quad.col);
   quad.for_each_pack(g, t, x, [&](int channel, const ChannelPack<T>* window) {
-    ChannelPack<float> sums[Q * Q] = {};
+    QuadValues<Q> sums{};
 #pragma unroll
     for (int tap = 0; tap < K * K; ++tap) {
       const ChannelPack<float> values =
@@ -167,9 +162,8 @@ __global__ void __launch_bounds__(kCarafeThreads, K == 3 ? 3 : 2)
   Pack<float, K * K> sums[Q * Q] = {};
   grad_out += g.out.offset(quad.image, quad.first_channel, quad.row, quad.col);
   quad.for_each_pack(g, t, x, [&](int channel, const ChannelPack<T>* window) {
-    ChannelPack<float> grads[Q * Q];
-    load_quad<Q>(g.out, t.access, grad_out + channel * g.out.channel_stride,
-                 quad.channels - channel, grads);
+    const auto grads = load_quad<Q>(g.out, t.access, grad_out + channel * g.out.channel_stride,
+                                    quad.channels - channel);
 #pragma unroll
     for (int tap = 0; tap < K * K; ++tap) {
       const ChannelPack<float> values =

@@ -53,13 +53,13 @@ __device__ __forceinline__ Pack<A, N> hardswish(const Pack<A, N>& x) {
 template <class A, int N, class Slope>
 __device__ __forceinline__ Pack<A, N> activate(const Pack<A, N>& x, Activation activation,
                                                const Slope& slope) {
+  if (activation == Activation::prelu) {
+    return generate<N>([&](int i) { return x[i] > 0 ? x[i] : x[i] * element(slope, i); });
+  }
   if (activation == Activation::none) return x;
   if (activation == Activation::hardswish) return hardswish(x);
   if (activation == Activation::silu) {
     return generate<N>([&](int i) { return fast_divide(x[i], 1 + fast_exp(-x[i])); });
-  }
-  if (activation == Activation::prelu) {
-    return generate<N>([&](int i) { return x[i] > 0 ? x[i] : x[i] * element(slope, i); });
   }
   const A top = activation == Activation::relu6 ? 6 : INFINITY;
   return generate<N>([&](int i) { return x[i] == x[i] ? fmin(fmax(x[i], A(0)), top) : x[i]; });
@@ -70,6 +70,9 @@ template <class A, int N, class Slope = A>
 __device__ __forceinline__ Pack<A, N> activate_backward(const Pack<A, N>& x, const Pack<A, N>& grad,
                                                         Activation activation,
                                                         const Slope& slope = 1) {
+  if (activation == Activation::prelu) {
+    return generate<N>([&](int i) { return x[i] > 0 ? grad[i] : grad[i] * element(slope, i); });
+  }
   if (activation == Activation::none) return grad;
   if (activation == Activation::hardswish) {
     return generate<N>([&](int i) {
@@ -82,9 +85,6 @@ __device__ __forceinline__ Pack<A, N> activate_backward(const Pack<A, N>& x, con
       const A sigmoid = fast_divide(A(1), 1 + fast_exp(-x[i]));
       return grad[i] * (sigmoid * (1 + x[i] * (1 - sigmoid)));
     });
-  }
-  if (activation == Activation::prelu) {
-    return generate<N>([&](int i) { return x[i] > 0 ? grad[i] : grad[i] * element(slope, i); });
   }
   const A top = activation == Activation::relu6 ? 6 : NAN;  // x >= NaN is never true
   return generate<N>([&](int i) { return x[i] <= 0 || x[i] >= top ? 0 : grad[i]; });

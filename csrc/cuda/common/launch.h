@@ -48,14 +48,6 @@ inline int architecture() {
 
 }  // namespace gpu
 
-// Returns the second argument of __launch_bounds__ that limits each thread to `registers`.
-constexpr int blocks_within(int registers, int threads) {
-#if __CUDA_ARCH__ < 800
-  registers = std::max(registers, 64);  // a multiprocessor has only 1024 threads
-#endif
-  return 65536 / (registers * threads);
-}
-
 // Grids are one-dimensional, because y and z stop at 65,535.
 struct Grid {
   // Returns the grid that has one thread for each of `count` items.
@@ -83,8 +75,7 @@ void launch(void (*kernel)(Parameters...), const Grid& grid, void* stream,
   if (grid.blocks == 0) return;
   if (grid.blocks > INT32_MAX) throw std::length_error("mbaops: too many blocks for one launch");
   if (grid.shared_bytes > kDefaultSharedBytes) {
-    // Asking for the device's limit keeps host threads with different tiles from undoing each
-    // other.
+    // Every launch asks for the limit, so host threads cannot lower each other's setting.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                gpu::max_shared_bytes()));
   }

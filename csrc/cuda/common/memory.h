@@ -111,9 +111,8 @@ __device__ __forceinline__ void scatter(T* address, Index stride, int count,
   for (int i = 0; i < N; ++i) store(address + i * stride, pack[i], i < count);
 }
 
-// Loads up to N adjacent elements. `packed` is the same in all threads. It promises that the
-// address is aligned to the pack and that `count` is at least N or at most 0, which allows a vector
-// load.
+// Loads up to N adjacent elements. `packed` is the same in all threads. It promises an
+// address aligned to the pack, and a `count` of at least N or at most 0, for one vector load.
 template <int N, class T>
 __device__ __forceinline__ Pack<T, N> load_run(const T* address, int count, bool packed) {
   return packed ? load(as_pack<N>(address), count > 0) : gather<N>(address, 1, count);

@@ -134,16 +134,13 @@ __device__ __forceinline__ Pack<Acc<T>, N> upcast(const Pack<T, N>& pack) {
 template <class T, int N>
 __device__ __forceinline__ Pack<T, N> downcast(const Pack<Acc<T>, N>& values) {
   if constexpr (sizeof(T) == 2 && N % 2 == 0) {
-    Pack<uint32_t, N / 2> words;  // one instruction per pair
-#pragma unroll
-    for (int i = 0; i < N / 2; ++i) {
+    return bit_cast<Pack<T, N>>(generate<N / 2>([&](int i) {  // one instruction per pair
       if constexpr (std::is_same_v<T, __half>) {
-        words[i] = bit_cast<uint32_t>(__floats2half2_rn(values[2 * i], values[2 * i + 1]));
+        return bit_cast<uint32_t>(__floats2half2_rn(values[2 * i], values[2 * i + 1]));
       } else {
-        words[i] = bit_cast<uint32_t>(__floats2bfloat162_rn(values[2 * i], values[2 * i + 1]));
+        return bit_cast<uint32_t>(__floats2bfloat162_rn(values[2 * i], values[2 * i + 1]));
       }
-    }
-    return bit_cast<Pack<T, N>>(words);
+    }));
   } else {
     return generate<N>([&](int i) { return downcast<T>(values[i]); });
   }

@@ -8,17 +8,15 @@ template <class T>
 __global__ void __launch_bounds__(ColumnTotals::kThreads, 1)
     sum_tables_kernel(const PartialSums tables, const ParameterGradients grads, int64_t columns,
                       const Divisor inner) {
-  const T total =
-      downcast<T>(ColumnTotals::sum(static_cast<const Acc<T>*>(tables.data), tables.parts, columns,
-                                    ColumnTotals::column() < columns));
+  const Acc<T> total =
+      ColumnTotals::sum(static_cast<const Acc<T>*>(tables.data), tables.parts, columns);
   if (!ColumnTotals::writes(columns)) return;
   int64_t row = ColumnTotals::column();
   const int64_t col = inner.peel(row);
   const int64_t channel = tables.tap_major ? col : row, entry = tables.tap_major ? row : col;
-  store(entry < grads.taps
-            ? static_cast<T*>(grads.weight) + channel * grads.taps + entry
-            : static_cast<T*>(entry == grads.taps ? grads.bias : grads.extra) + channel,
-        total);
+  void* array = entry < grads.taps ? grads.weight : entry == grads.taps ? grads.bias : grads.extra;
+  const int64_t index = entry < grads.taps ? channel * grads.taps + entry : channel;
+  store(static_cast<T*>(array) + index, downcast<T>(total));
 }
 
 }  // namespace

@@ -66,24 +66,14 @@ struct ColumnTotals {
     for (int64_t part = threadIdx.x / kLanes; part < parts; part += kThreads / kLanes) {
       total += term(part);
     }
-    A* shared = shared_memory<A>() + threadIdx.x % kLanes;
-    store_shared(shared + threadIdx.x / kWarpSize * kLanes, warp_sum(total, kLanes),
-                 threadIdx.x % kWarpSize < kLanes);
-    __syncthreads();
-    total = 0;
-#pragma unroll
-    for (int warp = 0; warp < kThreads / kWarpSize; ++warp) {
-      total += load_shared(shared + warp * kLanes);
-    }
-    __syncthreads();
-    return total;
+    return block_sum<kLanes>(total, shared_memory<A>());
   }
 
   template <class A>
-  static __device__ __forceinline__ A sum(const A* matrix, int64_t parts, int64_t row_stride,
-                                          bool active) {
-    return sum<A>(
-        parts, [&](int64_t part) { return load(matrix + part * row_stride + column(), active); });
+  static __device__ __forceinline__ A sum(const A* matrix, int64_t parts, int64_t columns) {
+    return sum<A>(parts, [&](int64_t part) {
+      return load(matrix + part * columns + column(), column() < columns);
+    });
   }
 };
 

@@ -26,16 +26,20 @@ __device__ __forceinline__ Pack<A, N> warp_sum(Pack<A, N> values, int first, int
   return values;
 }
 
-// Gives every thread of a one-dimensional block of whole warps the block's sum. `warp_sums` is
-// shared memory for one T per warp, and is free again on return.
-template <class T>
-__device__ __forceinline__ T block_sum(T value, T* warp_sums) {
-  const int lane = threadIdx.x % kWarpSize, warps = blockDim.x / kWarpSize;
-  store_shared(warp_sums + threadIdx.x / kWarpSize, warp_sum(value), lane == 0);
+// Gives every thread of a one-dimensional block of whole warps the sum over the threads that have
+// the same index modulo kLanes. `shared` has kLanes values for each warp, and is free on return.
+template <int kLanes = 1, class T>
+__device__ __forceinline__ T block_sum(T value, T* shared) {
+  const int lane = threadIdx.x % kWarpSize, count = blockDim.x / kWarpSize * kLanes;
+  store_shared(shared + threadIdx.x / kWarpSize * kLanes + lane, warp_sum(value, kLanes),
+               lane < kLanes);
   __syncthreads();
-  value = warp_sum(load_shared(warp_sums + lane, lane < warps));
+  value = load_shared(shared + lane, lane < count);
+#pragma unroll 1
+  for (int i = lane + kWarpSize; kLanes > 1 && i < count; i += kWarpSize)
+    value += load_shared(shared + i);
   __syncthreads();
-  return value;
+  return warp_sum(value, kLanes);
 }
 
 }  // namespace mbaops::cuda

@@ -184,7 +184,7 @@ PartialSums run_tiled(const Depthwise& p, const Pass<>& pass, Device& device) {
 }
 
 Pass<> pass_of(const DepthwiseForward& data) {
-  return {data.x, data.weight, data.out, data.out, false, true, false, data.epilogue};
+  return {{false, true, false, data.epilogue}, data.x, data.weight, data.out, data.out};
 }
 
 template <class Run>
@@ -192,13 +192,11 @@ void run_backward(Run run, const Depthwise& p, const DepthwiseBackward& data, De
   if (!data.grad_x && !data.grad_weight) return;
   const void* x = data.grad_weight ? data.x : data.grad_x;
   void* target = data.grad_x ? data.grad_x : const_cast<void*>(x);
-  const PartialSums tables =
-      run(p, {data.grad_out, data.weight, target, x, true, !!data.grad_x, !!data.grad_weight, {}},
-          device);
+  const PassOptions options{true, data.grad_x != nullptr, data.grad_weight != nullptr, {}};
+  const PartialSums tables = run(p, {options, data.grad_out, data.weight, target, x}, device);
   if (!data.grad_weight) return;
-  sum_tables(tables,
-             {p.dtype, p.channels, p.rows.kernel * p.cols.kernel, data.grad_weight, data.grad_bias},
-             device);
+  const int64_t taps = p.rows.kernel * p.cols.kernel;
+  sum_tables(tables, {p.dtype, p.channels, taps, data.grad_weight, data.grad_bias}, device);
 }
 
 }  // namespace

@@ -14,27 +14,25 @@
 
 namespace mbaops::cuda {
 
-// The arguments of a forward or backward pass. No pointer is null, so that kernels can always
-// compute addresses: an unused `target` or `x` points at the other of the two.
+// What a forward or backward pass computes.
+struct PassOptions {
+  bool backward, wants_target, wants_weight_gradient;
+  Epilogue epilogue;  // empty in the backward pass
+};
+
+// No pointer of a pass is null, so that kernels can always compute addresses. An unused `target` or
+// `x` points at the other of the two.
 template <class T = void>
-struct Pass {
+struct Pass : PassOptions {
   const T* source;  // x, or g in the backward pass
   const T* weight;
   T* target;   // the output, or grad_x in the backward pass
   const T* x;  // for the weights' gradient
-  bool backward, wants_target, wants_weight_gradient;
-  Epilogue epilogue;  // empty in the backward pass
 
   template <class U>
   operator Pass<U>() const {
-    return {static_cast<const U*>(source),
-            static_cast<const U*>(weight),
-            static_cast<U*>(target),
-            static_cast<const U*>(x),
-            backward,
-            wants_target,
-            wants_weight_gradient,
-            epilogue};
+    return {*this, static_cast<const U*>(source), static_cast<const U*>(weight),
+            static_cast<U*>(target), static_cast<const U*>(x)};
   }
 
   bool is_aligned() const { return are_aligned(source, target, x); }

@@ -234,8 +234,7 @@ __global__ void __launch_bounds__(kMaxThreads, K > 3                      ? 2
 
   if constexpr (kWeightGradient) {
     // The loop above multiplies by zeros in the padding and the halo, which can spread a NaN or an
-    // infinity to other taps. If a sum is not finite, all are computed again without those
-    // products.
+    // infinity to other taps. If a sum is not finite, the thread sums again without them.
     float probe = 0;
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) probe += sums[tap] * 0;

@@ -233,8 +233,7 @@ __global__ void __launch_bounds__(kMaxThreads, K == 3 ? 3 : 2)
   }
 
   if constexpr (kWeightGradient) {
-    // The threads' sums overwrite the tile, as [thread's column][tap][slice], and are added up
-    // there.
+    // The threads' sums overwrite the tile, as [thread's column][tap][slice], to be added up.
     float* thread_sums = shared_memory<float>();
     const int entries = (kTaps + 1) * t.slices.size;
     __syncthreads();

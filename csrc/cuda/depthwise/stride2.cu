@@ -27,8 +27,7 @@ constexpr int kThreads = 128;
 constexpr int packed_channels(int window) { return window == 3 ? 4 : 2; }
 
 struct Strips {
-  // Each image has `cols` columns of `height` cells, which are cut into strips of at most
-  // `longest`.
+  // Cuts each image's `cols` columns of `height` cells into strips of at most `longest` cells.
   Strips(const Depthwise& p, int64_t height, int64_t cols, int64_t longest)
       : in(p.layout, p.batch, p.channels, p.rows.in, p.cols.in),
         out(p.layout, p.batch, p.channels, p.rows.out, p.cols.out),
@@ -83,16 +82,21 @@ struct GeneralStrips : Strips {
   }
 };
 
-// The forward kernel needs no more registers than this, but ptxas takes more if it may.
-constexpr int forward_registers(int element_bytes, int window, int channels) {
-  if (channels == 1) return window == 3 ? 48 : 64;
-  return window == 3 && element_bytes == 2 ? 80 : 96;
+// Returns how many blocks of a general kernel a multiprocessor should hold, which limits the
+// kernel's registers. Without the limit ptxas takes a few more, and fewer blocks fit. After sm_90
+// it spills.
+constexpr int resident_blocks(bool backward, int element_bytes, int window, int channels) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ <= 900
+  constexpr int kMost = __CUDA_ARCH__ < 800 ? 8 : 10;
+  if (channels == 1 && window == 3) return backward ? 8 : kMost;
+  if (!backward) return channels == 1 ? 8 : window == 3 && element_bytes == 2 ? 6 : 5;
+#endif
+  return backward && window == 5 ? 2 : 3;
 }
 
 template <class T, int K, int V>
-__global__ void __launch_bounds__(kThreads,
-                                  blocks_within(forward_registers(sizeof(T), K, V), kThreads))
-    depthwise_stride2_kernel(const GeneralStrips s, const Pass<T> pass) {
+__global__ void __launch_bounds__(kThreads, resident_blocks(false, sizeof(T), K, V))
+    depthwise_stride2_kernel(const GeneralStrips s, const __grid_constant__ Pass<T> pass) {
   constexpr int R = K / 2;
   int channel;
   const Strip strip = s.own_strip<V>(channel);
@@ -131,7 +135,7 @@ __global__ void __launch_bounds__(kThreads,
 }
 
 template <class T, int K, int V>
-__global__ void __launch_bounds__(kThreads, K == 3 ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, resident_blocks(true, sizeof(T), K, V))
     depthwise_stride2_backward_kernel(const GeneralStrips s, const Pass<T> pass, float* tables) {
   constexpr int R = K / 2, kEntries = K * K + 1;
   using Floats = Pack<float, V>;
@@ -237,8 +241,7 @@ struct RowSegment {
   T beside;
 };
 
-// In the vector kernels a warp has one channel. This returns the thread's strip, and sets
-// `channel`.
+// Returns this thread's strip in the vector kernels, and sets `channel`, which a warp shares.
 __device__ __forceinline__ Strip vector_strip(const Strips& s, int& channel) {
   int64_t warp = global_thread() / kWarpSize;
   channel = s.in.channels.peel(warp);
@@ -335,8 +338,7 @@ __global__ void __launch_bounds__(kThreads, 5)
   if (pass.wants_weight_gradient) store_warp_sums(sums, tables + warp * 10, warp < warps);
 }
 
-// Returns the length at which strips over `cells` cells still give each multiprocessor 1024
-// threads.
+// Returns the strip length at which `cells` cells still give each multiprocessor 1024 threads.
 int64_t rows_to_fill_gpu(int64_t cells) { return cells / (1024 * gpu::multiprocessors()); }
 
 PartialSums run_vector(const Depthwise& p, const Pass<>& pass, int64_t cols, Device& device) {

@@ -9,6 +9,8 @@
 // moving the residual and the output limits the speed; without them, loading the operands does.
 #include "cuda/esp_pyramid/esp_pyramid.h"
 
+#include <algorithm>
+
 #include "cuda/common/tunable.h"
 
 namespace mbaops::cuda {

@@ -1,13 +1,10 @@
 // What the ESP pyramid's kernels share. A first launch lays out their operands as one (pixels,
 // tile) matrix for each tile of 16 or 32 channels, and pads the last tile with zeros. A tap is then
-// a shift by whole rows, so lanes can load matrix fragments directly, at any dilation and any
-// width.
+// a shift by whole rows, so lanes load their fragments directly, at any dilation and width.
 //
 // Separable arms run as dense ones whose weight is pointwise * depthwise. On tensor cores the extra
 // products cost less than the memory traffic.
 #pragma once
-
-#include <algorithm>
 
 #include "core/esp_pyramid.h"
 #include "cuda/common/divide.h"

@@ -6,6 +6,8 @@
 //
 // A block owns one arm, one tile of (o, c) and a range of pixels; each of its nine warps owns a
 // tap. A second launch adds up the ranges in order. Loads from the L1 cache limit the speed.
+#include <algorithm>
+
 #include "cuda/common/reduce.h"
 #include "cuda/common/tunable.h"
 #include "cuda/esp_pyramid/esp_pyramid.h"
@@ -109,11 +111,9 @@ __global__ void __launch_bounds__(kTapThreads, 2)
   }
 }
 
-// Arrays of the shape (arm_channels(a), channels, taps).
+// Each arm's array has the shape (arm_channels(a), channels, taps).
 template <class A>
-struct DenseGradients {
-  A* arms[kEspArms];
-};
+using DenseGradients = Pack<A*, kEspArms>;
 
 // A thread adds up one entry of the ranges' partial sums. The entries fill whole blocks.
 template <class A>
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   for (int64_t range = 0; range < ranges; ++range) {
     sum += load(partials + range * gridDim.x * kThreads + global_thread());
   }
-  store(dense.arms[arm] + (out * p.channels + in) * 9 + rest % 9, sum);
+  store(dense[arm] + (out * p.channels + in) * 9 + rest % 9, sum);
 }
 
 // Each arm and input channel has nine threads for the taps, and then one for each output channel.
@@ -146,14 +146,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (out < 0) {
 #pragma unroll 4
     for (int64_t pair = in; pair < p.arm_channels(arm) * p.channels; pair += p.channels) {
-      sum += load(dense.arms[arm] + pair * 9 + tap) * read<T>(p.weights[arm], pair);
+      sum += load(dense[arm] + pair * 9 + tap) * read<T>(p.weights[arm], pair);
     }
     store(static_cast<A*>(data.grad_depthwise[arm]) + in * 9 + tap, sum);
   } else if (out < p.arm_channels(arm)) {
     const int64_t pair = out * p.channels + in;
 #pragma unroll 3
     for (int i = 0; i < 9; ++i) {
-      sum += load(dense.arms[arm] + pair * 9 + i) * read<T>(p.depthwise[arm], in * 9 + i);
+      sum += load(dense[arm] + pair * 9 + i) * read<T>(p.depthwise[arm], in * 9 + i);
     }
     store(static_cast<A*>(data.grad_weights[arm]) + pair, sum);
   }
@@ -177,8 +177,8 @@ void run(const EspPyramid& p, const PyramidPlan& plan, const void* reduced, cons
   A* scratch = p.separable ? device.scratch_array<A>(p.out_channels() * p.channels * 9) : nullptr;
   DenseGradients<A> dense;
   for (int arm = 0; arm < kEspArms; ++arm) {
-    dense.arms[arm] = p.separable ? scratch + p.arm_start(arm) * p.channels * 9
-                                  : static_cast<A*>(data.grad_weights[arm]);
+    dense[arm] = p.separable ? scratch + p.arm_start(arm) * p.channels * 9
+                             : static_cast<A*>(data.grad_weights[arm]);
   }
   launch(esp_pyramid_dense_kernel<A>, {entries / kThreads, kThreads}, device.stream(), p, partials,
          count, Divisor(plan.arm_depth), Divisor(plan.reduced_depth), dense);

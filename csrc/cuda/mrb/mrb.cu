@@ -45,8 +45,7 @@ struct Shared {
   T active[kHaloPixels][kChunk], filtered[kTilePixels][kChunk];
 };
 
-// Returns where `project` and `filtered` keep a row's channel. This avoids bank conflicts in
-// ldmatrix.
+// `project` and `filtered` permute each row's channels, so that ldmatrix has no bank conflicts.
 __device__ __forceinline__ int swizzled(int row, int channel) {
   return channel ^ (row / 2 % 4 * 8);
 }
@@ -128,9 +127,7 @@ __device__ __forceinline__ void filter_columns(const MrbTiling& t,
   ColumnFilter<float, 2> filter;
 #pragma unroll
   for (int i = 0; i < 18; i += 2) {
-    const auto pair = upcast(load_shared(as_pack<2>(&weights.depthwise[9 * channel + i])));
-    filter.weights[i % 9][i / 9] = pair[0];
-    filter.weights[(i + 1) % 9][(i + 1) / 9] = pair[1];
+    filter.set_weights(i, upcast(load_shared(as_pack<2>(&weights.depthwise[9 * channel + i]))));
   }
   filter.bias = upcast(load_shared(as_pack<2>(&weights.depthwise_bias[channel])));
   int source = col;
@@ -190,8 +187,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int left = t.cols.peel_start(image), top = t.rows.peel_start(image);
   const int warp = threadIdx.x / kWarpSize, g = threadIdx.x % kWarpSize / 4;
   const int lane_channel = threadIdx.x % 4 * 8;
-  // Returns the map's pixel at an index into the tile with a halo of 0 or 1, or -1 if there is
-  // none.
+  // Maps an index into the tile, with a halo of 0 or 1, to the map's pixel, or to -1 outside.
   const auto pixel_at = [&](int index, int halo) -> int64_t {
     const int col = left - halo + (halo ? t.halo_width : t.cols.size).peel(index);
     const int row = top - halo + index;

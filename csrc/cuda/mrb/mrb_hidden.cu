@@ -6,8 +6,8 @@
 // A block copies a tile of pixels with its halo to shared memory, 16 bytes at a time. Sixteen lanes
 // then run down each column of the tile, each with the filters of a few channels in registers. The
 // backward pass recomputes `level` up to one pixel beyond the tile and keeps g in shared memory, so
-// each map moves once. Memory bandwidth limits the speed; in the half types, arithmetic nearly
-// does.
+// each map moves once. Memory bandwidth limits the speed, though in the half types arithmetic takes
+// nearly as long.
 #include "cuda/mrb/mrb_hidden.h"
 
 #include <algorithm>
@@ -83,10 +83,8 @@ struct HiddenTile {
     ColumnFilter<Acc<T>, V> filter;
 #pragma unroll
     for (int first = 0; first < 9 * V; first += V) {
-      const auto run =
-          upcast(load_run<V>(weight + channel * 9 + first, 9 * min(count, V) - first, t.packed));
-#pragma unroll
-      for (int i = 0; i < V; ++i) filter.weights[(first + i) % 9][(first + i) / 9] = run[i];
+      const int left = 9 * min(count, V) - first;
+      filter.set_weights(first, upcast(load_run<V>(weight + channel * 9 + first, left, t.packed)));
     }
     filter.bias = bias ? upcast(load_run<V>(bias + channel, count, t.packed)) : Pack<Acc<T>, V>{};
     return filter;

@@ -21,6 +21,12 @@ struct ColumnFilter {
   Pack<A, V> weights[9], bias;
   Pack<A, V> one_row{}, two_rows{};  // unfinished sums over one and two rows
 
+  // Sets V weights, from position `first` of the channels' filters as they lie in memory.
+  __device__ __forceinline__ void set_weights(int first, const Pack<A, V>& run) {
+#pragma unroll
+    for (int i = 0; i < V; ++i) weights[(first + i) % 9][(first + i) / 9] = run[i];
+  }
+
   // Returns `sum` plus the products of one row of the filter.
   __device__ __forceinline__ Pack<A, V> add_row(Pack<A, V> sum, int row,
                                                 const Triple<A, V>& x) const {

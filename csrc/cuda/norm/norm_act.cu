@@ -112,40 +112,29 @@ __global__ void __launch_bounds__(kNormThreads, 2)
     const int64_t plane = int64_t{at.group} * walk.pixels;
     m.centre[0] = upcast(load(x + (start.high > start.low ? start.offset + start.low : plane)));
   }
-#pragma unroll 1
-  for (int64_t item = at.first_item; item < at.end; item += kMomentPieces * at.step) {
-    Piece pieces[kMomentPieces];
-    Words packs[kMomentPieces];
+  const auto fetch = [&](const Piece& piece) { return at.read(x + piece.offset, piece); };
+  at.template for_each_piece<kMomentPieces>(fetch, [&](const Piece& piece, Words words, bool last) {
+    const Pack<A, N> values = unpack<T>(words);
+    m.count += kNhwc ? piece.high > 0 : max(piece.high - piece.low, 0);
 #pragma unroll
-    for (int j = 0; j < kMomentPieces; ++j) {
-      pieces[j] = at.piece(item + j * at.step);
-      packs[j] = at.read(x + pieces[j].offset, pieces[j]);
+    for (int i = 0; i < N; ++i) {
+      const A deviation = piece.has(i) ? values[i] - m.centre[i % K] : 0;
+      m.sum[i % K] += deviation;
+      m.squares[i % K] += deviation * deviation;
     }
-#pragma unroll
-    for (int j = 0; j < kMomentPieces; ++j) {
-      const Pack<A, N> values = unpack<T>(packs[j]);
-      m.count += kNhwc ? pieces[j].high > 0 : max(pieces[j].high - pieces[j].low, 0);
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const A deviation = pieces[j].has(i) ? values[i] - m.centre[i % K] : 0;
-        m.sum[i % K] += deviation;
-        m.squares[i % K] += deviation * deviation;
-      }
-    }
-    m.move_centre(m.mean());
-  }
+    if (last) m.move_centre(m.mean());
+  });
 
   // The threads agree on a centre, the block's approximate mean, and add up their sums around it.
-  sum_columns<1>(Pack<A, 1>{{m.count}}, at.lanes, at.cell(kSharedRows, 0, 0),
+  A* scratch = at.cell(kSharedRows, 0, 0);
+  sum_columns<1>(Pack<A, 1>{{m.count}}, at.lanes, scratch,
                  [&](int lane, int, A total) { store_shared(at.cell(kScale, lane, 0), total); });
-  sum_columns<K>(m.centre * m.count, at.lanes, at.cell(kSharedRows, 0, 0),
-                 [&](int lane, int k, A total) {
-                   const A count = load_shared(at.cell(kScale, lane, 0)),
-                           centre = count > 0 ? total / count : 0;
-                   store_shared(at.cell(kMean, lane, k), centre);
-                   at.save(sums, 0, lane, k, count);
-                   at.save(sums, 1, lane, k, centre);
-                 });
+  sum_columns<K>(m.centre * m.count, at.lanes, scratch, [&](int lane, int k, A total) {
+    const A count = load_shared(at.cell(kScale, lane, 0)), centre = count > 0 ? total / count : 0;
+    store_shared(at.cell(kMean, lane, k), centre);
+    at.save(sums, 0, lane, k, count);
+    at.save(sums, 1, lane, k, centre);
+  });
   m.move_centre(at.own(kMean));
   at.save_sums(sums, 2, m.sum);
   at.save_sums(sums, 3, m.squares);
@@ -180,23 +169,14 @@ __global__ void __launch_bounds__(kNormThreads, 2)
                             const T* residual, T* out) {
   const BlockWalker<T, kNhwc> at(walk);
   const auto c = at.coefficients(epilogue);
-#pragma unroll 1
-  for (int64_t item = at.first_item; item < at.end; item += kForwardPieces * at.step) {
-    Piece pieces[kForwardPieces];
-    Words packs[kForwardPieces], added[kForwardPieces] = {};
-#pragma unroll
-    for (int j = 0; j < kForwardPieces; ++j) {
-      pieces[j] = at.piece(item + j * at.step);
-      packs[j] = at.read(x + pieces[j].offset, pieces[j]);
-      if (residual) added[j] = at.read(residual + pieces[j].offset, pieces[j]);
-    }
-#pragma unroll
-    for (int j = 0; j < kForwardPieces; ++j) {
-      const auto z = c.normalise(unpack<T>(packs[j])) + unpack<T>(added[j]);
-      at.write(out + pieces[j].out_offset, pieces[j],
-               downcast<T>(activate(z, epilogue.activation, c.slope)));
-    }
-  }
+  const auto fetch = [&](const Piece& piece) {
+    return Pack<Words, 2>{{at.read(x + piece.offset, piece),
+                           residual ? at.read(residual + piece.offset, piece) : Words{}}};
+  };
+  at.template for_each_piece<kForwardPieces>(fetch, [&](const Piece& piece, const auto& in, bool) {
+    const auto z = c.normalise(unpack<T>(in[0])) + unpack<T>(in[1]);
+    at.write(out + piece.out_offset, piece, downcast<T>(activate(z, epilogue.activation, c.slope)));
+  });
 }
 
 template <class T>
@@ -220,39 +200,31 @@ __global__ void __launch_bounds__(kNormThreads, 2)
   const auto c = at.coefficients(epilogue, kSums ? nullptr : sums);
   Pack<A, K> offset{}, tilt{}, grad_slope{};
   if (!kSums) offset = at.own(kOffset), tilt = at.own(kTilt);
-#pragma unroll 1
-  for (int64_t item = at.first_item; item < at.end; item += kPieces * at.step) {
-    Piece pieces[kPieces];
-    Words packs[kPieces], grads[kPieces], added[kPieces] = {};
+  const auto fetch = [&](const Piece& piece) {
+    return Pack<Words, 3>{{at.read(maps.x + piece.offset, piece),
+                           at.read(maps.grad_out + piece.out_offset, piece),
+                           maps.residual ? at.read(maps.residual + piece.offset, piece) : Words{}}};
+  };
+  at.template for_each_piece<kPieces>(fetch, [&](const Piece& piece, const auto& in, bool) {
+    const auto x = unpack<T>(in[0]), grad = unpack<T>(in[1]);
+    const auto centred = x - c.mean, z = c.normalise(x) + unpack<T>(in[2]);
+    Pack<A, N> g;
+    if (kSums && epilogue.activation == Activation::prelu) {
 #pragma unroll
-    for (int j = 0; j < kPieces; ++j) {
-      pieces[j] = at.piece(item + j * at.step);
-      packs[j] = at.read(maps.x + pieces[j].offset, pieces[j]);
-      grads[j] = at.read(maps.grad_out + pieces[j].out_offset, pieces[j]);
-      if (maps.residual) added[j] = at.read(maps.residual + pieces[j].offset, pieces[j]);
+      for (int i = 0; i < N; ++i) grad_slope[i % K] += z[i] > 0 ? 0 : grad[i] * z[i];
+      g = activate_backward(z, grad, Activation::prelu, c.slope);
+    } else {
+      g = activate_backward(z, grad, epilogue.activation, c.slope);
     }
+    if (maps.grad_residual) at.write(maps.grad_residual + piece.offset, piece, downcast<T>(g));
+    if constexpr (kSums) {
 #pragma unroll
-    for (int j = 0; j < kPieces; ++j) {
-      const auto x = unpack<T>(packs[j]), grad = unpack<T>(grads[j]);
-      const auto centred = x - c.mean, z = c.normalise(x) + unpack<T>(added[j]);
-      if (kSums && epilogue.activation == Activation::prelu) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) grad_slope[i % K] += z[i] > 0 ? 0 : grad[i] * z[i];
-      }
-      auto g = activate_backward(z, grad, epilogue.activation, c.slope);
-      if (maps.grad_residual) {
-        at.write(maps.grad_residual + pieces[j].offset, pieces[j], downcast<T>(g));
-      }
-      if constexpr (kSums) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) offset[i % K] += g[i], tilt[i % K] += g[i] * centred[i];
-      } else {
-        g = g - offset - centred * tilt;
-      }
-      if (maps.grad_x)
-        at.write(maps.grad_x + pieces[j].offset, pieces[j], downcast<T>(g * c.scale));
+      for (int i = 0; i < N; ++i) offset[i % K] += g[i], tilt[i % K] += g[i] * centred[i];
+    } else {
+      g = g - offset - centred * tilt;
     }
-  }
+    if (maps.grad_x) at.write(maps.grad_x + piece.offset, piece, downcast<T>(g * c.scale));
+  });
   // The loop stays rolled to keep the code short, so the three sums take turns in `offset`.
 #pragma unroll 1
   for (int kind = 0; kind < 3 && kSums && sums; ++kind, offset = tilt, tilt = grad_slope) {
@@ -266,9 +238,8 @@ __global__ void __launch_bounds__(ColumnTotals::kThreads, 1)
                               const __grid_constant__ NormActBackward data, Acc<T>* corrections) {
   using A = Acc<T>;
   const int64_t channel = ColumnTotals::column();
-  const auto totals = generate<3>([&](int kind) {
-    return ColumnTotals::sum(sums + kind * parts * channels, parts, channels, channel < channels);
-  });
+  const auto totals = generate<3>(
+      [&](int kind) { return ColumnTotals::sum(sums + kind * parts * channels, parts, channels); });
   if (!ColumnTotals::writes(channels)) return;
   const A inverse = inverse_deviation<T>(data.epilogue, channel);
   store(corrections + channel, totals[0] * inverse_count);

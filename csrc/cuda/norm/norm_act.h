@@ -122,6 +122,20 @@ struct NormWalker {
             max(-first, 0), item < end ? max(high, 0) : 0};
   }
 
+  // Calls use(piece, fetch(piece), last) for this thread's pieces, in batches of kBatch. All loads
+  // of a batch start before its first use, and `last` marks its last. Spare pieces are empty.
+  template <int kBatch, class Fetch, class Use>
+  __device__ __forceinline__ void for_each_piece(Fetch fetch, Use use) const {
+#pragma unroll 1
+    for (int64_t item = first_item; item < end; item += kBatch * step) {
+      Piece pieces[kBatch];
+      const auto fetched =
+          generate<kBatch>([&](int j) { return fetch(pieces[j] = piece(item + j * step)); });
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) use(pieces[j], fetched[j], j == kBatch - 1);
+    }
+  }
+
   __device__ __forceinline__ bool is_partial(const Piece& piece) const {
     return piece.high > 0 && !(walk.packed && piece.high - piece.low == N);
   }

@@ -97,7 +97,12 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-void run(const PyramidMaxPool& problem, const void* x, int64_t* indices, Device& device) {
+}  // namespace
+}  // namespace mbaops::cuda
+
+void mbaops::pyramid_argmax(const PyramidMaxPool& problem, const void* x, int64_t* indices,
+                            Device& device) {
+  using namespace cuda;
   Grids p{};
   p.height = checked_int(problem.height), p.width = checked_int(problem.width);
   checked_int((problem.height + kThreads) * p.width);  // a team may step that far past the plane
@@ -116,12 +121,4 @@ void run(const PyramidMaxPool& problem, const void* x, int64_t* indices, Device&
       launch(pyramid_argmax_kernel<T>, grid, device.stream(), p, x, indices);
     });
   }
-}
-
-}  // namespace
-}  // namespace mbaops::cuda
-
-void mbaops::pyramid_argmax(const PyramidMaxPool& problem, const void* x, int64_t* indices,
-                            Device& device) {
-  cuda::run(problem, x, indices, device);
 }

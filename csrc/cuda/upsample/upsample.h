@@ -74,8 +74,7 @@ struct LogSumExp {
   }
 };
 
-// The loss needs three sums: of the weighted losses, of the weights, and of the labels out of
-// range.
+// The loss needs the sums of the weighted losses, of the weights and of the labels out of range.
 constexpr int kLossSums = 3;
 
 // Writes the block's sums to a (kLossSums, blocks) array. `shared` is as block_sum takes it.
