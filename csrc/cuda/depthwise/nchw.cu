@@ -175,7 +175,8 @@ __global__ void __launch_bounds__(kMaxThreads, K > 3                      ? 2
     // Once `row` is read, entry i of `results` and of `centres` belongs to row `row + R - i`.
     Floats results[K], centres[K];
     const T* next_centre = x.at(row, segment.col);
-    auto centre = [&](int own_row) {  // call this for successive rows
+    // Each call of centre() or finish() moves on to its next row.
+    auto centre = [&](int own_row) {
       const bool owned = within(own_row - segment.begin, segment.end - segment.begin);
       const auto values = load_shared(as_pack<V>(next_centre), owned);
       next_centre += t.own.pitch;
@@ -183,7 +184,7 @@ __global__ void __launch_bounds__(kMaxThreads, K > 3                      ? 2
     };
     T* next_result = V == 1 ? target.at(row - R, segment.col)
                             : target.global + ((row - R - top) * t.period + segment.col - left);
-    auto finish = [&](int own_row, const Floats& result) {  // and this too
+    auto finish = [&](int own_row, const Floats& result) {
       const auto rounded = downcast<T>(
           kWeightGradient ? result : activate(result, pass.epilogue.activation, filter.slope));
       if constexpr (V == 1) {
@@ -211,8 +212,9 @@ __global__ void __launch_bounds__(kMaxThreads, K > 3                      ? 2
         for (int j = 0; j < K; ++j) {
           results[i] += values[j] * filter.weight[i * K + j];
 #pragma unroll
-          for (int v = 0; v < V && kWeightGradient; ++v)
+          for (int v = 0; v < V && kWeightGradient; ++v) {
             sums[kTaps - 1 - (i * K + j)] += centres[i][v] * values[j][v];
+          }
         }
       }
       if (kWeightGradient && within(row - segment.begin, segment.end - segment.begin)) {

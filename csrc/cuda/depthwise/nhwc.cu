@@ -168,10 +168,11 @@ __global__ void __launch_bounds__(kMaxThreads, K == 3 ? 3 : 2)
     return load_floats<V>(weights + row * t.slices.size + lane_channel);
   };
   FoldedFilter<K, V> filter{};
+  const Floats scale = kWeightGradient ? Floats{} : staged(kTaps);
   if (!kWeightGradient) filter.bias = staged(kTaps + 1), filter.slope = staged(kTaps + 2);
 #pragma unroll
   for (int tap = 0; tap < kTaps; ++tap) {
-    filter.weight[tap] = kWeightGradient ? staged(tap) : staged(tap) * staged(kTaps);
+    filter.weight[tap] = kWeightGradient ? staged(tap) : staged(tap) * scale;
   }
   Floats sums[kTaps + 1] = {};
 
@@ -183,8 +184,8 @@ __global__ void __launch_bounds__(kMaxThreads, K == 3 ? 3 : 2)
     T* column = pass.target + (load_shared(col_lines + col + R).index * t.channels + channel);
     const T *next = source + col * t.slices.size + lane_channel,
             *centre = x + col * t.slices.size + lane_channel;
-    // `results` and `centres` are ring buffers: the entry for row `line - i` is (turn - i) modulo
-    // K. Unrolling K rows rotates them without moves, but is too much code for windows above 3x3.
+    // `results` and `centres` are ring buffers, with row `line - i` at (turn - i) modulo K.
+    // Unrolling K rows rotates them without moves, but is too much code for windows above 3x3.
     constexpr int kTurns = K == 3 ? K : 1;
     Floats results[K] = {}, centres[K] = {};
 #pragma unroll 1
