@@ -18,6 +18,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 #: The methods through which `nn.Conv2d` computes its result.
 CONV_METHODS = ("forward", "_conv_forward")
 
+_GLOBAL_HOOKS = [
+    getattr(torch_module, f"_global_{kind}_hooks", True)
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
 _functorch_is_active = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 _jit_is_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
 _is_legacy_batched = getattr(
@@ -43,28 +47,41 @@ def is_batched(grad: Tensor) -> bool:
 
 def is_hooked(module: nn.Module) -> bool:
     """Whether calling ``module`` does more than run its class's ``forward``."""
-    try:
-        return bool(
-            module._forward_hooks
-            or module._forward_pre_hooks
-            or module._backward_hooks
-            or module._backward_pre_hooks
-            or torch_module._global_forward_hooks
-            or torch_module._global_forward_pre_hooks
-            or torch_module._global_backward_hooks
-            or torch_module._global_backward_pre_hooks
-            or "forward" in module.__dict__
-        )
-    except AttributeError:
-        return True
+    state = module.__dict__  # several times faster than a module's attributes
+    return bool(
+        state.get("_forward_hooks", True)
+        or state.get("_forward_pre_hooks", True)
+        or state.get("_backward_hooks", True)
+        or state.get("_backward_pre_hooks", True)
+        or "forward" in state
+        or any(_GLOBAL_HOOKS)
+    )
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:
     """The children by name, with one that is shared under each of its names."""
-    if (children := getattr(module, "_modules", None)) is not None:
+    if (children := module.__dict__.get("_modules")) is not None:
         return children
     found = module.named_modules(remove_duplicate=False)
     return {name: child for name, child in found if name and "." not in name}
+
+
+def parameters_of(layer: nn.Module) -> tuple[Any, Any]:
+    """``layer.weight, layer.bias``, without the cost of ``nn.Module.__getattr__``."""
+    try:
+        parameters = layer.__dict__["_parameters"]
+        return parameters["weight"], parameters["bias"]
+    except KeyError:
+        return layer.weight, layer.bias
+
+
+def statistics_of(norm: nn.Module) -> tuple[Any, Any]:
+    """``norm.running_mean, norm.running_var``, likewise."""
+    try:
+        buffers = norm.__dict__["_buffers"]
+        return buffers["running_mean"], buffers["running_var"]
+    except KeyError:
+        return norm.running_mean, norm.running_var
 
 
 def is_norm_act(cls: type) -> bool:

@@ -41,8 +41,10 @@ def test_a_block_trains_without_them(count):
 
 
 def test_without_the_hook_tables_every_layer_is_called(monkeypatch):
-    monkeypatch.setattr(_compat, "torch_module", object())
-    assert _compat.is_hooked(nn.ReLU())
+    layer = nn.ReLU()
+    del layer._backward_pre_hooks
+    assert _compat.is_hooked(layer)
+    monkeypatch.setattr(_compat, "_GLOBAL_HOOKS", [True])
     block, x = mbaops.nn.MRB(4), torch.randn(1, 4, 5, 5)
     expected = mbaops.reference.mrb(x, *block.parameters())
     torch.testing.assert_close(block(x), expected)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from mbaops._compat import parameters_of
 from mbaops.fusion.bottleneck import is_bottleneck, run_bottleneck
 from mbaops.fusion.eligibility import is_map, is_narrow, is_strided, prepared_of, takes
 from mbaops.fusion.groups import Convolve, bind, run_bound, run_epilogue, run_groups
@@ -45,10 +46,17 @@ def run_narrow(conv: Any, parts: Sequence[Tensor], *after: Layer, size: Any = No
     ``size`` crops the convolution's result at the bottom and right.
     """
     x = parts[0]
-    fits = is_narrow(conv) and is_map(x) and backend_of(x) and takes(weight := conv.weight, x)
+    fits = (
+        is_narrow(conv)
+        and is_map(x)
+        and backend_of(x)
+        and takes(weight := parameters_of(conv)[0], x)
+    )
     if not (fits and norm_act.joined_shape(parts)[1] == conv.in_channels):
         return run(after, crop(conv(concatenate(parts)), size))
     settings = weight, conv.stride[0], conv.padding[0], conv.transposed, size
+    if not after and parameters_of(conv)[1] is None:
+        return narrow_conv.run(parts, *settings)
     return _run_from(conv, lambda epilogue, _: narrow_conv.run(parts, *settings, epilogue), after)
 
 
@@ -70,7 +78,7 @@ def run_conv(conv: nn.Conv2d, x: Any) -> Tensor:
 
 def run_linear(layer: nn.Linear, x: Any) -> Tensor:
     """The ``forward`` of a linear layer."""
-    weight = layer.weight
+    weight, bias = parameters_of(layer)
     if is_strided(x) and x.shape[-1:] == weight.shape[1:] and takes(weight, x):
-        return linear.run(x, weight, layer.bias, None, prepared_of(layer))
-    return nn.functional.linear(x, weight, layer.bias)
+        return linear.run(x, weight, bias, None, prepared_of(layer))
+    return nn.functional.linear(x, weight, bias)

@@ -33,8 +33,8 @@ def computes_as(stock: type) -> Callable[[_Class], _Class]:
 def stock_type(layer: object) -> type:
     """The class of ``layer``, or the one that it `computes_as`."""
     cls = type(layer)
-    marked, stock = getattr(cls, "same_as", (None, None))
-    return stock if marked is cls else cls
+    mark = getattr(cls, "same_as", None)
+    return mark[1] if mark and mark[0] is cls else cls
 
 
 def is_unmodified(layer: Any, *types: type) -> bool:
@@ -62,10 +62,10 @@ def is_depthwise(conv: Any) -> bool:
     return bool(conv.groups == conv.in_channels == conv.out_channels)
 
 
-def is_same_3x3(conv: Any, dilation: int = 1) -> bool:
-    """Whether a convolution is a 3x3 of this dilation that keeps the size by padding with zeros."""
+def is_same_3x3(conv: Any) -> bool:
+    """Whether a convolution is an undilated 3x3 that keeps the size by padding with zeros."""
     geometry = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.padding_mode)
-    return geometry == ((3, 3), (1, 1), (dilation, dilation), (dilation, dilation), "zeros")
+    return geometry == ((3, 3), (1, 1), (1, 1), (1, 1), "zeros")
 
 
 def geometry_of(conv: nn.Conv2d) -> ConvGeometry | None:
@@ -96,7 +96,7 @@ def is_narrow(conv: Any) -> bool:
 
 def is_strided(x: Any) -> bool:
     """Whether ``x`` is an ordinary floating-point tensor, and not a sparse or nested one."""
-    floating = isinstance(x, Tensor) and x.is_floating_point()
+    floating = isinstance(x, Tensor) and x.dtype.is_floating_point
     return floating and x.layout == torch.strided and not x.is_nested
 
 

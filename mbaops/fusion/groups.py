@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mbaops._compat import parameters_of
 from mbaops.fusion.eligibility import geometry_of, is_depthwise, is_map, prepared_of, takes
 from mbaops.fusion.matcher import Group
 from mbaops.ops import dense_conv, depthwise, dispatch, norm_act
-from mbaops.ops.checks import check_epilogue
+from mbaops.ops.checks import check_batch
 from mbaops.reference.activation import activate
 from mbaops.reference.epilogue import Epilogue, with_bias
 from mbaops.reference.norm_act import concatenate
@@ -24,7 +25,7 @@ def bind(conv: nn.Conv2d, x: Any) -> Convolve | None:
     geometry, groups = geometry_of(conv), conv.groups
     if not (geometry and is_map(x) and (groups == 1 or is_depthwise(conv)) and backend_of(x)):
         return None
-    weight = conv.weight
+    weight, _ = parameters_of(conv)
     shape, weight_shape = x.shape, weight.shape
     if shape[1] != weight_shape[1] * groups or not takes(weight, x):
         return None
@@ -77,7 +78,8 @@ def run_epilogue(group: Group, parts: list[Any], strict: bool = False) -> Any:
             norm(x)  # this raises stock's error
         if residual is None or (residual.dtype == x.dtype and residual.shape == shape):
             epilogue = group.epilogue(channels, n * height * width)
-            check_epilogue("norm_act", epilogue, shape, x)
+            if epilogue.batch_statistics:
+                check_batch("norm_act", shape)
             return norm_act.run(parts, epilogue, residual)
         # The sum promotes or broadcasts, so it is a step of its own.
         x = run_epilogue(Group(norm=norm), parts, strict)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mbaops import _compat
+from mbaops._compat import is_hooked, is_norm_act, parameters_of, statistics_of
 from mbaops.fusion.eligibility import is_sequence, stock_type
 from mbaops.ops.dispatch import autocast, needs_grad
 from mbaops.reference import activation as codes
@@ -50,11 +50,11 @@ class Group(NamedTuple):
 
     def has_fixed_norm(self) -> bool:
         """Whether the norm, if there is one, does not depend on the batch."""
-        return self.norm is None or not (self.norm.training or self.norm.running_var is None)
+        return self.norm is None or not (self.norm.training or statistics_of(self.norm)[0] is None)
 
     def conv_epilogue(self) -> Epilogue | None:
         """All that follows the convolution's sums, or None if that takes a pass of its own."""
-        bias = self.conv.bias
+        _, bias = parameters_of(self.conv)
         if not self.has_fixed_norm() or (self.norm is not None and needs_grad(bias)):
             return None
         if bias is not None and bias.dtype.itemsize == 2:
@@ -72,7 +72,7 @@ class Group(NamedTuple):
             slope = slope.expand(channels)
         if norm is None:
             return Epilogue(None, None, None, bias, slope, 0.0, self.activation)
-        mean, variance, momentum = norm.running_mean, norm.running_var, norm.momentum
+        (mean, variance), momentum = statistics_of(norm), norm.momentum
         batch_statistics = mean is None or (norm.training and bool(values != 1))
         if batch_statistics and not norm.track_running_stats:
             mean = variance = None
@@ -82,13 +82,13 @@ class Group(NamedTuple):
                 momentum = 1 / float(norm.num_batches_tracked)
         mean = mean if bias is None else mean - bias
         settings = norm.eps, self.activation, batch_statistics, momentum or 0.0
-        return Epilogue(mean, variance, norm.weight, norm.bias, slope, *settings)
+        return Epilogue(mean, variance, *parameters_of(norm), slope, *settings)
 
 
-def is_batch_norm(layer: Any) -> bool:
-    """Whether the kernels can do the normalising of ``layer``, a BatchNorm of torch or of timm."""
+def _is_other_batch_norm(layer: Any) -> bool:
+    """Whether this is a SyncBatchNorm or a norm of timm's, with no processes to synchronise."""
     cls = stock_type(layer)
-    if cls is not nn.BatchNorm2d and cls is not nn.SyncBatchNorm and not _compat.is_norm_act(cls):
+    if cls is not nn.SyncBatchNorm and not is_norm_act(cls):
         return False
     if not (layer.training and isinstance(layer, nn.SyncBatchNorm)):
         return True
@@ -97,7 +97,7 @@ def is_batch_norm(layer: Any) -> bool:
 
 def layers_inside(norm: Any) -> list[nn.Module]:
     """The layers that a norm of timm's calls after normalising."""
-    return [norm.drop, norm.act] if _compat.is_norm_act(stock_type(norm)) else []
+    return [norm.drop, norm.act] if is_norm_act(stock_type(norm)) else []
 
 
 def match(layers: Iterable[Layer], conv: nn.Module | None = None) -> list[Group]:
@@ -117,21 +117,22 @@ _CONV, _NORM, _ADD, _CLOSED = range(4)
 def _extend(groups: list[dict[str, Any]], layers: Iterable[Any], last: int) -> int:
     """Adds layers to the groups' parts. It takes and returns the last part of the last group."""
     for layer in layers:
-        cls = stock_type(layer)
-        if layer is None or (cls is Add and layer.residual is None):
+        if layer is None or ((cls := stock_type(layer)) is Add and layer.residual is None):
             continue
         if cls is Add:
             last = _join(groups, last, _ADD, residual=layer.residual)
         elif cls is int:
             last = _join(groups, last, _CLOSED, activation=layer) if layer else last
-        elif _compat.is_hooked(layer):
+        elif is_hooked(layer):
             last = _join(groups, _CLOSED, _CLOSED, called=layer)
         elif cls is nn.Conv2d:
             last = _join(groups, last, _CONV, conv=layer)
         elif cls in _ACTIVATIONS and last != _CLOSED:
             slope = layer.weight if cls is nn.PReLU else None
             last = _join(groups, last, _CLOSED, activation=_ACTIVATIONS[cls], slope=slope)
-        elif is_batch_norm(layer):
+        elif cls is nn.BatchNorm2d:
+            last = _join(groups, last, _NORM, norm=layer)
+        elif _is_other_batch_norm(layer):
             last = _extend(groups, layers_inside(layer), _join(groups, last, _NORM, norm=layer))
         elif is_sequence(layer):
             last = _extend(groups, layer, last)

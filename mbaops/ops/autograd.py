@@ -1,6 +1,7 @@
 """Turns a pair of kernels into a differentiable function."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,20 +67,19 @@ def differentiable(
 
     def run_backward(ctx: Any, first: Tensor | None, *others: Tensor) -> tuple[Tensor | None, ...]:
         options, saved, wanted = ctx.options, ctx.saved_tensors, ctx.needs_input_grad[1:]
+        if first is None:
+            return (None,) * (1 + len(wanted))
         grad = (first, *others) if others and not statistics else first
-        grads: Sequence[Tensor | None]
-        if first is None or not any([w and t is not None for w, t in zip(wanted, saved)]):  # noqa: B905
-            grads = [None] * len(wanted)
-        elif needs_reference(first):
-            grads = reference_gradients(
-                lambda *inputs: reference(options, *inputs), saved[: len(wanted)], grad
+        if needs_reference(first):
+            grads: Any = reference_gradients(
+                partial(reference, options), saved[: len(wanted)], grad
             )
         else:
             grads = backward(options, wanted, grad, *saved)
-        return None, *[
-            (first if saved[i] is None else grads[i]) if wanted[i] else None
-            for i in range(len(wanted))
-        ]
+        results: list[Tensor | None] = [None]
+        for i, want in enumerate(wanted):
+            results.append((first if saved[i] is None else grads[i]) if want else None)
+        return tuple(results)
 
     methods = {"forward": staticmethod(run_forward), "backward": staticmethod(run_backward)}
     function: Any = type(name, (torch.autograd.Function,), methods)

@@ -27,7 +27,7 @@ def check_tensor(op: str, name: str, tensor: Any) -> None:
 def check_map(op: str, name: str, x: Any, axes: str = "N, C, H, W") -> None:
     """Requires a floating-point tensor with these axes, or with any if they begin with dots."""
     check_tensor(op, name, x)
-    if x.dim() != axes.count(",") + 1 and (x.dim() == 0 or not axes.startswith("...")):
+    if x.dim() != axes.count(",") + 1 and (x.dim() == 0 or axes[0] != "."):
         raise ValueError(f"{op}: {name} must have shape ({axes}), got {tuple(x.shape)}")
     if x.dtype not in FLOATS:
         raise TypeError(
@@ -149,7 +149,13 @@ def check_epilogue(op: str, epilogue: Epilogue, shape: Sequence[int], like: Tens
         raise ValueError(f"{op}: slope must be given for PReLU")
     if epilogue.slope is not None and epilogue.activation != PRELU:
         raise ValueError(f"{op}: slope must be None for any activation but PReLU")
-    if epilogue.batch_statistics and shape[0] * shape[2] * shape[3] == 1:
+    if epilogue.batch_statistics:
+        check_batch(op, shape)
+
+
+def check_batch(op: str, shape: Sequence[int]) -> None:
+    """Requires a map that has a variance."""
+    if shape[0] * shape[2] * shape[3] == 1:
         raise ValueError(
             f"{op}: batch statistics need more than one value per channel, got shape {tuple(shape)}"
         )

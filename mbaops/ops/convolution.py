@@ -6,7 +6,7 @@ Neither needs autograd.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from mbaops.ops.dispatch import EPILOGUE
 from mbaops.ops.layout import in_layout_of, is_nhwc
 from mbaops.ops.norm_act import finish
 from mbaops.ops.prepared import Prepared
-from mbaops.reference.epilogue import Epilogue, with_bias
+from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue, with_bias
 from mbaops.reference.geometry import ConvGeometry
 from mbaops.selection.backend import on_cpu
 from mbaops.selection.choice import Candidate, Choice, Run
@@ -60,22 +60,35 @@ def fake_forward(x: Tensor, weight: Tensor, geometry: Sequence[int], nhwc: bool)
     return dispatch.new_map(x, (x.shape[0], weight.shape[0], *size), nhwc)
 
 
-def _forward(options: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Any]:
-    forward, _, geometry = options
-    return forward(x, weight, geometry, with_bias(bias), None, None), (x, weight, bias)
+class Passes(NamedTuple):
+    """The candidates for one convolution. Without ``backward``, nothing needs a gradient."""
+
+    forward: Run
+    backward: Run | None
+    geometry: ConvGeometry
+
+    def run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        forward, backward, geometry = self
+        if backward is None:
+            return forward(x, weight, geometry, with_bias(bias), None, None)
+        if forward is stock_forward and backward is stock_backward:
+            return _conv2d(x, weight, bias, geometry)
+        return _training(self, x, weight, bias)
 
 
-def _backward(options: Any, wanted: Any, grad: Tensor, x: Tensor, weight: Tensor, _: Any) -> Any:
-    _, backward, geometry = options
-    return backward(grad, x, weight, geometry, wanted)
+def _forward(passes: Passes, x: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, Any]:
+    out = passes.forward(x, weight, passes.geometry, with_bias(bias), None, None)
+    return out, (x, weight, bias)
 
 
-def _reference(options: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    *_, geometry = options
-    return _conv2d(x, weight, bias, geometry)
+def _backward(passes: Any, wanted: Any, grad: Tensor, x: Tensor, weight: Tensor, _: Any) -> Any:
+    return passes.backward(grad, x, weight, passes.geometry, wanted)
 
 
-# Their options are a forward candidate, a backward candidate and the geometry.
+def _reference(passes: Passes, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+    return _conv2d(x, weight, bias, passes.geometry)
+
+
 _training = differentiable("Convolution", _forward, _backward, _reference)
 in_float32 = differentiable_in_float32("UpcastConvolution", _forward, _backward, _reference)
 
@@ -135,13 +148,15 @@ class Convolution:
             forward = self.pick_forward(x, weight, geometry, epilogue, False)
             return forward(x, weight, geometry, epilogue, residual, prepared)
         bias, rest = epilogue.split_bias()
-        forward = self.pick_forward(x, weight, geometry, with_bias(bias), training)
-        backward = self.pick_backward(x, weight, geometry) if training else stock_backward
-        if forward is stock_forward and backward is stock_backward:
-            out = _conv2d(x, weight, bias, geometry)
-        else:
-            out = _training((forward, backward, geometry), x, weight, bias)
-        return finish(out, rest, residual)
+        return finish(
+            self.passes(x, weight, geometry, training).run(x, weight, bias), rest, residual
+        )
+
+    def passes(self, x: Tensor, weight: Tensor, geometry: ConvGeometry, training: bool) -> Passes:
+        forward = self.pick_forward(x, weight, geometry, NO_EPILOGUE, training)
+        return Passes(
+            forward, self.pick_backward(x, weight, geometry) if training else None, geometry
+        )
 
     def pick_forward(
         self, x: Tensor, weight: Tensor, geometry: ConvGeometry, epilogue: Epilogue, training: bool

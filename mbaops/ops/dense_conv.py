@@ -17,7 +17,14 @@ from mbaops.ops.checks import (
     check_output_size,
     operand_dtypes,
 )
-from mbaops.ops.convolution import Convolution, Gradients, Precision, fake_forward, in_float32
+from mbaops.ops.convolution import (
+    Convolution,
+    Gradients,
+    Passes,
+    Precision,
+    fake_forward,
+    in_float32,
+)
 from mbaops.ops.dispatch import EPILOGUE
 from mbaops.ops.layout import as_map, in_layout_of, is_nhwc, pixel_rows, to_nhwc
 from mbaops.ops.linear import matmul
@@ -235,7 +242,7 @@ def _upcast(
     x: Tensor, weight: Tensor, geometry: Any, epilogue: Any, residual: Any, _: Any
 ) -> Tensor:
     bias, rest = epilogue.split_bias()
-    out = in_float32((_choose_forward, _choose_backward, geometry), to_nhwc(x), weight, bias)
+    out = in_float32(Passes(_choose_forward, _choose_backward, geometry), to_nhwc(x), weight, bias)
     return finish(in_layout_of(x, out).to(dispatch.compute_dtype(x)), rest, residual)
 
 

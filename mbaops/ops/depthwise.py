@@ -19,9 +19,9 @@ from mbaops.ops.checks import (
 from mbaops.ops.convolution import Convolution, Gradients, fake_forward
 from mbaops.ops.dispatch import EPILOGUE
 from mbaops.ops.layout import is_nhwc
-from mbaops.reference.epilogue import Epilogue, with_bias
+from mbaops.reference.epilogue import Epilogue
 from mbaops.reference.geometry import ConvGeometry
-from mbaops.selection.choice import Candidate
+from mbaops.selection.choice import Candidate, call_key, remembered_calls
 from mbaops.selection.problem import Problem
 
 _OP = "depthwise_conv2d"
@@ -135,6 +135,18 @@ def _pad_by_name(
     return x, (rows // 2, cols // 2)
 
 
+def _call_key(x: Any, weight: Any, bias: Any, *settings: Any) -> tuple[Any, ...] | None:
+    """All that the checks and the choice depend on, or None for a call that is not remembered."""
+    try:
+        if not ((key := call_key(x)) and {*map(type, settings)} <= {int, tuple}):
+            return None
+        of_bias = bias is None or (bias.shape, bias.dtype, bias.device)
+        training = dispatch.needs_grad(x, weight, bias)
+        return _OP, key, weight.shape, weight.dtype, weight.device, of_bias, settings, training
+    except (AttributeError, RuntimeError):
+        return None  # something is no dense tensor, which the checks will say
+
+
 def depthwise_conv2d(
     x: Tensor,
     weight: Tensor,
@@ -153,9 +165,14 @@ def depthwise_conv2d(
         padding: likewise, or ``"same"`` or ``"valid"``.
         dilation: likewise.
     """
+    x, weight, bias = dispatch.autocast(x, weight, bias)
+    # On a small map, the checks and the choice would take longer than the kernel.
+    key = _call_key(x, weight, bias, stride, padding, dilation)
+    if key and (passes := remembered_calls.get(key)):
+        return passes.run(x, weight, bias)
+
     if isinstance(x, Tensor) and x.dim() == 3:
         return depthwise_conv2d(x[None], weight, bias, stride, padding, dilation)[0]
-    x, weight, bias = dispatch.autocast(x, weight, bias)
     check_map(_OP, "x", x)
     channels = x.shape[1]
     check_operand(_OP, "weight", weight, (channels, 1, "kH", "kW"), x)
@@ -167,4 +184,7 @@ def depthwise_conv2d(
         x, padding = _pad_by_name(x, weight, padding, stride, dilation)
     geometry = check_geometry(_OP, stride, padding, dilation)
     check_output_size(_OP, x, weight, geometry)
-    return _CONVOLUTION(x, weight, geometry, with_bias(bias))
+    passes = _CONVOLUTION.passes(x, weight, geometry, dispatch.needs_grad(x, weight, bias))
+    if key:
+        remembered_calls[key] = passes
+    return passes.run(x, weight, bias)

@@ -8,7 +8,8 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
+from torch.compiler import is_compiling
 
 from mbaops import _compat, native
 from mbaops.selection import cache
@@ -18,6 +19,7 @@ from mbaops.selection.hardware import hardware_of, thread_count
 from mbaops.selection.problem import Problem, has_nhwc_strides
 
 Run = Callable[..., Any]
+_MOST_REMEMBERED = 1 << 13
 
 
 class Candidate(NamedTuple):
@@ -70,19 +72,28 @@ class Choice:
         """The candidate for a call whose first input is ``x``. ``details`` set `Problem` fields."""
         backend = backend_of(x)
         if backend is None:
-            if not torch.compiler.is_compiling() and _explanations:
+            if not is_compiling() and _explanations:
                 _record(self.op, "stock", "no kernel may run on this tensor, or in this mode")
             return self.stock
-        index = -1 if x.is_cpu else x.device.index
-        facts = self.forced, backend, index, thread_count(), x.shape, x.stride(), x.dtype, training
-        if torch.compiler.is_compiling() or type(x) is not Tensor:
+        if is_compiling() or type(x) is not Tensor:
             # Sizes may be symbolic here, so the same rules are traced and nothing is remembered.
-            decision = _decide(self, *facts, **details)
+            index = -1 if x.is_cpu else x.device.index
+            facts = self.forced, backend, index, thread_count(), x.shape, x.stride(), x.dtype
+            decision = _decide(self, *facts, training, **details)
             _record(self.op, decision.candidate, decision.reason)
         else:
-            decision = _remembered(self, *facts, **details)
+            facts = (
+                self.forced,
+                backend,
+                x.get_device(),
+                get_num_threads(),
+                x.shape,
+                x.stride(),
+                x.dtype,
+            )
+            decision = _remembered(self, *facts, training, **details)
             if interceptors:
-                return interceptors[-1](self, backend, index, decision)
+                return interceptors[-1](self, backend, x.get_device(), decision)
             for explanation in _explanations:
                 explanation.append(decision)
         return self.candidates[decision.candidate].run
@@ -143,9 +154,24 @@ def _decide(
     return Decision(choice.op, "stock", f"{note}default: no rule favours a kernel here", problem)
 
 
-_remembered = lru_cache(1 << 13)(_decide)
-#: Must be called when the tuned verdicts change.
-forget_decisions = _remembered.cache_clear
+_remembered = lru_cache(_MOST_REMEMBERED)(_decide)
+#: Where an op that must be very cheap keeps whatever it derives from its decisions, by `call_key`.
+remembered_calls: dict[Any, Any] = {}
+
+
+def call_key(x: Any) -> tuple[Any, ...] | None:
+    """All about ``x`` that decisions depend on, or None while each has to be made anew."""
+    if type(x) is not Tensor or is_compiling() or _explanations or interceptors:
+        return None
+    if len(remembered_calls) > _MOST_REMEMBERED:
+        remembered_calls.clear()
+    return backend_of(x), x.device, get_num_threads(), x.shape, x.stride(), x.dtype
+
+
+def forget_decisions() -> None:
+    """Must be called when the tuned verdicts change."""
+    _remembered.cache_clear()
+    remembered_calls.clear()
 
 
 @_compat.run_while_tracing
@@ -177,10 +203,12 @@ def force(**names: str) -> Iterator[None]:
     try:
         for op, name in names.items():
             choices[op].forced = name
+        remembered_calls.clear()
         yield
     finally:
         for op, earlier in before.items():
             choices[op].forced = earlier
+        remembered_calls.clear()
 
 
 @contextmanager

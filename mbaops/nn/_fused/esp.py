@@ -6,12 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from mbaops import fusion
-from mbaops._compat import children_of
+from mbaops._compat import children_of, parameters_of
 from mbaops.fusion.eligibility import (
-    is_depthwise,
     is_map,
-    is_pointwise,
-    is_same_3x3,
     is_unmodified,
     is_unmodified_pointwise,
 )
@@ -28,31 +25,43 @@ from mbaops.selection.choice import Candidate, Form
 
 def _arm_weights(module: Any) -> list[Tensor] | None:
     """The arms' dense or 1x1 weights, then any depthwise ones. None if an arm was changed."""
-    weights, depthwise = [], []
-    for conv, rate in zip(module.arms, RATES, strict=True):
-        if module.separable:
-            if not is_unmodified(conv, nn.Sequential) or len(conv) != 2:
-                return None
-            spatial, conv = children_of(conv).values()
-            if not (_is_bare(spatial) and is_same_3x3(spatial, rate) and is_depthwise(spatial)):
-                return None
-            depthwise.append(spatial.weight)
-        if not _is_bare(conv) or not (
-            is_pointwise(conv) if module.separable else is_same_3x3(conv, rate) and conv.groups == 1
+    weights, depthwise, width = [], [], module.out_channels // len(RATES)
+    for arm, rate in zip(children_of(module)["arms"], RATES, strict=True):
+        if not module.separable:
+            weights.append(_weight_of(arm, 3, rate))
+        elif (
+            is_unmodified(arm, nn.Sequential) and len(convs := list(children_of(arm).values())) == 2
         ):
+            depthwise.append(_weight_of(convs[0], 3, rate, width))
+            weights.append(_weight_of(convs[1], 1, 1))
+        else:
             return None
-        weights.append(conv.weight)
-    return weights + depthwise
+    weights += depthwise
+    return None if any([weight is None for weight in weights]) else weights
 
 
-def _is_bare(conv: Any) -> bool:
-    return is_unmodified(conv, nn.Conv2d) and conv.bias is None
+def _weight_of(conv: Any, size: int, rate: int, groups: int = 1) -> Any:
+    """None unless this is an unmodified convolution of this geometry, without a bias."""
+    if not is_unmodified(conv, nn.Conv2d):
+        return None
+    (weight, bias), padding = parameters_of(conv), size // 2 * rate
+    found = (
+        conv.kernel_size,
+        conv.stride,
+        conv.padding,
+        conv.dilation,
+        conv.groups,
+        conv.padding_mode,
+    )
+    built = (size, size), (1, 1), (padding, padding), (rate, rate), groups, "zeros"
+    return weight if bias is None and found == built else None
 
 
 def _ending(module: Any) -> Group | None:
     """The norm and the activation, if the kernels can apply both."""
-    groups = match([module.norm, module.act])
-    fused = len(groups) == 1 and groups[0].norm is module.norm
+    children = children_of(module)
+    groups = match([children["norm"], children["act"]])
+    fused = len(groups) == 1 and groups[0].norm is children["norm"]
     return groups[0] if fused else None
 
 
@@ -105,7 +114,12 @@ def stage(blocks: Any, x: Tensor) -> Tensor | None:
         if not (is_unmodified(module, modules.ESP) and module.residual):
             return None
         reduce, ending, weights = module.reduce, _ending(module), _arm_weights(module)
-        if not (ending is not None and weights and is_unmodified_pointwise(reduce) and reduce.bias is None):
+        if not (
+            ending is not None
+            and weights
+            and is_unmodified_pointwise(reduce)
+            and reduce.bias is None
+        ):
             return None
         if reduce.in_channels != x.shape[1] or reduce.weight.dtype not in dtypes:
             return None
