@@ -87,8 +87,8 @@ struct Runs {
   template <class Offset>
   void add(int64_t begin, int64_t end, const Offset& offset) {
     for_each_run(begin, end, [&](Run& run) {
-      for (int64_t k = 0; window && k < length - 1 + window; ++k) {
-        const bool read = k < run.count - 1 + window;
+      for (int64_t k = 0; window && k < (length - 1) * axis.stride + window; ++k) {
+        const bool read = k < (run.count - 1) * axis.stride + window;
         table.push_back(offset(read ? axis.sample(run.first, k) : -1));
       }
       for (int64_t tap = 0; !window && tap < axis.kernel; ++tap) {

@@ -31,8 +31,7 @@ class Correlation {
   Correlation(const Depthwise& p, const CorrelationAxis& vertical,
               const CorrelationAxis& horizontal, int64_t traffic)
       : blocks(p),
-        tables_(vertical, horizontal, p.channels,
-                sliding_window(horizontal, vertical, p.dtype) == 3,
+        tables_(vertical, horizontal, p.channels, fits_squares(vertical, horizontal, p.dtype),
                 most_group_taps(sizeof(T), p.channels >= kLanes<T>)),
         in_row_(horizontal.in * p.channels),
         out_row_(horizontal.out * p.channels),
@@ -71,7 +70,10 @@ class Correlation {
   template <class F>
   void for_each_tile(int64_t begin, int64_t end, const T* in, const T* out, const F& f) const {
     if constexpr (std::is_same_v<A, float>) {
-      for (; tables_.square && begin < end; ++begin) along_squares(begin, in, out, f);
+      for (; tables_.square && begin < end; ++begin) {
+        tables_.cols.axis.stride == 1 ? along_squares<1>(begin, in, out, f)
+                                      : along_squares<2>(begin, in, out, f);
+      }
     }
     for (int64_t count; begin < end; begin += count) {
       count = even_split(end - begin, band);
@@ -81,7 +83,7 @@ class Correlation {
   }
 
   // `f` is passed by value, so that the compiler knows that no store changes its captures.
-  template <class F>
+  template <int Stride, class F>
   __attribute__((noinline)) void along_squares(int64_t index, const T* in, const T* out,
                                                const F f) const {
     const ChannelBlocks<A> blocks = this->blocks;
@@ -96,7 +98,7 @@ class Correlation {
     for (const Run& across : tables_.cols.list) {
       const int64_t* columns = tables_.cols.table.data() + across.table;
       auto visit = [&]<bool Full, bool Whole>() MBAOPS_LAMBDA {
-        const SquareTile<T, Full, Whole> tile{
+        const SquareTile<T, Stride, Full, Whole> tile{
             .height = down.count,
             .width = across.count,
             .rows = rows,
@@ -110,12 +112,13 @@ class Correlation {
             .channels = channels};
         for (int64_t block = 0; block < blocks.count; ++block) {
           const int64_t c = blocks.first_channel(block);
-          if (Whole && prefetch) prefetch_square(tile, in + c, out ? out + c : nullptr);
+          if (Whole && prefetch) prefetch_square<Stride>(tile, in + c, out ? out + c : nullptr);
           f(tile, block, c);
         }
       };
-      const bool whole =
-          (rows[0] | rows[kSquareRows + 1] | columns[0] | columns[kSquareColumns + 1]) >= 0;
+      using Tile = SquareTile<T, Stride, true, true>;
+      const bool whole = (rows[0] | rows[Tile::kSampleRows - 1] | columns[0] |
+                          columns[Tile::kSampleColumns - 1]) >= 0;
       if (channels < kLanes<T>) {
         visit.template operator()<false, false>();
       } else {
@@ -125,18 +128,19 @@ class Correlation {
   }
 
   // Prefetches the outputs and the new samples of the tile after the next one.
-  template <class Tile>
+  template <int Stride, class Tile>
   static MBAOPS_INLINE void prefetch_square(const Tile& tile, const T* in, const T* out) {
     const int64_t ahead = 2 * kSquareColumns * tile.column_step;
     if (out) {
       tile.for_each_pixel(
           out + ahead, [](int, const T* pixel) MBAOPS_LAMBDA { __builtin_prefetch(pixel, 0, 2); });
     }
-    const T* row = in + tile.image + tile.first_sample + 2 * tile.sample_step + ahead;
+    const T* row =
+        in + tile.image + tile.first_sample + (3 - Stride) * tile.sample_step + Stride * ahead;
     MBAOPS_UNROLL
-    for (int r = 0; r < kSquareRows; ++r, row = stepped(row + tile.sample_step)) {
+    for (int r = 0; r < Stride * kSquareRows; ++r, row = stepped(row + tile.sample_step)) {
       MBAOPS_UNROLL
-      for (int x = 1; x <= kSquareColumns; ++x)
+      for (int x = 1; x <= Stride * kSquareColumns; ++x)
         __builtin_prefetch(row + x * tile.column_step, 0, 2);
     }
   }

@@ -62,9 +62,15 @@ struct ChannelBlocks {
   int64_t last;  // the first channel of the last block
 };
 
-// A 3x3 filter at stride 1 stays in registers whole, beside a "square" tile of outputs. That tile
-// is taller than it is wide, because each further column is one more stream to prefetch.
+// A 3x3 filter at stride 1 or 2 stays in registers whole, beside a "square" tile of outputs. That
+// tile is taller than it is wide, because each further column is one more stream to prefetch.
 constexpr int kSquareRows = kRegisters == 32 ? 4 : 2, kSquareColumns = 2;
+
+inline bool fits_squares(const CorrelationAxis& rows, const CorrelationAxis& cols, DType dtype) {
+  auto halves = [](const ConvAxis& a) { return a.kernel == 3 && a.stride == 2 && a.dilation == 1; };
+  return sliding_window(cols, rows, dtype) == 3 ||
+         (dtype != DType::f64 && halves(rows) && halves(cols));
+}
 
 // Any other filter runs on a "line" tile, which is part of one row. The taps of a filter row form
 // groups, and the tile's pixels are spaced so that pixel p and tap j of a group read the group's

@@ -13,9 +13,10 @@ MBAOPS_INLINE int64_t filled_lanes(int64_t channels) {
 }
 
 // `Whole` promises that no pixel is missing and that no sample is padding.
-template <class T, bool Full, bool Whole>
+template <class T, int Stride, bool Full, bool Whole>
 struct SquareTile {
   static constexpr int R = kSquareRows, P = kSquareColumns, kPixels = R * P;
+  static constexpr int kSampleRows = (R - 1) * Stride + 3, kSampleColumns = (P - 1) * Stride + 3;
   using V = Vec<Acc<T>>;
 
   MBAOPS_INLINE int64_t lanes() const { return filled_lanes<T, Full>(channels); }
@@ -58,18 +59,19 @@ struct SquareTile {
   template <class F>
   MBAOPS_INLINE void for_each_sample(const T* in, const F& f) const {
     MBAOPS_UNROLL
-    for (int q = 0; q < P + 2; ++q) {
+    for (int q = 0; q < kSampleColumns; ++q) {
       if (!Whole && columns[q] < 0) continue;
       const T* column = stepped(in + image + (Whole ? first_sample + q * column_step : columns[q]));
       MBAOPS_UNROLL
-      for (int r = 0; r < R + 2; ++r) {
+      for (int r = 0; r < kSampleRows; ++r) {
         if (!Whole && rows[r] < 0) continue;
         if (Whole && r) column = stepped(column + sample_step);
         const V v = in_register(load(column + (Whole ? 0 : rows[r]), lanes()));
         MBAOPS_UNROLL
         for (int tap = 0; tap < 9; ++tap) {
           const int y = r - tap / 3, x = q - tap % 3;
-          if (y >= 0 && y < R && x >= 0 && x < P) f(y * P + x, tap, v);
+          if (y < 0 || x < 0 || y % Stride || x % Stride) continue;
+          if (y / Stride < R && x / Stride < P) f(y / Stride * P + x / Stride, tap, v);
         }
       }
     }

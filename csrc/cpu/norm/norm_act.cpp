@@ -45,7 +45,7 @@ void run_nchw(const NormAct& p, Pass& pass, Device& device) {
         const int64_t images = std::min(group, p.batch - image);
         const int64_t length = std::min(kRun, p.pixels - pixel);
         const auto sums = pass.template reduce<Nchw>(span(c, image, images, pixel, length), c);
-        for (int i = 0; i < kSums; ++i) totals[i] += sum(sums[i]);
+        for (int i = 0; i < kTotals; ++i) totals[i] += sum(sums[i]);
       }
     }
     return totals;
@@ -75,7 +75,10 @@ void run_nhwc(const NormAct& p, Pass& pass, Device& device) {
       const int64_t rows = std::min(kSpanPixels, end - pixel);
       for (int64_t c = first; c < last; c += L) {
         const int64_t in = pixel * p.channels + c, out = pixel * p.out_channels + c;
-        f(Span{in, out, rows, p.channels, p.out_channels, std::min(L, p.channels - c)}, c);
+        auto visit = [&](int64_t lanes) MBAOPS_LAMBDA {
+          f(Span{in, out, rows, p.channels, p.out_channels, lanes}, c);
+        };
+        c + L <= p.channels ? visit(L) : visit(p.channels - c);  // Full vectors are compiled apart.
       }
     }
   };
@@ -84,7 +87,7 @@ void run_nhwc(const NormAct& p, Pass& pass, Device& device) {
     // shorter slices, to occupy many threads.
     const int64_t most = std::max(std::clamp<int64_t>(pixels / 64, 1, 128), pixels / 512);
     const int64_t slices = std::bit_floor<uint64_t>(most);
-    const int64_t pitch = round_up(p.channels, L), size = kSums * pitch;
+    const int64_t pitch = round_up(p.channels, L), size = kTotals * pitch;
     A* partial = device.scratch_array<A>(slices * size);
     for (int64_t c = 0; c < p.channels; c += L) pass.start(c, p.channels - c);
     int64_t first = 0, last = p.channels;  // the channels that are still to be summed
@@ -96,7 +99,7 @@ void run_nhwc(const NormAct& p, Pass& pass, Device& device) {
           auto add = [&](const Span& span, int64_t c) MBAOPS_LAMBDA {
             const auto sums = pass.template reduce<Nhwc>(span, c);
             MBAOPS_UNROLL
-            for (int i = 0; i < kSums; ++i)
+            for (int i = 0; i < kTotals; ++i)
               store(own + i * pitch + c, load(own + i * pitch + c) + sums[i]);
           };
           for_each_span(pixels * slice / slices, pixels * (slice + 1) / slices, first, last, add);

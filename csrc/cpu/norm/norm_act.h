@@ -66,19 +66,17 @@ struct Nhwc {
   }
 };
 
-// Calls f(epilogue, offset in x, offset in out, lanes) on a span of channel c. PReLU in NCHW, which
-// the ESPNets use, gets a loop of its own that does not branch on the activation.
+// Calls f(epilogue, offset in x, offset in out, lanes) on a span of channel c. Each activation has
+// its own loop.
 template <class Order, class A, class F>
 MBAOPS_INLINE void for_each_vector(const EpilogueView<A>& all, const Span& span, int64_t c,
                                    const F& f) {
   VectorEpilogue<A> epilogue = Order::at(all, span, c);
-  auto loop = [&](Activation activation) MBAOPS_LAMBDA {
+  with_activation(all.activation, [&](Activation activation) MBAOPS_LAMBDA {
     epilogue.activation = activation;
     Order::template for_each<kLanes<A>>(
         span, [&](int64_t in, int64_t out, int n) MBAOPS_LAMBDA { f(epilogue, in, out, n); });
-  };
-  const bool is_known = std::is_same_v<Order, Nchw> && all.activation == Activation::prelu;
-  is_known ? loop(Activation::prelu) : loop(all.activation);
+  });
 }
 
 // Either pass, together with the op before or after it, touches three maps of the output's size.
@@ -90,8 +88,8 @@ bool streams_to(const NormAct& p, void* target) {
 
 // `finish` returns false if the channel has to be summed again. The last attempt counts in any
 // case.
-constexpr int kSums = 3, kAttempts = 2;
-using ChannelSums = std::array<double, kSums>;
+constexpr int kTotals = 3, kAttempts = 2;
+using ChannelSums = std::array<double, kTotals>;
 
 // The variance is mean(d * d) - mean(d)^2 with d = x - centre, which takes one reading of x. The
 // subtraction cancels digits unless the centre is within a few standard deviations of the mean. The
@@ -137,7 +135,7 @@ struct Forward {
   }
 
   template <class Order>
-  MBAOPS_INLINE std::array<V, kSums> reduce(const Span& span, int64_t c) const {
+  MBAOPS_INLINE std::array<V, kTotals> reduce(const Span& span, int64_t c) const {
     const V centre = Order::at(EpilogueView<A>{.mean = means}, span, c).mean;
     V total{}, squares{}, other_squares{};
     Order::template for_each<kLanes<T>>(span, [&](int64_t in, int64_t, int n) MBAOPS_LAMBDA {
@@ -226,7 +224,7 @@ struct Backward {
   }
 
   template <class Order>
-  MBAOPS_INLINE std::array<V, kSums> reduce(const Span& span, int64_t c) const {
+  MBAOPS_INLINE std::array<V, kTotals> reduce(const Span& span, int64_t c) const {
     V total{}, moment{}, slope{};
     for_each<Order>(span, c, [&](int64_t, int, const Values& v) MBAOPS_LAMBDA {
       total += v.grad_y;

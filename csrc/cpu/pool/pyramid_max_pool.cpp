@@ -12,25 +12,25 @@ namespace mbaops::cpu {
 namespace {
 
 // This many vectors of columns are in flight, to hide that latency.
-constexpr int kVectors = 4;
+constexpr int kInFlight = 4;
 
 template <class T>
 void column_maxima(const T* band, int64_t rows, int64_t width, Acc<T>* values,
                    Element<Mask<Acc<T>>>* found_in) {
   using A = Acc<T>;
   constexpr int64_t L = kLanes<T>;
-  for (int64_t x = 0; x < width; x += kVectors * L) {
-    Vec<A> best[kVectors];
-    Mask<A> best_row[kVectors] = {}, row{};
-    int64_t columns[kVectors];
+  for (int64_t x = 0; x < width; x += kInFlight * L) {
+    Vec<A> best[kInFlight];
+    Mask<A> best_row[kInFlight] = {}, row{};
+    int64_t columns[kInFlight];
     MBAOPS_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
+    for (int v = 0; v < kInFlight; ++v) {
       columns[v] = std::min(x + v * L, width);
       best[v] = splat(-std::numeric_limits<A>::infinity());
     }
     for (int64_t y = 0; y < rows; ++y, row += 1) {
       MBAOPS_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
+      for (int v = 0; v < kInFlight; ++v) {
         const Vec<A> value = load(band + y * width + columns[v], width - columns[v]);
         // A NaN wins, and then loses only to another NaN.
         best_row[v] = value != value ? row : value > best[v] ? row : best_row[v];
@@ -38,7 +38,7 @@ void column_maxima(const T* band, int64_t rows, int64_t width, Acc<T>* values,
       }
     }
     MBAOPS_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
+    for (int v = 0; v < kInFlight; ++v) {
       store(values + x + v * L, best[v]);
       std::memcpy(found_in + x + v * L, &best_row[v], sizeof row);
     }
@@ -70,7 +70,7 @@ void argmax(const PyramidMaxPool& p, const T* x, int64_t* indices, Device& devic
   using Row = Element<Mask<A>>;
   int64_t windows = 0;
   for (int64_t bins : p.bins) windows += bins * bins;
-  const int64_t area = p.height * p.width, pitch = round_up(p.width, kVectors * kLanes<T>);
+  const int64_t area = p.height * p.width, pitch = round_up(p.width, kInFlight * kLanes<T>);
   const int64_t work = p.planes * area * std::ssize(p.bins), bytes = 2 * pitch * sizeof(A);
   parallel(device, p.planes, work, bytes, [&](int64_t begin, int64_t end, void* space) {
     A* values = static_cast<A*>(space);
