@@ -1,8 +1,6 @@
 // What the ESP pyramid's passes share: zero-padded copies of maps, their tiles, and the arms' taps.
 #pragma once
 
-#include <array>
-
 #include "core/esp_pyramid.h"
 #include "core/hardware.h"
 #include "cpu/esp_pyramid/winograd.h"
@@ -166,73 +164,33 @@ void prefetch_arm(const EspPyramid& p, const RowTile& tile, int arm, int64_t hal
   for (int64_t c = 0; c < p.arm_channels(arm); ++c) prefetches.add(channel + c * plane, runs);
 }
 
-// The offsets of the three rows that one row of a tile reads in a padded channel. A row outside the
-// map is a row of zeros.
-using InputRows = std::array<int64_t, 3>;
-
-// Filters `count` pixels in each row of a tile of one channel. A load that straddles two cache
-// lines costs as much as two. So if Shift is the dilation rate and not 0, a vector's neighbours are
-// shuffled out of aligned vectors.
-template <int Shift, class A>
-MBAOPS_INLINE void filter_rows(const InputRows* row, const InputRows* end, int64_t count,
-                               int64_t rate, const A* channel, const A* weights, A* out,
-                               PrefetchQueue::Cursor& ahead) {
-  constexpr int L = kLanes<A>;
-  Vec<A> w[9];
-  MBAOPS_UNROLL
-  for (int tap = 0; tap < 9; ++tap) w[tap] = splat(weights[tap]);
-  for (; row < end; ++row) {
-    const A* rows[3] = {channel + (*row)[0], channel + (*row)[1], channel + (*row)[2]};
-    const auto column = [&](int j, int64_t x) MBAOPS_LAMBDA {
-      return w[j] * load(rows[0] + x) + w[3 + j] * load(rows[1] + x) + w[6 + j] * load(rows[2] + x);
-    };
-    if constexpr (Shift == 0) {
-      for (int64_t x = 0; x < count; x += L, out += L) {
-        ahead.step();
-        store(out, column(0, x - rate) + column(1, x) + column(2, x + rate));
-      }
-    } else {
-      Vec<A> before = column(0, -L), left = column(0, 0), middle = column(1, 0),
-             right = column(2, 0);
-      for (int64_t x = L; x <= count; x += L, out += L) {
-        ahead.step();
-        const Vec<A> after = column(2, x);
-        const Vec<A> sum = shuffle(before, left, [](int i) { return L - Shift + i; }) + middle +
-                           shuffle(right, after, [](int i) { return Shift + i; });
-        before = left, left = column(0, x), middle = column(1, x), right = after;
-        store(out, sum);
-      }
-    }
-  }
-}
-
 // Writes a tile of the depthwise 3x3 of each padded channel to a row of `out`.
 template <class A>
 void depthwise_tile(const Padding<A>& padding, const RowTile& tile, int64_t rate, const A* padded,
                     const A* weights, int64_t channels, A* out, PrefetchQueue& prefetches) {
-  InputRows rows[PixelTile::kCapacity], *end = rows;
-  for (int v = 0; v < tile.count; v += tile.band.columns, ++end) {
-    for (int i = 0; i < 3; ++i) {
-      const int64_t down = (i - 1) * rate, y = tile.rows[v] + down;
-      const bool inside = y >= 0 && y < padding.height;
-      (*end)[i] = inside ? tile.positions[v] + down * padding.pitch : -padding.pitch;
-    }
+  const int64_t height = tile.band.rows, count = tile.band.columns * kLanes<A>;
+  // Each row of the tile reads three rows of a channel. One outside the map is a row of zeros.
+  int64_t inputs[PixelTile::kCapacity][3];
+  for (int64_t r = 0; r < height; ++r) {
+    for (int i = 0; i < 3; ++i) inputs[r][i] = tile.band.row_offset(r + (i - 1) * rate, 0);
   }
   PrefetchQueue::Cursor ahead = prefetches.pending;
-  const auto run = [&](auto shift) MBAOPS_LAMBDA {
-    const int64_t plane = padding.plane, stride = padding.stride,
-                  count = tile.band.columns * kLanes<A>;
-    for (int64_t c = 0; c < channels; ++c, weights += 9, padded += plane, out += stride) {
-      filter_rows<shift()>(rows, end, count, rate, padded, weights, out, ahead);
-      for (int v = tile.count; v % kGroup; ++v) store(out + v * kLanes<A>, Vec<A>{});
+  for (int64_t c = 0; c < channels; ++c, padded += padding.plane, out += padding.stride) {
+    Vec<A> w[9];
+    MBAOPS_UNROLL
+    for (int tap = 0; tap < 9; ++tap) w[tap] = splat(weights[9 * c + tap]);
+    for (int64_t r = 0; r < height; ++r) {
+      const A* rows[3] = {padded + inputs[r][0], padded + inputs[r][1], padded + inputs[r][2]};
+      const auto column = [&](int j, int64_t x) MBAOPS_LAMBDA {
+        return w[j] * load(rows[0] + x) + w[3 + j] * load(rows[1] + x) +
+               w[6 + j] * load(rows[2] + x);
+      };
+      for (int64_t x = 0; x < count; x += kLanes<A>) {
+        ahead.step();
+        store(out + r * count + x, column(0, x - rate) + column(1, x) + column(2, x + rate));
+      }
     }
-  };
-  if (kLanes<A> == 16 && rate < 16) {
-    with_count<4>(std::bit_width(uint64_t(rate)), [&](auto arm) MBAOPS_LAMBDA {
-      run(std::integral_constant<int, kLanes<A> == 16 ? rate_of(arm() - 1) : 0>{});
-    });
-  } else {
-    run(std::integral_constant<int, 0>{});
+    for (int v = tile.count; v % kGroup; ++v) store(out + v * kLanes<A>, Vec<A>{});
   }
   prefetches.pending.next = ahead.next;
 }

@@ -18,6 +18,10 @@ constexpr int kParts = 4;
 // staged channel, for r in [first_row, end_row); any other row is read at `outside`.
 struct Rectangle {
   int64_t rows, columns, origin, pitch, first_row, end_row, outside;
+
+  int64_t row_offset(int64_t r, int64_t x) const {
+    return r >= first_row && r < end_row ? origin + r * pitch + x : outside;
+  }
 };
 
 // A band's vectors in pairs. The first `whole` have both rows, and the rest the upper one alone.
@@ -29,11 +33,8 @@ struct RowPairs {
       if (r & rate) continue;
       for (int64_t v = 0; v < band.columns; ++v, ++count) {
         upper[count] = (r * band.columns + v) * lanes;
-        for (int i = 0; i < 4; ++i) {
-          const int64_t row = r + (i - 1) * rate;
-          const bool inside = row >= band.first_row && row < band.end_row;
-          inputs[i][count] = inside ? band.origin + row * band.pitch + v * lanes : band.outside;
-        }
+        for (int i = 0; i < 4; ++i)
+          inputs[i][count] = band.row_offset(r + (i - 1) * rate, v * lanes);
       }
       if (r + rate < band.rows) whole = count;
     }

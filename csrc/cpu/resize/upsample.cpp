@@ -15,16 +15,6 @@ namespace {
 
 using namespace upsample;
 
-// Without resizing, short rows can be joined into ones that fill vectors.
-Upsample with_long_rows(Upsample p) {
-  if (p.rows.in != p.rows.out || p.cols.in != p.cols.out) return p;
-  int64_t joined = std::max<int64_t>(256 / p.cols.in, 1);
-  while (p.rows.in % joined) --joined;
-  p.rows.in = p.rows.out /= joined;
-  p.cols.in = p.cols.out *= joined;
-  return p;
-}
-
 template <class A>
 void argmax(const Upsample& p, const void* logits, int64_t* out, Device& device) {
   constexpr int L = kLanes<A>;
@@ -224,14 +214,12 @@ void cross_entropy(const Upsample& p, const UpsampleCrossEntropy& data, Device& 
 
 void mbaops::upsample_cross_entropy(const Upsample& problem, const UpsampleCrossEntropy& data,
                                     Device& device) {
-  cpu::with_accumulator(problem.dtype, [&]<class A>(A) {
-    cpu::cross_entropy<A>(cpu::with_long_rows(problem), data, device);
-  });
+  cpu::with_accumulator(problem.dtype,
+                        [&]<class A>(A) { cpu::cross_entropy<A>(problem, data, device); });
 }
 
 void mbaops::upsample_argmax(const Upsample& problem, const void* logits, int64_t* out,
                              Device& device) {
-  cpu::with_accumulator(problem.dtype, [&]<class A>(A) {
-    cpu::argmax<A>(cpu::with_long_rows(problem), logits, out, device);
-  });
+  cpu::with_accumulator(problem.dtype,
+                        [&]<class A>(A) { cpu::argmax<A>(problem, logits, out, device); });
 }
