@@ -85,7 +85,7 @@ def geometry_of(conv: nn.Conv2d) -> ConvGeometry | None:
 
 
 def is_narrow(conv: Any) -> bool:
-    """Whether a layer is an unmodified convolution of a geometry that `narrow_conv2d` takes."""
+    """Whether a layer is an unmodified convolution of a geometry that `ops.narrow_conv` takes."""
     if not is_unmodified(conv, nn.Conv2d, nn.ConvTranspose2d) or isinstance(conv.padding, str):
         return False
     kernel, stride, padding = conv.kernel_size, conv.stride, conv.padding

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from mbaops.fusion.matcher import Group, layers_inside, match
 
 
-def folded_parameters(group: Group) -> tuple[Tensor, Tensor | None]:
+def folded_parameters(group: Group) -> tuple[Tensor, Any]:
     """The weight and the bias of one convolution that does the work of the group's fixed norm too."""
     weight, bias, norm = group.conv.weight, group.conv.bias, group.norm
     if norm is None:

@@ -1,6 +1,7 @@
 """Runs the matcher's groups on the ops."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def bind(conv: nn.Conv2d, x: Any) -> Convolve | None:
         return None
     if groups > 1:
         return lambda epilogue, _: depthwise.run(x, weight, geometry, epilogue)
-    return lambda *ending: dense_conv.run(x, weight, geometry, *ending, prepared_of(conv))
+    return partial(dense_conv.run, x, weight, geometry, prepared=prepared_of(conv))
 
 
 def can_add(group: Group, x: Tensor) -> bool:

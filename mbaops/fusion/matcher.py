@@ -81,8 +81,9 @@ class Group(NamedTuple):
             if momentum is None:
                 momentum = 1 / float(norm.num_batches_tracked)
         mean = mean if bias is None else mean - bias
+        weight, bias = parameters_of(norm)
         settings = norm.eps, self.activation, batch_statistics, momentum or 0.0
-        return Epilogue(mean, variance, *parameters_of(norm), slope, *settings)
+        return Epilogue(mean, variance, weight, bias, slope, *settings)
 
 
 def _is_other_batch_norm(layer: Any) -> bool:

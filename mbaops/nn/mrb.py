@@ -25,7 +25,7 @@ class MRB(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """The block's output, plus `residual` if one is given."""
-        layers = [self.expand, HARDSWISH, self.depthwise, HARDSWISH, self.project]
+        layers = self.expand, HARDSWISH, self.depthwise, HARDSWISH, self.project
         return fusion.run([*layers, fusion.Add(residual)], x)
 
     @property

@@ -5,7 +5,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mbaops.ops import dispatch
 from mbaops.ops.autograd import differentiable
-from mbaops.ops.checks import check_int, check_map, check_operand
 from mbaops.reference.attention import attention as reference_attention
 from mbaops.selection.choice import Candidate, Choice
 
@@ -32,7 +31,7 @@ def _training_reference(heads: int, query: Tensor, key_value: Tensor) -> Tensor:
         return reference_attention(query, key_value, heads)
 
 
-_training = differentiable(
+_on_kernel = differentiable(
     "Attention",
     _training_forward,
     lambda heads, wanted, grad, *saved: _backward(grad, *saved, heads),
@@ -40,15 +39,9 @@ _training = differentiable(
 )
 
 
-def _on_kernel(query: Tensor, key_value: Tensor, heads: int) -> Tensor:
-    if dispatch.needs_grad(query, key_value):
-        return _training(heads, query, key_value)
-    return _forward(query, key_value, heads)[0]
-
-
 _CHOICE = Choice(
     "attention",
-    reference_attention,
+    lambda heads, query, key_value: reference_attention(query, key_value, heads),
     kernel=Candidate(_on_kernel, "attention_forward", lambda p: p.float32 and 0 not in p.operand),
 )
 
@@ -56,18 +49,8 @@ _CHOICE = Choice(
 def attention(query: Tensor, key_value: Tensor, heads: int) -> Tensor:
     """``softmax(q @ k.T / sqrt(C / heads)) @ v`` for each head, joined again as (N, L, C).
 
-    Args:
-        query: (N, L, C).
-        key_value: (N, S, 2 * C), each token's key and then its value.
-        heads: a divisor of C.
+    ``query`` is (N, L, C). ``key_value`` is (N, S, 2 * C), each token's key and then its value.
     """
     query, key_value = dispatch.autocast(query, key_value)
-    check_map("attention", "query", query, "N, L, C")
-    batch, _, channels = query.shape
-    check_operand("attention", "key_value", key_value, (batch, "S", 2 * channels), query)
-    if channels % check_int("attention", "heads", heads, 1):
-        raise ValueError(f"attention: heads must divide the {channels} channels, got {heads}")
-    training = dispatch.needs_grad(query, key_value)
-    return _CHOICE.pick(query, training, operand=(key_value.shape[1], heads))(
-        query, key_value, heads
-    )
+    training, operand = dispatch.needs_grad(query, key_value), (key_value.shape[1], heads)
+    return _CHOICE.pick(query, training, operand=operand)(heads, query, key_value)

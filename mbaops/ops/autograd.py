@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mbaops import _compat
+from mbaops.ops.dispatch import needs_grad
 
 
 def needs_reference(grad: Tensor) -> bool:
@@ -83,7 +84,13 @@ def differentiable(
 
     methods = {"forward": staticmethod(run_forward), "backward": staticmethod(run_backward)}
     function: Any = type(name, (torch.autograd.Function,), methods)
-    return lambda options, *inputs: function.apply(options, *inputs)
+
+    def call(options: Any, *inputs: Tensor | None) -> Any:
+        if needs_grad(*inputs):
+            return function.apply(options, *inputs)
+        return forward(options, *inputs)[0]
+
+    return call
 
 
 def differentiable_in_float32(

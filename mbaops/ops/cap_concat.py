@@ -57,10 +57,8 @@ _training = differentiable(
 
 
 def _on_kernel(branches: Sequence[Tensor], weights: Tensor) -> Tensor:
-    nhwc, weights = is_nhwc(branches[0]), weights.to(dispatch.accumulator(branches[0].dtype))
-    if dispatch.needs_grad(weights, *branches):
-        return _training(nhwc, weights, *branches)
-    return _forward(list(branches), weights, nhwc)
+    wide = weights.to(dispatch.accumulator(branches[0].dtype))
+    return _training(is_nhwc(branches[0]), wide, *branches)
 
 
 _CHOICE = Choice(_OP, reference.cap_concat, kernel=Candidate(_on_kernel, "cap_concat_forward"))

@@ -59,20 +59,12 @@ def _stock(options: _Options, x: Tensor, masks: Tensor) -> Tensor:
     return function(x, masks, options.kernel_size, options.groups, options.scale_factor)
 
 
-_training = differentiable(
+_on_kernel = differentiable(
     "Carafe",
     lambda options, *inputs: (_forward(*inputs, *options), inputs),
     lambda options, wanted, grad, *inputs: _backward(grad, *inputs, *options, *wanted),
     _stock,
 )
-
-
-def _on_kernel(options: _Options, x: Tensor, masks: Tensor) -> Tensor:
-    return (
-        _training(options, x, masks)
-        if dispatch.needs_grad(x, masks)
-        else _forward(x, masks, *options)
-    )
 
 
 _CHOICE = Choice("carafe", _stock, kernel=Candidate(_on_kernel, "carafe_forward"))

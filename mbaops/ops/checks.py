@@ -8,9 +8,6 @@ import torch
 from torch import Tensor
 
 from mbaops.ops import dispatch
-from mbaops.reference.activation import NONE, PRELU, SILU
-from mbaops.reference.epilogue import Epilogue
-from mbaops.reference.geometry import ConvGeometry
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 LARGEST_INT = 2**31 - 1
@@ -24,11 +21,11 @@ def check_tensor(op: str, name: str, tensor: Any) -> None:
         raise TypeError(f"{op}: {name} must be a dense tensor, got a sparse or nested one")
 
 
-def check_map(op: str, name: str, x: Any, axes: str = "N, C, H, W") -> None:
-    """Requires a floating-point tensor with these axes, or with any if they begin with dots."""
+def check_map(op: str, name: str, x: Any) -> None:
+    """Requires a floating-point tensor of shape (N, C, H, W)."""
     check_tensor(op, name, x)
-    if x.dim() != axes.count(",") + 1 and (x.dim() == 0 or axes[0] != "."):
-        raise ValueError(f"{op}: {name} must have shape ({axes}), got {tuple(x.shape)}")
+    if x.dim() != 4:
+        raise ValueError(f"{op}: {name} must have shape (N, C, H, W), got {tuple(x.shape)}")
     if x.dtype not in FLOATS:
         raise TypeError(
             f"{op}: {name} must have dtype float32, float64, float16 or bfloat16, got {x.dtype}"
@@ -90,28 +87,6 @@ def check_pair(op: str, name: str, value: Any, least: int) -> tuple[int, int]:
     return check_int(op, name, value[0], least), check_int(op, name, value[-1], least)
 
 
-def check_geometry(op: str, stride: Any, padding: Any, dilation: Any) -> ConvGeometry:
-    """Requires a convolution's three settings, each as `check_pair` takes it."""
-    return ConvGeometry(
-        *check_pair(op, "stride", stride, 1),
-        *check_pair(op, "padding", padding, 0),
-        *check_pair(op, "dilation", dilation, 1),
-    )
-
-
-def check_output_size(
-    op: str, x: Tensor, weight: Tensor, geometry: ConvGeometry
-) -> tuple[int, int]:
-    """Requires that the kernel fits the padded map, and returns the size of the result."""
-    height, width = geometry.output_size(x.shape, weight.shape)
-    if height < 1 or width < 1:
-        raise ValueError(
-            f"{op}: x, {tuple(x.shape[2:])} with padding {geometry.padding}, must be at least as "
-            f"large as the kernel, {tuple(weight.shape[2:])} with dilation {geometry.dilation}"
-        )
-    return height, width
-
-
 def check_parts(op: str, x: Tensor | Sequence[Tensor]) -> list[Tensor]:
     """Requires a map, or several that differ in their channels alone, and returns them.
 
@@ -128,29 +103,6 @@ def check_parts(op: str, x: Tensor | Sequence[Tensor]) -> list[Tensor]:
         n, _, h, w = first.shape
         check_operand(op, f"x[{i}]", parts[i], (n, "C", h, w), first)
     return parts
-
-
-def check_epilogue(op: str, epilogue: Epilogue, shape: Sequence[int], like: Tensor) -> None:
-    """Requires an epilogue that fits a map of ``shape``, with the dtype and device of ``like``."""
-    dtypes, channels = (like.dtype, dispatch.accumulator(like.dtype)), (shape[1],)
-    device = like.device
-    for i, tensor in enumerate(epilogue.tensors()):
-        if tensor is not None and not (
-            isinstance(tensor, Tensor)
-            and tensor.shape == channels
-            and tensor.dtype in dtypes
-            and tensor.device == device
-        ):
-            check_operand(op, Epilogue._fields[i], tensor, channels, like, dtypes)
-    if (epilogue.running_mean is None) != (epilogue.running_var is None):
-        raise ValueError(f"{op}: running_mean and running_var must be given together, got one")
-    check_int(op, "activation", epilogue.activation, NONE, SILU)
-    if epilogue.slope is None and epilogue.activation == PRELU:
-        raise ValueError(f"{op}: slope must be given for PReLU")
-    if epilogue.slope is not None and epilogue.activation != PRELU:
-        raise ValueError(f"{op}: slope must be None for any activation but PReLU")
-    if epilogue.batch_statistics:
-        check_batch(op, shape)
 
 
 def check_batch(op: str, shape: Sequence[int]) -> None:

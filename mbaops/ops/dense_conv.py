@@ -1,7 +1,6 @@
 """Dense convolution as matrix products on NHWC maps, by several algorithms."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,14 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mbaops.ops import dispatch
-from mbaops.ops.checks import (
-    check_epilogue,
-    check_geometry,
-    check_map,
-    check_operand,
-    check_output_size,
-    operand_dtypes,
-)
 from mbaops.ops.convolution import (
     Convolution,
     Gradients,
@@ -34,8 +25,6 @@ from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue
 from mbaops.reference.geometry import POINTWISE, ConvGeometry
 from mbaops.selection.choice import Candidate
 from mbaops.selection.problem import Problem
-
-_OP = "dense_conv2d"
 
 # Operations are counted as a direct convolution's, so that counts compare with other models'.
 _KERNELS = {
@@ -75,7 +64,8 @@ def _kernel(name: str, fits: Any) -> Candidate:
         x: Tensor, weight: Tensor, geometry: Any, epilogue: Any, residual: Any, prepared: Any
     ) -> Tensor:
         residual = None if residual is None else to_nhwc(residual)
-        operands = to_nhwc(x), weight, packed(prepared, weight), geometry, False, residual
+        panels = None if name == "per_tap" else packed(prepared, weight)  # it gains nothing there
+        operands = to_nhwc(x), weight, panels, geometry, False, residual
         return in_layout_of(x, _KERNELS[name](*operands, *epilogue.kernel_arguments()))
 
     return Candidate(run, f"conv_{name}", lambda p: p.float32 and fits(p))
@@ -257,42 +247,11 @@ def run(
     residual: Tensor | None = None,
     prepared: Prepared | None = None,
 ) -> Tensor:
-    """``dense_conv2d`` without its checks. ``prepared`` keeps a frozen layer's packed weight."""
+    """``epilogue(conv2d(x, weight), residual)``, in NHWC if x or the weight is, as stock's result.
+
+    Where Winograd's algorithm runs, a NaN or an infinity spoils all 4x4 outputs of each tile that
+    reads it. ``prepared`` keeps a frozen layer's packed weight.
+    """
     x = to_nhwc(x) if is_nhwc(weight) else x
     chosen = _PRECISION.pick_for(x, weight) or _CONVOLUTION
     return chosen(x, weight, geometry, epilogue, residual, prepared)
-
-
-def dense_conv2d(
-    x: Tensor,
-    weight: Tensor,
-    stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] = 0,
-    dilation: int | Sequence[int] = 1,
-    epilogue: Epilogue = NO_EPILOGUE,
-    residual: Tensor | None = None,
-) -> Tensor:
-    """``epilogue(F.conv2d(x, weight, None, stride, padding, dilation), residual)``.
-
-    Where Winograd's algorithm runs, a NaN or an infinity spoils all 4x4 outputs of each tile that
-    reads it.
-
-    Args:
-        x: (N, in, H, W). As in stock PyTorch, the output is NHWC if x or the weight is.
-        weight: (out, in, kH, kW).
-        stride: one integer, or one each for height and width.
-        padding: likewise.
-        dilation: likewise.
-        epilogue: a bias or a norm, and an activation.
-        residual: a map of the output's shape, added before the activation.
-    """
-    check_map(_OP, "x", x)
-    dtype = dispatch.compute_dtype(x)
-    check_operand(_OP, "weight", weight, ("out", x.shape[1], "kH", "kW"), x, operand_dtypes(x))
-    geometry = check_geometry(_OP, stride, padding, dilation)
-    shape = x.shape[0], weight.shape[0], *check_output_size(_OP, x, weight, geometry)
-    check_epilogue(_OP, epilogue, shape, x)
-    if residual is not None:
-        (residual,) = dispatch.autocast(residual)
-        check_operand(_OP, "residual", residual, shape, x, (dtype,))
-    return run(x, weight, geometry, epilogue, residual)

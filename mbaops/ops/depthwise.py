@@ -9,13 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mbaops.ops import dispatch
-from mbaops.ops.checks import (
-    check_geometry,
-    check_map,
-    check_operand,
-    check_output_size,
-    check_pair,
-)
+from mbaops.ops.checks import check_map, check_operand, check_pair
 from mbaops.ops.convolution import Convolution, Gradients, fake_forward
 from mbaops.ops.dispatch import EPILOGUE
 from mbaops.ops.layout import is_nhwc
@@ -119,10 +113,6 @@ def run(x: Tensor, weight: Tensor, geometry: ConvGeometry, epilogue: Epilogue) -
 def _pad_by_name(
     x: Tensor, weight: Tensor, name: str, stride: Any, dilation: Any
 ) -> tuple[Tensor, tuple[int, int]]:
-    stride, dilation = (
-        check_pair(_OP, "stride", stride, 1),
-        check_pair(_OP, "dilation", dilation, 1),
-    )
     if name == "valid":
         return x, (0, 0)
     if name != "same":
@@ -180,10 +170,18 @@ def depthwise_conv2d(
         check_operand(_OP, "bias", bias, (channels,), x)
     if weight.numel() == 0:
         raise ValueError(f"{_OP}: weight must not be empty, got shape {tuple(weight.shape)}")
+    stride, dilation = (
+        check_pair(_OP, "stride", stride, 1),
+        check_pair(_OP, "dilation", dilation, 1),
+    )
     if isinstance(padding, str):
         x, padding = _pad_by_name(x, weight, padding, stride, dilation)
-    geometry = check_geometry(_OP, stride, padding, dilation)
-    check_output_size(_OP, x, weight, geometry)
+    geometry = ConvGeometry(*stride, *check_pair(_OP, "padding", padding, 0), *dilation)
+    if min(geometry.output_size(x.shape, weight.shape)) < 1:
+        raise ValueError(
+            f"{_OP}: x, {tuple(x.shape[2:])} with padding {geometry.padding}, must be at least as "
+            f"large as the kernel, {tuple(weight.shape[2:])} with dilation {dilation}"
+        )
     passes = _CONVOLUTION.passes(x, weight, geometry, dispatch.needs_grad(x, weight, bias))
     if key:
         remembered_calls[key] = passes

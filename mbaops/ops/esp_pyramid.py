@@ -10,7 +10,6 @@ from torch import Tensor
 from mbaops import _compat
 from mbaops.ops import dispatch, norm_act
 from mbaops.ops.autograd import differentiable
-from mbaops.ops.checks import check_epilogue, check_map, check_operand
 from mbaops.ops.dispatch import EPILOGUE
 from mbaops.ops.layout import in_layout_of
 from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue
@@ -37,7 +36,6 @@ def _flops(x: Sequence[int], weights: Sequence[Sequence[int]]) -> int:
     return 2 * x[0] * x[2] * x[3] * sum(math.prod(weight) for weight in weights)
 
 
-# `weights` holds the five dense or pointwise weights, then the depthwise ones if there are any.
 _forward_op = dispatch.define(
     f"esp_pyramid_forward(Tensor x, Tensor[] weights, Tensor? residual, {EPILOGUE},"
     " bool tf32) -> Tensor",
@@ -123,10 +121,7 @@ def _on_kernel(x: Tensor, weights: Any, residual: Any, epilogue: Epilogue) -> Te
 
 def _recompute(x: Tensor, weights: Any, residual: Any, epilogue: Epilogue) -> Tensor:
     """Computes the arms' sum again in the backward pass, in place of keeping it."""
-    tensors = norm_act.with_statistics(epilogue, None, None).tensors()
-    out, mean, variance = _recomputing(epilogue.with_tensors(), *tensors, residual, x, *weights)
-    norm_act.update_running(epilogue, out, mean, variance)
-    return in_layout_of(x, out)
+    return in_layout_of(x, norm_act.apply(_recomputing, epilogue, residual, x, *weights))
 
 
 _CHOICE = Choice(
@@ -140,54 +135,13 @@ _CHOICE = Choice(
 def run(
     x: Tensor, weights: Sequence[Tensor], residual: Tensor | None, epilogue: Epilogue
 ) -> Tensor:
-    """``esp_pyramid`` without its checks, and with any depthwise weights after the others."""
+    """``epilogue(cat([a1, a2, a2+a4, a2+a4+a8, a2+a4+a8+a16]) + residual)``, in the layout of x.
+
+    Arm ``ad`` is a 3x3 convolution of x with dilation d. ``weights`` holds five of (C, C, 3, 3), or
+    for separable arms five of (C, C, 1, 1) and then five of (C, 1, 3, 3). The first may have any
+    number of outputs.
+    """
     x, residual = dispatch.autocast(x, residual)
     traits = ("separable",) * (len(weights) > _ARMS) + ("norm",) * epilogue.has_norm()
     chosen = _CHOICE.pick(x, dispatch.needs_grad(x, residual, *weights), traits=traits)
     return chosen(x, weights, residual, epilogue)
-
-
-def _check_weights(x: Tensor, weights: Sequence[Tensor], depthwise: Sequence[Tensor]) -> None:
-    for name, given, counts in ("weights", weights, (_ARMS,)), ("depthwise", depthwise, (0, _ARMS)):
-        if not isinstance(given, (list, tuple)):
-            raise TypeError(f"{_OP}: {name} must be a list of tensors, got {type(given).__name__}")
-        if len(given) not in counts:
-            raise ValueError(f"{_OP}: {name} must hold {_ARMS} tensors, got {len(given)}")
-    channels, side = x.shape[1], 1 if depthwise else 3
-    dtypes = (x.dtype, dispatch.accumulator(x.dtype))
-    for i, weight in enumerate(weights):
-        shape = (channels if i else "first", channels, side, side)
-        check_operand(_OP, f"weights[{i}]", weight, shape, x, dtypes)
-    for i, weight in enumerate(depthwise):
-        check_operand(_OP, f"depthwise[{i}]", weight, (channels, 1, 3, 3), x, dtypes)
-    if weights[0].numel() == 0:
-        raise ValueError(f"{_OP}: weights[0] must not be empty, got {tuple(weights[0].shape)}")
-
-
-def esp_pyramid(
-    x: Tensor,
-    weights: Sequence[Tensor],
-    depthwise: Sequence[Tensor] = (),
-    residual: Tensor | None = None,
-    epilogue: Epilogue = NO_EPILOGUE,
-) -> Tensor:
-    """``epilogue(cat([a1, a2, a2+a4, a2+a4+a8, a2+a4+a8+a16]) + residual)``.
-
-    Arm ``ad`` is a 3x3 convolution of x with dilation d and zero padding. The kernels work in NCHW.
-
-    Args:
-        x: (N, C, H, W). The output keeps its memory format.
-        weights: five of (C, C, 3, 3), or of (C, C, 1, 1) after ``depthwise``; in x's dtype or in
-            float32. The first may have any number of outputs.
-        depthwise: five of (C, 1, 3, 3), which make the arms separable.
-        residual: shaped like the output.
-        epilogue: a norm and an activation.
-    """
-    x, residual = dispatch.autocast(x, residual)
-    check_map(_OP, "x", x)
-    _check_weights(x, weights, depthwise)
-    shape = _output_shape(x, weights)
-    if residual is not None:
-        check_operand(_OP, "residual", residual, shape, x)
-    check_epilogue(_OP, epilogue, shape, x)
-    return run(x, [*weights, *depthwise], residual, epilogue)

@@ -46,7 +46,7 @@ def _unflatten(outline: Any, tensors: Sequence[Any]) -> tuple[list[Block], list[
 def _forward(outline: Any, x: Tensor, *tensors: Any) -> Any:
     inputs, maps, statistics = [x], [], []
     for block in _unflatten(outline, tensors)[0]:
-        options = POINTWISE, False, x.shape[2:], block.reduce.shape[:1], []
+        options: Any = POINTWISE, False, x.shape[2:], block.reduce.shape[:1], []
         (reduced,) = narrow_conv.direct_forward(
             [x], block.reduce, *options, *NO_EPILOGUE.kernel_arguments()
         )

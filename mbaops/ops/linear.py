@@ -7,7 +7,6 @@ from torch import Tensor
 
 from mbaops.ops import dispatch
 from mbaops.ops.autograd import needs_reference
-from mbaops.ops.checks import check_map, check_operand
 from mbaops.ops.dispatch import EPILOGUE
 from mbaops.ops.prepared import Prepared, packed
 from mbaops.reference.epilogue import with_bias
@@ -87,7 +86,7 @@ def run(
     residual: Any = None,
     prepared: Prepared | None = None,
 ) -> Tensor:
-    """``linear`` without its checks."""
+    """``F.linear(x, weight, bias) + residual``, for a weight of any strides."""
     x, weight, bias, residual = dispatch.autocast(x, weight, bias, residual)
     columns, depth = weight.shape
     product = _CHOICE.pick(x, shape=(x.numel() // max(depth, 1), depth), out_channels=columns)
@@ -96,24 +95,3 @@ def run(
     if dispatch.needs_grad(x, weight, bias, residual):
         return _Linear.apply(product, x, weight, bias, residual)
     return _product(product, x, weight, bias, residual, prepared)
-
-
-def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
-) -> Tensor:
-    """``F.linear(x, weight, bias) + residual``.
-
-    Args:
-        x: (..., in).
-        weight: (out, in), with any strides.
-        bias: (out,).
-        residual: (..., out).
-    """
-    x, weight, bias, residual = dispatch.autocast(x, weight, bias, residual)
-    check_map("linear", "x", x, "..., in")
-    check_operand("linear", "weight", weight, ("out", x.shape[-1]), x)
-    if bias is not None:
-        check_operand("linear", "bias", bias, weight.shape[:1], x)
-    if residual is not None:
-        check_operand("linear", "residual", residual, (*x.shape[:-1], weight.shape[0]), x)
-    return run(x, weight, bias, residual)

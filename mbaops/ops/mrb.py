@@ -41,10 +41,9 @@ def is_standard(layers: Sequence[Layer]) -> bool:
     return activations == [HARDSWISH, HARDSWISH, NONE] and not has_norm
 
 
-def _fake_block(
-    x: Tensor, w_expand: Tensor, _: Tensor, w_project: Tensor, *rest: Any
-) -> tuple[Tensor, Tensor]:
-    (batch, _, *size), (_, _, _, want_hidden, *_) = x.shape, rest
+def _fake_block(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    w_expand, _, w_project, _, _, _, want_hidden, *_ = rest
+    batch, _, *size = x.shape
     return (
         dispatch.new_map(x, (batch, w_project.shape[0], *size), True),
         dispatch.new_map(x, (batch, w_expand.shape[0], *size), True, want_hidden),
@@ -118,7 +117,7 @@ def _around_hidden_kernel(pointwise: Run, x: Tensor, layers: Any, residual: Any,
     return pointwise(filtered, project.weight, POINTWISE, project.epilogue, residual), hidden
 
 
-def _stock(x: Tensor, layers: Sequence[Layer], residual: Any, _: bool) -> Any:
+def _stock(x: Tensor, layers: Sequence[Layer], residual: Any, _: Any) -> Any:
     (w_expand, first, _), depthwise, project = layers
     hidden = stock_forward(x, w_expand, POINTWISE, first._replace(activation=NONE, slope=None))
     x = activate(hidden, first.activation, first.slope)
@@ -267,10 +266,7 @@ def _check_layer(x: Tensor, name: str, weight: Any, bias: Any, shape: tuple[Any,
 
 def mrb_hidden(hidden: Tensor, w_depthwise: Tensor, b_depthwise: Tensor | None) -> Tensor:
     """The part of ``mrb`` between its 1x1 convolutions: Hardswish, depthwise 3x3, Hardswish."""
-    hidden, w_depthwise, b_depthwise = dispatch.autocast(hidden, w_depthwise, b_depthwise)
-    check_map(_OP, "hidden", hidden)
-    _check_layer(hidden, "depthwise", w_depthwise, b_depthwise, (hidden.shape[1], 1, 3, 3))
-    return _HIDDEN.pick(hidden)(hidden, w_depthwise, b_depthwise)
+    return _HIDDEN.pick(hidden)(*dispatch.autocast(hidden, w_depthwise, b_depthwise))
 
 
 def mrb(

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from mbaops.ops import dispatch, linear, norm_act
 from mbaops.ops.autograd import differentiable
-from mbaops.ops.checks import check_epilogue, check_int, check_operand, check_pair, check_parts
 from mbaops.ops.dispatch import EPILOGUE
 from mbaops.ops.layout import in_layout_of
 from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue
@@ -18,8 +17,6 @@ from mbaops.reference.narrow_conv import narrow_conv2d as reference_conv
 from mbaops.reference.norm_act import concatenate
 from mbaops.selection.choice import Candidate, Choice
 from mbaops.selection.problem import Problem
-
-_OP = "narrow_conv2d"
 
 
 class Options(NamedTuple):
@@ -95,7 +92,7 @@ def _as_product(parts: list[Tensor], weight: Tensor, _: Options, epilogue: Epilo
     x, (bias, rest) = concatenate(parts), epilogue.split_bias()
     bias = bias if bias is None else bias.to(x.dtype)
     out = linear.run(x.permute(0, 2, 3, 1), weight.flatten(1).to(x.dtype), bias).permute(0, 3, 1, 2)
-    return norm_act.finish(out, rest)
+    return norm_act.finish(in_layout_of(x, out), rest)
 
 
 def _kernels(name: str, raw_forward: Any, raw_backward: Any, supports: Any) -> Candidate:
@@ -111,7 +108,7 @@ def _kernels(name: str, raw_forward: Any, raw_backward: Any, supports: Any) -> C
         options: Options, wanted: Any, grad: Tensor, weight: Tensor, *parts: Tensor
     ) -> Any:
         want_weight, *want_parts = wanted
-        settings = options.geometry, options.transposed, [], want_weight, any(want_parts)
+        settings: Any = options.geometry, options.transposed, [], want_weight, any(want_parts)
         return raw_backward([grad], list(parts), weight, *settings)
 
     training = differentiable(
@@ -157,17 +154,6 @@ _CHOICE = Choice(
 )
 
 
-def output_size(
-    x: Tensor, kernel: int, stride: int, padding: int, transposed: bool
-) -> tuple[int, int]:
-    """The height and width of a convolution's whole result."""
-    _, _, h, w = x.shape
-    reach = kernel - 2 * padding
-    if transposed:
-        return (h - 1) * stride + reach, (w - 1) * stride + reach
-    return (h - reach) // stride + 1, (w - reach) // stride + 1
-
-
 def run(
     parts: Sequence[Tensor],
     weight: Tensor,
@@ -177,58 +163,21 @@ def run(
     size: Sequence[int] | None = None,
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
-    """``narrow_conv2d`` without its checks."""
+    """``epilogue(F.conv2d(cat(parts, dim=1), weight, None, stride, padding))``, or its transpose.
+
+    The weight is square, in the maps' dtype or in float32. ``size`` crops the convolution's result
+    at the bottom and right. The output keeps the memory format of the first part.
+    """
     first, *_ = parts = [part for part in dispatch.autocast(*parts) if part.shape[1]]
-    whole = output_size(first, weight.shape[2], stride, padding, transposed)
     geometry = ConvGeometry(stride, stride, padding, padding)
     traits = ("transposed",) if transposed else () if size is None else ("cropped",)
     training = dispatch.needs_grad(weight, *parts)
     chosen = _CHOICE.pick(first, training, operand=weight.shape, geometry=geometry, traits=traits)
     if chosen is not _stock:
+        reach = weight.shape[2] - 2 * padding
+        whole = [
+            (n - 1) * stride + reach if transposed else (n - reach) // stride + 1
+            for n in first.shape[2:]
+        ]
         size = whole if size is None else (min(size[0], whole[0]), min(size[1], whole[1]))
     return chosen(parts, weight, Options(geometry, transposed, size), epilogue)
-
-
-def narrow_conv2d(
-    x: Tensor | Sequence[Tensor],
-    weight: Tensor,
-    stride: int = 1,
-    padding: int = 0,
-    transposed: bool = False,
-    size: Sequence[int] | None = None,
-    epilogue: Epilogue = NO_EPILOGUE,
-) -> Tensor:
-    """``epilogue(F.conv2d(cat(x, dim=1), weight, None, stride, padding))``, or its transpose.
-
-    The CPU kernels take kernel sizes up to 3 and strides up to 2, and work in NCHW.
-
-    Args:
-        x: (N, C, H, W), or several such maps. The output keeps the memory format of the first.
-        weight: (out, C, k, k), or (C, out, k, k) if transposed; in x's dtype or in float32.
-        stride: one integer for both axes.
-        padding: likewise.
-        transposed: whether to run the transposed convolution.
-        size: crops the convolution's result at the bottom and right to this height and width.
-        epilogue: a bias or a norm, and an activation.
-    """
-    maps = x if isinstance(x, (list, tuple)) else (x,)
-    parts = check_parts(_OP, dispatch.autocast(*maps) if maps else maps)
-    first, channels = parts[0], sum([part.shape[1] for part in parts])
-    shape = (channels, "out", "k", "k") if transposed else ("out", channels, "k", "k")
-    check_operand(
-        _OP, "weight", weight, shape, first, (first.dtype, dispatch.accumulator(first.dtype))
-    )
-    outs, kernel = weight.shape[1 if transposed else 0], weight.shape[2]
-    if weight.shape[3] != kernel or weight.numel() == 0:
-        raise ValueError(f"{_OP}: weight must be square and not empty, got {tuple(weight.shape)}")
-    stride, padding = check_int(_OP, "stride", stride, 1), check_int(_OP, "padding", padding, 0)
-
-    whole = output_size(first, kernel, stride, padding, transposed)
-    if min(whole) < 1:
-        raise ValueError(
-            f"{_OP}: x, {tuple(first.shape[2:])} with padding {padding}, is too small for a kernel "
-            f"of size {kernel}"
-        )
-    size = None if size is None else check_pair(_OP, "size", size, 1)
-    check_epilogue(_OP, epilogue, (first.shape[0], outs, *(size or whole)), first)
-    return run(parts, weight, stride, padding, transposed, size, epilogue)

@@ -12,15 +12,12 @@ from torch import Tensor
 from mbaops import _compat
 from mbaops.ops import dispatch
 from mbaops.ops.autograd import differentiable
-from mbaops.ops.checks import check_epilogue, check_operand, check_parts
 from mbaops.ops.dispatch import EPILOGUE
 from mbaops.ops.layout import is_nhwc
 from mbaops.reference.activation import NONE, PRELU, activate
 from mbaops.reference.epilogue import Epilogue
 from mbaops.reference.norm_act import norm_act as reference_norm_act
 from mbaops.selection.choice import Candidate, Choice
-
-_OP = "norm_act"
 
 
 def joined_shape(parts: Sequence[Tensor]) -> tuple[int, int, int, int]:
@@ -83,7 +80,7 @@ def backward(
     epilogue: Epilogue,
     residual: Tensor | None = None,
     want_parameters: bool = True,
-) -> list[Tensor | None]:
+) -> list[Any]:
     """The gradients of the epilogue's five tensors, of the residual, and of each part."""
     options = epilogue.batch_statistics, is_nhwc(parts[0]), want_parameters
     grads = _backward(grad, list(parts), residual, *epilogue.kernel_arguments(), *options)
@@ -120,6 +117,14 @@ def unflatten(settings: Epilogue, tensors: Sequence[Any]) -> tuple[Any, ...]:
     return settings.with_tensors(mean, variance, weight, bias, slope), *others
 
 
+def apply(function: Any, epilogue: Epilogue, *others: Tensor | None) -> Tensor:
+    """Calls an autograd function whose inputs `unflatten` reads, and updates the statistics."""
+    tensors = with_statistics(epilogue, None, None).tensors()
+    out, mean, variance = function(epilogue.with_tensors(), *tensors, *others)
+    update_running(epilogue, out, mean, variance)
+    return out
+
+
 def _training_forward(settings: Epilogue, *inputs: Any) -> tuple[Any, Sequence[Any]]:
     epilogue, residual, *parts = unflatten(settings, inputs)
     out, mean, variance = forward(parts, epilogue, residual)
@@ -147,20 +152,16 @@ _training = differentiable(
 def _on_kernel(parts: list[Tensor], epilogue: Epilogue, residual: Tensor | None) -> Tensor:
     if len(parts) > 1 and (residual is not None or not all([part.shape[1] for part in parts])):
         parts = [torch.cat(parts, 1)]
-    if dispatch.needs_grad(*parts, residual, *epilogue.tensors()):
-        tensors = with_statistics(epilogue, None, None).tensors()
-        out, mean, variance = _training(epilogue.with_tensors(), *tensors, residual, *parts)
-    else:
-        out, mean, variance = forward(parts, epilogue, residual)
-    update_running(epilogue, out, mean, variance)
-    return out
+    if epilogue.batch_statistics or dispatch.needs_grad(*parts, residual, *epilogue.tensors()):
+        return apply(_training, epilogue, residual, *parts)
+    return forward(parts, epilogue, residual)[0]
 
 
-_CHOICE = Choice(_OP, reference_norm_act, kernel=Candidate(_on_kernel, "norm_act_forward"))
+_CHOICE = Choice("norm_act", reference_norm_act, kernel=Candidate(_on_kernel, "norm_act_forward"))
 
 
 def run(parts: list[Tensor], epilogue: Epilogue, residual: Tensor | None = None) -> Tensor:
-    """``norm_act`` without its checks."""
+    """``act(batch_norm(cat(parts, dim=1)) + residual)``, in the layout of the first part."""
     first = parts[0]
     training = dispatch.needs_grad(*parts, residual, epilogue.weight, epilogue.bias, epilogue.slope)
     traits = ("norm",) if epilogue.has_norm() else ("activation",) if epilogue.activation else ()
@@ -175,23 +176,3 @@ def finish(out: Tensor, epilogue: Epilogue, residual: Tensor | None = None) -> T
     if only_activates and epilogue.activation != PRELU:
         return activate(out, epilogue.activation, inplace=True)
     return run([out], epilogue, residual)
-
-
-def norm_act(
-    x: Tensor | Sequence[Tensor], epilogue: Epilogue, residual: Tensor | None = None
-) -> Tensor:
-    """``act(batch_norm(cat(x, dim=1)) + residual)``.
-
-    Args:
-        x: (N, C, H, W), or several such maps. The output keeps the memory format of the first.
-        epilogue: the norm and the activation. Its tensors are (C,), in x's dtype or in float32.
-        residual: shaped like the output.
-    """
-    parts = check_parts(_OP, x)
-    shape = joined_shape(parts)
-    check_epilogue(_OP, epilogue, shape, parts[0])
-    if residual is not None:
-        if getattr(residual, "dtype", None) != parts[0].dtype:
-            residual, *parts = dispatch.autocast(residual, *parts)
-        check_operand(_OP, "residual", residual, shape, parts[0])
-    return run(parts, epilogue, residual)

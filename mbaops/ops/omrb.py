@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mbaops.ops import dense_conv, dispatch, norm_act
 from mbaops.ops.autograd import differentiable
-from mbaops.ops.checks import check_epilogue, check_map, check_operand
+from mbaops.ops.checks import check_batch, check_map, check_operand
 from mbaops.ops.layout import in_layout_of, to_nhwc
 from mbaops.ops.mrb import mrb
 from mbaops.ops.prepared import Prepared, derived
@@ -103,17 +103,14 @@ def _on_kernel(
         *(*norm.tensors(), ln_weight, ln_bias),
     )
     noise = torch.dropout(torch.ones_like(z), dropout, True) if dropout else None
-    if dispatch.needs_grad(z, affine):
-        return _paths(eps, z, noise, affine)
-    return _forward(z, noise, affine, eps)
+    return _paths(eps, z, noise, affine)
 
 
-def _stock(*arguments: Any) -> tuple[Tensor, Tensor]:
-    z, norm, ln_weight, ln_bias, eps, dropout, _ = arguments
-    return reference_paths(z, norm, ln_weight, ln_bias, eps, dropout)
-
-
-_CHOICE = Choice("omrb_paths", _stock, kernel=Candidate(_on_kernel, "omrb_forward"))
+_CHOICE = Choice(
+    "omrb_paths",
+    lambda *arguments: reference_paths(*arguments[:-1]),
+    kernel=Candidate(_on_kernel, "omrb_forward"),
+)
 
 
 def omrb_paths(
@@ -126,13 +123,6 @@ def omrb_paths(
     prepared: Prepared | None = None,
 ) -> tuple[Tensor, Tensor]:
     """``layer_norm(z)`` over channels and ``dropout(relu(batch_norm(z)))``, in one pass over z."""
-    check_map(_OP, "z", z)
-    check_epilogue(_OP, norm, z.shape, z)
-    dtypes = z.dtype, dispatch.accumulator(z.dtype)
-    check_operand(_OP, "ln_weight", ln_weight, z.shape[1:2], z, dtypes)
-    check_operand(_OP, "ln_bias", ln_bias, z.shape[1:2], z, dtypes)
-    if not 0 <= dropout <= 1:
-        raise ValueError(f"{_OP}: dropout must be from 0 to 1, got {dropout}")
     chosen = _CHOICE.pick(z, dispatch.needs_grad(z, ln_weight))
     return chosen(z, norm, ln_weight, ln_bias, ln_eps, dropout, prepared)
 
@@ -176,6 +166,18 @@ def omrb(
     check_operand(_OP, "w_overlap", w_overlap, ("C", x.shape[1], 1, 1), x)
     if not training and running_mean is None:
         raise ValueError(f"{_OP}: evaluation needs running_mean and running_var, got None")
+    vectors: dict[str, Any] = {"ln_weight": ln_weight, "ln_bias": ln_bias}
+    vectors |= {k: v for k, v in (("bn_weight", bn_weight), ("bn_bias", bn_bias)) if v is not None}
+    if running_mean is not None or running_var is not None:
+        vectors |= {"running_mean": running_mean, "running_var": running_var}
+    for name, vector in vectors.items():
+        check_operand(
+            _OP, name, vector, w_overlap.shape[:1], x, (x.dtype, dispatch.accumulator(x.dtype))
+        )
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"{_OP}: dropout must be from 0 to 1, got {dropout}")
+    if training:
+        check_batch(_OP, x.shape)
     norm = Epilogue(running_mean, running_var, bn_weight, bn_bias, eps=bn_eps)._replace(
         batch_statistics=training, momentum=momentum
     )

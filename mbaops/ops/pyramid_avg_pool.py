@@ -8,7 +8,6 @@ from torch import Tensor
 
 from mbaops.ops import dispatch
 from mbaops.ops.autograd import needs_reference, reference_gradients
-from mbaops.ops.checks import check_int, check_map
 from mbaops.ops.layout import in_layout_of
 from mbaops.reference.pyramid_avg_pool import pyramid_avg_pool as _reference
 from mbaops.selection.choice import Candidate, Choice
@@ -38,7 +37,7 @@ class _Pool(torch.autograd.Function):
         return tuple(_forward(x, windows))
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, None]:
         if not needs_reference(grads[0]):
             return _backward(list(grads), ctx.shape, ctx.windows), None
         # The op is linear, so its gradient is the same at any input.
@@ -58,6 +57,4 @@ _CHOICE = Choice(
 
 def pyramid_avg_pool(x: Tensor, windows: Sequence[int]) -> list[Tensor]:
     """``[F.avg_pool2d(x, w, ceil_mode=True) for w in windows]``. The kernel works in NHWC."""
-    check_map(_OP, "x", x)
-    windows = [check_int(_OP, "windows", size, 1) for size in windows]
     return _CHOICE.pick(x, dispatch.needs_grad(x), operand=tuple(windows))(x, windows)

@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 
 from mbaops.ops import dispatch
-from mbaops.ops.checks import check_int, check_map
 from mbaops.reference.pyramid_max_pool import pyramid_max_pool as _reference
 from mbaops.selection.choice import Candidate, Choice
 
 _OP = "pyramid_max_pool"
-_LARGEST_GRID = 2**15 - 1
 
 _argmax = dispatch.define(
     "pyramid_argmax(Tensor x, int[] bins) -> Tensor",
@@ -32,6 +30,4 @@ _CHOICE = Choice(
 
 def pyramid_max_pool(x: Tensor, bins: Sequence[int]) -> list[Tensor]:
     """``[F.adaptive_max_pool2d(x, b) for b in bins]``, for x of shape (N, C, H, W)."""
-    check_map(_OP, "x", x)
-    bins = [check_int(_OP, "bins", count, 1, _LARGEST_GRID) for count in bins]
     return _CHOICE.pick(x, dispatch.needs_grad(x), operand=tuple(bins))(x, bins)

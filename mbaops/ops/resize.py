@@ -9,7 +9,6 @@ from torch import Tensor
 
 from mbaops.ops import dispatch
 from mbaops.ops.autograd import needs_reference, reference_gradients
-from mbaops.ops.checks import check_map
 from mbaops.selection.choice import Candidate, Choice
 from mbaops.selection.problem import Problem
 
@@ -55,7 +54,5 @@ _CHOICE = Choice("resize", _stock, kernel=Candidate(_on_kernel, "resize", _fits_
 
 def resize(x: Tensor, size: Sequence[int], align_corners: bool = False) -> Tensor:
     """``F.interpolate(x, size, mode="bilinear", align_corners=align_corners)``."""
-    check_map("resize", "x", x)
-    return _CHOICE.pick(x, dispatch.needs_grad(x), operand=(size[0], size[1]))(
-        x, size, align_corners
-    )
+    chosen = _CHOICE.pick(x, dispatch.needs_grad(x), operand=(size[0], size[1]))
+    return chosen(x, size, align_corners)

@@ -59,9 +59,8 @@ def _training_forward(ignore_index: int, logits: Tensor, target: Tensor, weight:
     return totals[0].clone(), (logits, target, weight, totals, grad_sum)
 
 
-def _training_backward(_: int, wanted: Any, grad: Tensor, logits: Tensor, *saved: Any) -> Any:
-    *_, totals, grad_sum = saved
-    inverse_count = totals[1]
+def _training_backward(_: Any, wanted: Any, grad: Tensor, *saved: Any) -> Any:
+    logits, _, _, (_, inverse_count, _), grad_sum = saved
     return (grad_sum * (grad * inverse_count)).to(logits.dtype), None, None
 
 

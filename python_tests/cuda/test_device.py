@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from mbaops import ops
-from mbaops.ops.esp_pyramid import esp_pyramid
 from mbaops.ops.mrb import mrb_hidden
-from mbaops.ops.norm_act import norm_act
 from mbaops.ops.omrb import omrb_paths
 from mbaops.reference.activation import RELU
 from mbaops.reference.epilogue import Epilogue
 from python_tests.backends import use_backend
 from python_tests.emulator.library import emulated
 from python_tests.ops.contract import CHANNELS_LAST, all_specs, differentiable, prepare, run
+from python_tests.ops.specs.esp_pyramid import esp_pyramid
+from python_tests.ops.specs.norm_act import norm_act
 
 BACKENDS = ["emulator_forward", *["gpu"] * torch.cuda.is_available()]
 specs = pytest.mark.parametrize("spec", all_specs(), ids=lambda spec: spec.name)

@@ -3,11 +3,13 @@
 import pytest
 import torch
 
-from mbaops.ops.norm_act import norm_act
+from mbaops.ops.omrb import omrb_paths
 from mbaops.reference.epilogue import Epilogue
 from mbaops.reference.omrb import channel_layer_norm
 from python_tests.backends import BACKENDS
+from python_tests.emulator.library import emulated
 from python_tests.ops.contract import CHANNELS_LAST, error
+from python_tests.ops.specs.norm_act import norm_act
 
 CUDA_BACKENDS = [name for name in BACKENDS if name.startswith(("emulator", "gpu"))]
 pytestmark = pytest.mark.parametrize("backend", CUDA_BACKENDS, indirect=True)
@@ -39,3 +41,23 @@ def test_omrb_paths_with_dropout_and_a_large_mean(backend, channels):
     expected = [*paths, *torch.autograd.grad(paths, [z, affine], [g.double() for g in grads])]
     for found, wanted in zip(actual, expected, strict=True):
         assert error(found, wanted.detach()) < 2e-5
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_an_outlier_or_a_huge_mean_costs_a_long_walk_no_digits(layout):
+    x = torch.rand(1, 3, 257 * 257) * 0.01
+    x[0, 0, 0], x[0, 1, :1024], x[0, 2] = 1e4, 1e4, x[0, 2] + 1e4
+    x = x.view(1, 3, 257, 257).contiguous(memory_format=layout)
+    mean, variance = x.new_zeros(2, 3)
+    with emulated(multiprocessors=1):
+        norm_act(x, Epilogue(mean, variance, batch_statistics=True, momentum=1))
+    torch.testing.assert_close(variance.double(), x.double().var((0, 2, 3)), rtol=2e-5, atol=0)
+
+
+def test_an_outlier_in_the_first_channel_costs_the_layer_norm_no_digits():
+    z = torch.rand(2, 2048, 2, 2).contiguous(memory_format=torch.channels_last) * 0.01
+    z[:, 0] += 1e4 * torch.rand(2, 2, 2)
+    ones, zeros = torch.ones(2048), torch.zeros(2048)
+    with emulated():
+        normed, _ = omrb_paths(z, Epilogue(), ones, zeros, 1e-6, 0)
+    assert error(normed, channel_layer_norm(z.double(), ones.double(), zeros.double(), 1e-6)) < 1e-5

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import torch
 
 from mbaops import ops
-from mbaops.ops.esp_pyramid import esp_pyramid
 from mbaops.ops.mrb import mrb_hidden
-from mbaops.ops.norm_act import norm_act
 from mbaops.ops.omrb import omrb_paths
 from mbaops.reference.activation import PRELU
 from mbaops.reference.epilogue import Epilogue
 from python_tests.emulator.library import emulated
+from python_tests.ops.specs.esp_pyramid import esp_pyramid
+from python_tests.ops.specs.norm_act import norm_act
 
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 SECTOR_BYTES = 32

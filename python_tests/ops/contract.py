@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mbaops import native
+from mbaops.reference.geometry import ConvGeometry
 from mbaops.selection.choice import choices
 
 CHANNELS_LAST = torch.channels_last
@@ -76,6 +77,11 @@ def all_specs():
 
 def randn(*shape):
     return torch.randn(shape, dtype=torch.float64)
+
+
+def geometry(stride, padding, dilation):
+    pairs = [(n, n) if isinstance(n, int) else n for n in (stride, padding, dilation)]
+    return ConvGeometry(*pairs[0], *pairs[1], *pairs[2])
 
 
 def map_tensors(function, arguments):

@@ -137,6 +137,8 @@ def test_empty_batch(spec, device):
 
 
 def test_errors_name_the_argument(spec):
+    if not spec.errors:
+        pytest.skip("only our own layers call this op, and its binding checks the operands")
     first = next(iter(example(spec)))
 
     def spoil_first(change):

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from mbaops import native
 from mbaops.ops import linear
 from mbaops.ops.attention import attention
-from mbaops.ops.dense_conv import dense_conv2d
 from mbaops.ops.layout import in_layout_of, to_nhwc
 from mbaops.ops.mrb import mrb
 from mbaops.reference.activation import RELU
@@ -18,6 +17,7 @@ from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue
 from mbaops.reference.mrb import mrb as reference_mrb
 from mbaops.selection import explain, force
 from python_tests.ops.contract import error
+from python_tests.ops.specs.dense_conv import dense_conv2d
 from python_tests.ops.specs.mrb import arguments
 
 randn = torch.randn
@@ -103,8 +103,8 @@ def test_linear_has_first_and_second_derivatives():
         return F.linear(x, weight, bias) + residual
 
     inputs = randn(5, 50, 70), randn(65, 70), randn(65), randn(5, 50, 65)
-    assert_matches(linear.linear, plain, *inputs)
-    assert_matches(penalty(linear.linear), penalty(plain), *inputs)
+    assert_matches(linear.run, plain, *inputs)
+    assert_matches(penalty(linear.run), penalty(plain), *inputs)
 
 
 def check_3x3(shape, outs, padding, dilation, layout, forward="winograd", backward="winograd"):

@@ -1,11 +1,10 @@
 import pytest
 import torch
 
-from mbaops.ops.narrow_conv import narrow_conv2d
 from mbaops.reference.activation import NONE
 from mbaops.selection import explain, force
 from python_tests.ops.contract import check, error, exact, prepare, run
-from python_tests.ops.specs.narrow_conv import SPECS, arguments
+from python_tests.ops.specs.narrow_conv import SPECS, arguments, narrow_conv2d
 
 (SPEC,) = SPECS
 

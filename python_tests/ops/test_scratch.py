@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from mbaops.benchmarks.timing import peak_bytes
-from mbaops.ops.dense_conv import dense_conv2d
 from mbaops.selection import force
 from python_tests.ops.contract import CHANNELS_LAST
+from python_tests.ops.specs.dense_conv import dense_conv2d
 
 
 @pytest.mark.parametrize(("name", "kernel"), [("winograd", 3), ("per_tap", 3), ("gemm", 1)])

@@ -16,10 +16,9 @@ from mbaops.nn.carafe import CARAFEPack
 from mbaops.nn.global_pooling import CARAFEPooling, GlobalPooling
 from mbaops.nn.mrb import MRB
 from mbaops.nn.omrb import OMRB
-from mbaops.ops import dispatch
+from mbaops.ops import dispatch, linear
 from mbaops.ops.carafe import carafe_from_logits
 from mbaops.ops.layout import in_layout_of, to_nhwc
-from mbaops.ops.linear import linear
 from mbaops.selection.choice import Candidate, Form
 
 # With a 5x5 window, a constant map has five kinds of row: two at each border, and the interior.
@@ -84,13 +83,13 @@ def _as_sum(module: Any, x: Tensor) -> Tensor:
         else:
             vector, mask = found
             masks.append(mask.flatten(1))
-            vectors.append(linear(vector, weight))
+            vectors.append(linear.run(vector, weight))
     total: Any = None
     if masks:
         total = (torch.stack(masks, 2) @ torch.stack(vectors, 1)).unflatten(1, x.shape[2:])
     bias = module.aggregator.entry.bias
     for branch, weight in others:
-        total, bias = linear(branch(nhwc).permute(0, 2, 3, 1), weight, bias, total), None
+        total, bias = linear.run(branch(nhwc).permute(0, 2, 3, 1), weight, bias, total), None
     return in_layout_of(x, module.aggregator.refine(total.permute(0, 3, 1, 2)))
 
 

@@ -95,7 +95,7 @@ def block(module: Any, x: Tensor) -> Tensor | None:
     return _pick(_BLOCK, module, x, dispatch.needs_grad(x, weights[0]))(module, x, weights)
 
 
-def _as_one_node(stage: Any, x: Tensor, parts: list[tuple[Group, Tensor, Any]]) -> Tensor:
+def _as_one_node(stage: Any, x: Tensor, parts: list[Any]) -> Tensor:
     (cast,), channels = dispatch.autocast(x), x.shape[1]
     blocks = [
         Block(ending.epilogue(channels, x.numel() // channels), *rest) for ending, *rest in parts

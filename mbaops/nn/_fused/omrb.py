@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from mbaops.fusion.eligibility import is_unmodified, prepared_of
 from mbaops.fusion.matcher import match
 from mbaops.nn.mrb import MRB
+from mbaops.ops.checks import check_batch
 from mbaops.ops.omrb import omrb_paths
 from mbaops.selection.backend import backend_of
 
@@ -25,6 +26,8 @@ def refine(block: Any, z: Tensor) -> Tensor | None:
     ):
         return None
     norm = groups[0].epilogue(z.shape[1], z.numel() // z.shape[1])
+    if norm.batch_statistics:
+        check_batch("OMRB", z.shape)
     affine = layer_norm.weight, layer_norm.bias, layer_norm.eps
     probability = dropout.p if dropout.training else 0
     normed, vertical = omrb_paths(z, norm, *affine, probability, prepared_of(block))

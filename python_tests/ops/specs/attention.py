@@ -27,7 +27,6 @@ SPECS = [
         reference,
         examples=[lambda: arguments(2, 3, 4, 2, 3), lambda: arguments(2, 33, 31, 3, 17)],
         draw=draw,
-        errors=[(lambda a: {"heads": 4}, "heads must divide the 6 channels")],
         batched=("query", "key_value"),
         dtypes=(torch.float32,),
         local=False,

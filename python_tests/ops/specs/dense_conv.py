@@ -1,15 +1,21 @@
 import torch
 
-from mbaops.ops.dense_conv import dense_conv2d
+from mbaops.ops import dense_conv
 from mbaops.reference import activation as codes
 from mbaops.reference.dense_conv import dense_conv2d as reference_conv2d
-from python_tests.ops.contract import Spec, randn
+from mbaops.reference.epilogue import NO_EPILOGUE
+from python_tests.ops.contract import Spec, geometry, randn
 from python_tests.ops.specs.norm_act import (
     EPILOGUE_TENSORS,
     STATISTICS,
     epilogue_arguments,
     with_epilogue,
 )
+
+
+def dense_conv2d(x, weight, stride=1, padding=0, dilation=1, epilogue=NO_EPILOGUE, residual=None):
+    residual = residual if residual is None else residual.to(x.dtype)
+    return dense_conv.run(x, weight, geometry(stride, padding, dilation), epilogue, residual)
 
 
 def arguments(shape, outs, kernel=3, stride=1, dilation=1, residual=False, activation=codes.NONE):
@@ -55,11 +61,6 @@ SPECS = [
             lambda: arguments((1, 67, 23, 16), 70, dilation=2, residual=True),
         ],
         draw=draw,
-        errors=[
-            (lambda a: {"weight": a["weight"][:, 1:]}, r"weight must have shape \(out, 48, kH, kW"),
-            (lambda a: {"bias": a["bias"][1:]}, r"bias must have shape \(48\)"),
-            (lambda a: {"dilation": 0}, "dilation must be from 1"),
-        ],
         constants=STATISTICS,
         wide=EPILOGUE_TENSORS,
         dtypes=(torch.float32,),

@@ -4,10 +4,9 @@ import torch
 
 import mbaops
 from mbaops.ops import depthwise
-from mbaops.ops.checks import check_geometry, check_map
 from mbaops.reference import activation as codes
 from mbaops.reference.norm_act import norm_act
-from python_tests.ops.contract import Spec, randn
+from python_tests.ops.contract import Spec, geometry, randn
 from python_tests.ops.specs.norm_act import (
     EPILOGUE_TENSORS,
     STATISTICS,
@@ -43,17 +42,16 @@ def draw(rng):
     return arguments(shape, kernel, stride, padding, dilation, bias=rng.random() < 0.5)
 
 
-def add_epilogue(shape, *geometry, activation=codes.PRELU, **options):
-    return arguments(shape, *geometry, **options) | epilogue_arguments(shape[1], activation)
+def add_epilogue(shape, *settings, activation=codes.PRELU, **options):
+    return arguments(shape, *settings, **options) | epilogue_arguments(shape[1], activation)
 
 
-def fused(x, weight, epilogue, **geometry):
-    check_map("depthwise", "x", x)
-    return depthwise.run(x, weight, check_geometry("depthwise", **geometry), epilogue)
+def fused(x, weight, epilogue, **settings):
+    return depthwise.run(x, weight, geometry(**settings), epilogue)
 
 
-def in_two_steps(x, weight, epilogue, **geometry):
-    return norm_act(mbaops.reference.depthwise_conv2d(x, weight, **geometry), epilogue)
+def in_two_steps(x, weight, epilogue, **settings):
+    return norm_act(mbaops.reference.depthwise_conv2d(x, weight, **settings), epilogue)
 
 
 SPECS = [

@@ -1,6 +1,6 @@
 import torch
 
-from mbaops.ops.linear import linear
+from mbaops.ops import linear
 from mbaops.reference.linear import linear as reference
 from python_tests.ops.contract import Spec, randn
 
@@ -23,7 +23,7 @@ SPECS = [
     Spec(
         "linear",
         "matmul",
-        linear,
+        linear.run,
         reference,
         examples=[
             lambda: arguments((2, 64, 96), 90, residual=True),
@@ -31,7 +31,6 @@ SPECS = [
             lambda: arguments((3, 50, 530), 70, residual=True),
         ],
         draw=draw,
-        errors=[(lambda a: {"bias": a["bias"][1:]}, r"bias must have shape \(90\)")],
         batched=("x", "residual"),
         dtypes=(torch.float32,),
     )

@@ -36,7 +36,7 @@ def spec(name, training):
         errors=[
             (lambda a: {"w_overlap": a["w_overlap"][:, 1:]}, r"w_overlap must have shape \(C, 3,"),
             (lambda a: {"ln_bias": a["ln_bias"][1:]}, r"ln_bias must have shape \(6\)"),
-            (lambda a: {"running_var": None}, "must be given together"),
+            (lambda a: {"running_var": None}, "running_var must be a tensor"),
             (lambda a: {"dropout": 2, "training": True}, "dropout must be from 0 to 1"),
             (lambda a: {"x": a["x"][:1, :, :1, :1], "training": True}, "more than one value"),
         ],

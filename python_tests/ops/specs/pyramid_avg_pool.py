@@ -26,6 +26,5 @@ SPECS = [
             lambda: {"x": randn(2, 261, 16, 11), "windows": (7, 9, 11, 15)},
         ],
         draw=draw,
-        errors=[(lambda a: {"windows": (2, 0)}, "windows must be from 1")],
     )
 ]

@@ -27,6 +27,5 @@ SPECS = [
             lambda: {"x": randn(2, 4, 23, 131) - 9, "bins": (1, 2, 3, 6)},
         ],
         draw=draw,
-        errors=[(lambda a: {"bins": (2, 0)}, "bins must be from 1")],
     )
 ]

@@ -10,8 +10,6 @@ from python_tests.ops.contract import Spec, randn
 
 def on_the_kernel(x, **options):
     """`resize` leaves NCHW maps to stock PyTorch."""
-    if not isinstance(x, torch.Tensor):
-        return resize(x, **options)
     return in_layout_of(x, resize(to_nhwc(x), **options))
 
 
