@@ -12,7 +12,7 @@ from mbaops.fusion.matcher import Group, layers_inside, match
 
 
 def folded_parameters(group: Group) -> tuple[Tensor, Any]:
-    """The weight and the bias of one convolution that does the work of the group's fixed norm too."""
+    """The weight and bias of one convolution that also does the work of the group's fixed norm."""
     weight, bias, norm = group.conv.weight, group.conv.bias, group.norm
     if norm is None:
         return weight, bias

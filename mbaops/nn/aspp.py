@@ -115,7 +115,8 @@ class MBAASPP(MASPP):
     """Multi-branch aggregation ASPP, which maps (N, in_channels, H, W) to (N, out_channels, H, W).
 
     It is `MASPP`, with the same arguments and two other defaults. Cascaded adaptive parameters
-    (`CAPConcat`) scale the branches, and an overlap MobileNetV2 residual block (`OMRB`) merges them.
+    (`CAPConcat`) scale the branches, and an overlap MobileNetV2 residual block (`OMRB`) merges
+    them.
     """
 
     def __init__(

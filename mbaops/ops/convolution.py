@@ -140,7 +140,7 @@ class Convolution:
         residual: Tensor | None = None,
         prepared: Prepared | None = None,
     ) -> Tensor:
-        """``epilogue(conv2d(x, weight), residual)``. The caller has checked and cast the operands."""
+        """``epilogue(conv2d(x, weight), residual)``. The operands are already checked and cast."""
         training = torch.is_grad_enabled() and dispatch.needs_grad(
             x, weight, residual, *epilogue.tensors()
         )

@@ -132,7 +132,7 @@ def matmul_backward(
 
 
 def _windows(x: Tensor, weight: Tensor, geometry: ConvGeometry) -> tuple[Tensor, Tensor, Tensor]:
-    """For im2col: x padded as (N, H, W, C), the nine pixels of each window, and the weight's rows."""
+    """The padded x as (N, H, W, C), each window's nine pixel numbers, and the weight's rows."""
     padded = F.pad(
         x.permute(0, 2, 3, 1), (0, 0, *[geometry.padding_w] * 2, *[geometry.padding_h] * 2)
     )

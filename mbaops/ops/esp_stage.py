@@ -1,7 +1,8 @@
 """Residual ESP blocks in a row as one step of autograd, which keeps one wide map for each block.
 
 That map is the input of the block's norm. In the backward pass, the next block's 1x1 applies the
-norm and the activation to it as it reads it, and one gradient map passes through all blocks in place.
+norm and the activation to it as it reads it, and one gradient map passes through all blocks in
+place.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from mbaops.reference.narrow_conv import narrow_conv2d as reference_conv
 
 
 class Block(NamedTuple):
-    """A block's epilogue, the weight of its 1x1, and those of its arms as the pyramid takes them."""
+    """A block's epilogue, the weight of its 1x1, and the weights of its pyramid."""
 
     epilogue: Epilogue
     reduce: Tensor
@@ -91,7 +92,7 @@ _training = differentiable("EspStage", _forward, _backward, _reference, statisti
 
 
 def esp_stage(x: Tensor, blocks: Sequence[Block]) -> Tensor:
-    """``x = esp_pyramid(conv2d(x, reduce), arms, x, epilogue)`` for each block, in NCHW on the CPU."""
+    """``x = esp_pyramid(conv2d(x, reduce), arms, x, epilogue)`` for each block, on the CPU."""
     outline = [(block.epilogue.with_tensors(), len(block.tensors())) for block in blocks]
     tensors = [t for block in blocks for t in block.with_statistics(None, None).tensors()]
     out, *statistics = _training(outline, x, *tensors)

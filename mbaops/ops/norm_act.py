@@ -112,7 +112,7 @@ def update_running(epilogue: Epilogue, out: Tensor, mean: Tensor, variance: Tens
 
 
 def unflatten(settings: Epilogue, tensors: Sequence[Any]) -> tuple[Any, ...]:
-    """The epilogue whose ``tensors()`` begin an autograd function's inputs, then the other inputs."""
+    """The epilogue whose ``tensors()`` begin an autograd function's inputs, and the others."""
     mean, variance, weight, bias, slope, *others = tensors
     return settings.with_tensors(mean, variance, weight, bias, slope), *others
 

@@ -19,7 +19,7 @@ def narrow_conv2d(
     size: Sequence[int] | None = None,
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
-    """``epilogue(conv(cat(x)))``. ``size`` crops the convolution's result at the bottom and right."""
+    """``epilogue(conv(cat(x)))``. ``size`` crops the convolution at the bottom and right."""
     x = concatenate(x)
     convolve = F.conv_transpose2d if transposed else F.conv2d
     out = crop(convolve(x, weight.to(x.dtype), None, stride, padding), size)

@@ -162,7 +162,7 @@ def _onednn_depthwise_pays(p: Problem) -> Any:
     if p.float32:
         faster = strided and 4 < taps <= 9 and p.channels >= 256 and size >= 4 * hardware.l2
     elif p.dtype == torch.bfloat16 and hardware.bfloat16_instructions and size >= hardware.l2 // 2:
-        # oneDNN rounds to bfloat16 in one instruction, which counts where a vector has little to do.
+        # oneDNN rounds to bfloat16 in one instruction, which matters in small windows.
         small_window = taps <= 9 if strided else taps <= 4 and p.channels > 8
         faster = small_window and (
             size >= 2 * hardware.l2 or (p.channels <= 8 if strided else taps > 1)

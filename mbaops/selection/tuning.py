@@ -91,7 +91,7 @@ def tune(module: nn.Module, *example_inputs: Any) -> TuningReport:
 
 
 def copy_module(module: nn.Module) -> nn.Module:
-    """``copy.deepcopy``, also for the computed weights that pruning and weight norm leave behind."""
+    """``copy.deepcopy``, also for the computed weights of pruned and weight-normed layers."""
     attributes = (value for part in module.modules() for value in vars(part).values())
     computed = [value for value in attributes if isinstance(value, Tensor) and not value.is_leaf]
     return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in computed})

@@ -1,6 +1,7 @@
-"""DB-ASPP in the layout that suits the map's size, with the 1x1 convolution after it if there is one.
+"""DB-ASPP in the layout that suits the map's size, and with any 1x1 convolution that follows it.
 
-That convolution reads the maps where they lie, and acts on the pooled grids before they are resized.
+That convolution reads the maps without concatenating them, and the pooled grids before they are
+resized.
 """
 
 from typing import Any
