@@ -13,6 +13,7 @@ from torch import nn
 import mbaops
 from mbaops.export import export_onnx
 from mbaops.models import ModelConfig
+from mbaops.selection.choice import forget_decisions
 from mbaops.training import train as training
 from mbaops.training.demo import write_shapes
 
@@ -49,6 +50,11 @@ def a_short_run(monkeypatch):
     )
 
 
+def a_tuning_folder(monkeypatch):
+    monkeypatch.setenv("MBAOPS_TUNING_DIR", "tuning")
+    monkeypatch.setattr("mbaops.selection.cache.loaded", {})
+
+
 # What a page takes for granted. Each function may return names that its examples use.
 GIVEN = {
     "espnet-mpfa.md": a_layer_of_the_readers,
@@ -56,6 +62,7 @@ GIVEN = {
     "models.md": no_download,
     "prediction.md": a_model_and_a_photo,
     "training.md": a_short_run,
+    "tuning.md": a_tuning_folder,
 }
 
 
@@ -75,3 +82,4 @@ def test_the_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch)
             doctest.DebugRunner(verbose=False).run(session)
         else:
             exec(compile(example, page, "exec"), names)
+    forget_decisions()
