@@ -4,6 +4,7 @@ A release may drop any of them. Each function then gives the answer that keeps r
 at worst means running stock PyTorch.
 """
 
+import copy
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any, TypeVar
@@ -48,14 +49,17 @@ def is_batched(grad: Tensor) -> bool:
 def is_hooked(module: nn.Module) -> bool:
     """Whether calling ``module`` does more than run its class's ``forward``."""
     state = module.__dict__  # several times faster than a module's attributes
-    return bool(
-        state.get("_forward_hooks", True)
-        or state.get("_forward_pre_hooks", True)
-        or state.get("_backward_hooks", True)
-        or state.get("_backward_pre_hooks", True)
-        or "forward" in state
-        or any(_GLOBAL_HOOKS)
-    )
+    try:
+        return bool(
+            state["_forward_hooks"]
+            or state["_forward_pre_hooks"]
+            or state["_backward_hooks"]
+            or state["_backward_pre_hooks"]
+            or "forward" in state
+            or any(_GLOBAL_HOOKS)
+        )
+    except KeyError:
+        return True
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:
@@ -66,6 +70,13 @@ def children_of(module: nn.Module) -> dict[str, Any]:
     return {name: child for name, child in found if name and "." not in name}
 
 
+def copy_module(module: nn.Module) -> nn.Module:
+    """``copy.deepcopy``, which itself refuses the computed weights of pruned or normed layers."""
+    attributes = (value for part in module.modules() for value in vars(part).values())
+    computed = [value for value in attributes if isinstance(value, Tensor) and not value.is_leaf]
+    return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in computed})
+
+
 def parameters_of(layer: nn.Module) -> tuple[Any, Any]:
     """``layer.weight, layer.bias``, without the cost of ``nn.Module.__getattr__``."""
     try:
@@ -73,6 +84,13 @@ def parameters_of(layer: nn.Module) -> tuple[Any, Any]:
         return parameters["weight"], parameters["bias"]
     except KeyError:
         return layer.weight, layer.bias
+
+
+def own_parameters(module: nn.Module) -> list[Tensor]:
+    """``module.parameters(recurse=False)``, likewise, and also in a replica of DataParallel."""
+    state = module.__dict__
+    found = state.get("_parameters") or state.get("_former_parameters")
+    return list(found.values() if found else module.parameters(recurse=False))
 
 
 def statistics_of(norm: nn.Module) -> tuple[Any, Any]:
@@ -99,8 +117,8 @@ def keeps_layout(layer: Any) -> bool:
 
 
 def version_of(tensor: Tensor) -> object:
-    """A value that changes whenever ``tensor`` is written in place."""
-    return 0 if tensor.is_inference() else getattr(tensor, "_version", object())
+    """A value that changes whenever ``tensor`` is written in place. Inference tensors have none."""
+    return object() if tensor.is_inference() else getattr(tensor, "_version", object())
 
 
 def for_each(method: str, tensors: list[Tensor], *arguments: Any, **options: Any) -> None:

@@ -18,7 +18,7 @@ from mbaops.fusion.groups import can_add, run_groups
 from mbaops.fusion.matcher import Group
 from mbaops.ops import dispatch
 from mbaops.ops.layout import in_layout_of, to_nhwc
-from mbaops.ops.mrb import Layer, is_standard, run_mrb
+from mbaops.ops.mrb import FusedConv, is_standard, run_mrb
 from mbaops.reference.activation import HARDSWISH
 from mbaops.reference.geometry import POINTWISE
 from mbaops.selection.choice import Candidate, Choice
@@ -35,7 +35,7 @@ def is_bottleneck(groups: Sequence[Group]) -> bool:
     return is_pointwise(expand) and is_pointwise(project) and is_depthwise(middle)
 
 
-def _mrb_layers(groups: Sequence[Group], x: Tensor) -> list[Layer] | None:
+def _mrb_layers(groups: Sequence[Group], x: Tensor) -> list[FusedConv] | None:
     """The groups as the MRB's kernels take them, or None if they are another kind of block."""
     expand, middle, *_, project = groups
     adds_inside = expand.residual is not None or middle.residual is not None
@@ -45,7 +45,7 @@ def _mrb_layers(groups: Sequence[Group], x: Tensor) -> list[Layer] | None:
     for group in groups:
         if not (epilogue := group.conv_epilogue()):
             return None
-        layers.append(Layer(group.conv.weight, epilogue, prepared_of(group.conv)))
+        layers.append(FusedConv(group.conv.weight, epilogue, prepared_of(group.conv)))
     return layers
 
 

@@ -39,13 +39,23 @@ def stock_type(layer: object) -> type:
 
 def is_unmodified(layer: Any, *types: type) -> bool:
     """Whether ``layer`` is exactly one of ``types``, and nothing hooks its calls."""
-    return stock_type(layer) in types and not is_hooked(layer)
+    return (type(layer) in types or stock_type(layer) in types) and not is_hooked(layer)
 
 
 def is_sequence(layer: Any) -> bool:
     """Whether ``layer`` is an ``nn.Sequential`` that only calls its children in turn."""
     cls: Any = stock_type(layer)
-    return isinstance(layer, nn.Sequential) and cls.forward is nn.Sequential.forward
+    stock = nn.Sequential
+    return (
+        isinstance(layer, stock) and cls.forward is stock.forward and cls.__call__ is stock.__call__
+    )
+
+
+def settings_of(conv: nn.Module) -> tuple[Any, ...]:
+    """A convolution's kernel size, stride, padding, dilation, groups and padding mode."""
+    state = conv.__dict__  # several times faster than a module's attributes
+    window = state["kernel_size"], state["stride"], state["padding"], state["dilation"]
+    return *window, state["groups"], state["padding_mode"]
 
 
 def is_pointwise(conv: Any) -> bool:
@@ -64,34 +74,44 @@ def is_depthwise(conv: Any) -> bool:
 
 def is_same_3x3(conv: Any) -> bool:
     """Whether a convolution is an undilated 3x3 that keeps the size by padding with zeros."""
-    geometry = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.padding_mode)
-    return geometry == ((3, 3), (1, 1), (1, 1), (1, 1), "zeros")
+    return settings_of(conv) == ((3, 3), (1, 1), (1, 1), (1, 1), conv.groups, "zeros")
 
 
-def geometry_of(conv: nn.Conv2d) -> ConvGeometry | None:
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, (tuple, list)) and len(value) == 2
+
+
+def geometry_of(conv: Any) -> ConvGeometry | None:
     """None unless the convolution pads with zeros, and equally on opposite sides."""
-    padding: Any = conv.padding
-    if conv.padding_mode != "zeros":
+    stride, dilation, padding = conv.stride, conv.dilation, conv.padding
+    # Stock also takes a single number for any of these three.
+    if conv.padding_mode != "zeros" or not (_is_pair(stride) and _is_pair(dilation)):
         return None
     if isinstance(padding, str):
         totals = [
             d * (k - 1) * (padding == "same")
-            for d, k in zip(conv.dilation, conv.kernel_size, strict=True)
+            for d, k in zip(dilation, conv.kernel_size, strict=True)
         ]
         if totals[0] % 2 or totals[1] % 2:
             return None
         padding = totals[0] // 2, totals[1] // 2
-    return ConvGeometry(*conv.stride, *padding, *conv.dilation)
+    return ConvGeometry(*stride, *padding, *dilation) if _is_pair(padding) else None
+
+
+_NARROW = [
+    ((size, size), (stride, stride), (padding, padding), (1, 1), 1, "zeros")
+    for size in (1, 3, 2)
+    for stride in (1, 2)
+    for padding in range(size)
+]
 
 
 def is_narrow(conv: Any) -> bool:
     """Whether a layer is an unmodified convolution of a geometry that `ops.narrow_conv` takes."""
-    if not is_unmodified(conv, nn.Conv2d, nn.ConvTranspose2d) or isinstance(conv.padding, str):
+    if not is_unmodified(conv, nn.Conv2d, nn.ConvTranspose2d):
         return False
-    kernel, stride, padding = conv.kernel_size, conv.stride, conv.padding
-    square = kernel[0] == kernel[1] and stride[0] == stride[1] and padding[0] == padding[1]
-    others = conv.groups, conv.dilation, conv.output_padding, conv.padding_mode
-    return square and others == (1, (1, 1), (0, 0), "zeros")
+    found = settings_of(conv)
+    return found in _NARROW and conv.output_padding == (0, 0)
 
 
 def is_strided(x: Any) -> bool:

@@ -32,7 +32,7 @@ def fold_norms(parent: nn.Module, names: Iterable[str]) -> None:
     """
     for first, second in pairwise(names):
         conv, norm = parent.get_submodule(first), parent.get_submodule(second)
-        group, *_ = *match([conv, norm]), Group()
+        group = next(iter(match([conv, norm])), Group())
         if group.conv is not conv or group.norm is not norm or not group.has_fixed_norm():
             continue
         if type(conv.weight) is not nn.Parameter:

@@ -4,20 +4,20 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from mbaops._compat import parameters_of
 from mbaops.fusion.eligibility import geometry_of, is_depthwise, is_map, prepared_of, takes
-from mbaops.fusion.matcher import Group
+from mbaops.fusion.matcher import Group, add_reversed
 from mbaops.ops import dense_conv, depthwise, dispatch, norm_act
 from mbaops.ops.checks import check_batch
+from mbaops.ops.layout import is_nhwc
 from mbaops.reference.activation import activate
 from mbaops.reference.epilogue import Epilogue, with_bias
 from mbaops.reference.norm_act import concatenate
 from mbaops.selection.backend import backend_of
 
-#: A convolution of a given input, which waits for its epilogue and its residual.
+#: Runs a convolution whose input and weight are already given, with an epilogue and a residual.
 Convolve = Callable[[Epilogue, Tensor | None], Tensor]
 
 
@@ -42,8 +42,17 @@ def can_add(group: Group, x: Tensor) -> bool:
     conv, residual = group.conv, group.residual
     if residual is None or conv.groups > 1 or not (geometry := geometry_of(conv)):
         return residual is None
-    shape = x.shape[0], conv.out_channels, *geometry.output_size(x.shape, conv.weight.shape)
-    return residual.shape == shape and residual.dtype == dispatch.compute_dtype(x)
+    weight, _ = parameters_of(conv)
+    shape = x.shape[0], weight.shape[0], *geometry.output_size(x.shape, weight.shape)
+    return _residual_fits(group, shape, dispatch.compute_dtype(x), is_nhwc(x) or is_nhwc(weight))
+
+
+def _residual_fits(group: Group, shape: Sequence[int], dtype: Any, nhwc: bool) -> bool:
+    """Whether adding the group's residual to such a map keeps its shape, dtype and layout."""
+    residual: Any = group.residual
+    if not is_map(residual) or residual.shape != shape or residual.dtype != dtype:
+        return False
+    return group.add is not add_reversed or is_nhwc(residual) == nhwc
 
 
 def run_groups(groups: Sequence[Group], x: Any, strict: bool = False) -> Any:
@@ -70,20 +79,26 @@ def run_epilogue(group: Group, parts: list[Any], strict: bool = False) -> Any:
     """The group's norm, residual and activation of the concatenated parts."""
     x, norm, residual = parts[0], group.norm, group.residual
     if not is_map(x):
-        x = x if norm is None else norm(x)  # a BatchNorm2d raises its own error here
+        x = x if norm is None else _stock_norm(norm, x)  # a BatchNorm2d raises its error here
     elif norm is None and residual is None and group.slope is None:
         x = concatenate(parts)
     else:
         n, channels, height, width = shape = norm_act.joined_shape(parts)
         if strict and norm is not None and norm.training and n * height * width == 1:
-            norm(x)  # this raises stock's error
-        if residual is None or (residual.dtype == x.dtype and residual.shape == shape):
+            _stock_norm(norm, x)  # this raises stock's error
+        if residual is None or _residual_fits(group, shape, x.dtype, is_nhwc(x)):
             epilogue = group.epilogue(channels, n * height * width)
             if epilogue.batch_statistics:
                 check_batch("norm_act", shape)
-            return norm_act.run(parts, epilogue, residual)
-        # The sum promotes or broadcasts, so it is a step of its own.
+            out = norm_act.run(parts, epilogue, residual)
+            # Autocast casts the input of stock's PReLU.
+            return dispatch.autocast(out)[0] if strict and group.slope is not None else out
         x = run_epilogue(Group(norm=norm), parts, strict)
-    return activate(
-        x if residual is None else torch.add(x, residual), group.activation, group.slope
-    )
+    x = x if residual is None else group.add(x, residual)
+    return activate(x, group.activation, group.slope)
+
+
+def _stock_norm(norm: Any, x: Any) -> Tensor:
+    """The norm alone, without any activation that a subclass of timm's holds."""
+    base: Any = nn.SyncBatchNorm if isinstance(norm, nn.SyncBatchNorm) else nn.BatchNorm2d
+    return base.forward(norm, x)

@@ -3,7 +3,7 @@
 It reads the layers anew at every call, so a hook or a layer that is added later takes effect.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -24,10 +24,22 @@ _ACTIVATIONS: dict[type, int] = {
 }
 
 
+def add_reversed(x: Tensor, residual: Tensor) -> Tensor:
+    """A sum takes the layout of its first operand."""
+    return residual + x
+
+
+def add_in_place(x: Tensor, residual: Tensor) -> Tensor:
+    """The result of ``x += residual``, which keeps the dtype of x."""
+    return (x + residual).to(x.dtype)
+
+
 class Add(NamedTuple):
     """Stands in a list of layers for adding a residual, if that is not None."""
 
     residual: Tensor | None
+    #: How the sum is written, which matters where the operands' dtypes or layouts differ.
+    add: Callable[[Tensor, Tensor], Tensor] = torch.add
 
 
 #: An entry in a list of layers. A number is an activation from `mbaops.reference.activation`.
@@ -47,6 +59,7 @@ class Group(NamedTuple):
     #: PReLU's weight.
     slope: Tensor | None = None
     called: Any = None
+    add: Callable[[Tensor, Tensor], Tensor] = torch.add
 
     def has_fixed_norm(self) -> bool:
         """Whether the norm, if there is one, does not depend on the batch."""
@@ -54,16 +67,17 @@ class Group(NamedTuple):
 
     def conv_epilogue(self) -> Epilogue | None:
         """All that follows the convolution's sums, or None if that takes a pass of its own."""
-        _, bias = parameters_of(self.conv)
+        weight, bias = parameters_of(self.conv)
         if not self.has_fixed_norm() or (self.norm is not None and needs_grad(bias)):
             return None
         if bias is not None and bias.dtype.itemsize == 2:
             (bias,) = autocast(bias)
-        return self.epilogue(self.conv.out_channels, bias=bias)
+        return self.epilogue(weight.shape[int(self.conv.transposed)], bias=bias)
 
     def epilogue(self, channels: int, values: int = 0, bias: Tensor | None = None) -> Epilogue:
-        """The norm and the activation, after a convolution's ``bias``. It counts the batch.
+        """The norm and the activation, after a convolution's ``bias``.
 
+        In training it adds one to the norm's ``num_batches_tracked``, so call it once for a batch.
         ``values`` is the number for each channel. A single value has no variance, so the running
         statistics then normalise it even in training. Only a fixed norm can follow a bias.
         """
@@ -73,7 +87,9 @@ class Group(NamedTuple):
         if norm is None:
             return Epilogue(None, None, None, bias, slope, 0.0, self.activation)
         (mean, variance), momentum = statistics_of(norm), norm.momentum
-        batch_statistics = mean is None or (norm.training and bool(values != 1))
+        batch_statistics = mean is None
+        if norm.training and values != 1:  # a branch, since a compiled size is no plain number
+            batch_statistics = True
         if batch_statistics and not norm.track_running_stats:
             mean = variance = None
         elif batch_statistics and norm.training and norm.num_batches_tracked is not None:
@@ -121,7 +137,7 @@ def _extend(groups: list[dict[str, Any]], layers: Iterable[Any], last: int) -> i
         if layer is None or ((cls := stock_type(layer)) is Add and layer.residual is None):
             continue
         if cls is Add:
-            last = _join(groups, last, _ADD, residual=layer.residual)
+            last = _join(groups, last, _ADD, residual=layer.residual, add=layer.add)
         elif cls is int:
             last = _join(groups, last, _CLOSED, activation=layer) if layer else last
         elif is_hooked(layer):

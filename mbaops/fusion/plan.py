@@ -1,28 +1,37 @@
-"""Learns, with torch.fx, the order in which another library's block calls its children.
+"""The order in which another library's block calls its children, as lists for the matcher.
 
 A plan holds names and not layers, so a child that is replaced or hooked later takes effect.
 """
 
 import copy
 import operator
-from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import fx, nn
+import torch
+from torch import Tensor, fx, nn
 
 from mbaops._compat import children_of
 from mbaops.fusion import run
-from mbaops.fusion.matcher import Add, Layer
+from mbaops.fusion.matcher import Add, Layer, add_in_place, add_reversed
+from mbaops.fusion.tracing import record_calls
 
 _SCALARS = (bool, int, float, str, type(None))
+
+
+class Sum(NamedTuple):
+    """Stands in a step for adding the value with this number."""
+
+    value: int
+    add: Callable[[Tensor, Tensor], Tensor]
 
 
 class Step(NamedTuple):
     """Layers that run in turn on one value. Value 0 is the input, and value i + 1 ends step i."""
 
     source: int
-    #: The path of a child, or the number of a value to add.
-    layers: tuple[tuple[str, ...] | int, ...]
+    #: Each is the path of a child, or a sum.
+    layers: tuple[tuple[str, ...] | Sum, ...]
 
 
 class Plan(NamedTuple):
@@ -42,7 +51,10 @@ class Plan(NamedTuple):
         return all([_names(_find(block, path)) == names for path, names in self.outline.items()])
 
     def layers(self, step: Step, block: nn.Module, values: Any) -> list[Layer]:
-        return [Add(values[i]) if isinstance(i, int) else _find(block, i) for i in step.layers]
+        return [
+            Add(values[layer.value], layer.add) if isinstance(layer, Sum) else _find(block, layer)
+            for layer in step.layers
+        ]
 
     def run(self, block: nn.Module, x: Any) -> Any:
         """What ``block.forward(x)`` gives."""
@@ -51,19 +63,6 @@ class Plan(NamedTuple):
             values.append(run(self.layers(step, block, values), values[step.source], strict=True))
         result = self.result
         return values[result] if isinstance(result, int) else [values[i] for i in result]
-
-    def runs_of_names(self) -> list[list[str]]:
-        """The stretches of children in which each is called once, and read only by the next."""
-        calls = Counter(layer for step in self.steps for layer in step.layers)
-        runs: list[list[str]] = []
-        for step in self.steps:
-            runs.append([])
-            for layer in step.layers:
-                if isinstance(layer, int) or calls[layer] > 1:
-                    runs.append([])
-                else:
-                    runs[-1].append(".".join(layer))
-        return runs
 
 
 def _find(block: Any, path: tuple[str, ...]) -> Any:
@@ -76,28 +75,18 @@ def _names(module: nn.Module) -> list[str]:
     return [name for name, child in children_of(module).items() if child is not None]
 
 
-class _ShallowTracer(fx.Tracer):
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return True
-
-
 def trace(block: nn.Module) -> Plan | None:
     """None unless ``forward`` only calls children and adds, alike in training and in evaluation."""
-    found = []
-    for training in (False, True):
-        twin = copy.copy(block)
-        twin.training = training
-        try:
-            found.append(_steps_of(_ShallowTracer().trace(twin), block))
-        except Exception:
-            return None
-    if found[0] != found[1]:
+    found = _steps_of(record_calls(block, training=False), block)
+    if found is None or found != _steps_of(record_calls(block, training=True), block):
         return None
-    steps, result = found[0]
-    paths = [layer for step in steps for layer in step.layers if not isinstance(layer, int)]
+    steps, result = found
+    paths = [layer for step in steps for layer in step.layers if not isinstance(layer, Sum)]
     containers = sorted({path[:end] for path in paths for end in range(len(path))})
     inherited = vars(nn.Module())
     flags = {k: copy.copy(v) for k, v in vars(block).items() if k not in inherited and _is_flag(v)}
+    if "grad_checkpointing" in flags:
+        flags["grad_checkpointing"] = False  # the plan holds only while it is off
     return Plan(steps, result, flags, {path: _names(_find(block, path)) for path in containers})
 
 
@@ -107,32 +96,46 @@ def _is_flag(value: Any) -> bool:
     return isinstance(value, _SCALARS)
 
 
-def _steps_of(graph: fx.Graph, block: nn.Module) -> tuple[tuple[Step, ...], int | list[int]]:
-    """Raises an error for a graph that a plan cannot express."""
+def _steps_of(graph: fx.Graph | None, block: nn.Module) -> tuple[tuple[Step, ...], Any] | None:
+    """The steps and the result, or None for a graph that a plan cannot express."""
+    if graph is None:
+        return None
     start, *nodes, end = graph.nodes
     # Each chain of nodes with one reader, by its last node: its first input, and its layers.
-    chains: dict[fx.Node, tuple[Any, list[Any]]] = {}
+    chains: dict[fx.Node, tuple[fx.Node, list[Any]]] = {}
 
     def open_length(node: fx.Node) -> int:
         return len(chains[node][1]) if node in chains and len(node.users) == 1 else 0
 
     for node in nodes:
-        if node.op == "call_module" and not node.kwargs:
+        # A value that nothing reads was computed for a side effect, such as a hook.
+        if not node.users or node.kwargs or list(node.args) != node.all_input_nodes:
+            return None
+        layer: Any
+        if node.op == "call_module" and len(node.args) == 1:
             (source,), layer = node.args, tuple(node.target.split("."))
-            if len(source.users) > 1 and getattr(_find(block, layer), "inplace", False):
-                raise ValueError("a layer overwrites a value that others read")
-        elif node.target is operator.add and len(node.all_input_nodes) == 2:
-            source, layer = sorted(node.args, key=open_length, reverse=True)
+            overwrites = getattr(_find(block, layer), "inplace", False)
+        elif node.target in (operator.add, operator.iadd):
+            (source, other), overwrites = node.args, node.target is operator.iadd
+            layer = Sum(other, add_in_place if overwrites else torch.add)
+            if not overwrites and open_length(other) > open_length(source):
+                source, layer = other, Sum(source, add_reversed)
         else:
-            raise ValueError(f"{node.op} {node.target}")
+            return None
+        if overwrites and len(source.users) > 1:
+            return None
         first, layers = chains.pop(source) if open_length(source) else (source, [])
         chains[node] = first, [*layers, layer]
-    numbers = {node: i for i, node in enumerate([start, *chains])}
+    numbers: dict[Any, int] = {node: i for i, node in enumerate([start, *chains])}
+
+    def numbered(layer: Any) -> Any:
+        return Sum(numbers[layer.value], layer.add) if isinstance(layer, Sum) else layer
+
     steps = tuple(
-        Step(numbers[source], tuple(numbers.get(layer, layer) for layer in layers))
-        for source, layers in chains.values()
+        Step(numbers[first], tuple(map(numbered, rest))) for first, rest in chains.values()
     )
     (result,) = end.args
-    return steps, [numbers[node] for node in result] if isinstance(result, list) else numbers[
-        result
-    ]
+    is_list = isinstance(result, list)
+    if not steps or not all(isinstance(r, fx.Node) for r in (result if is_list else [result])):
+        return None
+    return steps, [numbers[node] for node in result] if is_list else numbers[result]

@@ -49,7 +49,7 @@ class ESP(nn.Module):
                 f"stride {stride} and {in_channels} to {out_channels} channels"
             )
         self.residual = keeps_shape if residual is None else residual
-        self.stride, self.separable = stride, separable
+        self.separable = separable
         self.in_channels, self.out_channels = in_channels, out_channels
 
         width = out_channels // len(RATES)
@@ -74,6 +74,10 @@ class ESP(nn.Module):
         if self.residual:
             merged = merged + x.to(merged.dtype)
         return in_layout_of(x, norm_act(merged, self.norm, self.act))
+
+    def fold(self) -> None:
+        """For `freeze`: keeps only the weights of the arms."""
+        self.arms = fused.frozen_arms(self)  # type: ignore[assignment]
 
 
 class ESPStage(nn.Sequential):

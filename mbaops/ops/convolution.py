@@ -22,6 +22,7 @@ from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue, with_bias
 from mbaops.reference.geometry import ConvGeometry
 from mbaops.selection.backend import on_cpu
 from mbaops.selection.choice import Candidate, Choice, Run
+from mbaops.selection.problem import Problem
 
 Gradients = Sequence[Tensor | None]
 
@@ -53,6 +54,15 @@ def stock_backward(
     groups = x.shape[1] // weight.shape[1]
     backward = torch.ops.aten.convolution_backward.default
     return backward(grad, x, weight, weight.shape[:1], *settings, groups, list(wanted))
+
+
+def _breaks_onednn(p: Problem) -> Any:
+    """Whether oneDNN's weight gradient is known to corrupt memory on this problem."""
+    if p.cuda or not p.nhwc:
+        return False
+    if p.operand[1] < p.channels:
+        return p.half and p.geometry.dilation != (1, 1)
+    return p.window == (1, 1) and p.geometry.stride != (1, 1) and p.channels < 16
 
 
 def fake_forward(x: Tensor, weight: Tensor, geometry: Sequence[int], nhwc: bool) -> Tensor:
@@ -116,6 +126,9 @@ class Convolution:
     ) -> None:
         self.forward_choice = Choice(op, stock_forward, **forward)
         self.backward_choice = Choice(f"{op}_backward", stock_backward, **backward)
+        self.backward_choice.candidates["stock"] = Candidate(
+            stock_backward, supports=lambda p: not _breaks_onednn(p)
+        )
         # A graph that is compiled for any size calls these two ops, which choose as they run.
         # Tracing the rules would compile the graph again at each of their thresholds.
         self._choosing_forward = dispatch.define(

@@ -26,7 +26,7 @@ _OP = "mrb"
 _SAME_3X3 = ConvGeometry(1, 1, 1, 1)
 
 
-class Layer(NamedTuple):
+class FusedConv(NamedTuple):
     """One of the block's three convolutions."""
 
     weight: Tensor
@@ -34,7 +34,7 @@ class Layer(NamedTuple):
     prepared: Prepared | None = None
 
 
-def is_standard(layers: Sequence[Layer]) -> bool:
+def is_standard(layers: Sequence[FusedConv]) -> bool:
     """Whether the epilogues are those of `mrb`. Only the CPU's fused kernel takes others."""
     activations = [layer.epilogue.activation for layer in layers]
     has_norm = any([layer.epilogue.has_norm() for layer in layers])
@@ -97,7 +97,7 @@ def _kernel(name: str) -> Candidate:
         ),
     )
 
-    def run(x: Tensor, layers: Sequence[Layer], residual: Any, want_hidden: bool) -> Any:
+    def run(x: Tensor, layers: Sequence[FusedConv], residual: Any, want_hidden: bool) -> Any:
         expand, depthwise, project = layers
         panels = [
             packed(layer.prepared, layer.weight) if x.dtype == torch.float32 else None
@@ -117,7 +117,7 @@ def _around_hidden_kernel(pointwise: Run, x: Tensor, layers: Any, residual: Any,
     return pointwise(filtered, project.weight, POINTWISE, project.epilogue, residual), hidden
 
 
-def _stock(x: Tensor, layers: Sequence[Layer], residual: Any, _: Any) -> Any:
+def _stock(x: Tensor, layers: Sequence[FusedConv], residual: Any, _: Any) -> Any:
     (w_expand, first, _), depthwise, project = layers
     hidden = stock_forward(x, w_expand, POINTWISE, first._replace(activation=NONE, slope=None))
     x = activate(hidden, first.activation, first.slope)
@@ -143,7 +143,7 @@ _FORWARD = Choice(
 _BACKWARD = Choice("mrb_backward", stock_backward, matmul=Candidate(matmul_backward))
 
 
-def _pick_forward(x: Tensor, layers: Sequence[Layer], training: bool) -> Run:
+def _pick_forward(x: Tensor, layers: Sequence[FusedConv], training: bool) -> Run:
     expand, _, project = layers
     return _FORWARD.pick(
         x,
@@ -154,21 +154,24 @@ def _pick_forward(x: Tensor, layers: Sequence[Layer], training: bool) -> Run:
     )
 
 
-def _standard_layers(operands: Sequence[Any]) -> list[Layer]:
+def _standard_layers(operands: Sequence[Any]) -> list[FusedConv]:
     w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project = operands
     return [
-        Layer(w_expand, Epilogue(bias=b_expand, activation=HARDSWISH)),
-        Layer(w_depthwise, Epilogue(bias=b_depthwise, activation=HARDSWISH)),
-        Layer(w_project, with_bias(b_project)),
+        FusedConv(w_expand, Epilogue(bias=b_expand, activation=HARDSWISH)),
+        FusedConv(w_depthwise, Epilogue(bias=b_depthwise, activation=HARDSWISH)),
+        FusedConv(w_project, with_bias(b_project)),
     ]
 
 
-def _operands(layers: Sequence[Layer]) -> list[Any]:
+def _operands(layers: Sequence[FusedConv]) -> list[Any]:
     return [tensor for layer in layers for tensor in (layer.weight, layer.epilogue.bias)]
 
 
 def _training_forward(forward: Run | None, x: Tensor, residual: Any, *operands: Any) -> Any:
-    """Saves one hidden map where stock PyTorch saves four. Without a candidate, saves none."""
+    """Saves one hidden map where stock PyTorch saves four.
+
+    With no ``forward`` it saves none, and the backward pass computes that map again.
+    """
     layers, keeps_hidden = _standard_layers(operands), forward is not None
     out, hidden = (forward or _pick_forward(x, layers, False))(x, layers, residual, keeps_hidden)
     return out, (x, None, *operands, hidden)
@@ -205,7 +208,7 @@ _training = differentiable("Mrb", *_PASSES)
 _in_float32 = differentiable_in_float32("UpcastMrb", *_PASSES)
 
 
-def _in_one_dtype(x: Tensor, layers: Sequence[Layer], residual: Any) -> Tensor:
+def _in_one_dtype(x: Tensor, layers: Sequence[FusedConv], residual: Any) -> Tensor:
     training = torch.is_grad_enabled() and dispatch.needs_grad(x, residual, *_operands(layers))
     forward = _pick_forward(x, layers, training)
     if not training or forward is _stock:
@@ -215,12 +218,12 @@ def _in_one_dtype(x: Tensor, layers: Sequence[Layer], residual: Any) -> Tensor:
     return in_layout_of(x, _training(forward, to_nhwc(x), residual, *_operands(layers)))
 
 
-def _in_half(x: Tensor, layers: Sequence[Layer], residual: Any) -> Tensor:
+def _in_half(x: Tensor, layers: Sequence[FusedConv], residual: Any) -> Tensor:
     x, residual, *operands = dispatch.autocast(x, residual, *_operands(layers))
     return _in_one_dtype(x, _standard_layers(operands), residual)
 
 
-def _upcast(x: Tensor, layers: Sequence[Layer], residual: Any) -> Tensor:
+def _upcast(x: Tensor, layers: Sequence[FusedConv], residual: Any) -> Tensor:
     residual = x.view_as(x) if residual is x else residual
     out = _in_float32(None, to_nhwc(x), residual, *_operands(layers))
     return in_layout_of(x, out).to(dispatch.compute_dtype(x))
@@ -229,7 +232,7 @@ def _upcast(x: Tensor, layers: Sequence[Layer], residual: Any) -> Tensor:
 _PRECISION = Precision("mrb_precision", _in_half, _upcast)
 
 
-def run_mrb(x: Tensor, layers: Sequence[Layer], residual: Tensor | None) -> Tensor:
+def run_mrb(x: Tensor, layers: Sequence[FusedConv], residual: Tensor | None) -> Tensor:
     """``mrb`` without its checks. In float32 inference on the CPU it takes any epilogues."""
     return (_PRECISION.pick_for(x, layers[0].weight) or _in_one_dtype)(x, layers, residual)
 

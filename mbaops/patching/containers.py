@@ -3,12 +3,13 @@
 from importlib import import_module
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from mbaops import _compat, fusion
 from mbaops.fusion.bottleneck import is_bottleneck
 from mbaops.fusion.eligibility import is_sequence, stock_type
-from mbaops.fusion.matcher import Group, match
+from mbaops.fusion.matcher import Group, layers_inside, match
 from mbaops.fusion.plan import Plan, trace
 from mbaops.patching.base import Patch, Unsuitable, require_methods_of, runs_on_kernels
 
@@ -45,8 +46,9 @@ class PatchedNormAct(Patch, nn.BatchNorm2d):
         if not (isinstance(module, nn.BatchNorm2d) and _compat.is_norm_act(type(module))):
             return None
         require_methods_of(type(module), module, "forward")
-        for group in match([nn.BatchNorm2d(1), module.drop, module.act])[1:]:  # type: ignore[list-item]
-            raise Unsuitable(f"no fused form of {type(group.called).__name__}")
+        _, *apart = match([nn.BatchNorm2d(1), *layers_inside(module)])
+        if apart:
+            raise Unsuitable(f"no fused form of {type(apart[0].called).__name__}")
         return "BatchNorm with its activation"
 
     def forward(self, x: Tensor) -> Tensor:
@@ -89,7 +91,20 @@ class PatchedTimmBlock(Patch):
 
     def forward(self, x: Any) -> Any:
         plan = self.plan() if runs_on_kernels(x) else None
-        return super().forward(x) if plan is None else plan.run(self, x)
+        if plan is None:
+            return super().forward(x)
+        out = plan.run(self, x)
+        return (
+            [self._one_map(f) for f in out]
+            if isinstance(plan.result, list) and "concat" in plan.flags
+            else out
+        )
+
+    def _one_map(self, feature: Any) -> Tensor:
+        """What an extractor returns for a stage that gives several maps, which no trace shows."""
+        if not isinstance(feature, (tuple, list)):
+            return feature
+        return torch.cat(feature, 1) if self.concat else feature[0]
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
         """torch's ``convert_sync_batchnorm`` adds each child anew, with norms that skip `act`."""

@@ -1,15 +1,18 @@
 """Inference-only copies of modules, with their norms folded and their weights prepared."""
 
-import torch
-from torch import nn
+import inspect
+from collections import Counter
 
-from mbaops._compat import children_of, is_hooked
-from mbaops.fusion.eligibility import PREPARED, is_sequence, is_unmodified
+import torch
+from torch import fx, nn
+
+from mbaops._compat import children_of, copy_module, is_hooked
+from mbaops.fusion.eligibility import PREPARED, is_sequence, is_unmodified, stock_type
 from mbaops.fusion.fold import fold_norms
+from mbaops.fusion.tracing import record_calls
 from mbaops.ops.prepared import Prepared
-from mbaops.patching.containers import PatchedTimmBlock, is_timm_extractor
+from mbaops.patching.containers import is_timm_extractor
 from mbaops.patching.swap import is_ours, patch
-from mbaops.selection.tuning import copy_module
 
 
 def freeze(module: nn.Module) -> nn.Module:
@@ -23,11 +26,12 @@ def freeze(module: nn.Module) -> nn.Module:
     with torch.inference_mode(False), torch.no_grad():
         frozen = _call_frozen_methods(copy_module(module).eval()).eval()
         patch(frozen)
-        exposed = _exposed(frozen)
+        calls = {part: _known_calls(part) for part in frozen.modules()}
+        exposed = _exposed(calls)
         # Children come first, so that a parent folds into convolutions that are final.
-        for part in reversed(list(frozen.modules())):
+        for part in reversed(calls):
             if part not in exposed:
-                _fold(part)
+                _fold(part, calls[part] or [])
     for part in frozen.modules():
         if isinstance(part, (nn.Conv2d, nn.Linear)) or is_ours(part):
             setattr(part, PREPARED, Prepared())
@@ -44,30 +48,62 @@ def _call_frozen_methods(module: nn.Module) -> nn.Module:
     return module
 
 
-def _exposed(root: nn.Module) -> set[nn.Module]:
-    """The modules that unknown code can reach into, and so call their children one by one.
+def _is_timms(module: nn.Module) -> bool:
+    return stock_type(module).__module__.startswith("timm.")
+
+
+def _has_other_uses(module: nn.Module) -> bool:
+    """Whether another method or an optional argument might do what a trace does not show."""
+    cls = stock_type(module)
+    if _is_timms(module):
+        return hasattr(cls, "forward_features") and not is_timm_extractor(module)
+    _, *parameters = inspect.signature(module.__class__.forward).parameters.values()
+    optional = any(
+        p.default is not p.empty or p.kind != p.POSITIONAL_OR_KEYWORD for p in parameters
+    )
+    return optional or any(
+        not (name.startswith("_") or hasattr(nn.Module, name)) for name in dir(cls)
+    )
+
+
+def _known_calls(module: nn.Module) -> list[fx.Node] | None:
+    """The calls that other libraries' code makes of submodules, or None if they are not known."""
+    if is_hooked(module):
+        return None
+    has_no_code = type(module) in (nn.ModuleList, nn.ModuleDict) or not children_of(module)
+    if has_no_code or is_ours(module) or is_sequence(module):
+        return []
+    if _has_other_uses(module):
+        return None
+    graph = record_calls(module, training=False)
+    return None if graph is None else [node for node in graph.nodes if node.op == "call_module"]
+
+
+def _exposed(calls: dict[nn.Module, list[fx.Node] | None]) -> set[nn.Module]:
+    """The modules that other code reaches into, or might, and so calls their children one by one.
 
     A perceptual loss, for example, reads a convolution of a sequence before its norm.
     """
     exposed: set[nn.Module] = set()
-    for module in root.modules():
-        plan = module.plan() if isinstance(module, PatchedTimmBlock) else None
-        has_no_code = type(module) in (nn.ModuleList, nn.ModuleDict)
-        if is_hooked(module) or not (plan or has_no_code or is_ours(module) or is_sequence(module)):
+    for module, nodes in calls.items():
+        if nodes is None:
             exposed.update(module.modules())
-        elif plan:
-            exposed.update(module.get_submodule(".".join(path)) for path in plan.outline if path)
+        for path in (str(node.target).split(".") for node in nodes or ()):
+            exposed.update(module.get_submodule(".".join(path[:i])) for i in range(1, len(path)))
     return exposed
 
 
-def _fold(module: nn.Module) -> None:
+def _fold(module: nn.Module, calls: list[fx.Node]) -> None:
     if is_ours(module) and callable(fold := getattr(module, "fold", None)):
         fold()
     elif is_sequence(module):
         fold_norms(module, list(children_of(module)))
-    elif isinstance(module, PatchedTimmBlock) and (plan := module.plan()):
-        for names in plan.runs_of_names():
-            fold_norms(module, names)
+    elif _is_timms(module):
+        counts = Counter(node.target for node in calls)
+        once = [node for node in calls if counts[node.target] == 1]
+        for node in once:
+            if len(node.users) == 1 and (reader := next(iter(node.users))) in once:
+                fold_norms(module, [str(node.target), str(reader.target)])
     if is_timm_extractor(module):
         for conv in module.modules():
             if is_unmodified(conv, nn.Conv2d):

@@ -19,6 +19,15 @@ def merge_arms(arms: Sequence[Tensor], residual: Tensor | None) -> Tensor:
     return merged if residual is None else merged + residual
 
 
+def arm(x: Tensor, i: int, weights: Sequence[Tensor], depthwise: Sequence[Tensor]) -> Tensor:
+    """Arm number ``i``: a dilated 3x3, or if there are ``depthwise`` weights, that and a 1x1."""
+    rate = RATES[i]
+    if not depthwise:
+        return F.conv2d(x, weights[i].to(x.dtype), None, 1, rate, rate)
+    filtered = F.conv2d(x, depthwise[i].to(x.dtype), None, 1, rate, rate, int(x.shape[1]))
+    return F.conv2d(filtered, weights[i].to(x.dtype))
+
+
 def esp_pyramid(
     x: Tensor,
     weights: Sequence[Tensor],
@@ -27,11 +36,5 @@ def esp_pyramid(
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
     """``epilogue(merge_arms(arms, residual))`` of five 3x3 arms, separable if ``depthwise``."""
-    arms, channels = [], int(x.shape[1])
-    for i, rate in enumerate(RATES):
-        if depthwise:
-            filtered = F.conv2d(x, depthwise[i].to(x.dtype), None, 1, rate, rate, channels)
-            arms.append(F.conv2d(filtered, weights[i].to(x.dtype)))
-        else:
-            arms.append(F.conv2d(x, weights[i].to(x.dtype), None, 1, rate, rate))
+    arms = [arm(x, i, weights, depthwise) for i in range(len(RATES))]
     return norm_act(merge_arms(arms, residual), epilogue)

@@ -55,6 +55,7 @@ class Explanation(list[Decision]):
 
 choices: dict[str, "Choice"] = {}
 _explanations: list[Explanation] = []
+_forcings: list[dict[str, str]] = []
 #: While `tune` runs, the function through which it sees each call and may replace the candidate.
 interceptors: list[Callable[["Choice", native.Backend, int, Decision], Run]] = []
 
@@ -75,25 +76,18 @@ class Choice:
             if not is_compiling() and _explanations:
                 _record(self.op, "stock", "no kernel may run on this tensor, or in this mode")
             return self.stock
-        if is_compiling() or type(x) is not Tensor:
-            # Sizes may be symbolic here, so the same rules are traced and nothing is remembered.
-            index = -1 if x.is_cpu else x.device.index
-            facts = self.forced, backend, index, thread_count(), x.shape, x.stride(), x.dtype
+        # In a trace sizes may be symbolic, so the same rules are traced and nothing is remembered.
+        traced = is_compiling() or type(x) is not Tensor
+        index = -1 if x.is_cpu else x.device.index
+        threads = thread_count() if traced else get_num_threads()
+        facts = self.forced, backend, index, threads, x.shape, x.stride(), x.dtype
+        if traced:
             decision = _decide(self, *facts, training, **details)
             _record(self.op, decision.candidate, decision.reason)
         else:
-            facts = (
-                self.forced,
-                backend,
-                x.get_device(),
-                get_num_threads(),
-                x.shape,
-                x.stride(),
-                x.dtype,
-            )
             decision = _remembered(self, *facts, training, **details)
             if interceptors:
-                return interceptors[-1](self, backend, x.get_device(), decision)
+                return interceptors[-1](self, backend, index, decision)
             for explanation in _explanations:
                 explanation.append(decision)
         return self.candidates[decision.candidate].run
@@ -199,16 +193,21 @@ def force(**names: str) -> Iterator[None]:
         if name not in known[op]:
             options = ", ".join(known[op])
             raise ValueError(f"force: {op} has no candidate {name!r}; choose from {options}")
-    before = {op: choices[op].forced for op in names}
+    _forcings.append(names)
     try:
-        for op, name in names.items():
-            choices[op].forced = name
-        remembered_calls.clear()
+        _apply_forcings()
         yield
     finally:
-        for op, earlier in before.items():
-            choices[op].forced = earlier
-        remembered_calls.clear()
+        _forcings[:] = [other for other in _forcings if other is not names]
+        _apply_forcings()
+
+
+def _apply_forcings() -> None:
+    """The block that was entered last wins. Threads may leave theirs in any order."""
+    forced = {op: name for names in _forcings for op, name in names.items()}
+    for op, choice in choices.items():
+        choice.forced = forced.get(op)
+    remembered_calls.clear()
 
 
 @contextmanager

@@ -48,6 +48,9 @@ def _pairing_pays(p: Problem, rows: int, columns: int, depth: int) -> Any:
     return 40 / rows + per_column / columns + 48 / min(depth, 512) < 1
 
 
+_PAIRING = "it trades multiplications for additions, which this processor runs on other units"
+
+
 def _matmul_pays(p: Problem) -> Any:
     rows, depth = p.shape
     return _gemm_pays(rows, p.out_channels, depth)
@@ -235,6 +238,11 @@ def _narrow_winograd_pays(p: Problem) -> Any:
     return winograd < _ceil_div(width, lanes) * 4 * (9 * ins * outs + 16 * (ins + outs))
 
 
+def _has_few_pixels(p: Problem) -> Any:
+    # In inference on a small weight, one kernel with its epilogue is faster than three ops.
+    return p.area <= 36 and (p.training or p.batch * p.channels * p.operand[0] > 1 << 15)
+
+
 def _esp_rows_are_short(p: Problem) -> Any:
     """Our vectors lie along rows and stock's along channels, so the fuller ones win."""
     if p.cuda or "separable" in p.traits or p.dtype == torch.float16:
@@ -275,13 +283,13 @@ _ONE_PASS = [Rule("kernel", "it replaces several passes over memory with one")]
 
 DEFAULTS: dict[str, list[Rule]] = {
     "matmul": [
-        Rule("gemm_paired", "this processor has adders to spare", _matmul_pairs),
+        Rule("gemm_paired", _PAIRING, _matmul_pairs),
         Rule("gemm", "the product is large enough to repay packing", _matmul_pays),
     ],
     "dense_conv_precision": _UPCAST,
     "dense_conv": [
         *_SMALL_DENSE,
-        Rule("gemm_paired", "this processor has adders to spare", _pointwise_pairs),
+        Rule("gemm_paired", _PAIRING, _pointwise_pairs),
         Rule("gemm", "a 1x1 on an NHWC map is a matrix product", _pointwise_gemm_pays),
         Rule("winograd", "it needs fewer multiplications", _winograd_pays),
         Rule("per_tap", "most taps fall in the padding, and it skips those", _per_tap_pays),
@@ -290,9 +298,15 @@ DEFAULTS: dict[str, list[Rule]] = {
         *_SMALL_DENSE,
         Rule("matmul", "a 1x1 on an NHWC map is a matrix product", _pointwise_gemm_pays),
         Rule("winograd", "it needs fewer multiplications", lambda p: _winograd_pays(p, True)),
+        Rule("stock", "no rule favours a kernel here"),
+        Rule("matmul", "oneDNN corrupts memory on a strided 1x1 of so few channels"),
     ],
     "depthwise": [
-        Rule("stock", "both wait for the cache, and oneDNN was faster", _onednn_depthwise_pays),
+        Rule(
+            "stock",
+            "oneDNN is faster on small windows of a map that fits the cache",
+            _onednn_depthwise_pays,
+        ),
         *_depthwise_rules(backward=False),
     ],
     "depthwise_backward": _depthwise_rules(backward=True),
@@ -307,7 +321,7 @@ DEFAULTS: dict[str, list[Rule]] = {
     "mrb": [
         Rule(
             "fused_paired",
-            "this processor has adders to spare",
+            _PAIRING,
             lambda p: _pairing_pays(p, p.pixels, p.out_channels, p.channels),
         ),
         Rule(
@@ -338,7 +352,7 @@ DEFAULTS: dict[str, list[Rule]] = {
         Rule(
             "matmul",
             "channels fill the vectors better than these pixels do",
-            lambda p: p.area <= 36 or (p.nhwc and not p.cuda),
+            lambda p: _has_few_pixels(p) or (p.nhwc and not p.cuda),
         ),
         Rule("winograd", "it needs fewer multiplications", _narrow_winograd_pays),
         Rule("direct", "pixels fill the vectors, however few the channels"),

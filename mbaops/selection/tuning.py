@@ -1,7 +1,7 @@
 """Times the candidates of every op that a module calls, and keeps the fastest."""
 
-import copy
 import statistics
+import threading
 import time
 import warnings
 from collections import defaultdict
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from mbaops import native
+from mbaops._compat import copy_module
 from mbaops.selection import cache
 from mbaops.selection.choice import (
     Choice,
@@ -73,7 +74,7 @@ def tune(module: nn.Module, *example_inputs: Any) -> TuningReport:
     if not isinstance(module, nn.Module):
         raise TypeError(f"tune: expected a torch.nn.Module, got {type(module).__name__}")
     tuner, module = _Tuner(), copy_module(module)
-    inputs = _map_tensors(lambda t: _leaf(t.clone(), t), example_inputs)
+    inputs = _map_tensors(lambda t: _leaf(t).clone(), example_inputs)
     interceptors.append(tuner.intercept)
     try:
         with torch.random.fork_rng(range(torch.cuda.device_count())):
@@ -90,16 +91,9 @@ def tune(module: nn.Module, *example_inputs: Any) -> TuningReport:
     return tuner.report
 
 
-def copy_module(module: nn.Module) -> nn.Module:
-    """``copy.deepcopy``, also for the computed weights of pruned and weight-normed layers."""
-    attributes = (value for part in module.modules() for value in vars(part).values())
-    computed = [value for value in attributes if isinstance(value, Tensor) and not value.is_leaf]
-    return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in computed})
-
-
 class _Tuner:
     def __init__(self) -> None:
-        self.report = TuningReport()
+        self.report, self.thread = TuningReport(), threading.get_ident()
         self.verdicts: dict[tuple[Hardware, int], cache.Verdicts] = defaultdict(dict)
 
     def intercept(self, choice: Choice, backend: native.Backend, index: int, made: Decision) -> Run:
@@ -108,7 +102,7 @@ class _Tuner:
         assert problem is not None
         names = [name for name in choice.candidates if choice.can_run(name, backend, problem)]
         key = problem.shape_class()
-        if choice.forced or len(names) < 2:
+        if choice.forced or len(names) < 2 or threading.get_ident() != self.thread:
             return usual
         verdicts = self.verdicts[problem.hardware, index].setdefault(choice.op, {})
 
@@ -136,7 +130,7 @@ def _time(
 
     def seconds(name: str) -> float:
         run = choice.candidates[name].run
-        inputs = _map_tensors(lambda t: _leaf(t, t), arguments)
+        inputs = _map_tensors(_leaf, arguments)
         if isinstance(choice, Form):
             # The module's forward asks this choice again, and has to get the same answer.
             run, choice.forced = choice.entry, name
@@ -180,9 +174,9 @@ def _step(run: Run, inputs: Any, training: bool) -> None:
         torch.autograd.backward(outputs, [torch.ones_like(out) for out in outputs])
 
 
-def _leaf(values: Tensor, like: Tensor) -> Tensor:
-    """``values`` cut off from its graph, so that a backward pass ends there."""
-    return values.detach().requires_grad_(like.requires_grad)
+def _leaf(x: Tensor) -> Tensor:
+    """``x`` cut off from its graph, so that a backward pass ends there."""
+    return x.detach().requires_grad_(x.requires_grad)
 
 
 def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

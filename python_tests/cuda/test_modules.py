@@ -143,7 +143,8 @@ def test_the_emulator_takes_the_branches_of_a_cuda_tensor(monkeypatch, name, mod
             with torch.autocast(device, torch.float16, enabled="autocast" in mode):
                 out = torch.func.functional_call(module, state, x)
         assert out.device.type == device and out.shape[0] == shape[0]
-        return [(decision.op, decision.candidate) for decision in decisions]
+        # Stock's fake convolutions give other layouts on the two devices.
+        return [(d.op, d.candidate) for d in decisions if d.op != "change_layout"]
 
     with emulated():
         monkeypatch.setitem(native.backends, "cuda", native.backends["cpu"])

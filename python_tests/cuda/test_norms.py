@@ -12,9 +12,10 @@ from python_tests.ops.contract import CHANNELS_LAST, error
 from python_tests.ops.specs.norm_act import norm_act
 
 CUDA_BACKENDS = [name for name in BACKENDS if name.startswith(("emulator", "gpu"))]
-pytestmark = pytest.mark.parametrize("backend", CUDA_BACKENDS, indirect=True)
+on_each_backend = pytest.mark.parametrize("backend", CUDA_BACKENDS, indirect=True)
 
 
+@on_each_backend
 @pytest.mark.parametrize("layout", [torch.contiguous_format, CHANNELS_LAST], ids=["nchw", "nhwc"])
 def test_batch_variance_beside_a_large_mean_and_an_outlier(backend, layout):
     x = (1000 + torch.randn(3, 4, 61, 67)).to(backend, memory_format=layout)
@@ -25,6 +26,7 @@ def test_batch_variance_beside_a_large_mean_and_an_outlier(backend, layout):
     torch.testing.assert_close((variance.double(), mean.double()), expected, rtol=2e-5, atol=0)
 
 
+@on_each_backend
 @pytest.mark.parametrize("channels", [136, 37])
 def test_omrb_paths_with_dropout_and_a_large_mean(backend, channels):
     z, *grads = torch.randn(3, 2, channels, 9, 9, device=backend)

@@ -7,8 +7,10 @@ import torch
 
 import mbaops
 from mbaops.benchmarks.tiles import chosen_tile, tile_choices
-from mbaops.ops.depthwise import depthwise_activated
+from mbaops.ops import depthwise as depthwise_op
 from mbaops.reference import activation
+from mbaops.reference.epilogue import Epilogue
+from mbaops.reference.geometry import ConvGeometry
 from python_tests.backends import use_backend
 from python_tests.emulator.library import emulated, load
 from python_tests.ops.contract import (
@@ -132,11 +134,12 @@ def test_depthwise_activations(layout, name):
     for width, stride in [(16, 1), (15, 1), (16, 2), (15, 2), (15, 3)]:
         x = 3 * torch.randn(1, 8, 9, width).contiguous(memory_format=layout)
         x[0, 0, 4, 4] = float("nan")
-        arguments = (x, torch.randn(8, 1, 3, 3), torch.randn(8), stride, 1, 1, code)
+        epilogue = Epilogue(bias=torch.randn(8), activation=code)
+        arguments = x, torch.randn(8, 1, 3, 3), ConvGeometry(stride, stride, 1, 1), epilogue
         with mbaops.use_reference():
-            expected = depthwise_activated(*arguments)
+            expected = depthwise_op.run(*arguments)
         with emulated():
-            torch.testing.assert_close(depthwise_activated(*arguments), expected, equal_nan=True)
+            torch.testing.assert_close(depthwise_op.run(*arguments), expected, equal_nan=True)
 
 
 @layouts
@@ -172,8 +175,7 @@ def test_upsampling_in_patches(layout, shape, size):
         counters.launches = 0
         logits, target = torch.randn(shape, requires_grad=True), torch.zeros(shape[0], *size).long()
         target[-1, -1, -1] = 2**32
-        with pytest.raises(ValueError, match="got 4294967296"):
-            mbaops.ops.upsample_cross_entropy(logits, target)
+        assert mbaops.ops.upsample_cross_entropy(logits, target).isnan(), "a GPU does not raise"
         assert counters.launches == 2, "the kernels for any size ran instead"
 
 

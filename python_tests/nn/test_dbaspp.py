@@ -90,3 +90,11 @@ def test_parallel_layers_form_no_cascade():
 def test_bad_rates():
     with pytest.raises(ValueError, match="positive rates"):
         DBASPP(8, rates=(1, 0))
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_under_autocast_the_input_passes_through_unrounded(requires_grad):
+    x = torch.randn(1, 8, 40, 40, requires_grad=requires_grad)
+    with torch.autocast("cpu"):
+        out = DBASPP(8)(x)
+    torch.testing.assert_close(out[:, :8], x, rtol=0, atol=0)

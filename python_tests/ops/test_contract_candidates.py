@@ -55,6 +55,7 @@ def test_a_forced_candidate_runs_and_is_right(spec, op, name, backend):
             for turn, layout in enumerate((torch.contiguous_format, CHANNELS_LAST), index):
                 check_inference(spec, example(), backend, layout)
                 for dtype in (torch.float32, *others[turn % max(len(others), 1) :][:1]):
+                    torch.manual_seed(0)
                     check(spec, with_mild_kink(example(), dtype), dtype, backend, layout)
     ran = {(d.candidate, d.reason) for d in decisions if d.op == op}
     assert (name, "forced") in ran

@@ -49,7 +49,9 @@ def test_the_copy_matches_and_the_original_is_untouched():
         torch.testing.assert_close(frozen(x), expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["resnet18", "resnet26d", "mobilenetv3_small_050", "regnety_002"])
+@pytest.mark.parametrize(
+    "name", ["resnet18", "resnet26d", "mobilenetv3_small_050", "regnety_002", "res2net50_48w_2s"]
+)
 def test_a_timm_trunk_loses_its_norms(name):
     trunk = with_statistics(create_backbone(name, (4, 16))[0]).eval()
     frozen = freeze(trunk)
@@ -105,7 +107,27 @@ def test_a_convolution_read_before_its_norm_keeps_its_result(name, from_above, p
     module, x = with_statistics(nn.Sequential(module)).eval(), torch.randn(2, 4, 5, 5)
     if patched:
         mbaops.patch(module)
-    torch.testing.assert_close(freeze(module)(x), module(x))
+    frozen = freeze(module)
+    torch.testing.assert_close(frozen(x), module(x))
+    assert count(frozen, nn.BatchNorm2d) == (name != "whole")
+
+
+class WithOption(Reader):
+    def forward(self, x, tap=False):
+        return self.layers[0](x) if tap else self.layers(x)
+
+
+class WithMethod(Reader):
+    def tap(self, x):
+        return self.layers[0](x)
+
+
+@pytest.mark.parametrize(
+    ("cls", "tap"), [(WithOption, lambda m, x: m(x, True)), (WithMethod, WithMethod.tap)]
+)
+def test_a_use_that_no_trace_shows_keeps_its_result(cls, tap):
+    module, x = with_statistics(cls(READERS["whole"])).eval(), torch.randn(2, 4, 5, 5)
+    torch.testing.assert_close(tap(freeze(module), x), tap(module, x))
 
 
 def test_a_sequence_that_other_code_shares_is_not_folded():
@@ -118,7 +140,7 @@ def test_a_sequence_that_other_code_shares_is_not_folded():
 
 
 def test_a_norm_that_is_not_folded_still_runs_in_the_convolutions_kernel():
-    module = Reader(lambda layers, x: layers(x))
+    module = WithOption(None)
     module.layers = nn.Sequential(nn.Conv2d(64, 64, 1), nn.BatchNorm2d(64), nn.SiLU())
     frozen = freeze(with_statistics(module))
     x = torch.randn(1, 64, 20, 20).contiguous(memory_format=CHANNELS_LAST)
@@ -170,6 +192,26 @@ def test_freezing_and_running_work_in_inference_mode():
     assert error(out, module.eval()(x).detach()) < 1e-4
     frozen(x.requires_grad_()).sum().backward()
     assert x.grad.abs().sum() > 0
+
+
+def test_a_copy_made_in_inference_mode_notices_new_weights():
+    first, second = (freeze(nn.Conv2d(64, 64, 3, padding=1)) for _ in "12")
+    x = torch.randn(1, 64, 16, 16)
+    with torch.inference_mode():
+        copied = copy.deepcopy(first)
+        copied(x)
+        copied.load_state_dict(second.state_dict())
+        assert error(copied(x), second(x)) < 1e-5
+
+
+@pytest.mark.parametrize("separable", [False, True])
+def test_a_frozen_esp_block_keeps_only_its_arms_weights(separable):
+    block = with_statistics(mbaops.nn.ESP(20, separable=separable)).eval()
+    frozen, x = freeze(freeze(block)), torch.randn(1, 20, 20, 40)
+    assert count(frozen, nn.Conv2d) == 1
+    assert error(frozen(x), block(x).detach()) < 1e-5
+    with mbaops.use_reference():
+        assert error(frozen(x), block(x).detach()) < 1e-5
 
 
 def test_a_method_named_frozen_replaces_its_module():

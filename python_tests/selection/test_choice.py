@@ -113,3 +113,20 @@ def test_a_compiled_network_makes_the_same_choices(name, training):
                 out.sum().backward()
         chosen.append({(d.op, d.candidate) for d in decisions if d.op != "change_layout"})
     assert chosen[0] == chosen[1]
+
+
+def test_forcings_may_end_in_any_order():
+    first, second = force(depthwise="stock"), force(depthwise="transposed")
+    with explain() as decisions:
+        first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+        convolve()
+        second.__exit__(None, None, None)
+        convolve()
+    assert decisions[0][1:3] == ("transposed", "forced") and "forced" not in decisions[-1].reason
+
+
+def test_a_stock_norm_compiles_for_any_size():
+    block, x = mbaops.nn.ESP(20), torch.randn(2, 20, 9, 11)
+    with force(esp="stock", norm_act="stock"):
+        compiled = torch.compile(block, backend="eager", dynamic=True, fullgraph=True)
+        torch.testing.assert_close(compiled(x), block(x))

@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 
 import mbaops
 from mbaops import cli
-from mbaops.selection import cache, explain
+from mbaops.selection import cache, explain, force
 from mbaops.selection.choice import choices, forget_decisions
 
 
@@ -152,3 +153,29 @@ def test_the_command_tunes_a_model_folder(tmp_path, folder, capsys, monkeypatch)
     (path,) = folder.iterdir()
     assert f"The choices are kept in {path}" in capsys.readouterr().out
     assert "esp" in json.loads(path.read_text())
+
+
+def test_another_threads_calls_are_not_timed(layer):
+    class Waiting(nn.Module):
+        def forward(self, x):
+            thread = threading.Thread(target=layer, args=[x])
+            thread.start()
+            thread.join()
+            return x.relu_()
+
+    assert not mbaops.tune(Waiting(), torch.randn(1, 8, 9, 40, requires_grad=True) * 2).timings
+
+
+@pytest.mark.parametrize(
+    ("op", "conv", "dtype"),
+    [
+        ("dense_conv_backward", nn.Conv2d(3, 48, 1, 2), torch.float32),
+        ("depthwise_backward", nn.Conv2d(8, 8, 3, 1, 9, 9, 8), torch.bfloat16),
+    ],
+)
+def test_stock_never_runs_where_it_corrupts_memory(op, conv, dtype):
+    x = torch.empty(2, conv.in_channels, 28, 32, memory_format=torch.channels_last).normal_()
+    with force(**{op: "stock"}), explain() as decisions:
+        mbaops.fusion.run([conv.to(dtype)], x.to(dtype))
+    (decision,) = (d for d in decisions if d.op == op)
+    assert decision.candidate != "stock"

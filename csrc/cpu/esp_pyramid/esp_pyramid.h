@@ -164,10 +164,13 @@ void prefetch_arm(const EspPyramid& p, const RowTile& tile, int arm, int64_t hal
   for (int64_t c = 0; c < p.arm_channels(arm); ++c) prefetches.add(channel + c * plane, runs);
 }
 
-// Writes a tile of the depthwise 3x3 of each padded channel to a row of `out`.
-template <class A>
-void depthwise_tile(const Padding<A>& padding, const RowTile& tile, int64_t rate, const A* padded,
+// Writes a tile of the depthwise 3x3 of each padded channel to a row of `out`. A load that spans
+// two cache lines costs double, so where Shift is the rate, neighbours are shuffled out of whole
+// vectors.
+template <int Shift, class A>
+void depthwise_rows(const Padding<A>& padding, const RowTile& tile, int64_t rate, const A* padded,
                     const A* weights, int64_t channels, A* out, PrefetchQueue& prefetches) {
+  constexpr int L = kLanes<A>;
   const int64_t height = tile.band.rows, count = tile.band.columns * kLanes<A>;
   // Each row of the tile reads three rows of a channel. One outside the map is a row of zeros.
   int64_t inputs[PixelTile::kCapacity][3];
@@ -185,14 +188,40 @@ void depthwise_tile(const Padding<A>& padding, const RowTile& tile, int64_t rate
         return w[j] * load(rows[0] + x) + w[3 + j] * load(rows[1] + x) +
                w[6 + j] * load(rows[2] + x);
       };
-      for (int64_t x = 0; x < count; x += kLanes<A>) {
-        ahead.step();
-        store(out + r * count + x, column(0, x - rate) + column(1, x) + column(2, x + rate));
+      if constexpr (Shift == 0) {
+        for (int64_t x = 0; x < count; x += L) {
+          ahead.step();
+          store(out + r * count + x, column(0, x - rate) + column(1, x) + column(2, x + rate));
+        }
+      } else {
+        Vec<A> before = column(0, -L), left = column(0, 0), middle = column(1, 0),
+               right = column(2, 0);
+        for (int64_t x = L; x <= count; x += L) {
+          ahead.step();
+          const Vec<A> after = column(2, x);
+          const Vec<A> sum = shuffle(before, left, [](int i) { return L - Shift + i; }) + middle +
+                             shuffle(right, after, [](int i) { return Shift + i; });
+          before = left, left = column(0, x), middle = column(1, x), right = after;
+          store(out + r * count + x - L, sum);
+        }
       }
     }
     for (int v = tile.count; v % kGroup; ++v) store(out + v * kLanes<A>, Vec<A>{});
   }
   prefetches.pending.next = ahead.next;
+}
+
+template <class A, class... Rest>
+void depthwise_tile(const Padding<A>& padding, const RowTile& tile, int64_t rate, const A* padded,
+                    Rest&&... rest) {
+  if constexpr (kLanes<A> == 16) {
+    if (rate < 16) {
+      return with_count<4>(std::bit_width(uint64_t(rate)), [&](auto arm) {
+        depthwise_rows<rate_of(arm() - 1)>(padding, tile, rate, padded, rest...);
+      });
+    }
+  }
+  depthwise_rows<0>(padding, tile, rate, padded, rest...);
 }
 
 // Views the tap rows [first, end) of a dense arm's (rows, channels, 3, 3) weights as the matrix

@@ -34,8 +34,10 @@ def _finish(module: Any, x: Tensor, maps: list[Tensor], conv: Any, projected: An
     grids = module.grids(source)
     if conv is None:
         resized = [resize(g, size) if is_nhwc(source) else sum_of_resized([g], size) for g in grids]
-        parts = dispatch.autocast(*maps, *resized)
-        return in_layout_of(x, norm_act.run(list(parts), NO_EPILOGUE))
+        # Under autocast the layers' results take the input's dtype, as in torch.cat.
+        first = source if source.dtype == x.dtype else in_layout_of(source, x)
+        parts = [first, *(part.to(x.dtype) for part in (*maps[1:], *resized))]
+        return in_layout_of(x, norm_act.run(parts, NO_EPILOGUE))
     of_maps, of_grids = _split(module, conv)
     out = narrow_conv.run(maps, of_maps) if projected is None else projected
     if grids:
@@ -48,7 +50,8 @@ def _finish(module: Any, x: Tensor, maps: list[Tensor], conv: Any, projected: An
 
 
 def _fanning_out(module: Any, x: Tensor, conv: Any) -> Tensor:
-    """Each map adds its share to the sums of all its readers at once."""
+    """A 1x1 of a concatenation is a sum of 1x1s of its parts. So as each map is made, one kernel
+    adds its term to the sum of every later layer, and one kernel gives its whole gradient."""
     unread = [layer.reduce.conv.weight for layer in module.layers]
     unread += [] if conv is None else [_split(module, conv)[0]]
     maps: list[Tensor] = []

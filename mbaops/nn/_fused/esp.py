@@ -1,16 +1,20 @@
 """An ESP block as two kernels, and a stage of such blocks as one step of autograd."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mbaops import fusion
-from mbaops._compat import children_of, parameters_of
+from mbaops._compat import children_of, own_parameters, parameters_of
 from mbaops.fusion.eligibility import (
+    geometry_of,
     is_map,
     is_unmodified,
     is_unmodified_pointwise,
+    settings_of,
 )
 from mbaops.fusion.matcher import Group, match
 from mbaops.nn import esp as modules
@@ -18,43 +22,52 @@ from mbaops.ops import dispatch, esp_pyramid
 from mbaops.ops.esp_stage import Block, esp_stage
 from mbaops.ops.layout import in_layout_of, to_nchw
 from mbaops.reference.epilogue import NO_EPILOGUE
-from mbaops.reference.esp_pyramid import RATES
-from mbaops.reference.geometry import ConvGeometry
+from mbaops.reference.esp_pyramid import RATES, arm
+from mbaops.reference.geometry import POINTWISE
 from mbaops.selection.choice import Candidate, Form
+
+
+class FrozenArms(nn.Module):
+    """A frozen block's arms as bare weights, which leaves no layers to inspect at each call."""
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        super().__init__()
+        for i, weight in enumerate(weights):
+            self.register_parameter(str(i), nn.Parameter(weight))
+
+    def __iter__(self) -> Iterator[Callable[[Tensor], Tensor]]:
+        weights = own_parameters(self)
+        depthwise = weights[len(RATES) :]
+        return iter(
+            [partial(arm, i=i, weights=weights, depthwise=depthwise) for i in range(len(RATES))]
+        )
+
+
+def frozen_arms(module: Any) -> nn.Module:
+    weights = _arm_weights(module)
+    plain = weights and all([type(weight) is nn.Parameter for weight in weights])
+    return FrozenArms(weights) if weights and plain else module.arms
 
 
 def _arm_weights(module: Any) -> list[Tensor] | None:
     """The arms' dense or 1x1 weights, then any depthwise ones. None if an arm was changed."""
-    weights, depthwise, width = [], [], module.out_channels // len(RATES)
-    for arm, rate in zip(children_of(module)["arms"], RATES, strict=True):
-        if not module.separable:
-            weights.append(_weight_of(arm, 3, rate))
-        elif (
-            is_unmodified(arm, nn.Sequential) and len(convs := list(children_of(arm).values())) == 2
-        ):
-            depthwise.append(_weight_of(convs[0], 3, rate, width))
-            weights.append(_weight_of(convs[1], 1, 1))
-        else:
+    arms = children_of(module)["arms"]
+    if type(arms) is FrozenArms:
+        return own_parameters(arms)
+    convs = list(children_of(arms).values())
+    groups = module.out_channels // len(RATES) if module.separable else 1
+    built = [((3, 3), (1, 1), (rate, rate), (rate, rate), groups, "zeros") for rate in RATES]
+    if module.separable:
+        pairs = [[*children_of(c).values()] for c in convs if is_unmodified(c, nn.Sequential)]
+        if len(pairs) != len(convs) or any([len(pair) != 2 for pair in pairs]):
             return None
-    weights += depthwise
-    return None if any([weight is None for weight in weights]) else weights
-
-
-def _weight_of(conv: Any, size: int, rate: int, groups: int = 1) -> Any:
-    """None unless this is an unmodified convolution of this geometry, without a bias."""
-    if not is_unmodified(conv, nn.Conv2d):
+        convs = [pair[1] for pair in pairs] + [pair[0] for pair in pairs]
+        built = [((1, 1), (1, 1), (0, 0), (1, 1), 1, "zeros")] * len(RATES) + built
+    found = [settings_of(conv) for conv in convs if is_unmodified(conv, nn.Conv2d)]
+    if found != built or len(found) != len(convs):
         return None
-    (weight, bias), padding = parameters_of(conv), size // 2 * rate
-    found = (
-        conv.kernel_size,
-        conv.stride,
-        conv.padding,
-        conv.dilation,
-        conv.groups,
-        conv.padding_mode,
-    )
-    built = (size, size), (1, 1), (padding, padding), (rate, rate), groups, "zeros"
-    return weight if bias is None and found == built else None
+    weights = [weight for weight, bias in map(parameters_of, convs) if bias is None]
+    return weights if len(weights) == len(convs) else None
 
 
 def _ending(module: Any) -> Group | None:
@@ -66,10 +79,11 @@ def _ending(module: Any) -> Group | None:
 
 
 def _pick(form: Form, module: Any, x: Tensor, training: bool) -> Any:
+    reduce = children_of(module)["reduce"]
     return form.pick(
         x,
         training,
-        geometry=ConvGeometry(module.stride, module.stride),
+        geometry=(isinstance(reduce, nn.Conv2d) and geometry_of(reduce)) or POINTWISE,
         out_channels=module.out_channels // len(RATES),
         traits=("separable",) if module.separable else (),
     )
