@@ -84,4 +84,6 @@ def cap_concat(branches: Sequence[Tensor], weights: Tensor) -> Tensor:
         check_operand(_OP, f"branches[{i}]", branches[i], (n, "C", h, w), first)
     check_operand(_OP, "weights", weights, (len(branches),), first, FLOATS)
     training = dispatch.needs_grad(weights, *branches)
-    return _CHOICE.pick(first, training, operand=weights.shape)(branches, weights)
+    channels = sum([branch.shape[1] for branch in branches])
+    chosen = _CHOICE.pick(first, training, operand=weights.shape, out_channels=channels)
+    return chosen(branches, weights)

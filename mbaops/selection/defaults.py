@@ -142,10 +142,17 @@ def _rounding_dominates(p: Problem) -> Any:
     )
 
 
+def _multiplies_under(p: Problem, limit: float) -> Any:
+    """This holds only under autocast, where the weight is still in float32."""
+    outs, ins, rows, columns = p.operand
+    return "float32_weight" in p.traits and p.pixels * outs * ins * rows * columns <= int(limit)
+
+
 _UPCAST = [
     Rule("upcast", "oneDNN lacks this half type on this processor", _lacks_onednn),
     Rule("upcast", "on few pixels, rounding the weight outlasts the product", _rounding_dominates),
 ]
+_SETUP = "the layer takes less time in float32 than oneDNN takes to set it up"
 _SMALL_DENSE = [
     Rule("centre_tap", "the other eight taps read only padding", _is_wide),
     Rule("im2col", "few pixels and many channels, so reading the weight dominates", _im2col_pays),
@@ -269,8 +276,13 @@ def _is_small_map(p: Problem) -> Any:
 
 
 def _stock_norm_pays(p: Problem) -> Any:
-    small = p.pixels * p.out_channels < 1 << 15
-    return not p.cuda and small and not (p.training and "norm" in p.traits)
+    limit = 1 << 12 if p.training and "norm" in p.traits else 1 << 15
+    return not p.cuda and p.pixels * p.out_channels < limit
+
+
+def _has_narrow_branches(p: Problem) -> Any:
+    narrow = p.nhwc and p.out_channels <= 16 * p.operand[0]
+    return not p.cuda and narrow and p.pixels * p.out_channels >= 1 << 17
 
 
 def _trunk_prefers_nhwc(p: Problem) -> Any:
@@ -286,7 +298,7 @@ DEFAULTS: dict[str, list[Rule]] = {
         Rule("gemm_paired", _PAIRING, _matmul_pairs),
         Rule("gemm", "the product is large enough to repay packing", _matmul_pays),
     ],
-    "dense_conv_precision": _UPCAST,
+    "dense_conv_precision": [*_UPCAST, Rule("upcast", _SETUP, lambda p: _multiplies_under(p, 4e6))],
     "dense_conv": [
         *_SMALL_DENSE,
         Rule("gemm_paired", _PAIRING, _pointwise_pairs),
@@ -310,14 +322,7 @@ DEFAULTS: dict[str, list[Rule]] = {
         *_depthwise_rules(backward=False),
     ],
     "depthwise_backward": _depthwise_rules(backward=True),
-    "mrb_precision": [
-        *_UPCAST,
-        Rule(
-            "upcast",
-            "the block takes less time in float32 than oneDNN takes to set it up",
-            lambda p: "float32_weight" in p.traits and p.values * p.operand[0] <= 12_000_000,
-        ),
-    ],
+    "mrb_precision": [*_UPCAST, Rule("upcast", _SETUP, lambda p: _multiplies_under(p, 12e6))],
     "mrb": [
         Rule(
             "fused_paired",
@@ -429,7 +434,10 @@ DEFAULTS: dict[str, list[Rule]] = {
         *_ONE_PASS,
     ],
     "attention": [Rule("kernel", "it runs on our matrix product")],
-    "cap_concat": _ONE_PASS,
+    "cap_concat": [
+        Rule("stock", "the branches are too narrow to fill a vector", _has_narrow_branches),
+        *_ONE_PASS,
+    ],
     "omrb_paths": _ONE_PASS,
     "upsample_cross_entropy": _ONE_PASS,
     "upsample_argmax": _ONE_PASS,
