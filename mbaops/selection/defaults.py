@@ -87,6 +87,15 @@ def _pointwise_pairs(p: Problem) -> Any:
     return _pointwise_gemm_pays(p) and _pairing_pays(p, p.out_pixels, p.operand[0], p.channels)
 
 
+def _gemm_saves_calls(p: Problem) -> Any:
+    """In inference, one kernel then replaces oneDNN's set-up, or the ops of the epilogue."""
+    outs = p.operand[0]
+    if p.training or outs < 8 or not (p.nhwc or p.area == 1):
+        return False
+    full = min(outs, p.channels) >= 16 and p.out_pixels >= 4 and p.geometry.stride == (1, 1)
+    return (full and "epilogue" in p.traits) or p.out_pixels * outs * p.channels < 1 << 20
+
+
 def _is_tiny_pointwise(p: Problem) -> Any:
     if p.half:
         return _is_wide(p) and p.out_pixels <= 64 and (p.nhwc or p.area == 1)
@@ -276,8 +285,8 @@ def _is_small_map(p: Problem) -> Any:
 
 
 def _stock_norm_pays(p: Problem) -> Any:
-    limit = 1 << 12 if p.training and "norm" in p.traits else 1 << 15
-    return not p.cuda and p.pixels * p.out_channels < limit
+    small = p.pixels * p.out_channels < 1 << 15
+    return not p.cuda and small and not (p.training and "norm" in p.traits)
 
 
 def _has_narrow_branches(p: Problem) -> Any:
@@ -303,6 +312,7 @@ DEFAULTS: dict[str, list[Rule]] = {
         *_SMALL_DENSE,
         Rule("gemm_paired", _PAIRING, _pointwise_pairs),
         Rule("gemm", "a 1x1 on an NHWC map is a matrix product", _pointwise_gemm_pays),
+        Rule("gemm", "one call does the work of several", _gemm_saves_calls),
         Rule("winograd", "it needs fewer multiplications", _winograd_pays),
         Rule("per_tap", "most taps fall in the padding, and it skips those", _per_tap_pays),
     ],

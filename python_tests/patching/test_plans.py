@@ -28,7 +28,7 @@ def patched(module):
         ("resnet10t", {"feature_cls": "hook"}),
         ("mobilenetv3_small_050", {"feature_location": "expansion"}),
         ("selecsls42", {}),
-        ("selecsls42", {"feature_concat": True}),
+        ("mnasnet_small", {"feature_cls": "hook"}),
     ],
 )
 @torch.no_grad()
