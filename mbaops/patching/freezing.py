@@ -2,6 +2,7 @@
 
 import inspect
 from collections import Counter
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -13,6 +14,8 @@ from mbaops.fusion.tracing import record_calls
 from mbaops.ops.prepared import Prepared
 from mbaops.patching.containers import is_timm_extractor
 from mbaops.patching.swap import is_ours, patch
+
+_ANY_ARGUMENTS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 def freeze(module: nn.Module) -> nn.Module:
@@ -53,17 +56,19 @@ def _is_timms(module: nn.Module) -> bool:
 
 
 def _has_other_uses(module: nn.Module) -> bool:
-    """Whether another method or an optional argument might do what a trace does not show."""
-    cls = stock_type(module)
+    """Whether the module might do more than one trace of its ``forward`` shows."""
+    cls: Any = stock_type(module)
     if _is_timms(module):
         return hasattr(cls, "forward_features") and not is_timm_extractor(module)
-    _, *parameters = inspect.signature(module.__class__.forward).parameters.values()
-    optional = any(
-        p.default is not p.empty or p.kind != p.POSITIONAL_OR_KEYWORD for p in parameters
-    )
-    return optional or any(
-        not (name.startswith("_") or hasattr(nn.Module, name)) for name in dir(cls)
-    )
+    if not inspect.isfunction(forward := inspect.unwrap(cls.forward)):
+        return True
+    code = forward.__code__
+    has_methods = any(not (name.startswith("__") or hasattr(nn.Module, name)) for name in dir(cls))
+    has_options = forward.__defaults__ or forward.__kwdefaults__ or code.co_flags & _ANY_ARGUMENTS
+    has_switches = any(type(v) is bool for name, v in vars(module).items() if name != "training")
+    # A traced value is no tensor, so a test of its type takes the other branch.
+    tests_types = {"isinstance", "is_tensor", "type", "hasattr"} & set(code.co_names)
+    return bool(has_methods or has_options or has_switches or tests_types)
 
 
 def _known_calls(module: nn.Module) -> list[fx.Node] | None:

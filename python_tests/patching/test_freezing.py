@@ -122,8 +122,28 @@ class WithMethod(Reader):
         return self.layers[0](x)
 
 
+class WithSwitch(Reader):
+    def __init__(self, read):
+        super().__init__(read)
+        self.taps = False
+
+    def forward(self, x):
+        return self.layers[0](x) if self.taps else self.layers(x)
+
+
+class WithTypeTest(Reader):
+    def forward(self, x):
+        return self.layers[0](x) if isinstance(x, torch.Tensor) else self.layers(x[0])
+
+
 @pytest.mark.parametrize(
-    ("cls", "tap"), [(WithOption, lambda m, x: m(x, True)), (WithMethod, WithMethod.tap)]
+    ("cls", "tap"),
+    [
+        (WithOption, lambda m, x: m(x, True)),
+        (WithMethod, WithMethod.tap),
+        (WithSwitch, lambda m, x: setattr(m, "taps", True) or m(x)),
+        (WithTypeTest, lambda m, x: m(x)),
+    ],
 )
 def test_a_use_that_no_trace_shows_keeps_its_result(cls, tap):
     module, x = with_statistics(cls(READERS["whole"])).eval(), torch.randn(2, 4, 5, 5)
