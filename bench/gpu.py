@@ -56,7 +56,7 @@ def commands(stage: str, out: Path, seconds: float, rehearse: bool) -> list[Comm
     workers = 1 if rehearse else max(1, len(os.sched_getaffinity(0)) * 3 // 4)
     if stage == "build":
         offline = ["--no-build-isolation", "--no-index", "--no-deps", *["--dry-run"] * rehearse]
-        cuda = "-Ccmake.define.MBAOPS_CUDA=ON"
+        cuda = "--config-settings=cmake.define.MBAOPS_CUDA=ON"
         return [Command([*python, "pip", "install", *offline, cuda, "-e", "."])]
     if stage == "contract":
         tests = ["python_tests/ops", "python_tests/nn", "python_tests/cuda/test_device.py"]

@@ -241,6 +241,8 @@ def _fit(trainer: Trainer, module: TrainingModule, dataset: Dataset, run: RunFol
     advice = f"`mbaops train --resume {run.path}` continues from the last checkpoint"
     try:
         trainer.fit(module, loader)
+        # A process that exits straight after a reduction can abort, and take the others with it.
+        trainer.strategy.barrier()
     except OSError as error:
         raise InputError(f"training stopped: {error}. Once that is put right, {advice}") from error
     except (RuntimeError, MemoryError) as error:

@@ -163,7 +163,9 @@ def test_another_threads_calls_are_not_timed(layer):
             thread.join()
             return x.relu_()
 
-    assert not mbaops.tune(Waiting(), torch.randn(1, 8, 9, 40, requires_grad=True) * 2).timings
+    x, calls = torch.randn(1, 4, 9, 40, requires_grad=True) * 2, []
+    layer.register_forward_hook(lambda *_: calls.append("returned"))
+    assert not mbaops.tune(Waiting(), x).timings and calls
 
 
 @pytest.mark.parametrize(
