@@ -71,7 +71,7 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 
 
 def copy_module(module: nn.Module) -> nn.Module:
-    """``copy.deepcopy``, which itself refuses the computed weights of pruned or normed layers."""
+    """A deep copy, even of pruned or weight-normed layers, which ``copy.deepcopy`` refuses."""
     attributes = (value for part in module.modules() for value in vars(part).values())
     computed = [value for value in attributes if isinstance(value, Tensor) and not value.is_leaf]
     return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in computed})
@@ -87,14 +87,14 @@ def parameters_of(layer: nn.Module) -> tuple[Any, Any]:
 
 
 def own_parameters(module: nn.Module) -> list[Tensor]:
-    """``module.parameters(recurse=False)``, likewise, and also in a replica of DataParallel."""
+    """A faster ``module.parameters(recurse=False)`` that also works in DataParallel's replicas."""
     state = module.__dict__
     found = state.get("_parameters") or state.get("_former_parameters")
     return list(found.values() if found else module.parameters(recurse=False))
 
 
 def statistics_of(norm: nn.Module) -> tuple[Any, Any]:
-    """``norm.running_mean, norm.running_var``, likewise."""
+    """``norm.running_mean, norm.running_var``, without the cost of ``nn.Module.__getattr__``."""
     try:
         buffers = norm.__dict__["_buffers"]
         return buffers["running_mean"], buffers["running_var"]
@@ -117,7 +117,7 @@ def keeps_layout(layer: Any) -> bool:
 
 
 def version_of(tensor: Tensor) -> object:
-    """A value that changes whenever ``tensor`` is written in place. Inference tensors have none."""
+    """A value that changes when ``tensor`` is written, or at each call if that is not tracked."""
     return object() if tensor.is_inference() else getattr(tensor, "_version", object())
 
 

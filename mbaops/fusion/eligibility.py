@@ -98,6 +98,7 @@ def geometry_of(conv: Any) -> ConvGeometry | None:
     return ConvGeometry(*stride, *padding, *dilation) if _is_pair(padding) else None
 
 
+#: The values of `settings_of` that the narrow convolution's kernels take.
 _NARROW = [
     ((size, size), (stride, stride), (padding, padding), (1, 1), 1, "zeros")
     for size in (1, 3, 2)

@@ -103,21 +103,6 @@ __attribute__((noinline)) void multiply_block(const A* weights, const Input& giv
   }
 }
 
-// Lane i of the result is the sum of the lanes of vectors[First + i], for i < Span. Only `Count`
-// vectors exist.
-template <int First, int Span, int Count, class V>
-MBAOPS_INLINE V lane_sums(const V* vectors) {
-  if constexpr (First >= Count) {
-    return V{};
-  } else if constexpr (Span == 1) {
-    return vectors[First];
-  } else {
-    const V a = lane_sums<First, Span / 2, Count>(vectors);
-    const V b = lane_sums<First + Span / 2, Span / 2, Count>(vectors);
-    return unzip<0>(a, b) + unzip<1>(a, b);
-  }
-}
-
 // A register tile's sums lie at row * kGroup + column in a block of this size.
 template <class A>
 constexpr int64_t kBlockSums = round_up(kMostRows * kGroup, kLanes<A>);
