@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from mbaops import _compat, fusion
 from mbaops.fusion.eligibility import geometry_of, is_depthwise
 from mbaops.patching.base import Patch, Unsuitable, require_methods_of, require_plain_weight
-from mbaops.selection.defaults import is_wide_conv
+from mbaops.selection.defaults.dense import is_wide_conv
 
 
 class PatchedConv2d(Patch, nn.Conv2d):

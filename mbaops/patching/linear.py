@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from mbaops import fusion
 from mbaops.patching.base import Patch, Unsuitable, require_methods_of, require_plain_weight
-from mbaops.selection.defaults import is_wide_linear
+from mbaops.selection.defaults.dense import is_wide_linear
 
 
 class PatchedLinear(Patch, nn.Linear):

@@ -1,0 +1,37 @@
+"""Rules for the pyramids and the decoder of DeepLab."""
+
+from typing import Any
+
+from mbaops.selection.defaults.rule import ONE_PASS, Rule
+from mbaops.selection.problem import Problem
+
+
+def _has_narrow_branches(p: Problem) -> Any:
+    narrow = p.nhwc and p.out_channels <= 16 * p.operand[0]
+    return not p.cuda and narrow and p.pixels * p.out_channels >= 1 << 17
+
+
+RULES: dict[str, list[Rule]] = {
+    "aspp": [
+        Rule(
+            "sum",
+            "it never builds the concatenation",
+            lambda p: p.cuda or p.pixels > (2048 if p.half else 64),
+        )
+    ],
+    "global_max_pool": [
+        Rule("adaptive", "amax takes five passes backward", lambda p: p.training and not p.cuda)
+    ],
+    "decoder": [
+        Rule(
+            "taps",
+            "it convolves the context before enlarging it",
+            lambda p: "frozen" in p.traits or p.pixels >= 2048,
+        )
+    ],
+    "attention": [Rule("kernel", "it runs on our matrix product")],
+    "cap_concat": [
+        Rule("stock", "the branches are too narrow to fill a vector", _has_narrow_branches),
+        *ONE_PASS,
+    ],
+}

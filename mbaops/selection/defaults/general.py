@@ -1,0 +1,42 @@
+"""Rules for norms, layouts, resizing, and the blocks of backbones and MPFA."""
+
+from typing import Any
+
+from mbaops.selection.defaults.dense import lacks_onednn
+from mbaops.selection.defaults.rule import ONE_PASS, Rule
+from mbaops.selection.problem import Problem
+
+
+def _stock_norm_pays(p: Problem) -> Any:
+    small = p.pixels * p.out_channels < 1 << 15
+    return not p.cuda and small and not (p.training and "norm" in p.traits)
+
+
+def _trunk_prefers_nhwc(p: Problem) -> Any:
+    # Where stock runs the convolutions, it copies their weights to NHWC at each call.
+    on_stock = not (p.cuda or p.float32 or (p.half and lacks_onednn(p)))
+    return not on_stock or p.pixels >= (400 if p.training else 200) ** 2
+
+
+RULES: dict[str, list[Rule]] = {
+    "norm_act": [
+        Rule("stock", "stock finishes a map this small sooner than we start", _stock_norm_pays),
+        Rule("stock", "torch.cat has a free backward pass", lambda p: p.training and not p.traits),
+        *ONE_PASS,
+    ],
+    "change_layout": [Rule("kernel", "it transposes in registers", lambda p: p.values >= 1 << 15)],
+    "resize": [Rule("kernel", "channels fill the vectors", lambda p: p.channels >= 8)],
+    "upsample_cross_entropy": ONE_PASS,
+    "upsample_argmax": ONE_PASS,
+    "trunk": [Rule("nhwc", "the trunk's convolutions are faster in NHWC", _trunk_prefers_nhwc)],
+    "inverted_residual": [
+        Rule("mrb", "the block is exactly what mrb computes", lambda p: "hardswish" in p.traits),
+        Rule(
+            "nhwc",
+            "the wide middle is faster in NHWC, and the narrow ends are cheap to transpose",
+            lambda p: not p.cuda and not p.nhwc and p.operand[0] > max(p.channels, p.out_channels),
+        ),
+    ],
+    "mpfa": [Rule("joined", "five 1x1 convolutions read the wide map once")],
+    "pyramid_avg_pool": [Rule("kernel", "it reads the map once for all windows")],
+}
