@@ -1,5 +1,6 @@
 """The errors that commands print without a traceback, and how their messages are printed."""
 
+import re
 import sys
 
 
@@ -13,9 +14,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
 
 
+def readable(text: str) -> str:
+    """Spells out the bytes of a file name that are not UTF-8, which no font or encoding has."""
+    return re.sub("[\udc80-\udcff]", lambda byte: f"\\x{ord(byte[0]) & 0xFF:02x}", text)
+
+
 def printable(text: str) -> str:
     """Control characters in a name would otherwise steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in readable(text))
 
 
 def print_message(kind: str, message: object) -> None:
