@@ -1,6 +1,6 @@
 #include "core/norm_act.h"
 
-#include "bindings/arguments.h"
+#include "bindings/running_statistics.h"
 
 namespace mbaops::bindings {
 namespace {
@@ -46,26 +46,46 @@ struct Parts {
   const void* residual;
 };
 
-std::tuple<Tensor, Tensor, Tensor> norm_act_forward(const std::vector<Tensor>& maps,
-                                                    const OptionalTensor& residual,
-                                                    const EpilogueArguments& arguments,
-                                                    bool batch_statistics, bool nhwc) {
-  Call call("norm_act", first_part(maps));
-  const Parts parts(call, maps, residual, nhwc, batch_statistics);
+// The output, and the batch's mean and variance.
+using Outputs = std::tuple<Tensor, Tensor, Tensor>;
+
+Outputs forward(Call& call, const Parts& parts, const EpilogueArguments& arguments,
+                const RunningStatistics& running) {
   const int64_t channels = parts.out[1];
   const Epilogue epilogue = epilogue_of(call, arguments, channels);
   Tensor out = call.output(parts.out, parts.whole.layout);
-  const DType sums_dtype = accumulator(call.dtype());
-  Tensor batch_mean = call.output_if(batch_statistics, {channels}, Layout::nchw, sums_dtype);
-  Tensor batch_variance = call.output_if(batch_statistics, {channels}, Layout::nchw, sums_dtype);
-  for (size_t i = 0; i < maps.size(); ++i) {
-    mbaops::norm_act_forward(parts.problem(i),
-                             {parts.data[i], parts.residual, epilogue.from(parts.starts[i]),
-                              static_cast<char*>(data_of(out)) + parts.map_offset(i),
-                              parts.entries(batch_mean, i), parts.entries(batch_variance, i)},
-                             call);
+  const auto statistic = [&] {
+    return call.output_if(parts.whole.batch_statistics, {channels}, Layout::nchw,
+                          accumulator(call.dtype()));
+  };
+  const Tensor batch_mean = statistic(), batch_variance = statistic();
+  for (size_t i = 0; i < parts.data.size(); ++i) {
+    const int64_t first = parts.starts[i];
+    mbaops::norm_act_forward(
+        parts.problem(i),
+        {parts.data[i], parts.residual, epilogue.from(first),
+         static_cast<char*>(data_of(out)) + parts.map_offset(i), parts.entries(batch_mean, i),
+         parts.entries(batch_variance, i), running.from(first)},
+        call);
   }
   return {out, batch_mean, batch_variance};
+}
+
+Outputs norm_act_forward(const std::vector<Tensor>& maps, const OptionalTensor& residual,
+                         const EpilogueArguments& arguments, bool batch_statistics, bool nhwc) {
+  Call call("norm_act", first_part(maps));
+  return forward(call, Parts(call, maps, residual, nhwc, batch_statistics), arguments, {});
+}
+
+// Normalises by the batch's statistics, and moves the epilogue's toward them.
+Outputs norm_act_tracking(const std::vector<Tensor>& maps, const OptionalTensor& residual,
+                          const EpilogueArguments& arguments, const OptionalTensor& batches,
+                          double momentum, bool nhwc) {
+  Call call("norm_act", first_part(maps));
+  const Parts parts(call, maps, residual, nhwc, true);
+  const int64_t values = parts.whole.batch * parts.whole.pixels;
+  return forward(call, parts, arguments,
+                 running_statistics_of(call, arguments, batches, momentum, parts.out[1], values));
 }
 
 // Returns the gradients of the weight, bias, slope and residual, then those of the maps.
@@ -119,6 +139,7 @@ std::tuple<Tensor, Tensor, Tensor> norm_act_backward_in_place(const Tensor& grad
 }
 
 MBAOPS_KERNEL(norm_act_forward);
+MBAOPS_KERNEL(norm_act_tracking);
 MBAOPS_KERNEL(norm_act_backward);
 MBAOPS_KERNEL(norm_act_backward_in_place);
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/epilogue.h"
+#include "core/running_statistics.h"
 
 namespace mbaops {
 
@@ -19,7 +20,7 @@ struct NormAct {
 };
 
 // With batch_statistics the kernel writes the mean and the biased variance, in accumulator(dtype),
-// and uses them in place of the epilogue's. Otherwise both pointers are null.
+// uses them in place of the epilogue's, and updates `running`. Otherwise both pointers are null.
 struct NormActForward {
   const void* x;
   const void* residual;  // may be null
@@ -27,6 +28,7 @@ struct NormActForward {
   void* out;
   void* batch_mean;
   void* batch_variance;
+  RunningStatistics running;
 };
 
 // The epilogue holds the statistics that the forward pass used. The gradients of the weight, bias

@@ -77,7 +77,6 @@ class Group(NamedTuple):
     def epilogue(self, channels: int, values: int = 0, bias: Tensor | None = None) -> Epilogue:
         """The norm and the activation, after a convolution's ``bias``.
 
-        In training it adds one to the norm's ``num_batches_tracked``, so call it once for a batch.
         ``values`` is the number for each channel. A single value has no variance, so the running
         statistics then normalise it even in training. Only a fixed norm can follow a bias.
         """
@@ -87,18 +86,18 @@ class Group(NamedTuple):
         if norm is None:
             return Epilogue(None, None, None, bias, slope, 0.0, self.activation)
         (mean, variance), momentum = statistics_of(norm), norm.momentum
-        batch_statistics = mean is None
+        batch_statistics, batches = mean is None, None
         if norm.training and values != 1:  # a branch, since a compiled size is no plain number
             batch_statistics = True
         if batch_statistics and not norm.track_running_stats:
             mean = variance = None
-        elif batch_statistics and norm.training and norm.num_batches_tracked is not None:
-            norm.num_batches_tracked.add_(1)
-            if momentum is None:
-                momentum = 1 / float(norm.num_batches_tracked)
+        elif batch_statistics and norm.training:
+            batches = norm.num_batches_tracked
+            if momentum is None and batches is not None:
+                momentum = 1 / (float(batches) + 1)
         mean = mean if bias is None else mean - bias
         weight, bias = parameters_of(norm)
-        settings = norm.eps, self.activation, batch_statistics, momentum or 0.0
+        settings = norm.eps, self.activation, batch_statistics, momentum or 0.0, batches
         return Epilogue(mean, variance, weight, bias, slope, *settings)
 
 

@@ -93,8 +93,9 @@ _training = differentiable("EspStage", _forward, _backward, _reference, statisti
 
 def esp_stage(x: Tensor, blocks: Sequence[Block]) -> Tensor:
     """``x = esp_pyramid(conv2d(x, reduce), arms, x, epilogue)`` for each block, on the CPU."""
-    outline = [(block.epilogue.with_tensors(), len(block.tensors())) for block in blocks]
-    tensors = [t for block in blocks for t in block.with_statistics(None, None).tensors()]
+    bare = [block.with_statistics(None, None) for block in blocks]
+    outline = [(block.epilogue.with_tensors(), len(block.tensors())) for block in bare]
+    tensors = [t for block in bare for t in block.tensors()]
     out, *statistics = _training(outline, x, *tensors)
     for block, mean, variance in zip(blocks, statistics[::2], statistics[1::2], strict=True):
         norm_act.update_running(block.epilogue, out, mean, variance)

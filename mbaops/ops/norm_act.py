@@ -53,6 +53,16 @@ _forward = dispatch.define(
     " bool nhwc) -> (Tensor, Tensor, Tensor)",
     _fake_forward,
 )
+#: The part of a schema that takes `tracking_arguments`, for a raw op that updates the statistics.
+TRACKING_EPILOGUE = (
+    EPILOGUE.replace("? mean", "(m!)? mean").replace("? variance", "(v!)? variance")
+    + ", Tensor(b!)? batches, float momentum"
+)
+_tracking = dispatch.define(
+    f"norm_act_tracking(Tensor[] parts, Tensor? residual, {TRACKING_EPILOGUE}, bool nhwc)"
+    " -> (Tensor, Tensor, Tensor)",
+    lambda parts, *rest: _fake_forward(parts, True, rest[-1]),
+)
 _backward = dispatch.define(
     f"norm_act_backward(Tensor grad, Tensor[] parts, Tensor? residual, {EPILOGUE},"
     " bool batch_statistics, bool nhwc, bool want_parameters) -> Tensor[]",
@@ -66,12 +76,38 @@ backward_in_place = dispatch.define(
 )
 
 
+def tracks_in_kernel(epilogue: Epilogue) -> bool:
+    """Whether the epilogue has running statistics to update, and a kernel may write them.
+
+    A compiled graph gets only ops without side effects, which it is free to run again.
+    """
+    mean, variance = epilogue.running_mean, epilogue.running_var
+    if mean is None or variance is None or not epilogue.batch_statistics:
+        return False
+    return not torch.compiler.is_compiling() and mean.is_contiguous() and variance.is_contiguous()
+
+
+def tracking_arguments(epilogue: Epilogue) -> tuple[Any, ...]:
+    """The arguments of a raw op that updates the statistics.
+
+    As in stock, only the count gets a new version, so a graph with the old statistics stays valid.
+    """
+    if epilogue.batches is not None:
+        torch.autograd.graph.increment_version(epilogue.batches)
+    return *epilogue.kernel_arguments(), epilogue.batches, epilogue.momentum
+
+
 def forward(
     parts: Sequence[Tensor], epilogue: Epilogue, residual: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The kernel without autograd. It gives the output, and the batch's mean and variance."""
-    options = epilogue.batch_statistics, is_nhwc(parts[0])
-    return _forward(list(parts), residual, *epilogue.kernel_arguments(), *options)
+    """The kernel without autograd. It gives the output, and the batch's mean and variance.
+
+    With batch statistics it updates any running ones, which `tracks_in_kernel` must allow.
+    """
+    batch_statistics, nhwc = epilogue.batch_statistics, is_nhwc(parts[0])
+    if batch_statistics and epilogue.running_mean is not None:
+        return _tracking(list(parts), residual, *tracking_arguments(epilogue), nhwc)
+    return _forward(list(parts), residual, *epilogue.kernel_arguments(), batch_statistics, nhwc)
 
 
 def backward(
@@ -88,18 +124,21 @@ def backward(
 
 
 def with_statistics(epilogue: Epilogue, mean: Any, variance: Any) -> Epilogue:
-    """With batch statistics, a copy that holds these in place of the running ones.
+    """With batch statistics, a copy that holds these in place of the running ones, and no count.
 
     The backward kernel needs the batch's own. The reference needs None, so that it updates nothing.
     """
     if not epilogue.batch_statistics:
         return epilogue
-    return epilogue.with_tensors(mean, variance, epilogue.weight, epilogue.bias, epilogue.slope)
+    _, _, weight, bias, slope, eps, activation, _, momentum, _ = epilogue
+    return Epilogue(mean, variance, weight, bias, slope, eps, activation, True, momentum)
 
 
 def update_running(epilogue: Epilogue, out: Tensor, mean: Tensor, variance: Tensor) -> None:
-    """Moves the running statistics toward the mean and biased variance of a map like ``out``."""
+    """The kernel's update in stock ops, from the mean and biased variance of a map like ``out``."""
     running_mean, running_var = epilogue.running_mean, epilogue.running_var
+    if epilogue.batch_statistics and epilogue.batches is not None:
+        epilogue.batches.add_(1)
     if not epilogue.batch_statistics or running_mean is None or running_var is None:
         return
     count = out.numel() // out.shape[1]
@@ -119,8 +158,10 @@ def unflatten(settings: Epilogue, tensors: Sequence[Any]) -> tuple[Any, ...]:
 
 def apply(function: Any, epilogue: Epilogue, *others: Tensor | None) -> Tensor:
     """Calls an autograd function whose inputs `unflatten` reads, and updates the statistics."""
-    tensors = with_statistics(epilogue, None, None).tensors()
-    out, mean, variance = function(epilogue.with_tensors(), *tensors, *others)
+    if tracks_in_kernel(epilogue):
+        return function(epilogue.with_tensors(), *epilogue.tensors(), *others)[0]
+    bare = with_statistics(epilogue, None, None)
+    out, mean, variance = function(bare.with_tensors(), *bare.tensors(), *others)
     update_running(epilogue, out, mean, variance)
     return out
 

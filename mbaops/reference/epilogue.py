@@ -12,8 +12,8 @@ class Epilogue(NamedTuple):
 
     A tensor that is None drops its step, so a convolution's bias is ``Epilogue(bias=bias)``. With
     ``batch_statistics``, the map's own mean and variance normalise it, and the running ones, if
-    given, move toward them by ``momentum``. ``slope`` is PReLU's weight, one for each channel. The
-    residual is a separate argument of each op.
+    given, move toward them by ``momentum``, and ``batches`` grows by one. ``slope`` is PReLU's
+    weight, one for each channel. The residual is a separate argument of each op.
     """
 
     running_mean: Tensor | None = None
@@ -25,6 +25,7 @@ class Epilogue(NamedTuple):
     activation: int = NONE
     batch_statistics: bool = False
     momentum: float = 0.1
+    batches: Tensor | None = None
 
     def has_norm(self) -> bool:
         """Whether it scales the values, as opposed to only adding a bias and activating."""
@@ -36,12 +37,12 @@ class Epilogue(NamedTuple):
     def with_tensors(self, *tensors: Any) -> "Epilogue":
         """A copy with other ``tensors()``, or with none if none are given."""
         mean, variance, weight, bias, slope = tensors or (None,) * 5
-        settings = self.eps, self.activation, self.batch_statistics, self.momentum
+        settings = self.eps, self.activation, self.batch_statistics, self.momentum, self.batches
         return Epilogue(mean, variance, weight, bias, slope, *settings)
 
     def kernel_arguments(self) -> tuple[Any, ...]:
         """The fields that raw ops take, in the order of their schemas."""
-        mean, variance, weight, bias, slope, eps, activation, batch_statistics, _ = self
+        mean, variance, weight, bias, slope, eps, activation, batch_statistics, _, _ = self
         # An unused eps is left out, since torch.compile would trace it as a variable.
         eps = eps if variance is not None or batch_statistics else 0.0
         return mean, variance, weight, bias, slope, eps, activation

@@ -22,7 +22,9 @@ def norm_act(
 ) -> Tensor:
     """``act(batch_norm(cat(x)) + residual)``."""
     x = concatenate(x)
-    mean, variance, weight, bias, slope, eps, activation, batch_statistics, momentum = epilogue
+    mean, variance, weight, bias, slope, eps, activation, batch_statistics, momentum, _ = epilogue
+    if batch_statistics and epilogue.batches is not None:
+        epilogue.batches.add_(1)
     if batch_statistics or mean is not None:
         x = F.batch_norm(x, mean, variance, weight, bias, batch_statistics, momentum, eps)
     else:

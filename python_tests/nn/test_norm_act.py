@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from mbaops.nn.norm_act import norm_act
 
@@ -62,6 +63,38 @@ def test_one_value_per_channel_uses_the_running_statistics():
     before, x = copy.deepcopy(norm).eval(), torch.randn(1, 5, 1, 1)
     torch.testing.assert_close(norm_act(x, norm), before(x))
     torch.testing.assert_close(norm.state_dict(), before.state_dict())
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("dtype", "kept"),
+    [(torch.float32,) * 2, (torch.bfloat16, torch.float32), (torch.float16,) * 2],
+    ids=str,
+)
+def test_the_kernel_updates_the_buffers_as_stock_does(backend, layout, dtype, kept):
+    norm = randomised(nn.BatchNorm2d(21, momentum=None)).to(backend, kept)
+    ours, stock = copy.deepcopy(norm), copy.deepcopy(norm)
+    for _ in range(2):
+        x = (torch.randn(2, 21, 3, 5) + 1).to(backend, dtype, memory_format=layout)
+        norm_act(x.split([16, 5], 1), ours)
+        stock(x)
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+    assert [b._version for b in ours.buffers()] == [b._version for b in stock.buffers()]
+
+
+@pytest.mark.parametrize("how", ["checkpoint", "compile", "strided", "double_backward"])
+def test_the_buffers_move_as_often_as_stock_moves_them(how):
+    x, states = torch.randn(2, 3, 4, 5, requires_grad=True), []
+    for run in (lambda x, norm: norm_act(x, norm, nn.ReLU()), lambda x, norm: norm(x).relu()):
+        norm = nn.BatchNorm2d(3)
+        if how == "strided":
+            norm.running_mean, norm.running_var = torch.ones(3, 2).unbind(1)
+        elif how == "compile":
+            run = torch.compile(run, backend="aot_eager", fullgraph=True)
+        out = checkpoint(run, x, norm, use_reentrant=False) if how == "checkpoint" else run(x, norm)
+        torch.autograd.grad(out.square().sum(), x, create_graph=how == "double_backward")
+        states.append(norm.state_dict())
+    torch.testing.assert_close(*states)
 
 
 def test_hooks_run():

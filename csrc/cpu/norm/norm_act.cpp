@@ -130,11 +130,33 @@ void run(NormAct problem, const Data& data, Device& device) {
   });
 }
 
+// Updates the running statistics from those that the forward pass has written.
+void track(int64_t channels, const NormActForward& data) {
+  const RunningStatistics& running = data.running;
+  if (running.batches) ++*running.batches;
+  if (!running.mean) return;
+  with_type(running.dtype, [&]<class T>(T) {
+    using A = Acc<T>;
+    const auto update = [&](void* kept, const void* batch, double factor) {
+      const A keep = 1 - running.momentum, take = running.momentum * factor;
+      for (int64_t c = 0; c < channels; c += kLanes<A>) {
+        T* target = static_cast<T*>(kept) + c;
+        const int64_t lanes = channels - c;
+        const auto found = load(static_cast<const A*>(batch) + c, lanes);
+        store(target, load(target, lanes) * keep + found * take, lanes);
+      }
+    };
+    update(running.mean, data.batch_mean, 1);
+    update(running.variance, data.batch_variance, running.unbias);
+  });
+}
+
 }  // namespace
 }  // namespace mbaops::cpu::norm
 
 void mbaops::norm_act_forward(const NormAct& problem, const NormActForward& data, Device& device) {
   cpu::norm::run<cpu::norm::Forward>(problem, data, device);
+  cpu::norm::track(problem.channels, data);
 }
 
 void mbaops::norm_act_backward(const NormAct& problem, const NormActBackward& data,

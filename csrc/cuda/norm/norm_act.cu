@@ -11,6 +11,7 @@
 #include "cuda/common/epilogue.h"
 #include "cuda/common/partial_sums.h"
 #include "cuda/common/tunable.h"
+#include "cuda/norm/running_statistics.h"
 
 namespace mbaops::cuda {
 namespace {
@@ -141,10 +142,10 @@ __global__ void __launch_bounds__(kNormThreads, 2)
 }
 
 // Merges the blocks' Moments in the same way. `inverse_count` is 1 / (values of a channel).
-template <class A>
+template <class T, class A = Acc<T>>
 __global__ void __launch_bounds__(ColumnTotals::kThreads, 1)
     norm_act_statistics_kernel(const A* sums, int64_t parts, int channels, A inverse_count,
-                               A* batch_mean, A* batch_variance) {
+                               A* batch_mean, A* batch_variance, const RunningStatistics running) {
   const int64_t channel = ColumnTotals::column();
   const auto entry = [&](int kind, int64_t part) {
     return load(sums + (kind * parts + part) * channels + channel, channel < channels);
@@ -160,6 +161,8 @@ __global__ void __launch_bounds__(ColumnTotals::kThreads, 1)
   const A variance = average([&](int64_t part) { return moments(part).squares; }) - offset * offset;
   store(batch_mean + channel, centre + offset, ColumnTotals::writes(channels));
   store(batch_variance + channel, variance < 0 ? 0 : variance, ColumnTotals::writes(channels));
+  if (ColumnTotals::writes(channels))
+    track<T>(running, channel, centre + offset, variance < 0 ? 0 : variance);
 }
 
 template <class T, bool kNhwc>
@@ -261,9 +264,9 @@ void run(const NormAct& p, const NormActForward& data, Device& device) {
     A* sums = device.scratch_array<A>(4 * p.channels * walk.parts);
     launch(norm_act_moments_kernel<T, kNhwc>, walk.grid(kSharedBytes<T>), device.stream(), walk, x,
            sums);
-    launch(norm_act_statistics_kernel<A>, ColumnTotals::grid<A>(p.channels), device.stream(), sums,
+    launch(norm_act_statistics_kernel<T>, ColumnTotals::grid<A>(p.channels), device.stream(), sums,
            walk.parts, walk.channels, A(1. / (p.batch * p.pixels)), data.batch_mean,
-           data.batch_variance);
+           data.batch_variance, data.running);
     epilogue.mean = {data.batch_mean, accumulator(p.dtype)};
     epilogue.variance = {data.batch_variance, accumulator(p.dtype)};
   }
