@@ -7,6 +7,8 @@ from mbaops.errors import InputError
 
 MAX_CLASSES = 4096
 ExifPolicy = Literal["auto", "upright", "stored"]
+# The options that name files. They may hold wildcards, so they need not exist as they are written.
+PATH_OPTIONS = ("images", "masks", "train_list", "val_list", "class_file")
 
 
 def option(default: Any, description: str) -> Any:
@@ -25,17 +27,28 @@ def check_range(name: str, value: float | None, least: float, most: float = floa
 class DataOptions:
     """What a data set's own files may leave open."""
 
+    images: str | None = option(None, "folder of the images, in any layout; * matches any name")
+    masks: str | None = option(None, "folder of their masks or annotations, or a COCO file")
+    train_list: str | None = option(None, "file that lists the training images, and maybe masks")
+    val_list: str | None = option(None, "file that lists the validation images, and maybe masks")
+    lists: bool = option(True, "follow the lists of images that the data comes with")
+    class_folders: bool = option(False, "take each folder of images for a class")
     classes: int | None = option(None, "number of classes (default: from the data)")
+    binary: bool = option(False, "read every mask value but 0 as one class")
     ignore: int | None = option(None, "mask value to leave out (default: the set's own, or 255)")
     class_file: str | None = option(None, "file of class names, with ids or colours if needed")
     exif: Literal["auto", "upright", "stored"] = option(
         "auto", "whether masks match rotated photos upright or as stored"
+    )
+    white_level: float | None = option(
+        None, "value of white in images of more than 8 bits (default: from their range)"
     )
     val_fraction: float = option(0.15, "share held out for validation where the data has no split")
     split_seed: int = option(0, "seed of that split")
 
     def __post_init__(self) -> None:
         check_range("classes", self.classes, 1, MAX_CLASSES)
+        check_range("white_level", self.white_level, 1e-30, 1e30)
         check_range("val_fraction", self.val_fraction, 0.001, 0.9)
 
 
