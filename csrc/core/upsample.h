@@ -40,7 +40,8 @@ struct Upsample {
 };
 
 // One pass gives the loss and its gradient. `weight`, `totals` and `grad_sum` have
-// accumulator(dtype). A label outside [0, C) that is not ignore_index makes the loss NaN.
+// accumulator(dtype). A label outside [0, C) that is not ignore_index makes the loss and the
+// gradient's factor NaN.
 struct UpsampleCrossEntropy {
   const void* logits;
   const int64_t* target;

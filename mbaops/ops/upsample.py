@@ -35,28 +35,40 @@ _argmax = dispatch.define(
 )
 
 
-def _run_cross_entropy(
-    logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, want_gradient: bool
-) -> tuple[Tensor, Tensor]:
-    totals, grad_sum = _cross_entropy(
-        logits, target, weight, ignore_index, is_nhwc(logits), want_gradient
-    )
-    # Reading the count would stall a GPU or break a graph; there the loss is NaN instead.
-    readable = type(totals) is Tensor and on_cpu(totals) and not torch.compiler.is_compiling()
-    _, _, strays = totals.tolist() if readable else (0, 0, 0)
-    if strays:
-        classes = logits.shape[1]
+def _loss_if_labels_fit(totals: Tensor, target: Tensor, classes: int, ignore_index: int) -> Tensor:
+    if totals.tolist()[2]:
         stray = target[(target != ignore_index) & ((target < 0) | (target >= classes))]
         raise ValueError(
             f"upsample_cross_entropy: target must hold classes from 0 to {classes - 1} or the "
             f"ignore_index {ignore_index}, got {int(stray[0])}"
         )
-    return totals, grad_sum
+    return totals[0].clone()
+
+
+# As an op, the check also runs inside a compiled graph.
+_checked_loss = dispatch.define(
+    "checked_loss(Tensor totals, Tensor target, SymInt classes, int ignore_index) -> Tensor",
+    lambda totals, *_: totals.new_empty(()),
+    implementation=_loss_if_labels_fit,
+)
+
+
+def _run_cross_entropy(
+    logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, want_gradient: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, and the kernel's totals and sum of gradients."""
+    totals, grad_sum = _cross_entropy(
+        logits, target, weight, ignore_index, is_nhwc(logits), want_gradient
+    )
+    # Reading the count of stray labels would stall a GPU. There they make the results NaN.
+    if on_cpu(totals):
+        return _checked_loss(totals, target, logits.shape[1], ignore_index), totals, grad_sum
+    return totals[0].clone(), totals, grad_sum
 
 
 def _training_forward(ignore_index: int, logits: Tensor, target: Tensor, weight: Any) -> Any:
-    totals, grad_sum = _run_cross_entropy(logits, target, weight, ignore_index, True)
-    return totals[0].clone(), (logits, target, weight, totals, grad_sum)
+    loss, totals, grad_sum = _run_cross_entropy(logits, target, weight, ignore_index, True)
+    return loss, (logits, target, weight, totals, grad_sum)
 
 
 def _training_backward(_: Any, wanted: Any, grad: Tensor, *saved: Any) -> Any:
@@ -77,8 +89,7 @@ _training = differentiable(
 def _loss_on_kernel(logits: Tensor, target: Tensor, weight: Any, ignore_index: int) -> Tensor:
     if dispatch.needs_grad(logits):
         return _training(ignore_index, logits, target.long(), weight)
-    totals, _ = _run_cross_entropy(logits, target.long(), weight, ignore_index, False)
-    return totals[0].clone()
+    return _run_cross_entropy(logits, target.long(), weight, ignore_index, False)[0]
 
 
 def _argmax_on_kernel(logits: Tensor, size: Sequence[int]) -> Tensor:
@@ -109,8 +120,8 @@ def upsample_cross_entropy(
     """``F.cross_entropy(F.interpolate(logits, (H, W), mode="bilinear"), target, ...)``.
 
     The loss is float32, or float64 for float64 logits. It is zero where every label is ignored.
-    A label that is neither a class nor ``ignore_index`` raises an error; on a GPU and under
-    ``torch.compile`` it makes the loss NaN.
+    A label that is neither a class nor ``ignore_index`` raises an error, also under
+    ``torch.compile``. On a GPU it makes the loss and its gradient NaN.
 
     Args:
         logits: (N, C, h, w).

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from mbaops import reference
 from mbaops.benchmarks.timing import peak_bytes
 from mbaops.ops import upsample_argmax, upsample_cross_entropy
+from mbaops.selection.backend import on_cpu
 from python_tests.ops.contract import CHANNELS_LAST, check
 from python_tests.ops.specs.upsample import SPECS, argmax_arguments, loss_arguments
 
@@ -58,3 +59,21 @@ def test_the_loss_never_holds_full_size_logits():
     )
     held = peak_bytes(lambda: upsample_cross_entropy(logits, target).backward())
     assert logits.nbytes <= held < 21 * target.numel() * 4 / 4
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_nothing_trains_on_a_label_that_is_no_class(backend, compiled):
+    logits = torch.randn(1, 3, 4, 4, device=backend, requires_grad=True)
+    target = torch.randint(3, (1, 8, 8), device=backend)
+    target[0, 2, 5] = 7
+    loss_of = upsample_cross_entropy
+    if compiled:
+        torch.compiler.reset()
+        loss_of = torch.compile(loss_of, fullgraph=True, backend="aot_eager")
+    if on_cpu(logits):
+        with pytest.raises(ValueError, match=r"classes from 0 to 2 .* got 7"):
+            loss_of(logits, target)
+    else:
+        loss = loss_of(logits, target)
+        loss.backward()
+        assert loss.isnan() and logits.grad.isnan().all()

@@ -205,7 +205,7 @@ void cross_entropy(const Upsample& p, const UpsampleCrossEntropy& data, Device& 
   const double inverse = all.weight == 0 ? 0 : 1 / all.weight;
   A* totals = static_cast<A*>(data.totals);
   totals[0] = all.invalid ? std::numeric_limits<A>::quiet_NaN() : all.loss * inverse;
-  totals[1] = inverse;
+  totals[1] = all.invalid ? totals[0] : inverse;
   totals[2] = all.invalid;
 }
 

@@ -200,8 +200,9 @@ __global__ void __launch_bounds__(1024)
   for (int k = 0; k < kLossSums; ++k) totals[k] = block_sum(totals[k], shared_memory<double>());
   if (threadIdx.x != 0) return;
   const double loss = totals[1] == 0 ? 0 : totals[0] / totals[1];
+  const double inverse = totals[1] == 0 ? 0 : 1 / totals[1];
   store(out, static_cast<A>(totals[2] > 0 ? NAN : loss));
-  store(out + 1, static_cast<A>(totals[1] == 0 ? 0 : 1 / totals[1]));
+  store(out + 1, static_cast<A>(totals[2] > 0 ? NAN : inverse));
   store(out + 2, static_cast<A>(totals[2]));
 }
 
