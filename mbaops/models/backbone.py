@@ -1,6 +1,7 @@
 """Feature extractors from timm, at a chosen output stride."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from mbaops import extras
 from mbaops.errors import InputError
+from mbaops.models.importers.checkpoint import read_checkpoint
 from mbaops.nn._fused.networks import run_trunk
 from mbaops.patching import patch
 
@@ -88,16 +90,63 @@ def _create_pretrained(name: str, source: bool | str | Path, options: dict[str, 
             "or to false to start from scratch"
         )
     else:
-        if not Path(str(source)).is_file():
+        if not Path(str(source)).expanduser().is_file():
             raise InputError(f"pretrained_backbone: no such file: {source}")
-        options = {**options, "pretrained_cfg_overlay": {"file": str(source), "custom_load": False}}
+        overlay = {"state_dict": read_checkpoint(str(source)), "custom_load": False}
+        options = {**options, "pretrained_cfg_overlay": overlay}
         failure = (
             f"{source} does not hold weights for backbone {name!r}. "
             "Give a timm checkpoint of that model, or name the backbone that the file is for"
         )
     try:
-        return timm.create_model(name, pretrained=True, **options)
+        with _recorded_loads() as loads:
+            trunk: Any = timm.create_model(name, pretrained=True, **options)
     except Exception as error:
         # timm passes on whatever the hub, the network or a file reader raised.
         cause = " ".join(str(error).split())[:300]
         raise InputError(f"{failure}. Cause: {type(error).__name__}: {cause}") from error
+    trunk.pretrained_cfg.pop("state_dict", None)
+    if source is not True and (misfit := _misfit(trunk, *loads[-1])):
+        raise InputError(f"{failure}. Cause: {misfit}")
+    return trunk
+
+
+@contextmanager
+def _recorded_loads() -> Iterator[list[tuple[nn.Module, Any]]]:
+    """The modules that are built and loaded meanwhile, each with the keys that did not match.
+
+    timm renames a file's keys, loads them with `strict=False` and drops the outcome. The last
+    entry is for the whole network.
+    """
+    loads: list[tuple[nn.Module, Any]] = []
+    handles = {}
+
+    def watch(parent: nn.Module, _name: str, _child: nn.Module) -> None:
+        if parent not in handles:
+            handles[parent] = parent.register_load_state_dict_post_hook(
+                lambda module, keys: loads.append((module, keys))
+            )
+
+    try:
+        with nn.modules.module.register_module_module_registration_hook(watch):
+            yield loads
+    finally:
+        for handle in handles.values():
+            handle.remove()
+
+
+def _misfit(trunk: nn.Module, network: nn.Module, keys: Any) -> str | None:
+    """How a file differs from the part of timm's `network` that is the trunk. A head may differ."""
+    kept = set(trunk.state_dict(keep_vars=True).values())
+    needed = [key for key, tensor in network.state_dict(keep_vars=True).items() if tensor in kept]
+    missing = [key for key in keys.missing_keys if key in needed and "num_batches" not in key]
+    if missing:
+        return f"it lacks {len(missing)} of the {len(needed)} tensors, such as {missing[0]}"
+    # A deeper network of the same family has every tensor, and more blocks in its stages.
+    stages = {key.partition(".")[0] for key in needed}
+    surplus = [
+        key
+        for key in keys.unexpected_keys
+        if key.partition(".")[0] in stages and key.endswith(".weight")
+    ]
+    return f"it has layers that the backbone lacks, such as {surplus[0]}" if surplus else None

@@ -1,6 +1,7 @@
 """Everything about a model except its weights: the content of a folder's config.json."""
 
 import math
+import re
 import types
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
@@ -12,6 +13,8 @@ from mbaops.errors import InputError
 
 FORMAT_VERSION = 1
 MAX_OUTPUTS = 65_535
+# The keys that a config.json may lack.
+_OPTIONAL = {"value_range"}
 
 Task = Literal["segmentation", "multilabel", "classification"]
 Color = tuple[int, int, int]
@@ -23,12 +26,15 @@ class Preprocessing:
 
     The image is scaled to [0, 1], resized to `size` (height, width) if there is one, put in
     `channel_order`, and normalised by `mean` and `std`, which are given in that same order.
+    `value_range` holds the stored values that are black and white in images of more than 8 bits.
+    Without it, white is 65535, or 1 in floating point.
     """
 
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
     channel_order: Literal["rgb", "bgr"] = "rgb"
     size: tuple[int, int] | None = None
+    value_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         _check_fields(self)
@@ -36,6 +42,8 @@ class Preprocessing:
             raise InputError(f"mean must be finite and std positive, got {self.mean}, {self.std}")
         if self.size is not None and min(self.size) < 1:
             raise InputError(f"size must be positive, got {self.size}")
+        if self.value_range and not 0 < self.value_range[1] - self.value_range[0] < math.inf:
+            raise InputError(f"value_range must be finite and rising, got {self.value_range}")
 
 
 @dataclass(frozen=True)
@@ -85,8 +93,22 @@ class ModelConfig:
             return self.ignore_index
         return None
 
+    @property
+    def data_record(self) -> dict[str, Any]:
+        """How training read its data. Empty if `metadata["data"]` is absent or the user's own."""
+        record = self.metadata.get("data")
+        codes = record.get("codes") if isinstance(record, dict) else None
+        is_ours = isinstance(codes, dict) and all(
+            matches(index, int) and re.fullmatch(r"-?\d+|#[0-9a-fA-F]+", str(code))
+            for code, index in codes.items()
+        )
+        return self.metadata["data"] if is_ours else {}
+
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **asdict(self)}
+        content: dict[str, Any] = {"format_version": FORMAT_VERSION, **asdict(self)}
+        if self.preprocessing.value_range is None:
+            del content["preprocessing"]["value_range"]
+        return content
 
     @classmethod
     def from_json(cls, content: Any) -> "ModelConfig":
@@ -166,6 +188,6 @@ def _check_fields(instance: Any) -> None:
 def _check_keys(cls: Any, values: Any) -> None:
     expected = {item.name for item in fields(cls)}
     given = set(values) if isinstance(values, dict) else set()
-    for fault, keys in (("missing", expected - given), ("unknown", given - expected)):
+    for fault, keys in (("missing", expected - given - _OPTIONAL), ("unknown", given - expected)):
         if keys:
             raise InputError(f"{fault} keys: {', '.join(sorted(keys))}")

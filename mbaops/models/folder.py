@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +15,15 @@ from mbaops.atomic import atomic_write
 from mbaops.errors import InputError
 from mbaops.extras import require
 from mbaops.models.config import ModelConfig, config_of
+from mbaops.models.integrity import checksum, first_changed_layer, first_difference, first_nonfinite
 from mbaops.models.registry import check_options, create_model
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
-_HUB_ID = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
+_CHECKSUM = "mbaops_crc32"
+_HUB_ID = re.compile(
+    r"(?P<scheme>hf://)?(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?"
+)
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -30,50 +35,62 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     import safetensors.torch
 
     model = _unwrapped(model)
-    config, folder = config_of(model), Path(folder)
+    config, folder = config_of(model), Path(folder).expanduser()
     weights = {
         key: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
         for key, tensor in model.state_dict().items()
     }
     with torch.device("meta"):
-        difference = first_difference(weights, _build(config).state_dict())
-    if difference:
+        outline = _build(config)
+    difference = first_difference(weights, outline.state_dict())
+    if difference := difference or first_changed_layer(model, outline):
         raise InputError(
             f"this model could not be loaded again as {config.architecture}: {difference}. "
             "Save it before freezing it or changing its layers."
         )
+    if fault := first_nonfinite(weights):
+        raise InputError(f"not saving a model that has diverged: {fault}")
 
     previous = _replaced_config(folder)
     if previous is None:
         _protect_other_weights(folder / WEIGHTS_FILE, weights)
-    folder.mkdir(parents=True, exist_ok=True)
+    text, metadata = _render(config), {"format": "pt", _CHECKSUM: checksum(weights)}
     with atomic_write(folder / CONFIG_FILE) as config_draft:
-        config_draft.write_text(_render(config), encoding="utf-8")
+        config_draft.write_text(text, encoding="utf-8", errors="backslashreplace")
         with atomic_write(folder / WEIGHTS_FILE) as weights_draft:
-            weights_draft.write_bytes(safetensors.torch.save(weights, metadata={"format": "pt"}))
+            weights_draft.write_bytes(safetensors.torch.save(weights, metadata))
             if previous not in (None, config):
                 # A crash between the two renames must not leave new weights under old names.
                 (folder / CONFIG_FILE).unlink()
 
 
 def load(folder_or_hub_id: str | os.PathLike[str]) -> nn.Module:
-    """The model in a folder, or in the Hub repository "owner/name[@revision]", in eval mode.
+    """The model in a folder, or in the Hub repository "hf://owner/name[@revision]", in eval mode.
 
     The model is on the CPU, in float32. Loading a folder downloads nothing.
     """
-    require("train", "safetensors")
-    import safetensors.torch
-
     folder = _locate(folder_or_hub_id)
-    config = read_config(folder)
-    try:
-        weights = safetensors.torch.load_file(folder / WEIGHTS_FILE)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"{folder / WEIGHTS_FILE} is missing or damaged: {error}") from error
+    config, weights = read_config(folder), read_safetensors(folder / WEIGHTS_FILE)
     try:
         return assemble(config, weights)
     except InputError as error:
         raise InputError(f"cannot load {folder}: {error}") from error
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    """The tensors of a file, checked against its checksum if `save` recorded one."""
+    require("train", "safetensors")
+    import safetensors.torch
+
+    try:
+        # Python reads the file, because safetensors refuses a path that is not UTF-8.
+        weights = safetensors.torch.load(path.read_bytes())
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"{path} is missing or damaged: {error}") from error
+    recorded = (_header(path).get("__metadata__") or {}).get(_CHECKSUM)
+    if recorded and recorded != checksum(weights):
+        raise InputError(f"{path} is damaged: its weights do not match their checksum")
+    return weights
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -95,18 +112,10 @@ def assemble(config: ModelConfig, weights: Mapping[str, Tensor]) -> nn.Module:
     difference = first_difference(weights, model.state_dict())
     if difference:
         raise InputError(f"the weights do not fit {config.architecture}: {difference}")
+    if fault := first_nonfinite(weights):
+        raise InputError(f"the weights are damaged, or have diverged: {fault}")
     model.load_state_dict(weights)
     return model.eval()
-
-
-def first_difference(given: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str | None:
-    """Names the first key or shape by which two state dicts differ."""
-    for key, tensor in expected.items():
-        if key not in given:
-            return f"{key} is missing"
-        if given[key].shape != tensor.shape:
-            return f"{key} has shape {tuple(given[key].shape)}, expected {tuple(tensor.shape)}"
-    return next((f"{key} is not expected" for key in given if key not in expected), None)
 
 
 def _build(config: ModelConfig) -> nn.Module:
@@ -140,22 +149,30 @@ def _replaced_config(folder: Path) -> ModelConfig | None:
 
 def _protect_other_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
     """Weights without a config are another program's, unless a save of this model was cut short."""
-    import safetensors
-
     if not path.exists():
         return
-    with suppress(safetensors.SafetensorError), safetensors.safe_open(path, "pt") as file:
-        if set(file.keys()) == set(weights):
+    with suppress(ValueError, TypeError):
+        if set(_header(path)) - {"__metadata__"} == set(weights):
             return
     raise InputError(f"not overwriting {path}, which is not this model's; save to another folder")
 
 
+def _header(path: Path) -> dict[str, Any]:
+    """A safetensors file starts with the length of a JSON object that lists its tensors."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        return json.loads(file.read(min(length, path.stat().st_size)))
+
+
 def _render(config: ModelConfig) -> str:
     """JSON with one key a line."""
-    lines = (
-        f'  "{key}": {json.dumps(value, ensure_ascii=False)}'
-        for key, value in config.to_json().items()
-    )
+    try:
+        lines = [
+            f'  "{key}": {json.dumps(value, ensure_ascii=False)}'
+            for key, value in config.to_json().items()
+        ]
+    except TypeError as error:
+        raise InputError(f"a model's metadata must be JSON: {error}") from error
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
@@ -166,9 +183,14 @@ def _locate(source: str | os.PathLike[str]) -> Path:
     if path.exists():
         raise InputError(f"{path} is a file; give the model folder, which holds {CONFIG_FILE}")
     hub_id = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
-    # "runs/typo" beside a folder "runs" is a mistyped path, not a stranger's repository.
-    if hub_id is None or Path(hub_id["owner"]).exists():
-        raise InputError(f"there is no model folder {path}")
+    if hub_id is None or (not hub_id["scheme"] and Path(hub_id["owner"]).exists()):
+        raise InputError(f"there is no model folder {source}")
+    # A bare "run/model" is a path that does not exist here, and never a stranger's repository.
+    if not (hub_id["scheme"] or hub_id["revision"]):
+        raise InputError(
+            f"there is no model folder {source} in {Path.cwd()}; "
+            f"for the Hugging Face Hub's repository of that name, write hf://{source}"
+        )
 
     require("train", "huggingface_hub")
     import huggingface_hub
@@ -179,8 +201,5 @@ def _locate(source: str | os.PathLike[str]) -> Path:
         )
     except Exception as error:  # The types depend on the HTTP library of the hub's version.
         reason = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"there is no model folder {path}, and fetching it from the Hugging Face Hub failed: "
-            f"{reason}"
-        ) from error
+        raise InputError(f"cannot fetch {source} from the Hugging Face Hub: {reason}") from error
     return Path(snapshot)

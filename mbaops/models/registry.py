@@ -6,6 +6,7 @@ import json
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from importlib import import_module
 from typing import Any, get_type_hints
 
@@ -37,7 +38,8 @@ def create_model(
     """Builds the network `name`, with its `ModelConfig` as the attribute `config`.
 
     `pretrained_backbone` is True to download the backbone's ImageNet weights, or the path of a
-    file that holds them. `model_options(name)` lists the options.
+    file that holds them. `config.preprocessing` has the mean and deviation that the backbone
+    expects. `model_options(name)` lists the options.
     """
     check_options(name, options)
     # Defaults are recorded too, so that a saved model outlives a change of default.
@@ -55,6 +57,9 @@ def create_model(
     if isinstance(pretrained_backbone, os.PathLike):
         pretrained_backbone = os.fspath(pretrained_backbone)
     model = _builder(name)(num_classes, pretrained_backbone=pretrained_backbone, **options)
+    if (backbone := getattr(model, "backbone", None)) is not None:
+        trained_with = {name: backbone.pretrained_cfg[name] for name in ("mean", "std")}
+        config = replace(config, preprocessing=Preprocessing(**trained_with))
     model.config = config
     return model
 

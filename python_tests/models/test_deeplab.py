@@ -112,6 +112,48 @@ def test_local_weights_load_and_wrong_ones_are_named(tmp_path):
         create_backbone("resnet10t", (4, 16), str(tmp_path / "absent.pth"))
 
 
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet"])
+def test_a_file_of_weights_loads_whole_or_not_at_all(name, tmp_path):
+    weights, path = timm.create_model(name, num_classes=7).state_dict(), tmp_path / "weights.pth"
+    torch.save({"state_dict": {f"module.{key}": t for key, t in weights.items()}}, path)
+    trunk, _ = create_backbone(name, (4, 16), str(path))
+    assert all(torch.equal(tensor, weights[key]) for key, tensor in trunk.state_dict().items())
+
+    last = [key for key in trunk.state_dict() if key.endswith(".weight")][-1]
+    for content, complaint in [
+        ({f"encoder.{key}": t for key, t in weights.items()}, r"lacks \d+ of the"),
+        ({key: t for key, t in weights.items() if key != last}, f"lacks 1 of .*{last}"),
+        (weights | {last.replace(".0.", ".9.", 1): weights[last]}, "layers that the backbone"),
+        (weights | {last: weights[last] * torch.nan}, "holds NaN"),
+        ({}, "holds no state dict"),
+    ]:
+        torch.save(content, path)
+        with pytest.raises(InputError, match=complaint):
+            create_backbone(name, (4, 16), str(path))
+
+
+@pytest.mark.parametrize(("name", "mean"), [("xception41", 0.5), ("resnet10t", 0.485)])
+def test_images_are_normalised_as_the_backbone_was_trained(name, mean):
+    with torch.device("meta"):
+        model = mbaops.create_model("deeplabv3plus", 2, backbone=name)
+    assert model.config.preprocessing.mean[0] == mean
+    assert model.config.preprocessing.std == timm.get_pretrained_cfg(name).std
+
+
+@pytest.mark.parametrize("name", ["repvgg_a0", "mobileone_s0"])
+def test_a_strided_1x1_convolution_of_the_image_gets_its_gradient(name):
+    """These stems have one, on which oneDNN corrupts memory if the image is NHWC."""
+    stem = create_backbone(name, (4, 16))[0].stem
+    image, upstream = torch.randn(2, 3, 96, 96), torch.randn(2, 48, 48, 48)
+    gradients = []
+    with mbaops.use_reference():
+        gradients.append(torch.autograd.grad(stem(image), list(stem.parameters()), upstream))
+    image = image.contiguous(memory_format=torch.channels_last)
+    gradients.append(torch.autograd.grad(stem(image), list(stem.parameters()), upstream))
+    expected, found = (torch.cat([g.flatten() for g in each]) for each in gradients)
+    assert (found - expected).norm() < 1e-3 * expected.norm()
+
+
 def test_a_failed_download_names_the_way_out(monkeypatch):
     def offline(*_, **__):
         raise ConnectionError("no route to host")

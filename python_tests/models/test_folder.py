@@ -1,4 +1,6 @@
 import json
+import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -6,9 +8,12 @@ import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
+from timm.layers import convert_sync_batchnorm
+from torch import nn
 
 from mbaops.errors import InputError
-from mbaops.models import Preprocessing, create_model, load, save
+from mbaops.models import ModelConfig, Preprocessing, create_model, load, save
+from mbaops.patching import unpatch
 
 FORMAT_1 = """{
   "format_version": 1,
@@ -220,8 +225,72 @@ def test_only_a_hub_id_reaches_the_hub(folder, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.chdir(folder.parent)
-    assert load("someone/roads@v2").config.architecture == "espnet"
-    for mistyped in ("model/best", "./someone/roads", Path("someone/roads"), "roads"):
+    for hub_id in ("hf://someone/roads", "someone/roads@v2", "hf://model/roads@v3"):
+        assert load(hub_id).config.architecture == "espnet"
+    for mistyped in ("run/model", "model/best", "./someone/roads", Path("someone/roads"), "roads"):
         with pytest.raises(InputError, match="there is no model folder"):
             load(mistyped)
-    assert requests == [("someone/roads", "v2")]
+    with pytest.raises(InputError, match="write hf://someone/roads"):
+        load("someone/roads")
+    assert requests == [("someone/roads", None), ("someone/roads", "v2"), ("model/roads", "v3")]
+
+
+def test_a_flipped_bit_is_noticed(folder):
+    save(load(folder), folder)
+    content = bytearray((folder / "model.safetensors").read_bytes())
+    content[-1000] ^= 1
+    (folder / "model.safetensors").write_bytes(content)
+    with pytest.raises(InputError, match="do not match their checksum"):
+        load(folder)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_weights_that_are_not_finite_are_neither_saved_nor_loaded(folder, value):
+    model, before = load(folder), contents(folder)
+    model.norm8.running_var[2] = value
+    with pytest.raises(InputError, match=r"norm8\.running_var holds NaN"):
+        save(model, folder)
+    assert contents(folder) == before
+    safetensors.torch.save_file(model.state_dict(), folder / "model.safetensors")
+    with pytest.raises(InputError, match=r"norm8\.running_var holds NaN"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (lambda trunk: setattr(trunk, "act1", nn.GELU()), "act1 is GELU, expected ReLU"),
+        (lambda trunk: setattr(trunk, "maxpool", nn.MaxPool2d(2)), "maxpool has kernel_size 2"),
+        (lambda trunk: setattr(trunk.bn1, "eps", 0.1), "bn1 has eps 0.1"),
+        (lambda trunk: trunk.layer1.append(nn.Tanh()), r"layer1\.1 is not expected"),
+        (lambda trunk: delattr(trunk, "act1"), "act1 is missing"),
+    ],
+)
+def test_a_change_that_the_weights_do_not_show_is_not_saved(tmp_path, change, complaint):
+    model = create_model("mpfanet", 2, backbone="test_resnet", width=16)
+    change(model.backbone)
+    with pytest.raises(InputError, match=complaint):
+        save(model, tmp_path)
+
+
+def test_changes_that_keep_the_function_are_saved(tmp_path):
+    model = create_model("mpfanet", 2, backbone="test_efficientnet", width=16)
+    model.backbone.bn1.momentum, model.classifier = 0.01, nn.Conv2d(16, 2, 1)
+    save(convert_sync_batchnorm(unpatch(model)), tmp_path)
+    assert torch.equal(load(tmp_path).classifier.weight, model.classifier.weight)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such file names")
+def test_any_path_and_any_class_name_round_trip(folder, tmp_path):
+    model, name = load(folder), os.fsdecode(b"Ren\xe9")
+    ranged = replace(model.config.preprocessing, value_range=(0, 4095))
+    model.config = replace(model.config, class_names=(name, "b"), preprocessing=ranged)
+    save(model, tmp_path / name)
+    assert load(tmp_path / name).config == model.config
+
+
+@pytest.mark.parametrize("own", ["v2", None, ["a"], {"ignore": "x"}, {"codes": {"road": "R"}}])
+def test_a_users_metadata_is_no_record_of_training(own):
+    assert ModelConfig("espnet", 2, metadata={"data": own}).data_record == {}
+    record = {"codes": {"255": -100, "#0a0b0c": 1}}
+    assert ModelConfig("espnet", 2, metadata={"data": record}).data_record == record

@@ -1,5 +1,6 @@
 """What the importers share: reading a foreign file safely, and fitting it to one of our models."""
 
+import argparse
 import os
 import pickle
 import re
@@ -14,42 +15,36 @@ from torch import Tensor, nn
 from mbaops.atomic import require_absent
 from mbaops.errors import InputError
 from mbaops.extras import require
-from mbaops.models.folder import CONFIG_FILE, WEIGHTS_FILE, first_difference
+from mbaops.models.folder import CONFIG_FILE, WEIGHTS_FILE, read_safetensors
 from mbaops.models.importers.legacy_file import read_legacy_file
+from mbaops.models.integrity import first_difference, first_nonfinite, verify_archive
 
 Preset = TypeVar("Preset")
 Renames = Sequence[tuple[str, str]]
 
 _BATCH_COUNT = "num_batches_tracked"
+# The keys under which training checkpoints keep their weights. Averaged weights come first.
+_WRAPPERS = ("state_dict_ema", "model_ema", "model_state", "state_dict", "model")
 
 
 def read_checkpoint(file: str | os.PathLike[str]) -> dict[str, Tensor]:
     """The state dict in a file, bare or inside a training checkpoint. Runs none of its code."""
-    if not Path(file).is_file():
+    path = Path(file).expanduser()
+    if not path.is_file():
         raise InputError(f"there is no file {file}")
-    allowed = _numpy_scalars()
-    try:
-        with Path(file).open("rb") as stream, torch.serialization.safe_globals(allowed):
-            if stream.peek(2).startswith(b"PK"):
-                content = torch.load(stream, map_location="cpu", weights_only=True)
-            else:
-                content = read_legacy_file(stream)
-    except pickle.UnpicklingError as error:
-        found = re.search(r"GLOBAL (\S+)", str(error))
-        fault = f"holds a Python object ({found[1]})" if found else "is not a file of plain weights"
-        raise InputError(
-            f"{file} {fault}, and importing runs no code; save only the model's state_dict()"
-        ) from error
-    except Exception as error:  # A damaged pickle can raise nearly anything.
-        reason = str(error).partition("\n")[0]
-        raise InputError(f"{file} is damaged or not a PyTorch checkpoint: {reason}") from error
-
-    for key in ("model_state", "state_dict"):
-        if isinstance(content, dict) and key in content:
+    with path.open("rb") as stream:
+        start = stream.read(9)
+    # A safetensors file has eight bytes of length, and then JSON.
+    content = read_safetensors(path) if start[8:] == b"{" else _unpickle(path)
+    for key in _WRAPPERS:
+        if isinstance(content, dict) and isinstance(content.get(key), dict):
             content = content[key]
-    if not isinstance(content, dict) or not all(isinstance(v, Tensor) for v in content.values()):
+    values = content.values() if isinstance(content, dict) else ()
+    if not values or not all(isinstance(value, Tensor) for value in values):
         raise InputError(f"{file} holds no state dict")
-    return {str(key).removeprefix("module."): tensor for key, tensor in content.items()}
+    if fault := first_nonfinite(content):
+        raise InputError(f"{file} is damaged, or has diverged: {fault}")
+    return {re.sub(r"^((module|_orig_mod)\.)+", "", str(key)): t for key, t in content.items()}
 
 
 def size_of(weights: Mapping[str, Tensor], key: str, dim: int) -> int:
@@ -83,13 +78,34 @@ def fill(model: nn.Module, weights: Mapping[str, Tensor], renames: Renames) -> N
 
 
 def check_unused(out: str | os.PathLike[str], overwrite: bool) -> None:
-    require_absent((Path(out) / name for name in (CONFIG_FILE, WEIGHTS_FILE)), overwrite)
+    require_absent(
+        (Path(out).expanduser() / name for name in (CONFIG_FILE, WEIGHTS_FILE)), overwrite
+    )
 
 
 def look_up(presets: Mapping[str, Preset], name: str) -> Preset:
     if name not in presets:
         raise InputError(f"there is no preset {name!r}; choose from: {', '.join(presets)}")
     return presets[name]
+
+
+def _unpickle(file: Path) -> Any:
+    allowed = [*_numpy_scalars(), argparse.Namespace]
+    try:
+        with file.open("rb") as stream, torch.serialization.safe_globals(allowed):
+            if not stream.peek(2).startswith(b"PK"):
+                return read_legacy_file(stream)
+            verify_archive(file)
+            return torch.load(stream, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        found = re.search(r"GLOBAL (\S+)", str(error))
+        fault = f"holds a Python object ({found[1]})" if found else "is not a file of plain weights"
+        raise InputError(
+            f"{file} {fault}, and reading it runs no code; save only the model's state_dict()"
+        ) from error
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"{file} is damaged or not a PyTorch checkpoint: {reason}") from error
 
 
 def _numpy_scalars() -> list[Any]:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -80,9 +79,8 @@ def import_deeplabv3plus(
 def _stride_in_name(file: Path) -> int:
     found = re.search(r"_os(8|16)(?!\d)", file.stem)
     if found is None:
-        warnings.warn(
-            f"{file.name} does not say its output stride, so it is imported with VainF's default "
-            "of 16; pass --output-stride 8 if it was trained with that",
-            stacklevel=3,
+        raise InputError(
+            f"{file.name} does not say its output stride, and its weights fit either one. Pass "
+            "--output-stride 16, which is VainF's default, or 8 if it was trained with that"
         )
-    return 16 if found is None else int(found[1])
+    return int(found[1])

@@ -24,6 +24,7 @@ _DTYPES = {
 }
 # Training checkpoints also hold these, as in a best score or a scheduler. Importing needs none.
 _SKIPPED = {
+    "argparse.Namespace",
     "numpy.dtype",
     "numpy.core.multiarray.scalar",
     "numpy._core.multiarray.scalar",

@@ -69,6 +69,8 @@ def test_an_imported_checkpoint_gives_the_same_logits(tmp_path):
     assert (actual - expected).norm() < 1e-4 * expected.norm()
     with pytest.raises(InputError, match="19 class names for a checkpoint of 21"):
         import_deeplabv3plus(file, tmp_path / "other", preset="cityscapes")
+    with pytest.raises(InputError, match="--output-stride"):
+        import_deeplabv3plus(file.rename(tmp_path / "best.pth"), tmp_path / "other")
 
 
 def test_another_architecture_is_refused(tmp_path):
@@ -77,3 +79,11 @@ def test_another_architecture_is_refused(tmp_path):
     )
     with pytest.raises(InputError, match=r"classifier\.classifier\.3\.weight is missing"):
         import_deeplabv3plus(tmp_path / "v3.pth", tmp_path / "model")
+
+
+def test_a_damaged_tensor_is_refused(tmp_path):
+    torch.save({"weight": torch.ones(1000)}, tmp_path / "os8.pth")
+    content = (tmp_path / "os8.pth").read_bytes()
+    (tmp_path / "os8.pth").write_bytes(content.replace(b"\x80\x3f", b"\x00\x3f", 1))
+    with pytest.raises(InputError, match=r"damaged.*CRC"):
+        import_deeplabv3plus(tmp_path / "os8.pth", tmp_path / "model")
