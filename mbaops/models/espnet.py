@@ -37,6 +37,7 @@ class ESPNet(nn.Module):
         decoder: Decoder = "cityscapes",
         separable: bool = False,
         context: DBASPP | None = None,
+        decoder_width: int | None = None,
     ) -> None:
         super().__init__()
         if min(num_classes, p, q) < 1:
@@ -57,7 +58,8 @@ class ESPNet(nn.Module):
         self.fuse8 = NormPReLU(128 + 128)
         self.context: nn.Module | None = context
 
-        width = max(num_classes, 5)  # an ESP block has five arms
+        # An ESP block has five arms.
+        self.decoder_width = width = max(decoder_width or num_classes, 5)
         skip_channels = 16 if decoder == "cityscapes" else 19
         self.score8 = nn.Conv2d(context.out_channels if context else 256, width, 1, bias=False)
         self.norm8 = nn.BatchNorm2d(width, eps=NORM_EPS)
@@ -112,6 +114,7 @@ def espnet(
     p: int = 2,
     q: int = 8,
     decoder: Decoder = "cityscapes",
+    decoder_width: int | None = None,
 ) -> ESPNet:
     """The original ESPNet.
 
@@ -122,9 +125,10 @@ def espnet(
         q: residual ESP blocks at stride 8.
         decoder: which of the authors' two decoders. The last skip of "cityscapes" is the stem's 16
             channels; that of "camvid" has the half-size image too.
+        decoder_width: channels of the decoder, at least 5. By default it has one for each class.
     """
     _refuse_pretrained("espnet", pretrained_backbone)
-    return ESPNet(num_classes, p, q, decoder)
+    return ESPNet(num_classes, p, q, decoder, decoder_width=decoder_width)
 
 
 def espnet_dbaspp(
@@ -136,8 +140,9 @@ def espnet_dbaspp(
     context: Context = "dbaspp",
     context_norm: bool | None = None,
     rates: list[int] | None = None,
+    decoder_width: int | None = None,
 ) -> ESPNet:
-    """ESPNet with separable arms and a context module. `espnet` describes the first options.
+    """ESPNet with separable arms and a context module. `espnet` describes the other options.
 
     Args:
         context: DB-ASPP, one of the contexts that the paper compares it with, or "none".
@@ -148,7 +153,7 @@ def espnet_dbaspp(
     if context == "none":
         if context_norm is not None or rates is not None:
             raise InputError("espnet_dbaspp: context_norm and rates need a context other than none")
-        return ESPNet(num_classes, p, q, decoder, separable=True)
+        return ESPNet(num_classes, p, q, decoder, separable=True, decoder_width=decoder_width)
     if context not in CONTEXTS:
         raise InputError(
             f"espnet_dbaspp: context must be {', '.join(CONTEXTS)} or none, got {context!r}"
@@ -160,7 +165,10 @@ def espnet_dbaspp(
         if not rates or min(rates) < 1:
             raise InputError(f"espnet_dbaspp: rates must be positive integers, got {rates}")
         options["rates"] = rates
-    return ESPNet(num_classes, p, q, decoder, separable=True, context=DBASPP(256, **options))
+    module = DBASPP(256, **options)
+    return ESPNet(
+        num_classes, p, q, decoder, separable=True, context=module, decoder_width=decoder_width
+    )
 
 
 def _doubling(in_channels: int, out_channels: int) -> nn.ConvTranspose2d:
