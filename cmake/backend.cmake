@@ -38,6 +38,6 @@ function(mbaops_add_backend name)
   endforeach()
   # No run path: `import torch` has loaded libtorch_cpu by the time that this library opens.
   target_link_directories(${name} PRIVATE "${TORCH_DIR}/lib")
-  target_link_libraries(${name} PRIVATE torch_cpu)
+  target_link_libraries(${name} PRIVATE torch_cpu ${CMAKE_DL_LIBS})
   set_target_properties(${name} PROPERTIES SKIP_BUILD_RPATH ON)
 endfunction()

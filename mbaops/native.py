@@ -5,6 +5,7 @@ import os
 import platform
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -34,13 +35,22 @@ class Backend(NamedTuple):
     name: str
     #: The raw ops that it implements.
     kernels: frozenset[str]
+    path: str
     #: For the CUDA emulator, the architecture that it imitates, such as 90 for sm_90.
     architecture: int = 0
+    #: Whether its kernels are checked and timed on first use, as they are on a real GPU.
+    on_trial: bool = False
+
+
+class Probe(NamedTuple):
+    """The architecture of the code that a GPU runs, or else why it can run none."""
+
+    architecture: int
+    obstacle: str = ""
 
 
 #: The back end of each device type.
 backends: dict[str, Backend] = {}
-_libraries: dict[str, Path] = {}
 
 
 def library_path(name: str) -> Path:
@@ -60,14 +70,30 @@ def processor() -> str:
     return model[1] if model else platform.machine()
 
 
-def _attach(path: Path, device: str, architecture: int = 0) -> None:
+def _attach(path: Path | str, device: str, architecture: int = 0, on_trial: bool = False) -> None:
     library = ctypes.CDLL(str(path))
-    if device in _libraries:
-        ctypes.CDLL(str(_libraries[device])).mbaops_detach()
+    if device in backends:
+        ctypes.CDLL(backends[device].path).mbaops_detach()
     library.mbaops_attach.restype = ctypes.c_char_p
     kernels = frozenset(library.mbaops_attach(device.upper().encode()).decode().split())
-    name = path.stem.partition("mbaops_cpu_")[2] or "cuda"
-    backends[device], _libraries[device] = Backend(name, kernels, architecture), path
+    name = Path(path).stem.partition("mbaops_cpu_")[2] or "cuda"
+    backends[device] = Backend(name, kernels, str(path), architecture, on_trial)
+
+
+def probe(path: str, device_index: int) -> Probe:
+    """Has the driver load a kernel of a CUDA library on a device."""
+    ask, architecture = ctypes.CDLL(path).mbaops_probe, ctypes.c_int()
+    ask.restype = ctypes.c_char_p
+    # The call changes its thread's current device.
+    with ThreadPoolExecutor(1) as thread:
+        error = thread.submit(ask, device_index, ctypes.byref(architecture)).result()
+    if error is None:
+        return Probe(architecture.value)
+    return Probe(0, f"its kernels, built for {_built_for()}, do not load: {error.decode()}")
+
+
+def _built_for() -> str:
+    return f"{_C.cuda_architectures} (CUDA {_C.cuda_version})" if _C.cuda_architectures else "none"
 
 
 def _choose_instruction_set() -> str:
@@ -84,11 +110,8 @@ def _load_cuda() -> str:
         return f"not built: {_C.cuda_off_reason}"
     if torch.version.cuda is None:
         return f"torch {torch.__version__} has no CUDA"
-    built, torchs = (int(v.split(".")[0]) for v in (_C.cuda_version, torch.version.cuda))
-    if torchs < built and 0 < _C.driver_version() // 1000 < built:
-        return f"built with CUDA {_C.cuda_version}, which this driver is too old for"
     try:
-        _attach(library_path("cuda"), "cuda")
+        _attach(library_path("cuda"), "cuda", on_trial=True)
     except OSError as error:
         return f"its library does not load: {error}"
     return ""
@@ -100,17 +123,18 @@ cuda_off_reason = _load_cuda()
 
 
 @contextmanager
-def attached(path: Path, architecture: int = 90) -> Iterator[None]:
+def attached(path: Path, architecture: int = 90, on_trial: bool = False) -> Iterator[None]:
     """Runs CPU tensors on another library: that of another instruction set, or the emulator.
 
-    In the emulator, ops make the choices that they make on a GPU of this ``architecture``.
+    In the emulator, ops make the choices that they make on a GPU of this ``architecture``. With
+    ``on_trial`` it also checks and times its kernels on first use.
     """
-    previous = _libraries["cpu"], "cpu", backends["cpu"].architecture
-    _attach(path, "cpu", 0 if "mbaops_cpu_" in path.stem else architecture)
+    previous = backends["cpu"]
+    _attach(path, "cpu", 0 if "mbaops_cpu_" in path.stem else architecture, on_trial)
     try:
         yield
     finally:
-        _attach(*previous)
+        _attach(previous.path, "cpu", previous.architecture, previous.on_trial)
 
 
 def _describe_cuda() -> str:
@@ -120,13 +144,16 @@ def _describe_cuda() -> str:
         return "off (no NVIDIA driver)"
     if not torch.cuda.is_available():
         return "off (torch sees no GPU)"
-    names = (torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count()))
-    return f"on ({', '.join(names)})"
+    states = []
+    for index in range(torch.cuda.device_count()):
+        architecture, obstacle = probe(backends["cuda"].path, index)
+        name = torch.cuda.get_device_name(index)
+        states.append(f"off ({name}: {obstacle})" if obstacle else f"on ({name}, sm_{architecture})")
+    return "; ".join(dict.fromkeys(states))
 
 
 def describe() -> dict[str, str]:
     """The lines of ``mbaops info``."""
-    built = f"{_C.cuda_architectures} (CUDA {_C.cuda_version})" if _C.cuda_architectures else "none"
     return {
         "mbaops": _C.version,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
@@ -135,5 +162,5 @@ def describe() -> dict[str, str]:
         "cpu kernels": f"on ({torch.get_num_threads()} threads)",
         "instruction set": f"{instruction_set} (usable: {', '.join(instruction_sets())})",
         "cuda kernels": _describe_cuda(),
-        "cuda architectures": built,
+        "cuda architectures": _built_for(),
     }

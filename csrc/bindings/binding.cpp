@@ -1,5 +1,6 @@
 #include "bindings/binding.h"
 
+#include <dlfcn.h>
 #include <sys/mman.h>
 #include <torch/csrc/stable/ops.h>
 
@@ -55,6 +56,13 @@ void ask_for_huge_pages([[maybe_unused]] const Tensor& tensor, [[maybe_unused]] 
   const int64_t end = (address + bytes) / kHugePage * kHugePage;
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
+}
+
+// Why the last call of torch's C interface failed. torch tells that from version 2.13 on.
+std::string last_torch_error() {
+  const auto message = reinterpret_cast<const char* (*)()>(
+      dlsym(RTLD_DEFAULT, "torch_exception_get_what_without_backtrace"));
+  return message ? message() : "the device is out of memory, or an earlier kernel has failed";
 }
 
 }  // namespace
@@ -136,13 +144,13 @@ Tensor Call::allocate(const Shape& shape, Layout layout, int32_t dtype) {
   AtenTensorHandle handle;
   if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype, device_type_,
                                device_index_, &handle) != AOTI_TORCH_SUCCESS) {
-    // torch's C interface drops the allocator's message. Tools that retry with a smaller batch look
-    // for these words.
-    std::string what = "out of memory for a tensor of shape";
-    for (int64_t size : shape) what += " " + std::to_string(size);
-    check(false, (on_host ? what : "CUDA " + what).c_str());
+    // torch's C interface drops the exception's type. mbaops/ops/dispatch.py reads the number of
+    // bytes from this message, and asks for them again to get the allocator's own exception.
+    const std::string bytes_in_all = std::to_string(allocated_ + static_cast<uint64_t>(bytes));
+    check(false, ("could not allocate " + bytes_in_all + " bytes: " + last_torch_error()).c_str());
   }
   Tensor tensor(handle);
+  allocated_ += bytes;
   if (on_host) ask_for_huge_pages(tensor, bytes);
   return tensor;
 }

@@ -68,6 +68,7 @@ class Call final : public Device {
   int32_t device_type_, device_index_;
   DeviceScope scope_;
   std::vector<Tensor> held_;
+  uint64_t allocated_ = 0;  // bytes
 };
 
 // An output's data, or null where it has no elements.

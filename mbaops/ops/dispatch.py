@@ -1,5 +1,6 @@
 """What every op shares: the declaration of raw ops, and autocast."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ def define(
     flops: Callable[..., int] | None = None,
     implementation: Callable[..., Any] | None = None,
 ) -> Any:
-    """Declares a raw op, and returns it. Raw ops have no autograd.
+    """Declares a raw op, and returns a function that calls it. Raw ops have no autograd.
 
     ``fake`` returns empty outputs with the kernel's shapes and strides. ``flops`` gets the same
     arguments, with shapes in place of tensors, and ``out_shape``. Without an ``implementation`` in
@@ -40,7 +41,27 @@ def define(
     packet = getattr(torch.ops.mbaops, name)
     if flops:
         register_flop_formula(packet)(flops)
-    return packet.default
+    op = packet.default
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return op(*arguments)
+        except RuntimeError as error:
+            _raise_allocators_error(error, arguments)
+            raise
+
+    return call
+
+
+def _raise_allocators_error(error: RuntimeError, arguments: Sequence[Any]) -> None:
+    """If a kernel could not allocate memory, raises what torch's own allocator raises.
+
+    torch's C interface drops the exception, and callers catch it by type or by its words.
+    """
+    if found := re.search(r"could not allocate (\d+) bytes", str(error)):
+        first = arguments[0] if isinstance(arguments[0], Tensor) else arguments[0][0]
+        first.new_empty(min(int(found[1]), 2**62), dtype=torch.uint8)
+        raise torch.OutOfMemoryError(str(error)) from None  # some memory has been freed since
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

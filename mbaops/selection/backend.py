@@ -14,6 +14,7 @@ from torch import Tensor
 from mbaops import _compat, native
 
 _reference_depth = 0
+_architectures: dict[tuple[str, int, int], int] = {}
 
 
 @contextmanager
@@ -25,6 +26,18 @@ def use_reference() -> Iterator[None]:
         yield
     finally:
         _reference_depth -= 1
+
+
+@_compat.run_while_tracing
+def architecture_of(path: str, imitated: int, device_index: int) -> int:
+    """The architecture of the code that a GPU runs, or 0, with one warning, if it can run none."""
+    key = path, imitated, device_index
+    if key not in _architectures:
+        found = native.probe(path, device_index) if path else (0, native.cuda_off_reason)
+        _architectures[key], obstacle = found
+        if obstacle:
+            warnings.warn(f"mbaops runs stock PyTorch on this GPU: {obstacle}", stacklevel=1)
+    return _architectures[key]
 
 
 def backend_of(x: Tensor) -> native.Backend | None:
@@ -39,9 +52,10 @@ def backend_of(x: Tensor) -> native.Backend | None:
     if _compat.is_exporting() if compiling else _compat.is_transforming():
         return None
     backend = native.backends.get("cpu" if x.is_cpu else x.device.type)
-    if backend is None and x.is_cuda and not compiling:
-        reason = native.cuda_off_reason
-        warnings.warn(f"mbaops runs stock PyTorch on this GPU ({reason})", stacklevel=1)
+    if x.is_cuda or (backend is not None and backend.name == "cuda"):
+        path, imitated = ("", 0) if backend is None else (backend.path, backend.architecture)
+        if not architecture_of(path, imitated, -1 if x.is_cpu else x.device.index):
+            return None
     return backend if x.numel() > 0 else None
 
 

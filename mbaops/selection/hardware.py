@@ -1,11 +1,11 @@
 """The facts about a processor or a GPU that a choice may depend on."""
 
-import re
 from typing import NamedTuple
 
 import torch
 
 from mbaops import _compat, native
+from mbaops.selection.backend import architecture_of
 
 _VENDOR, _SPARE_ADDERS = native._C.vendor(), native._C.has_spare_adders()
 _, _L2, _L3 = native._C.cache_sizes()
@@ -15,7 +15,6 @@ _ONEDNN_TYPES = (
     *(dtype for dtype in (torch.bfloat16, torch.float16) if _compat.onednn_has(dtype)),
 )
 _BFLOAT16_INSTRUCTIONS = _compat.has_bfloat16_instructions()
-_BUILT_FOR = [int(number) for number in re.findall(r"sm_(\d+)", native._C.cuda_architectures)]
 
 
 class Hardware(NamedTuple):
@@ -44,16 +43,10 @@ def thread_count() -> int:
     return torch.get_num_threads()
 
 
-@_compat.run_while_tracing
-def _architecture_of(device_index: int) -> int:
-    major, minor = torch.cuda.get_device_capability(device_index)
-    return max((built for built in _BUILT_FOR if built <= 10 * major + minor), default=0)
-
-
 def hardware_of(backend: native.Backend, device_index: int, threads: int) -> Hardware:
     """What ``backend`` runs on."""
     if backend.name == "cuda":
-        return Hardware("cuda", backend.architecture or _architecture_of(device_index))
+        return Hardware("cuda", architecture_of(backend.path, backend.architecture, device_index))
     return Hardware(
         backend.name,
         vendor=_VENDOR,

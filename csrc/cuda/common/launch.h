@@ -18,11 +18,7 @@ constexpr int kDefaultSharedBytes = 48 << 10;  // what a block gets without opti
 
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
-  std::string message = std::string("mbaops: CUDA error: ") + cudaGetErrorString(status);
-  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
-    message += ". Install mbaops again on this machine, or name this GPU in TORCH_CUDA_ARCH_LIST";
-  }
-  throw std::runtime_error(message);
+  throw std::runtime_error(std::string("mbaops: CUDA error: ") + cudaGetErrorString(status));
 }
 
 // These describe the current device. Each call reads a table in the runtime, and is cheap.
@@ -41,10 +37,8 @@ inline int max_shared_bytes() { return attribute(cudaDevAttrMaxSharedMemoryPerBl
 inline int shared_bytes_for_two_blocks() {
   return std::max(max_shared_bytes() * 7 / 16, kDefaultSharedBytes);
 }
-inline int architecture() {
-  return 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
-         attribute(cudaDevAttrComputeCapabilityMinor);
-}
+// The architecture of the code that it runs, such as 80 for sm_80. The card's own may be later.
+int architecture();
 
 }  // namespace gpu
 
