@@ -7,7 +7,7 @@ at worst means running stock PyTorch.
 import copy
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -140,6 +140,15 @@ def has_symbolic_size(x: Tensor) -> bool:
     except ImportError:
         return True
     return not all([has_static_value(size) for size in x.shape])
+
+
+def as_constant(size: int) -> int:
+    """``size`` as a plain integer. ``torch.compile`` then traces the graph for this value alone."""
+    if not torch.compiler.is_compiling():
+        return int(size)
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return cast(int, guard_scalar(size))
 
 
 def inductor_freezing(enabled: bool) -> Callable[[_Function], _Function]:

@@ -148,7 +148,9 @@ def _describe_cuda() -> str:
     for index in range(torch.cuda.device_count()):
         architecture, obstacle = probe(backends["cuda"].path, index)
         name = torch.cuda.get_device_name(index)
-        states.append(f"off ({name}: {obstacle})" if obstacle else f"on ({name}, sm_{architecture})")
+        states.append(
+            f"off ({name}: {obstacle})" if obstacle else f"on ({name}, sm_{architecture})"
+        )
     return "; ".join(dict.fromkeys(states))
 
 

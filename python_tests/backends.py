@@ -1,6 +1,6 @@
 """Every implementation of the kernels that this machine can run. Pick some with `pytest -k`."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -29,3 +29,15 @@ def use_backend(name):
     else:
         with native.attached(native.library_path(f"cpu_{name}")):
             yield "cpu"
+
+
+@contextmanager
+def on_trial(name, timed=True):
+    """A CUDA back end as users meet it: it checks its kernels at first use, and may time them."""
+    from python_tests.emulator.library import emulated
+
+    with (
+        nullcontext() if name == "gpu" else emulated(on_trial=True),
+        torch.backends.cudnn.flags(enabled=True, deterministic=not timed, allow_tf32=True),
+    ):
+        yield "cuda" if name == "gpu" else "cpu"

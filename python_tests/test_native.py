@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from mbaops import native
-from mbaops.ops import depthwise_conv2d
+from mbaops.ops import depthwise_conv2d, upsample_argmax
 
 
 def execute_native_again():
@@ -80,6 +80,13 @@ raise SystemExit(not is_mapped)
     assert subprocess.run([sys.executable, "-c", script], env=clean).returncode == 0
 
 
-def test_an_impossible_output_is_an_error():
-    with pytest.raises(RuntimeError, match="depthwise_conv2d: out of memory"):
+def test_an_impossible_output_is_the_allocators_own_error():
+    with pytest.raises(RuntimeError, match=r"DefaultCPUAllocator: .* allocate 1600000"):
         depthwise_conv2d(torch.ones(1, 1, 1, 1), torch.ones(1, 1, 1, 1), padding=10**8)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_full_gpu_raises_torchs_own_error():
+    ones = torch.ones(1, 1, 1, 1, device="cuda")
+    with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
+        upsample_argmax(ones, (10**6, 10**6))

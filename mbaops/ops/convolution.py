@@ -23,6 +23,7 @@ from mbaops.reference.geometry import ConvGeometry
 from mbaops.selection.backend import on_cpu
 from mbaops.selection.choice import Candidate, Choice, Run
 from mbaops.selection.problem import Problem
+from mbaops.selection.sample import Draw
 
 Gradients = Sequence[Tensor | None]
 
@@ -118,14 +119,28 @@ class Precision(Choice):
         return self.pick(x, training, dtype=dtype, operand=weight.shape, traits=traits)
 
 
+def _forward_sample(p: Problem, draw: Draw) -> tuple[Any, ...]:
+    draw.gradients, outs = False, p.operand[0]
+    epilogue = draw.epilogue(outs) if p.traits else with_bias(draw.vector(outs, wide=False))
+    return draw.map(), draw.weight(*p.operand), p.geometry, epilogue, None, None
+
+
+def _backward_sample(p: Problem, draw: Draw) -> tuple[Any, ...]:
+    draw.gradients = False
+    grad = draw.map(p.operand[0], p.out_size)
+    return grad, draw.map(), draw.weight(*p.operand), p.geometry, (True, True, True)
+
+
 class Convolution:
     """A kind of convolution, with the choices named ``op`` and ``op + "_backward"``."""
 
     def __init__(
         self, op: str, forward: dict[str, Candidate], backward: dict[str, Candidate]
     ) -> None:
-        self.forward_choice = Choice(op, stock_forward, **forward)
-        self.backward_choice = Choice(f"{op}_backward", stock_backward, **backward)
+        self.forward_choice = Choice(op, stock_forward, _forward_sample, **forward)
+        self.backward_choice = Choice(
+            f"{op}_backward", stock_backward, _backward_sample, **backward
+        )
         self.backward_choice.candidates["stock"] = Candidate(
             stock_backward, supports=lambda p: not _breaks_onednn(p)
         )

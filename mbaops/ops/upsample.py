@@ -13,6 +13,8 @@ from mbaops.ops.checks import FLOATS, check_int, check_map, check_operand, check
 from mbaops.ops.layout import is_nhwc
 from mbaops.selection.backend import on_cpu
 from mbaops.selection.choice import Candidate, Choice
+from mbaops.selection.problem import Problem
+from mbaops.selection.sample import Draw
 
 _LABELS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
@@ -96,14 +98,22 @@ def _argmax_on_kernel(logits: Tensor, size: Sequence[int]) -> Tensor:
     return _argmax(logits.detach(), *size, is_nhwc(logits))
 
 
+def _loss_sample(p: Problem, draw: Draw) -> tuple[Any, ...]:
+    """The label after the last class is the one to ignore."""
+    weight = draw.noise((p.channels,), draw.wide, 0.2).exp()
+    return draw.map(), draw.labels(p.channels + 1, p.to_size), weight, p.channels
+
+
 _LOSS = Choice(
     "upsample_cross_entropy",
     reference.upsample_cross_entropy,
+    _loss_sample,
     kernel=Candidate(_loss_on_kernel, "upsample_cross_entropy"),
 )
 _ARGMAX = Choice(
     "upsample_argmax",
     reference.upsample_argmax,
+    lambda p, draw: (draw.map(), p.to_size),
     kernel=Candidate(_argmax_on_kernel, "upsample_argmax"),
 )
 
@@ -139,7 +149,7 @@ def upsample_cross_entropy(
             raise ValueError(f"{op}: weight gets no gradient, but it requires one")
         weight = weight.to(dispatch.accumulator(logits.dtype))
     ignore_index = check_int(op, "ignore_index", ignore_index, -(2**63), 2**63 - 1)
-    chosen = _LOSS.pick(logits, dispatch.needs_grad(logits), operand=target.shape)
+    chosen = _LOSS.pick(logits, dispatch.needs_grad(logits), to_size=target.shape[1:])
     return chosen(logits, target, weight, ignore_index)
 
 
@@ -148,4 +158,4 @@ def upsample_argmax(logits: Tensor, size: int | Sequence[int]) -> Tensor:
     op = "upsample_argmax"
     _check_logits(op, logits)
     size = check_pair(op, "size", size, 1)
-    return _ARGMAX.pick(logits, operand=size)(logits, size)
+    return _ARGMAX.pick(logits, to_size=size)(logits, size)

@@ -1,6 +1,7 @@
 """The one layer that decides which implementation of an op runs.
 
-The order is: a forced candidate, then one that `tune` measured, then the table in `defaults`.
+The order is: a forced candidate, then one that was measured, then the table in `defaults`. On a GPU
+a kernel also has to pass a check at its first use.
 """
 
 from mbaops.selection.choice import Decision, candidates, explain, force

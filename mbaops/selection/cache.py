@@ -1,12 +1,14 @@
-"""The file in which tuning keeps its verdicts, one for each machine and set of versions.
+"""The file that keeps the verdicts of tuning and of first use.
 
-Reading never fails: a file that is missing, damaged or written for other hardware counts as empty.
+There is one for each kind of processor or GPU and each set of versions. Reading never fails: a file
+that is missing or damaged counts as empty.
 """
 
 import hashlib
 import json
 import os
 import platform
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -18,19 +20,24 @@ from mbaops.selection.hardware import Hardware
 #: A candidate's name by op and class of shapes.
 Verdicts = dict[str, dict[str, str]]
 
-#: The verdicts in force, by `machine_key`.
-loaded: dict[str, Verdicts] = {}
+#: The verdicts in force, by hardware and device index.
+loaded: dict[tuple[Hardware, int], Verdicts] = {}
 
 
-def machine_key(hardware: Hardware, device_index: int) -> str:
-    """Tells apart the devices, instruction sets and thread counts of one process."""
-    return f"{hardware.name} {hardware.architecture} {hardware.threads} {device_index}"
+@cache
+def _name_of(device_index: int) -> str:
+    # Once a kernel has faulted, CUDA answers no more, and the fault has yet to be recorded.
+    return torch.cuda.get_device_name(device_index) if device_index >= 0 else native.processor()
 
 
 def path_of(hardware: Hardware, device_index: int) -> Path:
     """The file for this hardware and for these versions of mbaops and torch."""
-    device = torch.cuda.get_device_name(device_index) if device_index >= 0 else native.processor()
-    facts = device, platform.machine(), hardware, native._C.version, torch.__version__
+    versions = [native._C.version, torch.__version__]
+    if hardware.name == "cuda":
+        # A kernel's check holds only for the machine code that ran, which the driver may compile.
+        library = Path(native.backends["cuda" if device_index >= 0 else "cpu"].path).stat()
+        versions += [library.st_size, int(library.st_mtime), native._C.driver_version()]
+    facts = _name_of(device_index), platform.machine(), hardware, *versions
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
     folder = os.environ.get("MBAOPS_TUNING_DIR") or Path(torch.hub.get_dir(), "mbaops")
     return Path(folder, f"{hardware.name}-{digest}.json")
@@ -45,12 +52,23 @@ def _read(hardware: Hardware, device_index: int) -> Verdicts:
         return {}
 
 
+def in_force(hardware: Hardware, device_index: int) -> Verdicts:
+    """The verdicts for a device, which are read from its file the first time."""
+    if (hardware, device_index) not in loaded:
+        loaded[hardware, device_index] = _read(hardware, device_index)
+    return loaded[hardware, device_index]
+
+
 @_compat.run_while_tracing
-def load(device_index: int, *hardware: object) -> None:
-    """Reads the verdicts for a device, given the fields of its `Hardware`, the first time only."""
-    facts = Hardware._make(hardware)
-    if (key := machine_key(facts, device_index)) not in loaded:
-        loaded[key] = _read(facts, device_index)
+def has_verdicts(op: str, device_index: int, *hardware: object) -> bool:
+    """Whether any class of an op's shapes has been timed. It takes the fields of a `Hardware`."""
+    return bool(in_force(Hardware._make(hardware), device_index).get(op))
+
+
+@_compat.run_while_tracing
+def verdict(op: str, shape_class: str, device_index: int, *hardware: object) -> str:
+    """The fastest candidate for a class of shapes, or an empty string if it was not timed."""
+    return in_force(Hardware._make(hardware), device_index)[op].get(shape_class, "")
 
 
 def store(hardware: Hardware, device_index: int, verdicts: Verdicts) -> Path:
@@ -59,7 +77,7 @@ def store(hardware: Hardware, device_index: int, verdicts: Verdicts) -> Path:
     The file is replaced whole, so processes that share it never read half of it.
     """
     merged = _read(hardware, device_index)
-    for op, names in verdicts.items():
+    for op, names in list(verdicts.items()):
         merged.setdefault(op, {}).update(names)
     path = path_of(hardware, device_index)
     path.parent.mkdir(parents=True, exist_ok=True)

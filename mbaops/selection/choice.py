@@ -1,5 +1,6 @@
 """An op's candidates, the decision among them, and the ways to force it and to watch it."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,11 +13,12 @@ from torch import Tensor, get_num_threads
 from torch.compiler import is_compiling
 
 from mbaops import _compat, native
-from mbaops.selection import cache
+from mbaops.selection import cache, first_use
 from mbaops.selection.backend import backend_of
-from mbaops.selection.defaults import DEFAULTS
-from mbaops.selection.hardware import hardware_of, thread_count
+from mbaops.selection.defaults import DEFAULTS, wins_anywhere
+from mbaops.selection.hardware import Hardware, hardware_of, thread_count
 from mbaops.selection.problem import Problem, has_nhwc_strides
+from mbaops.selection.sample import Sample
 
 Run = Callable[..., Any]
 _MOST_REMEMBERED = 1 << 13
@@ -61,10 +63,16 @@ interceptors: list[Callable[["Choice", native.Backend, int, Decision], Run]] = [
 
 
 class Choice:
-    """The candidates of an op. ``stock`` is stock PyTorch, which can compute any problem."""
+    """The candidates of an op. ``stock`` is stock PyTorch, which can compute any problem.
 
-    def __init__(self, op: str, stock: Run, **others: Candidate) -> None:
+    An op with CUDA kernels has a ``sample``, on which a GPU checks and times them at first use.
+    """
+
+    def __init__(
+        self, op: str, stock: Run, sample: Sample | None = None, **others: Candidate
+    ) -> None:
         self.op, self.stock = op, stock
+        self.sample: Any = sample
         self.candidates = {"stock": Candidate(stock), **others}
         self.forced: str | None = None
         choices[op] = self
@@ -80,7 +88,8 @@ class Choice:
         traced = is_compiling() or type(x) is not Tensor
         index = -1 if x.is_cpu else x.device.index
         threads = thread_count() if traced else get_num_threads()
-        facts = self.forced, backend, index, threads, x.shape, x.stride(), x.dtype
+        limits = first_use.limits(index, traced) if backend.on_trial else ()
+        facts = self.forced, limits, backend, index, threads, x.shape, x.stride(), x.dtype
         if traced:
             decision = _decide(self, *facts, training, **details)
             _record(self.op, decision.candidate, decision.reason)
@@ -88,8 +97,8 @@ class Choice:
             decision = _remembered(self, *facts, training, **details)
             if interceptors:
                 return interceptors[-1](self, backend, index, decision)
-            for explanation in _explanations:
-                explanation.append(decision)
+            if _explanations:
+                _report(decision)
         return self.candidates[decision.candidate].run
 
     def can_run(self, name: str | None, backend: native.Backend, problem: Problem) -> bool:
@@ -98,6 +107,21 @@ class Choice:
             return False
         _, kernel, supports = self.candidates[name]
         return (not kernel or kernel in backend.kernels) and bool(supports(problem))
+
+    def may_run(
+        self, name: Any, backend: native.Backend, index: int, problem: Problem, capturing: bool
+    ) -> bool:
+        """`can_run`, and on a GPU whether the candidate has also passed its check."""
+        if not self.can_run(name, backend, problem):
+            return False
+        if not (backend.on_trial and self.sample and name != "stock"):
+            return True
+        return _is_sound(self.op, name, index, problem.variant(), capturing, *problem.hardware)
+
+
+@_compat.run_while_tracing
+def _is_sound(op: str, name: str, index: int, variant: Any, capturing: bool, *facts: Any) -> bool:
+    return first_use.is_sound(choices[op], name, Hardware._make(facts), index, variant, capturing)
 
 
 class Form(Choice):
@@ -110,13 +134,14 @@ class Form(Choice):
     def __init__(
         self, op: str, entry: Run = lambda module, x, *_: module.forward(x), **forms: Candidate
     ) -> None:
-        super().__init__(op, lambda *_: None, **forms)
+        super().__init__(op, lambda *_: None, None, **forms)
         self.entry = entry
 
 
 def _decide(
     choice: Choice,
     forced: str | None,
+    limit_fields: tuple[bool, ...],
     backend: native.Backend,
     device_index: int,
     threads: int,
@@ -133,19 +158,41 @@ def _decide(
         "nhwc": has_nhwc_strides(strides),
     }
     problem = Problem(hardware, training=training, **{**of_input, **details})
-    if choice.can_run(forced, backend, problem):
-        return Decision(choice.op, str(forced), "forced", problem)
-    note = f"the forced {forced} cannot run this; " if forced else ""
+    limits, op = first_use.Limits(*limit_fields), choice.op
 
-    cache.load(device_index, *hardware)
-    tuned = cache.loaded[cache.machine_key(hardware, device_index)].get(choice.op)
-    name = tuned.get(problem.shape_class()) if tuned else None
-    if choice.can_run(name, backend, problem):
-        return Decision(choice.op, str(name), f"{note}tuned: measured on this machine", problem)
-    for name, reason, applies in DEFAULTS[choice.op]:
-        if choice.can_run(name, backend, problem) and applies(problem):
-            return Decision(choice.op, name, f"{note}default: {reason}", problem)
-    return Decision(choice.op, "stock", f"{note}default: no rule favours a kernel here", problem)
+    def may_run(name: str | None) -> bool:
+        return choice.may_run(name, backend, device_index, problem, limits.capturing)
+
+    if may_run(forced):
+        return Decision(op, str(forced), "forced", problem)
+    note = f"the forced {forced} cannot run this; " if forced else ""
+    measured = f"{note}tuned: measured on this machine"
+    tuned = ""
+    if not limits.deterministic and cache.has_verdicts(op, device_index, *hardware):
+        tuned = cache.verdict(op, problem.shape_class(), device_index, *hardware)
+    if may_run(tuned):
+        return Decision(op, tuned, measured, problem)
+    may_time = backend.on_trial and not (tuned or any(limit_fields))
+    for name, reason, applies in DEFAULTS[op]:
+        if not (choice.can_run(name, backend, problem) and applies(problem)):
+            continue
+        if not may_run(name):
+            note += f"{name} has not passed its check; "
+        elif may_time and _is_contested(choice, name):
+            rivals = [n for n in choice.candidates if n not in (name, "stock") and may_run(n)]
+            name = first_use.fastest(choice, [name, *rivals], problem, device_index)
+            forget_decisions()
+            return Decision(op, name, measured, problem)
+        else:
+            return Decision(op, name, f"{note}default: {reason}", problem)
+    return Decision(op, "stock", f"{note}default: no rule favours a kernel here", problem)
+
+
+def _is_contested(choice: Choice, default: str) -> bool:
+    """Whether stock PyTorch might beat the default on some GPU, and the user allows a timing."""
+    if default == "stock" or not choice.sample or os.environ.get("MBAOPS_AUTOTUNE") == "0":
+        return False
+    return not wins_anywhere(choice.op)
 
 
 _remembered = lru_cache(_MOST_REMEMBERED)(_decide)
@@ -159,7 +206,9 @@ def call_key(x: Any) -> tuple[Any, ...] | None:
         return None
     if len(remembered_calls) > _MOST_REMEMBERED:
         remembered_calls.clear()
-    return backend_of(x), x.device, get_num_threads(), x.shape, x.stride(), x.dtype
+    backend = backend_of(x)
+    limits = backend and backend.on_trial and first_use.limits(x.get_device(), False)
+    return backend, limits, x.device, get_num_threads(), x.shape, x.stride(), x.dtype
 
 
 def forget_decisions() -> None:
@@ -168,10 +217,14 @@ def forget_decisions() -> None:
     remembered_calls.clear()
 
 
+def _report(decision: Decision) -> None:
+    for explanation in () if first_use.this_thread.runs_trials else _explanations:
+        explanation.append(decision)
+
+
 @_compat.run_while_tracing
 def _record(op: str, candidate: str, reason: str) -> None:
-    for explanation in _explanations:
-        explanation.append(Decision(op, candidate, reason))
+    _report(Decision(op, candidate, reason))
 
 
 def candidates() -> dict[str, list[str]]:

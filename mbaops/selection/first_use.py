@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -82,10 +82,8 @@ def _device(index: int) -> torch.device:
 def _keep(problem: Problem, index: int, section: str, key: str, verdict: str) -> None:
     verdicts = cache.in_force(problem.hardware, index)
     verdicts.setdefault(section, {})[key] = verdict
-    try:
+    with suppress(OSError):  # the next process will then make the trial again
         cache.store(problem.hardware, index, verdicts)
-    except OSError:
-        pass  # the next process will then make the trial again
 
 
 def _check_key(choice: "Choice", name: str, problem: Problem) -> str:
@@ -159,7 +157,9 @@ def _race(choice: "Choice", names: list[str], problem: Problem, index: int) -> d
             failures[name] = _failure(error)
     del expected
     run = trial().run
-    steps = {n: partial(run, choice.candidates[n].run) for n in (*names, "stock") if n not in failures}
+    steps = {
+        n: partial(run, choice.candidates[n].run) for n in (*names, "stock") if n not in failures
+    }
     return stopwatch.race(steps, index, _SECONDS_OF_TIMING) | failures
 
 
@@ -170,8 +170,8 @@ def fastest(choice: "Choice", names: list[str], problem: Problem, index: int) ->
     """
     key = problem.shape_class()
     with _one_at_a_time:
-        if (known := cache.in_force(problem.hardware, index).get(choice.op, {}).get(key)) in names:
-            return str(known)  # another thread has just timed it
+        if known := cache.in_force(problem.hardware, index).get(choice.op, {}).get(key):
+            return known  # another thread has just timed it
         try:
             found = _apart(partial(_race, choice, names, problem.for_timing(), index), index)
         except torch.OutOfMemoryError:

@@ -1,8 +1,6 @@
 """Times the candidates of every op that a module calls, and keeps the fastest."""
 
-import statistics
 import threading
-import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,7 +14,7 @@ from torch import Tensor, nn
 
 from mbaops import native
 from mbaops._compat import copy_module
-from mbaops.selection import cache
+from mbaops.selection import cache, stopwatch
 from mbaops.selection.choice import (
     Choice,
     Decision,
@@ -28,11 +26,7 @@ from mbaops.selection.choice import (
 from mbaops.selection.hardware import Hardware
 from mbaops.selection.problem import Problem
 
-# A rival has to be this much faster than the default, so that noise changes nothing.
-_MARGIN = 1.05
-# A candidate that is this much slower than the best after two turns is not timed again.
-_HOPELESS = 2
-_LEAST_TURNS, _MOST_TURNS, _SECONDS = 5, 100, 0.05
+_SECONDS = 0.05
 
 
 class Timing(NamedTuple):
@@ -100,22 +94,22 @@ class _Tuner:
         """A function that times the candidates on its arguments, if this class of shapes is new."""
         problem, usual = made.problem, choice.candidates[made.candidate].run
         assert problem is not None
-        names = [name for name in choice.candidates if choice.can_run(name, backend, problem)]
-        key = problem.shape_class()
-        if choice.forced or len(names) < 2 or threading.get_ident() != self.thread:
+        if choice.forced or threading.get_ident() != self.thread:
             return usual
+        names = [n for n in choice.candidates if choice.may_run(n, backend, index, problem, False)]
+        if len(names) < 2:
+            return usual
+        key = problem.shape_class()
         verdicts = self.verdicts[problem.hardware, index].setdefault(choice.op, {})
 
         def time_and_run(*arguments: Any) -> Any:
             if key not in verdicts:
                 verdicts[key] = made.candidate  # so that a candidate may call its own op
                 seconds = _time(choice, names, arguments, problem.training, index)
-                best = min(seconds, key=seconds.__getitem__)
-                if seconds[best] * _MARGIN < seconds[made.candidate]:
-                    verdicts[key] = best
+                verdicts[key] = stopwatch.winner(seconds, made.candidate)
                 timing = Timing(choice.op, problem, seconds, made.candidate, verdicts[key])
                 self.report.timings.append(timing)
-                in_force = cache.loaded[cache.machine_key(problem.hardware, index)]
+                in_force = cache.in_force(problem.hardware, index)
                 in_force.setdefault(choice.op, {})[key] = verdicts[key]
                 forget_decisions()
             return usual(*arguments)
@@ -126,44 +120,25 @@ class _Tuner:
 def _time(
     choice: Choice, names: list[str], arguments: Any, training: bool, device_index: int
 ) -> dict[str, float]:
-    """Each candidate's median seconds. They take turns, so that a noisy spell slows them all."""
+    """Each candidate's median seconds."""
 
-    def seconds(name: str) -> float:
+    def step(name: str) -> None:
         run = choice.candidates[name].run
-        inputs = _map_tensors(_leaf, arguments)
         if isinstance(choice, Form):
             # The module's forward asks this choice again, and has to get the same answer.
             run, choice.forced = choice.entry, name
         try:
-            return _seconds(partial(_step, run, inputs, training), device_index)
+            _step(run, _map_tensors(_leaf, arguments), training)
         finally:
             choice.forced = None
 
     for name in names:
-        seconds(name)  # this first call tunes the ops inside the candidate
+        step(name)  # this first call tunes the ops inside the candidate
     paused, interceptors[:] = interceptors[:], []
     try:
-        samples = {name: [seconds(name), seconds(name)] for name in names}
-        best = min(map(min, samples.values()))
-        rivals = [name for name in names if min(samples[name]) < _HOPELESS * best]
-        deadline = time.perf_counter() + _SECONDS
-        for turn in range(2, _MOST_TURNS if len(rivals) > 1 else 0):
-            if turn >= _LEAST_TURNS and time.perf_counter() > deadline:
-                break
-            for name in rivals:
-                samples[name].append(seconds(name))
+        return stopwatch.race({name: partial(step, name) for name in names}, device_index, _SECONDS)
     finally:
         interceptors[:] = paused
-    return {name: statistics.median(times) for name, times in samples.items()}
-
-
-def _seconds(step: Callable[[], None], device_index: int) -> float:
-    wait = partial(torch.cuda.synchronize, device_index) if device_index >= 0 else lambda: None
-    wait()
-    start = time.perf_counter()
-    step()
-    wait()
-    return time.perf_counter() - start
 
 
 def _step(run: Run, inputs: Any, training: bool) -> None:

@@ -87,7 +87,7 @@ def load():
 
 
 @contextmanager
-def emulated(**options):
+def emulated(on_trial=False, **options):
     """Runs CPU tensors on the CUDA kernels, with any `Settings`. Yields fresh counters."""
     library = load()
     settings, counters = library.emulator_settings().contents, library.emulator_counters().contents
@@ -97,7 +97,7 @@ def emulated(**options):
     try:
         # TF32 could not meet the tests' limits for float32, so it is off unless a test allows it.
         with (
-            native.attached(Path(library._name), settings.architecture),
+            native.attached(Path(library._name), settings.architecture, on_trial),
             torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
         ):
             yield counters

@@ -13,21 +13,8 @@ from torch import nn
 import mbaops
 from mbaops import cli
 from mbaops.selection import cache, explain, force
-from mbaops.selection.choice import choices, forget_decisions
-
-
-def start_afresh():
-    """Leaves the process as one that has not read the file yet."""
-    cache.loaded.clear()
-    forget_decisions()
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("MBAOPS_TUNING_DIR", str(tmp_path / "tuning"))
-    start_afresh()
-    yield tmp_path / "tuning"
-    start_afresh()
+from mbaops.selection.choice import choices
+from python_tests.selection.process import start_afresh
 
 
 @pytest.fixture

@@ -12,3 +12,11 @@ DEFAULTS = {
     for family in (dense, depthwise, mrb, espnet, aspp, general)
     for op, rules in family.RULES.items()
 }
+
+
+def wins_anywhere(op: str) -> bool:
+    """Whether stock PyTorch is no contender on any GPU, so that first use need not time it.
+
+    For these ops it moves many times the bytes that our kernels do.
+    """
+    return op in ("carafe", "upsample_cross_entropy", "upsample_argmax")
