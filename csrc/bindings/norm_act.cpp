@@ -5,7 +5,7 @@
 namespace mbaops::bindings {
 namespace {
 
-// The maps that both passes concatenate, checked. The kernel runs once for each.
+// The maps that both passes concatenate, checked.
 struct Parts {
   Parts(Call& call, const std::vector<Tensor>& parts, const OptionalTensor& residual_map, bool nhwc,
         bool batch_statistics) {
@@ -40,6 +40,12 @@ struct Parts {
     return first ? first + starts[i] * bytes_of(accumulator(whole.dtype)) : nullptr;
   }
 
+  RunningStatistics running(Call& call, const EpilogueArguments& arguments,
+                            const OptionalTensor& batches, double momentum) const {
+    return running_statistics_of(call, arguments, batches, momentum, out[1],
+                                 whole.batch * whole.pixels);
+  }
+
   NormAct whole;
   Shape out, starts;
   std::vector<const void*> data;
@@ -50,24 +56,26 @@ struct Parts {
 using Outputs = std::tuple<Tensor, Tensor, Tensor>;
 
 Outputs forward(Call& call, const Parts& parts, const EpilogueArguments& arguments,
-                const RunningStatistics& running) {
+                const RunningStatistics& running, bool want_out = true) {
   const int64_t channels = parts.out[1];
-  const Epilogue epilogue = epilogue_of(call, arguments, channels);
-  Tensor out = call.output(parts.out, parts.whole.layout);
+  Epilogue epilogue = epilogue_of(call, arguments, channels);
+  if (parts.whole.batch_statistics) epilogue.mean = epilogue.variance = {};
+  Tensor out = call.output_if(want_out, parts.out, parts.whole.layout);
   const auto statistic = [&] {
     return call.output_if(parts.whole.batch_statistics, {channels}, Layout::nchw,
                           accumulator(call.dtype()));
   };
   const Tensor batch_mean = statistic(), batch_variance = statistic();
+  std::vector<NormActMap<NormActForward>> maps;
   for (size_t i = 0; i < parts.data.size(); ++i) {
     const int64_t first = parts.starts[i];
-    mbaops::norm_act_forward(
-        parts.problem(i),
-        {parts.data[i], parts.residual, epilogue.from(first),
-         static_cast<char*>(data_of(out)) + parts.map_offset(i), parts.entries(batch_mean, i),
-         parts.entries(batch_variance, i), running.from(first)},
-        call);
+    maps.push_back(
+        {parts.problem(i),
+         {parts.data[i], parts.residual, epilogue.from(first),
+          static_cast<char*>(data_of(out)) + parts.map_offset(i), parts.entries(batch_mean, i),
+          parts.entries(batch_variance, i), running.from(first)}});
   }
+  mbaops::norm_act_forward(maps, call);
   return {out, batch_mean, batch_variance};
 }
 
@@ -83,9 +91,35 @@ Outputs norm_act_tracking(const std::vector<Tensor>& maps, const OptionalTensor&
                           double momentum, bool nhwc) {
   Call call("norm_act", first_part(maps));
   const Parts parts(call, maps, residual, nhwc, true);
-  const int64_t values = parts.whole.batch * parts.whole.pixels;
-  return forward(call, parts, arguments,
-                 running_statistics_of(call, arguments, batches, momentum, parts.out[1], values));
+  return forward(call, parts, arguments, parts.running(call, arguments, batches, momentum));
+}
+
+// Returns only the batch's statistics. It moves the epilogue's toward them, if it has any.
+std::tuple<Tensor, Tensor> norm_act_statistics(const Tensor& x, const EpilogueArguments& arguments,
+                                               const OptionalTensor& batches, double momentum,
+                                               bool nhwc) {
+  Call call("norm_act", x);
+  const Parts parts(call, {x}, {}, nhwc, true);
+  const auto running =
+      arguments.mean ? parts.running(call, arguments, batches, momentum) : RunningStatistics{};
+  const auto [_, mean, variance] = forward(call, parts, {}, running, false);
+  return {mean, variance};
+}
+
+// The backward pass of a concatenation hands on slices of its gradient, which the kernels can read
+// in place. If `grad` is such a slice, this returns the channels of the whole, and otherwise 0.
+int64_t channels_around(const Tensor& grad, const Tensor& like, const Shape& shape, Layout layout) {
+  if (shape_of(grad) != shape || grad.scalar_type() != like.scalar_type() ||
+      !(grad.device() == like.device()))
+    return 0;
+  const auto strides = grad.strides();
+  const int64_t width = shape[3], pixels = shape[2] * width;
+  const bool nhwc = layout == Layout::nhwc;
+  const int64_t wide = nhwc ? strides[3] : strides[0] / pixels;
+  const Shape expected =
+      nhwc ? Shape{pixels * wide, 1, width * wide, wide} : Shape{pixels * wide, pixels, width, 1};
+  return wide > shape[1] && std::equal(expected.begin(), expected.end(), strides.begin()) ? wide
+                                                                                          : 0;
 }
 
 // Returns the gradients of the weight, bias, slope and residual, then those of the maps.
@@ -94,27 +128,31 @@ std::vector<Tensor> norm_act_backward(const Tensor& grad_out, const std::vector<
                                       const EpilogueArguments& arguments, bool batch_statistics,
                                       bool nhwc, bool want_parameters) {
   Call call("norm_act", first_part(maps));
-  const Parts parts(call, maps, residual, nhwc, batch_statistics);
+  Parts parts(call, maps, residual, nhwc, batch_statistics);
   const int64_t channels = parts.out[1];
   const Layout layout = parts.whole.layout;
   call.check(arguments.mean || !batch_statistics, "the batch's statistics are missing");
   const Epilogue epilogue = epilogue_of(call, arguments, channels);
-  const auto* grad =
-      static_cast<const char*>(call.input("the gradient", grad_out, parts.out, layout));
+  const int64_t wide = channels_around(grad_out, maps[0], parts.out, layout);
+  if (wide) parts.whole.out_channels = wide;
+  const auto* grad = static_cast<const char*>(
+      wide ? grad_out.const_data_ptr() : call.input("the gradient", grad_out, parts.out, layout));
+  call.check(grad, "a tensor has no storage");
   std::vector<Tensor> grads;
   for (int i = 0; i < 3; ++i) {
     grads.push_back(call.output_if(want_parameters, {channels}, layout, accumulator(call.dtype())));
   }
   grads.push_back(call.output_if(residual.has_value(), parts.out, layout));
+  std::vector<NormActMap<NormActBackward>> each;
   for (size_t i = 0; i < maps.size(); ++i) {
     grads.push_back(call.output(shape_of(maps[i]), layout));
-    mbaops::norm_act_backward(
-        parts.problem(i),
-        {grad + parts.map_offset(i), parts.data[i], parts.residual, epilogue.from(parts.starts[i]),
-         data_of(grads.back()), data_of(grads[3]), parts.entries(grads[0], i),
-         parts.entries(grads[1], i), parts.entries(grads[2], i)},
-        call);
+    each.push_back(
+        {parts.problem(i),
+         {grad + parts.map_offset(i), parts.data[i], parts.residual, epilogue.from(parts.starts[i]),
+          data_of(grads.back()), data_of(grads[3]), parts.entries(grads[0], i),
+          parts.entries(grads[1], i), parts.entries(grads[2], i)}});
   }
+  mbaops::norm_act_backward(each, call);
   return grads;
 }
 
@@ -131,15 +169,16 @@ std::tuple<Tensor, Tensor, Tensor> norm_act_backward_in_place(const Tensor& grad
   void* data = overwritten(call, "the gradient", grad, parts.out);
   auto sums = [&] { return call.output({channels}, Layout::nchw, accumulator(call.dtype())); };
   const Tensor weight = sums(), bias = sums(), slope = sums();
-  mbaops::norm_act_backward(parts.whole,
-                            {data, parts.data[0], nullptr, epilogue_of(call, arguments, channels),
-                             data, nullptr, data_of(weight), data_of(bias), data_of(slope)},
+  mbaops::norm_act_backward({{parts.whole,
+                              {data, parts.data[0], nullptr, epilogue_of(call, arguments, channels),
+                               data, nullptr, data_of(weight), data_of(bias), data_of(slope)}}},
                             call);
   return {weight, bias, slope};
 }
 
 MBAOPS_KERNEL(norm_act_forward);
 MBAOPS_KERNEL(norm_act_tracking);
+MBAOPS_KERNEL(norm_act_statistics);
 MBAOPS_KERNEL(norm_act_backward);
 MBAOPS_KERNEL(norm_act_backward_in_place);
 

@@ -2,6 +2,8 @@
 //   out = act((x - mean[c]) / sqrt(variance[c] + eps) * weight[c] + bias[c] + residual)
 #pragma once
 
+#include <vector>
+
 #include "core/epilogue.h"
 #include "core/running_statistics.h"
 
@@ -20,7 +22,8 @@ struct NormAct {
 };
 
 // With batch_statistics the kernel writes the mean and the biased variance, in accumulator(dtype),
-// uses them in place of the epilogue's, and updates `running`. Otherwise both pointers are null.
+// normalises by them, and updates `running`. The epilogue has none then, and `out` may be null.
+// Otherwise both pointers are null.
 struct NormActForward {
   const void* x;
   const void* residual;  // may be null
@@ -46,7 +49,14 @@ struct NormActBackward {
   void* grad_slope;
 };
 
-void norm_act_forward(const NormAct& problem, const NormActForward& data, Device& device);
-void norm_act_backward(const NormAct& problem, const NormActBackward& data, Device& device);
+// One of the maps that a call concatenates. Their problems differ only in `channels`.
+template <class Data>
+struct NormActMap {
+  NormAct problem;
+  Data data;
+};
+
+void norm_act_forward(const std::vector<NormActMap<NormActForward>>& maps, Device& device);
+void norm_act_backward(const std::vector<NormActMap<NormActBackward>>& maps, Device& device);
 
 }  // namespace mbaops

@@ -15,7 +15,7 @@ from mbaops.ops.autograd import differentiable
 from mbaops.ops.dispatch import EPILOGUE
 from mbaops.ops.layout import is_nhwc
 from mbaops.reference.activation import NONE, PRELU, activate
-from mbaops.reference.epilogue import Epilogue
+from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue
 from mbaops.reference.norm_act import norm_act as reference_norm_act
 from mbaops.selection.choice import Candidate, Choice
 
@@ -62,6 +62,10 @@ _tracking = dispatch.define(
     f"norm_act_tracking(Tensor[] parts, Tensor? residual, {TRACKING_EPILOGUE}, bool nhwc)"
     " -> (Tensor, Tensor, Tensor)",
     lambda parts, *rest: _fake_forward(parts, True, rest[-1]),
+)
+_statistics = dispatch.define(
+    f"norm_act_statistics(Tensor x, {TRACKING_EPILOGUE}, bool nhwc) -> (Tensor, Tensor)",
+    lambda x, *_: tuple(_fake_vectors([x], 2, True)),
 )
 _backward = dispatch.define(
     f"norm_act_backward(Tensor grad, Tensor[] parts, Tensor? residual, {EPILOGUE},"
@@ -148,6 +152,19 @@ def update_running(epilogue: Epilogue, out: Tensor, mean: Tensor, variance: Tens
         running = [tensor.data for tensor in running]
     batch = [mean.to(running_mean.dtype), (variance * (count / (count - 1))).to(running_var.dtype)]
     _compat.for_each("lerp_", running, batch, epilogue.momentum)
+
+
+def statistics(x: Tensor, epilogue: Epilogue) -> tuple[Tensor, Tensor]:
+    """The batch's mean and biased variance, without autograd. The running ones move toward them."""
+    if tracks_in_kernel(epilogue):
+        return _statistics(x, *tracking_arguments(epilogue), is_nhwc(x))
+    if torch.compiler.is_compiling():
+        wide = x.to(dispatch.accumulator(x.dtype))
+        variance, mean = torch.var_mean(wide, (0, 2, 3), correction=0)
+    else:
+        mean, variance = _statistics(x, *tracking_arguments(NO_EPILOGUE), is_nhwc(x))
+    update_running(epilogue, x, mean, variance)
+    return mean, variance
 
 
 def unflatten(settings: Epilogue, tensors: Sequence[Any]) -> tuple[Any, ...]:

@@ -33,7 +33,6 @@ EXPECTED = {
         r"STG\.E\.64",
     ],
     "carafe_mask_gradient_kernel<float": [COPY_128, LOAD_128, r"LDS\.128", r"MUFU\.EX2"],
-    "norm_act_moments_kernel": [LOAD_128],
     "norm_act_(forward|backward)_kernel": [LOAD_128, STORE_128],
     "omrb_kernel": [LOAD_128, STORE_128],
     "mrb_hidden_(forward|backward)_kernel": [COPY_128],

@@ -56,7 +56,7 @@ void run_nchw(const NormAct& p, Pass& pass, Device& device) {
       for (int attempt = 0; attempt < kAttempts; ++attempt) {
         if (pass.finish(c, sum_channel(c))) break;
       }
-      pass.template write<Nchw>(span(c, 0, p.batch, 0, p.pixels), c);
+      if (pass.writes) pass.template write<Nchw>(span(c, 0, p.batch, 0, p.pixels), c);
     }
     if (pass.streamed) end_streaming();
   });
@@ -112,6 +112,7 @@ void run_nhwc(const NormAct& p, Pass& pass, Device& device) {
       }
     }
   }
+  if (!pass.writes) return;
   parallel(device, pixels, work, [&](int64_t begin, int64_t end) {
     for_each_span(begin, end, 0, p.channels, [&](const Span& span, int64_t c) MBAOPS_LAMBDA {
       pass.template write<Nhwc>(span, c);
@@ -154,12 +155,15 @@ void track(int64_t channels, const NormActForward& data) {
 }  // namespace
 }  // namespace mbaops::cpu::norm
 
-void mbaops::norm_act_forward(const NormAct& problem, const NormActForward& data, Device& device) {
-  cpu::norm::run<cpu::norm::Forward>(problem, data, device);
-  cpu::norm::track(problem.channels, data);
+void mbaops::norm_act_forward(const std::vector<NormActMap<NormActForward>>& maps, Device& device) {
+  for (const auto& [problem, data] : maps) {
+    cpu::norm::run<cpu::norm::Forward>(problem, data, device);
+    cpu::norm::track(problem.channels, data);
+  }
 }
 
-void mbaops::norm_act_backward(const NormAct& problem, const NormActBackward& data,
+void mbaops::norm_act_backward(const std::vector<NormActMap<NormActBackward>>& maps,
                                Device& device) {
-  cpu::norm::run<cpu::norm::Backward>(problem, data, device);
+  for (const auto& [problem, data] : maps)
+    cpu::norm::run<cpu::norm::Backward>(problem, data, device);
 }

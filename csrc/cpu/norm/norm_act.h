@@ -105,8 +105,9 @@ struct Forward {
         data(data),
         x(static_cast<const T*>(data.x)),
         reduces(p.batch_statistics),
+        writes(data.out),
         streamed(streams_to<T>(p, data.out)),
-        given(reduces ? without_statistics(data.epilogue) : data.epilogue, p.channels),
+        given(data.epilogue, p.channels),
         epilogue(given),
         means(static_cast<A*>(data.batch_mean)),
         scales(reduces ? p.channels : 0) {
@@ -119,11 +120,6 @@ struct Forward {
       const int64_t within = p.layout == Layout::nchw ? pixel % p.pixels : 0;
       samples[i] = (pixel - within) * p.channels + within;
     }
-  }
-
-  static Epilogue without_statistics(Epilogue epilogue) {
-    epilogue.mean = epilogue.variance = {};
-    return epilogue;
   }
 
   // Sets the first centre of `count` channels from c on: one in NCHW, and up to a vector in NHWC.
@@ -176,7 +172,7 @@ struct Forward {
   const NormAct& p;
   const NormActForward& data;
   const T* x;
-  const bool reduces, streamed;
+  const bool reduces, writes, streamed;
   const PreparedEpilogue<A> given;
   EpilogueView<A> epilogue;  // `given`, with the batch's statistics if there are any
   A* means;                  // each holds the channel's centre until `finish`
@@ -266,7 +262,7 @@ struct Backward {
 
   const NormAct& p;
   const NormActBackward& data;
-  const bool reduces, streamed;
+  const bool reduces, writes = true, streamed;
   const PreparedEpilogue<A> epilogue;
   const std::vector<A> variances;
   std::vector<A> mean_grads, projections;  // mean(g), and mean(g * d) / (variance + eps)

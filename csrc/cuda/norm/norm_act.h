@@ -8,6 +8,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/norm_act.h"
 #include "cuda/common/divide.h"
@@ -16,7 +17,7 @@
 
 namespace mbaops::cuda {
 
-constexpr int kNormThreads = 256, kNormLanes = 8;
+constexpr int kNormThreads = 256, kMostNormThreads = 512, kNormLanes = 8;
 
 // Elements [low, high) of a piece exist. Offsets are those of element 0, in x and in the output.
 struct Piece {
@@ -38,11 +39,11 @@ struct NormWalk {
   int phase;   // x's misalignment
   bool packed;
 
-  // `like_x` and `like_out` are the other maps that the kernel touches, or null.
+  // `like_x` and `like_out` are the other maps that the kernel touches, or null. The walk
+  // is complete after `share` or `share_sums`.
   template <class T>
   static NormWalk of(const NormAct& p, bool nhwc, const T* x,
-                     std::initializer_list<const void*> like_x, const void* like_out,
-                     int pieces_in_flight, int blocks_per_multiprocessor) {
+                     std::initializer_list<const void*> like_x, const void* like_out) {
     constexpr int N = kPackSize<T>;
     NormWalk walk;
     walk.channels = checked_int(p.channels);
@@ -59,19 +60,47 @@ struct NormWalk {
                   (!like_out || gap % N == 0) && (whole || !nhwc);
     walk.slots = Divisor(ceil_div(run + (walk.packed && !whole ? N - 1 : 0), N));
     walk.stride = walk.packed ? 1 : walk.slots;
-    walk.lanes = nhwc ? power_of_two(walk.slots, 1, kNormLanes) : 1;
-    walk.groups = Divisor(nhwc ? ceil_div(walk.slots, walk.lanes) : p.channels);
     walk.items = nhwc ? p.batch * p.pixels : checked_int(p.batch * walk.slots);
-    walk.threads =
-        power_of_two(ceil_div(walk.items, pieces_in_flight) * walk.lanes, kWarpSize, kNormThreads);
-    const int step = walk.threads / walk.lanes * pieces_in_flight;
-    const int64_t most = ceil_div(blocks_per_multiprocessor * gpu::multiprocessors(), walk.groups);
-    walk.span = round_up(ceil_div(walk.items, most), step);
-    walk.parts = static_cast<int>(ceil_div(walk.items, walk.span));
     return walk;
   }
 
-  Grid grid(int64_t shared_bytes) const { return {int64_t{groups} * parts, threads, shared_bytes}; }
+  // Shares out a pass whose blocks do not depend on each other.
+  void share(bool nhwc, int pieces_in_flight, int blocks_per_multiprocessor) {
+    set_lanes(nhwc, kNormLanes);
+    split(ceil_div(blocks_per_multiprocessor * gpu::multiprocessors(), groups), kNormThreads,
+          pieces_in_flight);
+  }
+
+  // Shares out a pass that sums over each channel. If a block's channels have at most
+  // `owned_bytes`, it takes the whole of them, and in NHWC it then has only one 32-byte sector of
+  // each pixel.
+  void share_sums(bool nhwc, int pieces_in_flight, int blocks_per_multiprocessor, int owned_bytes) {
+    set_lanes(nhwc, packed ? 2 : kNormLanes);
+    if (items * lanes * 16 <= owned_bytes) return split(1, kMostNormThreads, pieces_in_flight);
+    if (!nhwc) return share(nhwc, pieces_in_flight, blocks_per_multiprocessor);
+    // Each block will read the sums of all parts of its channels. To keep that near a tenth of its
+    // traffic, the blocks are few and large, and a narrow map gives each only 64 bytes of a pixel.
+    set_lanes(nhwc, packed && slots < 32 ? 4 : kNormLanes);
+    const int multiprocessors = gpu::multiprocessors();
+    const auto affordable = static_cast<int64_t>(std::sqrt(items / 32.)) * groups / multiprocessors;
+    const int64_t waves = std::clamp<int64_t>(affordable, 1, blocks_per_multiprocessor / 2);
+    split(std::max<int64_t>(waves * multiprocessors / groups, 1), kMostNormThreads,
+          pieces_in_flight);
+  }
+
+  int64_t blocks() const { return int64_t{groups} * parts; }
+
+ private:
+  void set_lanes(bool nhwc, int most) {
+    lanes = nhwc ? power_of_two(slots, 1, most) : 1;
+    groups = Divisor(nhwc ? ceil_div(slots, lanes) : channels);
+  }
+
+  void split(int64_t most_parts, int most_threads, int pieces_in_flight) {
+    threads = power_of_two(ceil_div(items, pieces_in_flight) * lanes, kWarpSize, most_threads);
+    span = round_up(ceil_div(items, most_parts), threads / lanes * pieces_in_flight);
+    parts = static_cast<int>(ceil_div(items, span));
+  }
 };
 
 // One thread's place in the walk.
@@ -80,8 +109,8 @@ struct NormWalker {
   static constexpr int N = kPackSize<T>;
   static constexpr int kChannels = kNhwc ? N : 1;
 
-  __device__ __forceinline__ explicit NormWalker(const NormWalk& walk)
-      : walk(walk), lanes(kNhwc ? walk.lanes : 1), part(blockIdx.x) {
+  __device__ __forceinline__ NormWalker(const NormWalk& walk, int block)
+      : walk(walk), lanes(kNhwc ? walk.lanes : 1), part(block) {
     group = walk.groups.peel(part);
     lane = threadIdx.x & (lanes - 1);
     const int shift = __popc(lanes - 1);
