@@ -4,7 +4,7 @@ import csv
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from mbaops.atomic import require_absent
+from mbaops.atomic import atomic_write, make_folder, require_absent
 from mbaops.data.dataset import Dataset, open_for_scoring
 from mbaops.data.options import DataOptions
 from mbaops.data.tables import text_cell
-from mbaops.errors import InputError
+from mbaops.errors import InputError, readable
 from mbaops.evaluation.ensemble import ViewEnsemble
 from mbaops.evaluation.pictures import comparison, save_confusion, save_sheet
 from mbaops.evaluation.scoring import Result, is_distributed, score_split
@@ -80,7 +80,7 @@ def evaluate(
     """
     with _launched_processes():
         is_main = not is_distributed() or dist.get_rank() == 0
-        folder = Path(out) if out is not None and is_main else None
+        folder = Path(out).expanduser() if out is not None and is_main else None
         if folder:
             require_absent((folder / name for name in _REPORT_FILES), overwrite)
         if device == "auto" and is_distributed() and torch.cuda.is_available():
@@ -96,7 +96,7 @@ def evaluate(
         if not dataset.class_counts(split).any():
             raise InputError(f"nothing in the {split} split of {data} is labelled")
         if folder:
-            folder.mkdir(parents=True, exist_ok=True)
+            make_folder(folder)
         result = score_split(predictor, dataset, split, progress)
     names = dataset.scheme.names
     evaluation = Evaluation(dataset.task, split, names, result, dataset.notes, is_main)
@@ -121,16 +121,22 @@ def _launched_processes() -> Iterator[None]:
 def _write_report(
     evaluation: Evaluation, predictor: Predictor, dataset: Dataset, folder: Path
 ) -> None:
-    scores_file, table_file, confusion_file, worst_file = (folder / n for n in _REPORT_FILES)
-    scores_file.write_text(json.dumps(evaluation.to_json(), indent=1) + "\n")
-    with table_file.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["class", "iou", "recall", "precision", "support"])
-        for name, *fractions, support in evaluation.class_rows():
-            cells = ["" if np.isnan(value) else f"{value:.6f}" for value in fractions]
-            writer.writerow([text_cell(name), *cells, support])
-    save_confusion(evaluation.result.counts, evaluation.class_names, confusion_file)
+    """The files replace an earlier report only once all of them are written."""
     rows = [comparison(predictor, dataset, sample) for sample, _ in evaluation.result.worst]
-    worst_file.unlink(missing_ok=True)
-    if rows:
-        save_sheet([panel for row in rows for panel in row], len(rows[0]), worst_file)
+    with ExitStack() as drafts:
+        scores_file, table_file, confusion_file = (
+            drafts.enter_context(atomic_write(folder / name)) for name in _REPORT_FILES[:-1]
+        )
+        scores_file.write_text(json.dumps(evaluation.to_json(), indent=1) + "\n")
+        with table_file.open("w", encoding="utf-8-sig", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow(["class", "iou", "recall", "precision", "support"])
+            for name, *fractions, support in evaluation.class_rows():
+                cells = ["" if np.isnan(value) else f"{value:.6f}" for value in fractions]
+                writer.writerow([text_cell(readable(name)), *cells, support])
+        save_confusion(evaluation.result.counts, evaluation.class_names, confusion_file)
+        worst_file = folder / _REPORT_FILES[-1]
+        if rows:
+            save_sheet([panel for row in rows for panel in row], len(rows[0]), worst_file)
+        else:
+            worst_file.unlink(missing_ok=True)

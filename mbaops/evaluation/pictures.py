@@ -1,5 +1,6 @@
 """Pictures of labels, predictions and confusion."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,10 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from mbaops.atomic import atomic_write
+from mbaops.atomic import write_file
 from mbaops.data.dataset import Dataset
 from mbaops.data.samples import Sample
+from mbaops.errors import printable
 from mbaops.inference.overlay import overlay
 from mbaops.inference.predictor import Predictor
 from mbaops.models.config import Color
@@ -39,8 +41,10 @@ def comparison(predictor: Predictor, dataset: Dataset, sample: Sample) -> list[n
     return panels
 
 
-def save_sheet(pictures: Sequence[np.ndarray], columns: int, path: Path) -> None:
-    """Writes RGB pictures as one grid."""
+def save_sheet(
+    pictures: Sequence[np.ndarray], columns: int, path: Path, follow: bool = False
+) -> None:
+    """Writes RGB pictures as one grid. `follow` is that of `atomic_write`."""
     pictures = list(map(_shrunk, pictures))
     height, width = (max(picture.shape[axis] for picture in pictures) + _GAP for axis in (0, 1))
     rows = -(-len(pictures) // columns)
@@ -48,14 +52,17 @@ def save_sheet(pictures: Sequence[np.ndarray], columns: int, path: Path) -> None
     for index, picture in enumerate(pictures):
         row, column = divmod(index, columns)
         sheet.paste(Image.fromarray(picture), (column * width, row * height))
-    with atomic_write(path, durable=False) as draft:
-        sheet.save(draft, quality=90)
+    # Through memory, because Pillow does not notice a JPEG that a full disk cuts short.
+    buffer = io.BytesIO()
+    sheet.save(buffer, Image.registered_extensions()[path.suffix.lower()], quality=90)
+    write_file(path, buffer.getbuffer(), durable=False, follow=follow)
 
 
 def save_confusion(counts: np.ndarray, names: Sequence[str], path: Path) -> None:
     """Each row as shares of that true class."""
     from matplotlib.figure import Figure
 
+    names = [printable(name) for name in names]
     columns = [*names, "(void)"]
     shares = counts / counts.sum(axis=-1, keepdims=True).clip(min=1)
     if counts.ndim == 3:

@@ -1,9 +1,9 @@
 """Running a predictor over a split. Processes share the images, and each is counted once."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -33,19 +33,27 @@ class Result:
 
 
 def score_split(
-    predictor: Predictor, dataset: Dataset, split: str, progress: bool = False
+    predictor: Predictor,
+    dataset: Dataset,
+    split: str,
+    progress: bool = False,
+    until: Callable[[], object] = lambda: False,
 ) -> Result:
-    """Every process of a running process group must call this, and gets the same result."""
+    """Every process of a running process group must call this, and gets the same result.
+
+    A process leaves out the rest of its images once `until()` is true.
+    """
     samples = dataset.splits[split]
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if is_distributed() else (0, 1)
     own = range(rank, len(samples), world_size)
     classes = len(dataset.scheme.names)
     tally = MultilabelCounts(classes) if dataset.task == "multilabel" else ConfusionMatrix(classes)
     pairs = _predictions(predictor, dataset, samples[rank::world_size])
+    pairs = takewhile(lambda _: not until(), pairs)
     errors = [
         (tally.add(*pair), -index)
         for pair, index in zip(
-            track(pairs, "scoring", len(own), progress and rank == 0), own, strict=True
+            track(pairs, "scoring", len(own), progress and rank == 0), own, strict=False
         )
     ]
     errors = heapq.nlargest(WORST_IMAGES, errors)

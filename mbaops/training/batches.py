@@ -1,15 +1,20 @@
 """The training batch of any step, as a function of the seed and the step alone."""
 
+from collections.abc import Generator
+
 import cv2
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from mbaops.data.augment import augment
 from mbaops.data.dataset import Dataset
 from mbaops.training.config import TrainConfig
+from mbaops.training.stopping import blocked_signals
 
 _ORDER_STREAM, _AUGMENTATION_STREAM = 0, 1
+_LARGEST_CROP = 512
 
 
 def steps_per_epoch(images: int, batch: int) -> int:
@@ -21,14 +26,25 @@ class Batches(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
     """`batches[step]` is this process's share of that step's images (N, 3, H, W) and labels.
 
     So a resumed run reads nothing that it skips, and the data does not depend on the number of
-    processes.
+    processes. With `input_size`, a segmentation model's images are resized before they are cropped.
     """
 
     def __init__(
-        self, dataset: Dataset, config: TrainConfig, rank: int = 0, world_size: int = 1
+        self,
+        dataset: Dataset,
+        config: TrainConfig,
+        rank: int = 0,
+        world_size: int = 1,
+        input_size: tuple[int, int] | None = None,
     ) -> None:
         self.config, self.task, self.samples = config, dataset.task, dataset.splits["train"]
+        self.input_size = None if self.task == "classification" else input_size
         self.size = dataset.crop_size(config.crop)
+        if self.input_size and not config.crop:
+            self.size = (
+                min(self.input_size[0], _LARGEST_CROP),
+                min(self.input_size[1], _LARGEST_CROP),
+            )
         self.slots = range(rank, config.batch, world_size)
         self.load = dataset.load
         self._epoch, self._order = -1, np.empty(0, np.int64)
@@ -44,6 +60,8 @@ class Batches(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
         for slot in self.slots:
             index = self._order[(position * config.batch + slot) % len(self.samples)]
             image, labels = self.load(self.samples[index])
+            if self.input_size:
+                image, labels = _resized(image, labels, self.input_size)
             random = np.random.default_rng([config.seed, _AUGMENTATION_STREAM, step, slot])
             dense = None if self.task == "classification" else labels
             image, dense = augment(image, dense, self.size, config, random)
@@ -51,3 +69,30 @@ class Batches(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
             target = labels if dense is None else dense
             targets.append(target.transpose(2, 0, 1) if target.ndim == 3 else target)
         return torch.from_numpy(np.array(images)), torch.from_numpy(np.array(targets))
+
+
+def load_batches(
+    batches: Batches, steps: range, workers: int, pin_memory: bool
+) -> Generator[tuple[Tensor, Tensor], None, None]:
+    """The batches of `steps`. The loading processes ignore signals, and end when this is closed."""
+    loader = DataLoader(
+        batches, batch_size=None, sampler=steps, num_workers=workers, pin_memory=pin_memory
+    )
+    with blocked_signals():
+        iterator = iter(loader)
+    try:
+        yield from iterator
+    finally:
+        # Torch stops the processes in this finaliser, which a traceback can put off for ever.
+        if workers:
+            iterator.__del__()  # type: ignore[attr-defined]
+
+
+def _resized(
+    image: np.ndarray, labels: np.ndarray, size: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray]:
+    shrinks = image.shape[0] >= size[0] and image.shape[1] >= size[1]
+    method = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
+    for axis, count in enumerate(size):
+        labels = labels.take((2 * np.arange(count) + 1) * image.shape[axis] // (2 * count), axis)
+    return cv2.resize(image, size[::-1], interpolation=method), labels

@@ -18,7 +18,7 @@ class TrainConfig(DataOptions, Augmentation):
     options: dict[str, Any] = field(default_factory=dict, metadata={"help": "options of the model"})
     backbone: str | None = option(None, "timm backbone, for the models that have one")
     pretrained: bool | str = option(True, "the backbone's weights: true, false or a local file")
-    init_from: str | None = option(None, "model folder or Hub id to fine-tune, on any classes")
+    init_from: str | None = option(None, "model folder or hf://owner/name to fine-tune")
     multilabel: bool = option(False, "a sigmoid for each class, even if the masks do not overlap")
 
     steps: int = option(3000, "optimiser steps")
@@ -48,6 +48,7 @@ class TrainConfig(DataOptions, Augmentation):
     devices: int | None = option(None, "processes on each node (default: the launcher's, or 1)")
     nodes: int | None = option(None, "machines (default: the launcher's, or 1)")
     precision: Literal["auto", "32", "bf16", "fp16"] = option("auto", "auto is mixed on a GPU")
+    sync_batchnorm: bool = option(True, "share BatchNorm's batch statistics among several GPUs")
     workers: int | None = option(None, "loading processes per device (default: none on the CPU)")
     val_every: int | None = option(None, "steps between validations (default: by their cost)")
     log_every: int = option(10, "steps between log entries")

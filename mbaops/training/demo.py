@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from mbaops.atomic import atomic_write, write_file
 from mbaops.evaluation.evaluate import Evaluation, evaluate
 from mbaops.inference.files import predict
 from mbaops.training.run_folder import RunFolder
@@ -24,14 +25,17 @@ def new_demo_folder(out: Path | None) -> Path:
     return out
 
 
-def run_demo(out: Path, steps: int = 400) -> Evaluation:
-    """Writes everything to the new folder `out`, and returns the scores on held-out pictures."""
+def run_demo(out: Path, steps: int = 400, device: str = "auto") -> Evaluation:
+    """Writes everything to the new folder `out`, and returns the scores on held-out pictures.
+
+    `device` is auto, cpu, cuda or mps.
+    """
     RunFolder(out).require_unused()
     data, run = out / "data", out / "run"
     write_shapes(data, {"train": 400, "val": 24})
-    train(model="espnet_dbaspp", data=data, out=run, steps=steps, val_every=100)
-    predict(str(run / "model"), [data / "images" / "val"], out, progress=False)
-    return evaluate(run / "model", data, out=out / "scores")
+    train(model="espnet_dbaspp", data=data, out=run, steps=steps, val_every=100, accelerator=device)
+    predict(str(run / "model"), [data / "images" / "val"], out, device=device, progress=False)
+    return evaluate(run / "model", data, device=device, out=out / "scores")
 
 
 def write_shapes(folder: Path, sizes: dict[str, int], side: int = _SIDE, seed: int = 0) -> None:
@@ -40,9 +44,10 @@ def write_shapes(folder: Path, sizes: dict[str, int], side: int = _SIDE, seed: i
     for split, size in sizes.items():
         for index in range(size):
             for kind, pixels in zip(("images", "masks"), _scene(side, random), strict=True):
-                (folder / kind / split).mkdir(parents=True, exist_ok=True)
-                Image.fromarray(pixels).save(folder / kind / split / f"{index:03d}.png")
-    (folder / "classes.txt").write_text("\n".join(CLASSES) + "\n")
+                path = folder / kind / split / f"{index:03d}.png"
+                with atomic_write(path, durable=False) as draft:
+                    Image.fromarray(pixels).save(draft)
+    write_file(folder / "classes.txt", "\n".join(CLASSES) + "\n", durable=False)
 
 
 def _scene(side: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -1,44 +1,54 @@
 """A run's history as CSV, as TensorBoard events and as pictures."""
 
-import csv
+import io
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
 
-from mbaops.atomic import atomic_write
+from mbaops.atomic import append, atomic_write, write_file
 
 Row = dict[str, float]
 SCORES = ("miou", "mpa", "fwiou", "pixel_accuracy")
 
 
 class Logs:
-    """Appends to `history`. Whatever a killed run logged after its checkpoint is dropped."""
+    """Appends to `history`. Whatever a killed run logged after its checkpoint is dropped.
 
-    def __init__(self, folder: Path, history: list[Row], step: int, scales: Sequence[str]) -> None:
+    Each row reaches the files whole or not at all. TensorBoard's own writer cannot promise that,
+    and it fails on a path that is not UTF-8.
+    """
+
+    def __init__(self, folder: Path, history: list[Row], scales: Sequence[str]) -> None:
         self.folder, self.history, self.scales = folder, history, scales
-        self.file = (folder / "metrics.csv").open("w", newline="", buffering=1)
-        self.table = csv.DictWriter(self.file, ["step", "epoch", "loss", "lr", *SCORES, *scales])
-        self.table.writeheader()
-        self.table.writerows(history)
-        self.board = SummaryWriter(folder / "tensorboard", purge_step=step + 1, flush_secs=30)
+        self.columns = ["step", "epoch", "loss", "lr", *SCORES, *scales]
+        self.table = folder / "metrics.csv"
+        self.board = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
+        write_file(self.table, ",".join(self.columns) + "\r\n" + "".join(map(self._line, history)))
+        # This event has TensorBoard forget the later steps of earlier files.
+        step = int(history[-1]["step"]) + 1 if history else 0
+        restart = Event(step=step, session_log=SessionLog(status=SessionLog.START))
+        write_file(self.board, _record(Event(file_version="brain.Event:2")) + _record(restart))
 
     def add(self, row: Row) -> None:
         self.history.append(row)
-        self.table.writerow(row)
+        append(self.table, self._line(row))
+        event = Event(step=int(row["step"]))
         for name, value in row.items():
             if name != "step":
                 group = "val" if name in SCORES else "cap" if name in self.scales else "train"
-                self.board.add_scalar(f"{group}/{name}", value, row["step"])
+                event.summary.value.add(tag=f"{group}/{name}", simple_value=value)
+        append(self.board, _record(event))
 
     def draw(self) -> None:
         self._plot("curves.png", {"training loss": ["loss"], "validation": SCORES})
         if self.scales:
             self._plot("cap_scales.png", {"CAP scales": self.scales})
 
-    def close(self) -> None:
-        with self.file:
-            self.board.close()
+    def _line(self, row: Row) -> str:
+        return ",".join(str(row.get(name, "")) for name in self.columns) + "\r\n"
 
     def _plot(self, file_name: str, panels: dict[str, Sequence[str]]) -> None:
         from matplotlib.figure import Figure
@@ -56,3 +66,10 @@ class Logs:
                 axes.legend(fontsize=8, loc="lower right")
         with atomic_write(self.folder / file_name, durable=False) as draft:
             figure.savefig(draft)
+
+
+def _record(event: Event) -> bytes:
+    event.wall_time = time.time()
+    buffer = io.BytesIO()
+    RecordWriter(buffer).write(event.SerializeToString())
+    return buffer.getvalue()

@@ -12,7 +12,7 @@ from mbaops.ops.upsample import upsample_cross_entropy
 _FOCAL_GAMMA = 2
 # OHEM keeps the pixels whose true class has less than this probability, and at least this share.
 _OHEM_PROBABILITY = 0.7
-_OHEM_LEAST_SHARE = 1 / 16
+_OHEM_KEEPS_ONE_IN = 16
 
 
 class Loss(nn.Module):
@@ -66,11 +66,10 @@ def _mean(errors: Tensor, weights: Tensor) -> Tensor:
 
 
 def _is_hard(errors: Tensor, labelled: Tensor) -> Tensor:
-    candidates = errors[labelled]
-    if candidates.numel() == 0:
-        return labelled
-    least = max(1, int(candidates.numel() * _OHEM_LEAST_SHARE))
-    easiest_kept = candidates.topk(least, sorted=False).values.min()
+    """No shape depends on the labels, so that the host need not wait for a GPU."""
+    candidates = errors.masked_fill(~labelled, -torch.inf).flatten()
+    hardest = candidates.topk(max(1, candidates.numel() // _OHEM_KEEPS_ONE_IN)).values
+    easiest_kept = hardest.gather(0, (labelled.sum() // _OHEM_KEEPS_ONE_IN - 1).clamp_min(0)[None])
     return (errors >= easiest_kept) | (torch.exp(-errors) < _OHEM_PROBABILITY)
 
 

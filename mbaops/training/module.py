@@ -29,13 +29,13 @@ class TrainingModule(LightningModule):
         loss: Loss,
         config: TrainConfig,
         steps_per_epoch: int,
+        progress: Progress,
         checkpoint: dict[str, Any] | None,
     ) -> None:
         super().__init__()
         self.model: Any = model.train()
         self.loss, self.config, self.steps_per_epoch = loss, config, steps_per_epoch
-        self.progress = Progress(**checkpoint["progress"]) if checkpoint else Progress()
-        self.learning_rate = 0.0
+        self.progress = progress
         self.callbacks: list[Callback] = []
         self._checkpoint = checkpoint
         self._model_config = config_of(model)
@@ -53,12 +53,18 @@ class TrainingModule(LightningModule):
             self._checkpoint = None
         return optimizer
 
-    def checkpoint(self) -> dict[str, Any]:
+    def checkpoint(self, is_untrained: bool = False) -> dict[str, Any]:
+        """The state between two steps. With `is_untrained`, Lightning need not have started."""
+        if is_untrained:
+            optimizer, precision = build_optimizer(self.model, self.config), {}
+        else:
+            optimizer = self.trainer.optimizers[0]
+            precision = self.trainer.precision_plugin.state_dict()
         return {
             "config": self._model_config.to_json(),
             "weights": self.model.state_dict(),
-            "optimizer": self.trainer.optimizers[0].state_dict(),
-            "precision": self.trainer.precision_plugin.state_dict(),
+            "optimizer": optimizer.state_dict(),
+            "precision": precision,
             "progress": vars(self.progress),
         }
 
@@ -67,9 +73,9 @@ class TrainingModule(LightningModule):
         epoch, position = divmod(step, self.steps_per_epoch)
         if position == 0:
             self._caps.start_epoch(epoch + 1)
-        self.learning_rate = learning_rate(self.config, step, self.steps_per_epoch)
+        rate = learning_rate(self.config, step, self.steps_per_epoch)
         for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = self.learning_rate * group["scale"]
+            group["lr"] = rate * group["scale"]
         (seed,) = np.random.SeedSequence([self.config.seed, step, self.global_rank]).generate_state(
             1
         )

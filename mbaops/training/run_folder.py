@@ -2,7 +2,6 @@
 
 import io
 import json
-import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -12,9 +11,12 @@ from typing import Any
 import filelock
 import torch
 import yaml
+from torch import nn
 
-from mbaops.atomic import atomic_write
+from mbaops.atomic import make_folder, write_file
 from mbaops.errors import InputError
+from mbaops.models.folder import CONFIG_FILE, WEIGHTS_FILE, load, save
+from mbaops.models.integrity import verify_archive
 from mbaops.training.config import TrainConfig
 
 _LOCK = ".lock"
@@ -23,12 +25,18 @@ CHECKPOINT_FORMAT = 1
 
 @dataclass
 class Progress:
-    """Everything besides the weights and the optimiser that a resumed run continues from."""
+    """Everything besides the weights and the optimiser that a resumed run continues from.
+
+    `losses` are those of the steps since the last row of `history`. `awaits_validation` says that
+    the weights of `step` have yet to be scored.
+    """
 
     step: int = 0
     best_step: int | None = None
     best_score: float = -1.0
     history: list[dict[str, float]] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+    awaits_validation: bool = False
 
 
 class RunFolder:
@@ -54,7 +62,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The system releases the lock when its process dies, so a killed run leaves none."""
-        self.path.mkdir(parents=True, exist_ok=True)
+        make_folder(self.path)
         try:
             lock = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
         except filelock.Timeout as error:
@@ -68,13 +76,12 @@ class RunFolder:
             draft.unlink()
 
     def write_settings(self, config: TrainConfig, split: dict[str, list[str]]) -> None:
-        with atomic_write(self.split) as draft:
-            draft.write_text(json.dumps(split, indent=1))
+        """The config comes first, since a folder that has it can be resumed."""
         text = yaml.safe_dump(
             asdict(config), allow_unicode=True, default_flow_style=None, width=100
         )
-        with atomic_write(self.config) as draft:
-            draft.write_text(text, encoding="utf-8")
+        write_file(self.config, text)
+        write_file(self.split, json.dumps(split, indent=1))
 
     def require_same_split(self, split: dict[str, list[str]]) -> None:
         if not self.split.is_file() or self.split.read_text() != json.dumps(split, indent=1):
@@ -87,8 +94,7 @@ class RunFolder:
         # Through memory, because torch.save reports a full disk as an obscure RuntimeError.
         buffer = io.BytesIO()
         torch.save({"format_version": CHECKPOINT_FORMAT, **content}, buffer)
-        with atomic_write(self.checkpoint) as draft:
-            draft.write_bytes(buffer.getbuffer())
+        write_file(self.checkpoint, buffer.getbuffer())
 
     def read_checkpoint(self) -> dict[str, Any] | None:
         """None for a run that stopped before its first one."""
@@ -99,10 +105,13 @@ class RunFolder:
                 )
             return None
         try:
+            verify_archive(self.checkpoint)
             content = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
-        except (RuntimeError, OSError, EOFError, LookupError, pickle.UnpicklingError) as error:
+        except Exception as error:  # A damaged archive or pickle can raise nearly anything.
+            reason = str(error).partition("\n")[0]
             raise InputError(
-                f"{self.checkpoint} is damaged; start a new run with --init-from {self.last}"
+                f"{self.checkpoint} is damaged ({reason}); "
+                f"start a new run with --init-from {self.last}"
             ) from error
         version = content.get("format_version") if isinstance(content, dict) else None
         if version != CHECKPOINT_FORMAT:
@@ -111,3 +120,27 @@ class RunFolder:
                 f"{CHECKPOINT_FORMAT}; upgrade mbaops, or use --init-from {self.last}"
             )
         return content
+
+    def repair_models(self, model: nn.Module, progress: Progress, writes: bool) -> list[str]:
+        """Replaces a damaged `last` or `model` with the checkpoint's `model`, and returns notes.
+
+        If the best model is lost, `progress` forgets it, and has the present one scored.
+        """
+        notes = []
+        for folder, step in ((self.last, progress.step or None), (self.model, progress.best_step)):
+            try:
+                load(folder)
+                continue
+            except InputError as error:
+                cause = error
+            if step is not None:
+                notes.append(f"{cause}; the model of step {progress.step} takes its place")
+            if step not in (None, progress.step):
+                progress.best_step, progress.best_score = None, Progress.best_score
+                progress.awaits_validation = True
+            if writes:
+                for name in (CONFIG_FILE, WEIGHTS_FILE):
+                    (folder / name).unlink(missing_ok=True)
+                if step == progress.step:
+                    save(model, folder)
+        return notes

@@ -55,9 +55,10 @@ def given_settings(
 
 def resolve(settings: Mapping[str, Any]) -> TrainConfig:
     """`settings` over the defaults of the model that they name."""
-    for name in ("model", "data"):
-        if not settings.get(name):
-            raise InputError(f"training needs --{name}")
+    if not settings.get("model"):
+        raise InputError("training needs --model")
+    if not (settings.get("data") or settings.get("images")):
+        raise InputError("training needs --data, or --images and --masks")
     defaults = _MODEL_DEFAULTS.get(settings["model"], {})
     if settings.get("init_from"):
         defaults = defaults | _FINE_TUNING

@@ -2,8 +2,9 @@
 
 import math
 import os
-import signal
-from contextlib import ExitStack, closing
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
 from mbaops.data.cache import DecodedCache
 from mbaops.data.dataset import Dataset, open_for_training
+from mbaops.data.options import PATH_OPTIONS
 from mbaops.data.samples import Reader, Sample
 from mbaops.errors import InputError, is_out_of_memory, print_message
 from mbaops.evaluation.data_check import draw_samples
@@ -24,19 +24,27 @@ from mbaops.models import ModelConfig, config_of, load
 from mbaops.models.folder import assemble
 from mbaops.models.registry import check_options
 from mbaops.progress import plain_console
-from mbaops.training.batches import Batches, steps_per_epoch
+from mbaops.training.batches import Batches, load_batches, steps_per_epoch
 from mbaops.training.config import TrainConfig
 from mbaops.training.initial_model import initial_model
 from mbaops.training.losses import Loss
 from mbaops.training.module import TrainingModule
 from mbaops.training.monitor import Monitor
+from mbaops.training.processes import all_processes
 from mbaops.training.run_folder import Progress, RunFolder
 from mbaops.training.settings import given_settings, resolve, typed
-from mbaops.training.trainer import adapt_norms, build_trainer, lean_libraries, loading_processes
+from mbaops.training.stopping import Stopped, StopSignals
+from mbaops.training.trainer import (
+    adapt_norms,
+    borrowed_device,
+    borrowed_settings,
+    build_trainer,
+    loading_processes,
+)
 
 _RESUMABLE_SETTINGS = (
-    *("steps", "horizon", "data", "class_file", "accelerator", "devices", "nodes", "precision"),
-    *("workers", "val_every", "log_every", "checkpoint_seconds"),
+    *("steps", "horizon", "data", *PATH_OPTIONS, "accelerator", "devices", "nodes", "precision"),
+    *("sync_batchnorm", "workers", "val_every", "log_every", "checkpoint_seconds"),
 )
 _MOST_VALIDATIONS = 20
 # Scoring a pixel costs about a third of training on it, so validation takes under a tenth.
@@ -76,10 +84,7 @@ def train(
     run = RunFolder(Path(out).expanduser())
     source = load(settings["init_from"]) if settings.get("init_from") else None
     if source is not None:
-        architecture = config_of(source).architecture
-        settings["model"] = settings.get("model") or architecture
-        if settings["model"] != architecture:
-            raise InputError(f"{settings['init_from']} is {architecture}, not {settings['model']}")
+        settings = _inheriting(settings, config_of(source))
     return _run(resolve(settings), run, source, is_new=True, verbose=verbose)
 
 
@@ -105,41 +110,109 @@ def resume(
     return _run(config, run, None, is_new=False, verbose=verbose)
 
 
+def _inheriting(settings: dict[str, Any], source: ModelConfig) -> dict[str, Any]:
+    """The settings, completed by those that the model to fine-tune was made with."""
+    if (settings.get("model") or source.architecture) != source.architecture:
+        raise InputError(
+            f"{settings['init_from']} is {source.architecture}, not {settings['model']}"
+        )
+    inherited: dict[str, Any] = {"multilabel": source.task == "multilabel"}
+    if source.task == "classification" and source.preprocessing.size:
+        inherited["crop"] = max(source.preprocessing.size)
+    return inherited | settings | {"model": source.architecture}
+
+
 def _run(
     config: TrainConfig, run: RunFolder, source: nn.Module | None, is_new: bool, verbose: bool
 ) -> TrainingResult:
     check_options(config.model, config.model_options)
-    with lean_libraries(), ExitStack() as resources:
+    with borrowed_settings(), ExitStack() as resources:
         trainer = build_trainer(config)
         is_main = trainer.is_global_zero
         verbose &= is_main
         if is_main and is_new:
             run.require_unused()
-        elif is_main:
+        resources.enter_context(_explaining_the_end(run, is_main))
+        stop = resources.enter_context(StopSignals())
+        if is_main and not is_new:
             resources.enter_context(run.locked())
             run.remove_drafts()
-        checkpoint = None if is_new else run.read_checkpoint()
-        progress = Progress(**checkpoint["progress"]) if checkpoint else Progress()
-        if progress.step > config.steps:
-            raise InputError(f"{run.path} is already at step {progress.step}, past {config.steps}")
+        if not is_main:
+            warnings.filterwarnings("ignore", message="in fine-tuning")
 
-        if progress.step < config.steps:
+        checkpoint = None if is_new else run.read_checkpoint()
+        model, progress = None, Progress(awaits_validation=bool(config.init_from))
+        if checkpoint:
+            model, progress = _restored(checkpoint, run, config, is_main)
+        elif source is None and config.init_from:
+            source = load(config.init_from)
+
+        if progress.step < config.steps or progress.awaits_validation:
             dataset = _dataset(config, trainer, resources, verbose)
             config = _completed(config, dataset)
-            module = _module(config, dataset, run, source, checkpoint, trainer)
+            if model is None:
+                model = initial_model(config, dataset, source)
+            else:
+                _require_same_data(run, dataset, config_of(model))
+            module = _module(model, config, dataset, progress, checkpoint, trainer)
+            is_untrained = checkpoint is None
             del source, checkpoint
+
+            # Once the folder holds anything, it holds a checkpoint.
+            stop.hold()
             if is_main:
                 if is_new:
                     resources.enter_context(run.locked())
                     run.require_unused()
                 run.write_settings(config, _split_names(dataset))
+                if is_untrained:
+                    run.write_checkpoint(module.checkpoint(is_untrained))
                 draw_samples(dataset, config, run.path / "samples.jpg")
             if verbose:
                 _announce(config, dataset, module)
-            module.callbacks.append(Monitor(module, dataset, run, resources, verbose))
-            _fit(trainer, module, dataset, run)
-            progress = module.progress
+            stop.raise_if_received()
+            module.callbacks.append(Monitor(module, dataset, run, stop, resources, verbose))
+            _fit(trainer, module, dataset, stop)
     return TrainingResult(run.path, progress.step, progress.best_step, progress.best_score, is_main)
+
+
+@contextmanager
+def _explaining_the_end(run: RunFolder, is_main: bool) -> Iterator[None]:
+    """Says how to go on after a signal, a failed write or a lack of memory."""
+    advice = f"`mbaops train --resume {run.path}` continues from the last checkpoint"
+    try:
+        yield
+    except OSError as error:
+        if not run.config.is_file():
+            raise
+        raise InputError(f"training stopped: {error}. Once that is put right, {advice}") from error
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"the device ran out of memory; start again with a lower --batch or --crop. {error}"
+        ) from error
+    except Stopped:
+        with suppress(BrokenPipeError):
+            if is_main:
+                print_message("stopped", advice if run.config.is_file() else "nothing was written")
+        raise
+
+
+def _restored(
+    checkpoint: dict[str, Any], run: RunFolder, config: TrainConfig, is_main: bool
+) -> tuple[nn.Module, Progress]:
+    progress = Progress(**checkpoint["progress"])
+    if progress.step > config.steps:
+        raise InputError(f"{run.path} is already at step {progress.step}, past {config.steps}")
+    try:
+        model = assemble(ModelConfig.from_json(checkpoint["config"]), checkpoint["weights"])
+    except InputError as error:
+        raise InputError(f"cannot resume from {run.checkpoint}: {error}") from error
+    for note in run.repair_models(model, progress, is_main):
+        if is_main:
+            print_message("note", note)
+    return model, progress
 
 
 def _dataset(config: TrainConfig, trainer: Trainer, resources: ExitStack, verbose: bool) -> Dataset:
@@ -152,7 +225,7 @@ def _dataset(config: TrainConfig, trainer: Trainer, resources: ExitStack, verbos
     )
     dataset.require_usable()
     if "train" not in dataset.splits:
-        raise InputError(f"{config.data} has no train split")
+        raise InputError(f"{dataset.layout.root} has no train split")
     return dataset
 
 
@@ -170,35 +243,38 @@ def _completed(config: TrainConfig, dataset: Dataset) -> TrainConfig:
 
 
 def _with_absolute_paths(config: TrainConfig) -> TrainConfig:
-    paths: dict[str, Any] = {
-        name: str(Path(value).expanduser().resolve())
-        for name in ("data", "class_file", "init_from", "pretrained")
-        if isinstance(value := getattr(config, name), str) and Path(value).expanduser().exists()
-    }
+    paths: dict[str, Any] = {}
+    for name in ("data", "init_from", "pretrained", *PATH_OPTIONS):
+        if isinstance(value := getattr(config, name), str) and value:
+            path = Path(value).expanduser()
+            # A Hub id is no path, and a path with a wildcard does not exist as it is written.
+            if name in PATH_OPTIONS or path.exists():
+                paths[name] = str(path.resolve())
     return replace(config, **paths)
 
 
+def _require_same_data(run: RunFolder, dataset: Dataset, model: ModelConfig) -> None:
+    run.require_same_split(_split_names(dataset))
+    if model.data_record["codes"] != dataset.record()["codes"]:
+        raise InputError(f"the classes of {dataset.layout.root} have changed since the run began")
+
+
 def _module(
+    model: nn.Module,
     config: TrainConfig,
     dataset: Dataset,
-    run: RunFolder,
-    source: nn.Module | None,
+    progress: Progress,
     checkpoint: dict[str, Any] | None,
     trainer: Trainer,
 ) -> TrainingModule:
-    if checkpoint:
-        model = assemble(ModelConfig.from_json(checkpoint["config"]), checkpoint["weights"])
-        run.require_same_split(_split_names(dataset))
-        if config_of(model).metadata["data"]["codes"] != dataset.record()["codes"]:
-            raise InputError(f"the classes of {config.data} have changed since the run began")
-    else:
-        if source is None and config.init_from:
-            source = load(config.init_from)
-        model = initial_model(config, dataset, source, dataset.notes)
-    loss = Loss(config.loss_terms, _class_weights(config, dataset))
+    weights = _class_weights(config, dataset)
+    if weights is not None:
+        # No label is a void output, so its weight is never used.
+        weights = nn.functional.pad(weights, (0, config_of(model).num_outputs - len(weights)))
+    loss = Loss(config.loss_terms, weights)
     epoch_length = steps_per_epoch(len(dataset.splits["train"]), config.batch)
     model = adapt_norms(model, config, trainer)
-    return TrainingModule(model, loss, config, epoch_length, checkpoint)
+    return TrainingModule(model, loss, config, epoch_length, progress, checkpoint)
 
 
 def _class_weights(config: TrainConfig, dataset: Dataset) -> Tensor | None:
@@ -229,29 +305,15 @@ def _announce(config: TrainConfig, dataset: Dataset, module: TrainingModule) -> 
     )
 
 
-def _fit(trainer: Trainer, module: TrainingModule, dataset: Dataset, run: RunFolder) -> None:
-    config = module.config
-    loader = DataLoader(
-        Batches(dataset, config, trainer.global_rank, trainer.world_size),
-        batch_size=None,
-        sampler=range(module.progress.step, config.steps),
-        num_workers=loading_processes(config, trainer),
+def _fit(trainer: Trainer, module: TrainingModule, dataset: Dataset, stop: StopSignals) -> None:
+    config, input_size = module.config, config_of(module.model).preprocessing.size
+    batches = load_batches(
+        Batches(dataset, config, trainer.global_rank, trainer.world_size, input_size),
+        range(module.progress.step, config.steps),
+        loading_processes(config, trainer),
         pin_memory=trainer.strategy.root_device.type == "cuda",
     )
-    advice = f"`mbaops train --resume {run.path}` continues from the last checkpoint"
-    try:
-        trainer.fit(module, loader)
+    with closing(batches), all_processes(trainer, stop), borrowed_device(trainer):
+        trainer.fit(module, batches)
         # A process that exits straight after a reduction can abort, and take the others with it.
         trainer.strategy.barrier()
-    except OSError as error:
-        raise InputError(f"training stopped: {error}. Once that is put right, {advice}") from error
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise InputError("the device ran out of memory; lower --batch or --crop") from error
-    except SystemExit as stop:
-        # Lightning turns Ctrl-C and SIGTERM into exits, and the latter into a successful one.
-        if trainer.is_global_zero:
-            plain_console(stderr=True).print(f"stopped; {advice}")
-        cause = signal.SIGTERM if isinstance(stop, SIGTERMException) else signal.SIGINT
-        raise SystemExit(128 + cause) from None

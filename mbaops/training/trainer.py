@@ -4,26 +4,34 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import cv2
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from mbaops.errors import InputError
 from mbaops.training.config import TrainConfig
+from mbaops.training.processes import job_shape
 
 _PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 _MOST_WORKERS = 8
 
 
+class _Trainer(Trainer):
+    """Leaves signals alone. Lightning's handler starts a broadcast, which can deadlock."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+
+
 def build_trainer(config: TrainConfig) -> Trainer:
     """Logging, validation and checkpoints are off: `Monitor` does them, exactly and for less."""
-    devices, nodes = _launched_shape()
-    devices, nodes = config.devices or devices, config.nodes or nodes
+    devices, nodes, cluster = job_shape(config)
     if config.batch % (devices * nodes):
         raise InputError(
             f"a batch of {config.batch} cannot be shared equally by {devices * nodes} processes"
@@ -37,13 +45,13 @@ def build_trainer(config: TrainConfig) -> Trainer:
         if accelerator == "cuda" and torch.cuda.is_available():
             precision = "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
     try:
-        return Trainer(
+        return _Trainer(
             accelerator=accelerator,
             devices=devices,
             num_nodes=nodes,
             strategy="ddp" if devices * nodes > 1 else "auto",
-            precision=_PRECISIONS[precision],  # type: ignore[arg-type]
-            plugins=[SLURMEnvironment(auto_requeue=False)] if _is_slurm_job() else None,
+            precision=_PRECISIONS[precision],
+            plugins=cluster,
             benchmark=accelerator == "cuda" or None,
             max_epochs=1,
             use_distributed_sampler=False,
@@ -68,7 +76,8 @@ def adapt_norms(model: nn.Module, config: TrainConfig, trainer: Trainer) -> nn.M
         for name, layer in model.named_modules():
             if name.startswith("backbone.") and isinstance(layer, nn.BatchNorm2d):
                 layer.momentum = config.backbone_bn_momentum
-    if trainer.world_size > 1 and trainer.strategy.root_device.type == "cuda":
+    on_gpus = trainer.world_size > 1 and trainer.strategy.root_device.type == "cuda"
+    if on_gpus and config.sync_batchnorm:
         # Lightning's own conversion drops the activation inside timm's BatchNormAct2d.
         from timm.layers import convert_sync_batchnorm
 
@@ -77,34 +86,50 @@ def adapt_norms(model: nn.Module, config: TrainConfig, trainer: Trainer) -> nn.M
 
 
 @contextmanager
-def lean_libraries() -> Iterator[None]:
-    """Silences Lightning's advice, and keeps OpenCV's threads from contending with torch's."""
-    loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
-    levels, threads = [logger.level for logger in loggers], cv2.getNumThreads()
-    try:
-        for logger in loggers:
-            logger.setLevel(logging.WARNING)
+def borrowed_settings() -> Iterator[None]:
+    """Puts back the settings of the process that training and Lightning change.
+
+    Meanwhile Lightning gives no advice, and OpenCV's threads do not contend with torch's.
+    """
+    with ExitStack() as undo:
+        undo.enter_context(torch.random.fork_rng(devices=[]))
+        undo.enter_context(cudnn_benchmark(torch.backends.cudnn.benchmark))
+        undo.callback(_restore_environment, dict(os.environ))
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(cv2.setNumThreads, cv2.getNumThreads())
         cv2.setNumThreads(1)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*does not have many workers")
-            warnings.filterwarnings("ignore", category=FutureWarning, module="lightning|copyreg")
-            yield
+        for part in ("pytorch", "fabric"):
+            logger = logging.getLogger(f"lightning.{part}")
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.WARNING)
+        undo.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", category=FutureWarning, module="lightning|copyreg")
+        yield
+
+
+@contextmanager
+def borrowed_device(trainer: Trainer) -> Iterator[None]:
+    """Puts back a GPU's random state, and which GPU is the current one."""
+    device = trainer.strategy.root_device
+    with ExitStack() as undo:
+        if device.type == "cuda" and trainer.world_size == 1:
+            undo.enter_context(torch.cuda.device(device))
+        if device.type != "cpu":
+            undo.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        yield
+
+
+@contextmanager
+def cudnn_benchmark(enabled: bool) -> Iterator[None]:
+    """Sets whether cuDNN times its algorithms for each new shape, and no other flag."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, enabled
+    try:
+        yield
     finally:
-        cv2.setNumThreads(threads)
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+        torch.backends.cudnn.benchmark = before
 
 
-def _is_slurm_job() -> bool:
-    return "TORCHELASTIC_RUN_ID" not in os.environ and SLURMEnvironment.detect()
-
-
-def _launched_shape() -> tuple[int, int]:
-    """Processes on each node, and nodes."""
-    if "LOCAL_WORLD_SIZE" in os.environ:
-        devices = int(os.environ["LOCAL_WORLD_SIZE"])
-        return devices, int(os.environ["WORLD_SIZE"]) // devices
-    if _is_slurm_job():
-        nodes = int(os.environ.get("SLURM_NNODES", 1))
-        return int(os.environ["SLURM_NTASKS"]) // nodes, nodes
-    return 1, 1
+def _restore_environment(before: dict[str, str]) -> None:
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)

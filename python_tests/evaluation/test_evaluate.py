@@ -123,3 +123,14 @@ def test_two_processes_count_each_image_once(tmp_path):
     for name, counts in expected.items():
         for rank in range(2):
             assert np.array_equal(np.load(tmp_path / f"{name}-{rank}.npy"), counts)
+
+
+def test_a_full_disk_keeps_the_whole_of_an_earlier_report(tmp_path, file_size_limit):
+    write_set(tmp_path / "data", [(9, 9)])
+    out = tmp_path / "report"
+    evaluate(BrightestChannel(), tmp_path / "data", out=out)
+    before = {path: path.read_bytes() for path in out.iterdir()}
+    write_set(tmp_path / "data", [(8, 8)])
+    with file_size_limit(2000), pytest.raises(OSError, match="too large"):
+        evaluate(BrightestChannel(), tmp_path / "data", out=out, overwrite=True)
+    assert {path: path.read_bytes() for path in out.iterdir()} == before

@@ -1,21 +1,22 @@
-import csv
-import errno
 import json
 import os
 import shutil
 import signal
 import sys
-from pathlib import Path
+from types import SimpleNamespace
 
+import cv2
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mbaops
 from mbaops.data.dataset import Dataset, open_for_training
 from mbaops.errors import InputError
 from mbaops.evaluation.evaluate import evaluate
+from mbaops.inference.predictor import Predictor
 from mbaops.training.batches import Batches
 from mbaops.training.config import TrainConfig
 from mbaops.training.demo import write_shapes
@@ -23,38 +24,8 @@ from mbaops.training.logs import Logs
 from mbaops.training.module import TrainingModule
 from mbaops.training.run_folder import RunFolder
 from mbaops.training.train import resume, train
-
-TINY = {"model": "espnet_dbaspp", "options": {"p": 1, "q": 1}, "batch": 2, "steps": 2}
-
-
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shapes")
-    write_shapes(folder, {"train": 5, "val": 2}, side=32)
-    return folder
-
-
-@pytest.fixture
-def run(data, tmp_path, monkeypatch):
-    """Trains a tiny model, without the plots, which would take most of the time."""
-
-    def start(name="run", plots=False, **settings):
-        if not plots:
-            monkeypatch.setattr(Logs, "draw", lambda self: None)
-        settings = TINY | {"data": data, "accelerator": "cpu"} | settings
-        return train(out=tmp_path / name, verbose=False, **settings).folder
-
-    return start
-
-
-def same_weights(first, second):
-    ours, theirs = (mbaops.load(folder).state_dict() for folder in (first, second))
-    return all(torch.equal(ours[key], theirs[key]) for key in ours)
-
-
-def logged(folder):
-    with (folder / "metrics.csv").open() as file:
-        return list(csv.DictReader(file))
+from mbaops.training.trainer import adapt_norms
+from python_tests.training.runs import TINY, logged, same_weights
 
 
 def break_at(patch, step, error):
@@ -76,7 +47,8 @@ def test_a_run_learns_and_leaves_its_records(run, data):
     assert evaluate(folder / "model", data).result.scores.miou == best
     for name in ("curves.png", "samples.jpg", "overlays/step-0000040.jpg"):
         Image.open(folder / name).load()
-    assert any((folder / "tensorboard").iterdir())
+    board = EventAccumulator(str(folder / "tensorboard")).Reload()
+    assert [event.step for event in board.Scalars("val/miou")] == [20, 40]
 
 
 def test_a_saved_config_repeats_the_run(run, tmp_path):
@@ -122,34 +94,17 @@ def test_caps_reset_on_schedule_across_a_resume(run, monkeypatch):
     assert scales[6] == pytest.approx(1, abs=1e-6)
 
 
-def test_a_full_disk_leaves_the_last_checkpoint(run, tmp_path, monkeypatch):
+@pytest.mark.parametrize("room", [40, 100_000])
+def test_a_full_disk_leaves_every_file_as_it_was(run, file_size_limit, room):
     folder = run(horizon=4)
-
-    def write_a_little(path, content):
-        path.write_text("cut")
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"No space.*--resume"):
-        patch.setattr(Path, "write_bytes", write_a_little)
+    kept = ("checkpoint.pt", "last/model.safetensors", "model/config.json", "split.json")
+    before = [(folder / name).read_bytes() for name in kept], logged(folder)
+    with file_size_limit(room), pytest.raises(InputError, match=r"too large.*--resume"):
         resume(folder, steps=4, verbose=False)
+    assert ([(folder / name).read_bytes() for name in kept], logged(folder)[:1]) == before
+    assert not list(folder.rglob(".partial*"))
     resume(folder, steps=4, verbose=False)
     assert same_weights(folder / "last", run("whole", steps=4) / "last")
-
-
-def test_sigterm_saves_the_step_and_fails(run, tmp_path, monkeypatch):
-    original = TrainingModule.training_step
-
-    def training_step(self, *arguments):
-        if self.progress.step == 1:
-            signal.raise_signal(signal.SIGTERM)
-        return original(self, *arguments)
-
-    monkeypatch.setattr(TrainingModule, "training_step", training_step)
-    handler = signal.getsignal(signal.SIGTERM)
-    with pytest.raises(SystemExit, match="143"):
-        run(steps=6)
-    signal.signal(signal.SIGTERM, handler)
-    assert RunFolder(tmp_path / "run").read_checkpoint()["progress"]["step"] == 2
 
 
 def test_loading_processes_change_nothing(run):
@@ -222,15 +177,6 @@ def test_a_drawn_split_is_saved_and_used_by_eval(run, tmp_path):
         resume(folder, steps=3)
 
 
-def test_fine_tuning_onto_other_classes(run, data, tmp_path):
-    source = run("source") / "model"
-    other = shutil.copytree(data, tmp_path / "other")
-    (other / "classes.txt").write_text("\n".join("abcdefg"))
-    tuned = mbaops.load(run(data=other, init_from=source, options={}, lr=1e-9, seed=5) / "model")
-    assert tuned.config.class_names == tuple("abcdefg")
-    torch.testing.assert_close(next(tuned.parameters()), next(mbaops.load(source).parameters()))
-
-
 def test_multilabel_from_training_to_prediction(run, data, tmp_path):
     shutil.copytree(data / "images" / "train", tmp_path / "set" / "images")
     for path in (data / "masks" / "train").iterdir():
@@ -273,9 +219,11 @@ def test_file_names_of_any_encoding_train_and_stay_out_of_the_model(run, tmp_pat
     write_shapes(tmp_path / "set", {".": 2}, side=32)
     for path in list((tmp_path / "set").rglob("*.png")):
         path.rename(path.with_name(os.fsdecode(b"patient-Ren\xe9-") + path.name))
-    model = run(data=tmp_path / "set") / "model"
-    assert "patient" not in (model / "config.json").read_text()
-    assert evaluate(model, tmp_path / "set").result.images == 1
+    data = (tmp_path / "set").rename(tmp_path / os.fsdecode(b"donn\xe9es"))
+    folder = run(os.fsdecode(b"s\xe9ance"), data=data, steps=1)
+    assert resume(folder, steps=2, verbose=False).steps == 2
+    assert "patient" not in (folder / "model" / "config.json").read_text()
+    assert evaluate(folder / "model", data).result.images == 1
 
 
 def test_a_binary_model_is_scored_on_masks_of_1_or_of_255(run, data, tmp_path):
@@ -307,3 +255,73 @@ def test_a_checkpoint_of_a_later_format_is_refused(run):
     torch.save(torch.load(path) | {"format_version": 2}, path)
     with pytest.raises(InputError, match="format version 2"):
         resume(path.parent, steps=2)
+
+
+def test_a_checkpoint_with_a_damaged_tensor_is_refused(run):
+    folder = RunFolder(run(steps=1))
+    weight = mbaops.load(folder.last).score8.weight.detach().numpy().tobytes()
+    folder.checkpoint.write_bytes(folder.checkpoint.read_bytes().replace(weight, weight[::-1]))
+    with pytest.raises(InputError, match=r"checkpoint\.pt is damaged.*CRC"):
+        resume(folder.path, steps=2)
+
+
+@pytest.mark.parametrize("best_step", [1, 2])
+def test_damaged_models_are_written_again_from_the_checkpoint(run, data, best_step):
+    folder = RunFolder(run())
+    checkpoint = folder.read_checkpoint()
+    checkpoint["progress"]["best_step"] = best_step
+    folder.write_checkpoint(checkpoint)
+    (folder.last / "config.json").write_text("{")
+    (folder.model / "model.safetensors").write_bytes(b"cut")
+    result = resume(folder.path, verbose=False)
+    assert (result.best_step, result.best_score) == (2, float(logged(folder.path)[0]["miou"]))
+    for model in (folder.last, folder.model):
+        torch.testing.assert_close(mbaops.load(model).state_dict(), checkpoint["weights"])
+
+
+def test_training_leaves_the_process_as_it_found_it(run, monkeypatch):
+    def state():
+        handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+        flags = torch.backends.cudnn.benchmark, torch.get_num_threads(), cv2.getNumThreads()
+        return handlers, flags, dict(os.environ), torch.get_rng_state().tolist()
+
+    autotuned, predict, step = [], Predictor.predict_pixels, TrainingModule.training_step
+
+    def training_step(*arguments):
+        """Sets what Lightning sets on a GPU."""
+        torch.backends.cudnn.benchmark, os.environ["CUDA_DEVICE_ORDER"] = True, "PCI_BUS_ID"
+        return step(*arguments)
+
+    def predict_pixels(*arguments):
+        autotuned.append(torch.backends.cudnn.benchmark)
+        return predict(*arguments)
+
+    monkeypatch.setattr(TrainingModule, "training_step", training_step)
+    monkeypatch.setattr(Predictor, "predict_pixels", predict_pixels)
+    before = state()
+    run()
+    assert state() == before
+    assert autotuned and not any(autotuned)
+
+
+@pytest.mark.parametrize(
+    ("error", "raised", "message"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory. Tried 2 GiB"), InputError, "--batch.*2 GiB"),
+        (RuntimeError("CUDA error: an illegal memory access"), RuntimeError, "^CUDA error"),
+    ],
+)
+def test_only_a_lack_of_memory_is_blamed_on_the_batch(run, monkeypatch, error, raised, message):
+    break_at(monkeypatch, 0, error)
+    with pytest.raises(raised, match=message):
+        run()
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_sharing_batch_statistics_among_gpus_can_be_switched_off(shares):
+    two_gpus = SimpleNamespace(
+        world_size=2, strategy=SimpleNamespace(root_device=torch.device("cuda"))
+    )
+    model = mbaops.create_model("espnet", 2, p=1, q=1)
+    model = adapt_norms(model, TrainConfig(sync_batchnorm=shares), two_gpus)
+    assert isinstance(model.norm8, torch.nn.SyncBatchNorm) == shares

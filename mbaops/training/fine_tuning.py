@@ -1,0 +1,90 @@
+"""Carrying a trained model's weights over to a model for the classes of another data set."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+_NAMES_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class ClassMatch:
+    """`outputs` has the source model's output for each new one, or None for a class that it lacks.
+
+    `is_related` says that the two sets of classes are more alike than by a background or by chance.
+    """
+
+    outputs: list[int | None]
+    is_related: bool
+    note: str
+
+
+def match_classes(names: Sequence[str], known: Sequence[str]) -> ClassMatch:
+    """Classes match by name. Equally many match by position where the names say nothing."""
+    ours, theirs = ([name.casefold() for name in side] for side in (names, known))
+    outputs = [theirs.index(name) if name in theirs else None for name in ours]
+    new = [name for name, output in zip(names, outputs, strict=True) if output is None]
+    is_numbered = any(all(name.isdigit() for name in side) for side in (ours, theirs))
+    if len(ours) == len(theirs) and (ours == theirs or is_numbered or len(new) == len(ours)):
+        how = "" if ours == theirs else ", matched by position since their names differ"
+        return ClassMatch([*range(len(ours))], True, f"fine-tuning keeps every class{how}")
+    kept = len(ours) - len(new)
+    note = f"fine-tuning keeps {kept} of the model's {len(theirs)} classes, matched by name"
+    note += f"; new classes: {_listed(new)}" if new else ""
+    return ClassMatch(outputs, kept > 1 and not is_numbered, note)
+
+
+def carry_over(source: nn.Module, model: nn.Module, outputs: Sequence[int | None]) -> str | None:
+    """Copies every layer that fits, and returns a message that names the others, if any."""
+    given, own = source.state_dict(), model.state_dict()
+    # A transposed convolution has its outputs in the second dimension.
+    is_transposed = isinstance(source.classifier, nn.ConvTranspose2d)
+    for key in [key for key in given if _layer(key) == "classifier"]:
+        tensor = given.pop(key)
+        if any(output is not None for output in outputs):
+            given[key] = _select(tensor, int(is_transposed and tensor.dim() > 1), outputs)
+    fresh = {_layer(k) for k, t in own.items() if k not in given or given[k].shape != t.shape}
+    model.load_state_dict({key: own[key] if _layer(key) in fresh else given[key] for key in own})
+
+    ours, theirs = ([*dict.fromkeys(map(_layer, weights))] for weights in (own, given))
+    parts = [
+        f"{len(misfits)} of {len(layers)} {outcome}: {_listed(_outermost(layers, misfits))}"
+        for layers, misfits, outcome in [
+            (ours, fresh, "layers start from random weights"),
+            (theirs, set(theirs) - set(ours), "trained layers are left out"),
+        ]
+        if misfits
+    ]
+    return "in fine-tuning, " + "; ".join(parts) if parts else None
+
+
+def _select(tensor: Tensor, dim: int, outputs: Sequence[int | None]) -> Tensor:
+    """A new class starts as the mean of the old ones, so that it takes no pixel from the best."""
+    mean = tensor.mean(dim)
+    return torch.stack([mean if i is None else tensor.select(dim, i) for i in outputs], dim)
+
+
+def _outermost(layers: Sequence[str], chosen: Collection[str]) -> list[str]:
+    """The `chosen` layers in order, with a module's name in place of all of its layers."""
+
+    def ancestry(layer: str) -> list[str]:
+        return [layer.rsplit(".", depth)[0] for depth in range(layer.count("."), -1, -1)]
+
+    mixed = {name for layer in layers if layer not in chosen for name in ancestry(layer)}
+    names = (
+        next((name for name in ancestry(layer) if name not in mixed), layer)
+        for layer in layers
+        if layer in chosen
+    )
+    return [*dict.fromkeys(names)]
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _layer(key: str) -> str:
+    return key.rpartition(".")[0]
