@@ -11,10 +11,11 @@ from mbaops.nn._fused import aspp as fused
 from mbaops.nn.aggregators import AggregatorName, create_aggregator
 from mbaops.nn.cap import CAPConcat
 from mbaops.nn.conv_block import ConvBlock, init_kaiming
-from mbaops.nn.global_pooling import CARAFEPooling, GlobalPooling, Pooling
+from mbaops.nn.global_pooling import CARAFEPooling, GlobalPooling
 from mbaops.nn.pooling_transformer import PoolingTransformer
 from mbaops.ops.checks import check_operand
 from mbaops.ops.layout import in_layout_of
+from mbaops.reference.pooled_levels import Pooling
 
 BranchName = Literal["carafe_avg", "carafe_max", "carafe_conv", "ppt_avg", "ppt_max", "ppt_conv"]
 EXTRA_BRANCHES: tuple[BranchName, ...] = get_args(BranchName)
@@ -45,9 +46,11 @@ class Pyramid(nn.Module):
         check_operand(type(self).__name__, "x", x, ("N", self.in_channels, "H", "W"), x)
         if (out := fused.pyramid(self, x)) is not None:
             return out
-        outputs = [in_layout_of(x, branch(x)) for branch in self.branches]
-        joined = torch.cat(outputs, 1) if self.caps is None else self.caps(outputs)
-        return in_layout_of(x, self.aggregator(joined))
+        return in_layout_of(x, self.merge([in_layout_of(x, branch(x)) for branch in self.branches]))
+
+    def merge(self, outputs: list[Tensor]) -> Tensor:
+        """Concatenates and aggregates the branches' outputs."""
+        return self.aggregator(torch.cat(outputs, 1) if self.caps is None else self.caps(outputs))
 
     def fold(self) -> None:
         if self.caps is not None and fused.has_plain_entry(self):

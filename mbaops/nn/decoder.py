@@ -5,6 +5,7 @@ from torch import Tensor
 
 from mbaops.nn._fused import decoder as fused
 from mbaops.nn.conv_block import ConvBlock
+from mbaops.ops.dispatch import autocast
 from mbaops.ops.resize import resize
 
 
@@ -18,4 +19,5 @@ class Decoder(ConvBlock):
     def forward(self, skip: Tensor, context: Tensor) -> Tensor:  # type: ignore[override]
         if (out := fused.decoder(self, skip, context)) is not None:
             return out
-        return super().forward(torch.cat([skip, resize(context, skip.shape[2:])], 1))
+        # Autocast on a GPU resizes in float32, which would make the concatenation float32 too.
+        return super().forward(torch.cat(autocast(skip, resize(context, skip.shape[2:])), 1))

@@ -1,7 +1,5 @@
 """Pyramid branches that pool the whole map to one vector, and spread it out again."""
 
-from typing import Literal
-
 from torch import Tensor, nn
 
 from mbaops.fusion.eligibility import is_unmodified
@@ -10,8 +8,7 @@ from mbaops.nn.carafe import CARAFEPack
 from mbaops.nn.conv_block import ConvBlock, init_kaiming
 from mbaops.reference.adaptive_pool import adaptive_avg_pool
 from mbaops.reference.crop import crop
-
-Pooling = Literal["avg", "max", "conv"]
+from mbaops.reference.pooled_levels import Pooling
 
 
 class GlobalPooling(nn.Module):

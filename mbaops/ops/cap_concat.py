@@ -11,6 +11,8 @@ from mbaops.ops.autograd import differentiable
 from mbaops.ops.checks import FLOATS, check_map, check_operand
 from mbaops.ops.layout import is_nhwc
 from mbaops.selection.choice import Candidate, Choice
+from mbaops.selection.problem import Problem
+from mbaops.selection.sample import Draw
 
 _OP = "cap_concat"
 
@@ -61,7 +63,16 @@ def _on_kernel(branches: Sequence[Tensor], weights: Tensor) -> Tensor:
     return _training(is_nhwc(branches[0]), wide, *branches)
 
 
-_CHOICE = Choice(_OP, reference.cap_concat, kernel=Candidate(_on_kernel, "cap_concat_forward"))
+def _sample(p: Problem, draw: Draw) -> tuple[Any, ...]:
+    (count,), others = p.operand, p.out_channels - p.channels
+    # The other branches share the other channels.
+    widths = [p.channels, *((others + i) // (count - 1) for i in range(count - 1))]
+    return [draw.map(width) for width in widths], draw.vector(count, 1)
+
+
+_CHOICE = Choice(
+    _OP, reference.cap_concat, _sample, kernel=Candidate(_on_kernel, "cap_concat_forward")
+)
 
 
 def cap_concat(branches: Sequence[Tensor], weights: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Adaptive pooling that also exports to ONNX, with dynamic sizes."""
+"""Adaptive pooling that also exports to ONNX with dynamic sizes, and is right on Apple's MPS."""
 
 import torch
 import torch.nn.functional as F
@@ -9,16 +9,21 @@ from mbaops._compat import is_exporting
 
 def adaptive_avg_pool(x: Tensor, height: int, width: int) -> Tensor:
     """`F.adaptive_avg_pool2d`."""
-    if not is_exporting():
-        return x if x.shape[2:] == (height, width) else F.adaptive_avg_pool2d(x, (height, width))
-    return _averaging_matrix(x, 2, height) @ x @ _averaging_matrix(x, 3, width).T
+    if is_exporting() or _breaks_mps(x, height, width):
+        return _averaging_matrix(x, 2, height) @ x @ _averaging_matrix(x, 3, width).T
+    return x if x.shape[2:] == (height, width) else F.adaptive_avg_pool2d(x, (height, width))
 
 
 def adaptive_max_pool(x: Tensor, height: int, width: int) -> Tensor:
     """`F.adaptive_max_pool2d`."""
-    if is_exporting() or torch.onnx.is_in_onnx_export():
+    if is_exporting() or torch.onnx.is_in_onnx_export() or _breaks_mps(x, height, width):
         return _gathered_max(_gathered_max(x, 2, height), 3, width)
     return x if x.shape[2:] == (height, width) else F.adaptive_max_pool2d(x, (height, width))
+
+
+def _breaks_mps(x: Tensor, height: int, width: int) -> bool:
+    """On MPS, where the sizes do not divide, torch's average raises and its maximum is wrong."""
+    return x.is_mps and bool(x.shape[2] % height or x.shape[3] % width)
 
 
 def _windows(x: Tensor, dim: int, count: int) -> tuple[Tensor, Tensor]:

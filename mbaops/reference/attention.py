@@ -7,6 +7,7 @@ from torch import Tensor
 def attention(query: Tensor, key_value: Tensor, heads: int) -> Tensor:
     """(N, L, C) queries attend to (N, S, 2C) keys followed by values; gives (N, L, C)."""
     width = query.shape[2] // heads
-    key, value = key_value.unflatten(2, (2, heads, width)).permute(2, 0, 3, 1, 4).unbind(0)
-    query = query.unflatten(2, (heads, width)).transpose(1, 2)
+    key, value = key_value.unflatten(2, (2, heads, width)).unbind(2)
+    query = query.unflatten(2, (heads, width))
+    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)

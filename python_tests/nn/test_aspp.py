@@ -8,10 +8,11 @@ import torch
 import mbaops
 from mbaops import freeze
 from mbaops.errors import InputError
-from mbaops.nn._fused.aspp import factors
+from mbaops.nn._fused.pooling_branches import masks
 from mbaops.nn.aspp import ASPP, EXTRA_BRANCHES, MASPP, MBAASPP
 from mbaops.nn.global_pooling import CARAFEPooling
-from mbaops.nn.pooling_transformer import PoolingLevel
+from mbaops.nn.pooling_level import PoolingLevel
+from mbaops.selection import force
 
 SMALL = {"out_channels": 12, "branch_channels": 8, "pool_size": 5, "transformer_channels": 16}
 
@@ -46,8 +47,11 @@ def assert_paths_agree(module, x):
 
 @pytest.mark.parametrize("shape", [(3, 13, 10), (3, 5, 5), (1, 1, 1), (2, 2, 19), (70, 1, 1)])
 @pytest.mark.parametrize("training", [True, False])
-def test_mba_aspp_equals_the_long_way(shape, training):
-    assert_paths_agree(MBAASPP(7, **SMALL).train(training), torch.randn(shape[0], 7, *shape[1:]))
+@pytest.mark.parametrize("form", ["sum", "joined"])
+def test_mba_aspp_equals_the_long_way(shape, training, form):
+    module, x = MBAASPP(7, **SMALL).train(training), torch.randn(shape[0], 7, *shape[1:])
+    with force(aspp=form):
+        assert_paths_agree(module, x)
 
 
 @pytest.mark.parametrize("aggregator", ["conv", "mrb", "overlap_cnn", "omrb"])
@@ -114,9 +118,9 @@ def test_each_extra_branch_stands_alone(name):
 
 
 def test_carafe_pooling_only_dims_the_border():
-    _, mask = factors(CARAFEPooling(4, 4).eval(), torch.randn(1, 4, 33, 33))
+    (mask,) = masks([CARAFEPooling(4, 4)], [torch.randn(1, 4, 1, 1)], (33, 33))
     assert torch.isclose(mask, torch.tensor(1.0), atol=1e-5).sum() == 676
-    assert mask[0, 0, 0].item() == pytest.approx(9 / 25, abs=0.02)
+    assert mask[0, 0].item() == pytest.approx(9 / 25, abs=0.02)
 
 
 @pytest.mark.parametrize("pooling", ["avg", "max", "conv"])

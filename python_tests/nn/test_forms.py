@@ -13,6 +13,7 @@ from mbaops.nn.decoder import Decoder
 from mbaops.nn.esp import ESPStage
 from mbaops.nn.global_pooling import GlobalPooling
 from mbaops.nn.mpfa import InvertedResidual
+from mbaops.nn.pooling_transformer import PoolingTransformer
 from mbaops.selection import candidates, explain, force
 from python_tests.nn.fused_paths import randomised
 from python_tests.nn.test_dbaspp import Projected
@@ -54,6 +55,7 @@ FORMS = {
     "image_pyramid": [espnet],
     "inverted_residual": [lambda: MRB(12), lambda: InvertedResidual(12, 4, 1)],
     "mpfa": [lambda: MPFA(12, 32)],
+    "pooling_transformer": [lambda: PoolingTransformer(12, 4, "conv", 8, 2)],
     "resize_grids": [lambda: Projected(False)],
     "trunk": [mpfanet],
 }

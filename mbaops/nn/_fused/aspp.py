@@ -1,28 +1,29 @@
-"""A pyramid whose aggregator reads each branch by itself, so that they are never concatenated.
+"""Two faster forms of a pyramid.
 
-The aggregator's first 1x1 convolution becomes a sum of matrix products. A pooling branch is of rank
-one, `vector[n, c] * mask[n, y, x]`, so its product acts on the vector alone.
+`sum` never concatenates the branches. The aggregator's first 1x1 convolution becomes a sum of
+matrix products, and that of a pooling branch acts on its vector alone.
+
+`joined` makes the fewest and largest calls, as a GPU needs. Like branches run as one, and the
+aggregator convolves their concatenation, so that in float32 cuDNN may use TF32.
 """
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mbaops.fusion.eligibility import is_same_3x3, is_unmodified, is_unmodified_pointwise
+from mbaops.fusion.eligibility import is_unmodified, is_unmodified_pointwise
+from mbaops.nn._fused import pooling_branches, pooling_transformer
 from mbaops.nn.aggregators import ConvAggregator
 from mbaops.nn.cap import CAPConcat
-from mbaops.nn.carafe import CARAFEPack
-from mbaops.nn.global_pooling import CARAFEPooling, GlobalPooling
+from mbaops.nn.conv_block import ConvBlock
 from mbaops.nn.mrb import MRB
 from mbaops.nn.omrb import OMRB
+from mbaops.nn.pooling_transformer import PoolingTransformer
 from mbaops.ops import dispatch, linear
-from mbaops.ops.carafe import carafe_from_logits
 from mbaops.ops.layout import in_layout_of, to_nhwc
+from mbaops.reference.pooled_levels import from_tokens
 from mbaops.selection.choice import Candidate, Form
-
-# With a 5x5 window, a constant map has five kinds of row: two at each border, and the interior.
-_WINDOW = 5
 
 
 def has_plain_entry(module: Any) -> bool:
@@ -40,65 +41,72 @@ def branch_weights(module: Any) -> Tensor:
     return weights if module.caps is None else weights * module.caps.scales()[:, None]
 
 
-def factors(branch: Any, x: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The vector (N, C) and the mask (N, H, W) whose product is a pooling branch's output."""
-    (n, _, height, width), upsample = x.shape, getattr(branch, "upsample", None)
-    if is_unmodified(branch, GlobalPooling):
-        vector = branch.vector(x).flatten(1)
-        return vector, vector.new_ones(n, height, width)
-    if not (is_unmodified(branch, CARAFEPooling) and _is_as_built(upsample)):
-        return None
-    vector = branch.vector(x)
-    small = min((height + 1) // 2, _WINDOW), min((width + 1) // 2, _WINDOW)
-    compressed = branch.upsample.channel_compressor(vector)
-    logits = branch.upsample.content_encoder(compressed.expand(-1, -1, *small))
-    mask = carafe_from_logits(logits.new_ones(n, 1, *small), logits, _WINDOW)[:, 0]
-    return vector.flatten(1), _stretch(_stretch(mask, 1, height), 2, width)
-
-
-def _is_as_built(upsample: Any) -> bool:
-    return (
-        is_unmodified(upsample, CARAFEPack)
-        and (upsample.scale_factor, upsample.up_kernel, upsample.up_group) == (2, _WINDOW, 1)
-        and is_unmodified_pointwise(upsample.channel_compressor)
-        and is_unmodified(upsample.content_encoder, nn.Conv2d)
-        and is_same_3x3(upsample.content_encoder)
-    )
-
-
-def _stretch(mask: Tensor, dim: int, size: int) -> Tensor:
-    """Repeats the interior pair of rows of an upsampled 5-row mask until there are `size`."""
-    interior = (size + 1) // 2 - (_WINDOW - 1)
-    if interior > 1:
-        before, pair, after = mask.split([4, 2, 4], dim)
-        mask = torch.cat([before, *[pair] * interior, after], dim)
-    return mask.narrow(dim, 0, size)
-
-
 def _as_sum(module: Any, x: Tensor) -> Tensor:
-    nhwc, masks, vectors, others = to_nhwc(x), [], [], []
-    for branch, weight in zip(module.branches, branch_weights(module).unbind(1), strict=True):
-        if (found := factors(branch, nhwc)) is None:
-            others.append((branch, weight))
-        else:
-            vector, mask = found
-            masks.append(mask.flatten(1))
-            vectors.append(linear.run(vector, weight))
+    nhwc, branches, weights = to_nhwc(x), list(module.branches), branch_weights(module).unbind(1)
     total: Any = None
-    if masks:
-        total = (torch.stack(masks, 2) @ torch.stack(vectors, 1)).unflatten(1, x.shape[2:])
+    if pooling := pooling_branches.find(branches):
+        pools, (batch, _, height, width) = [branches[i] for i in pooling], x.shape
+        vectors = [branch.vector(nhwc) for branch in pools]
+        masks = pooling_branches.masks(pools, vectors, (height, width))
+        masks = [vectors[0].new_ones(batch, height * width) if m is None else m for m in masks]
+        rows = [linear.run(v.flatten(1), weights[i]) for i, v in zip(pooling, vectors, strict=True)]
+        total = (torch.stack(masks, 2) @ torch.stack(rows, 1)).unflatten(1, (height, width))
     bias = module.aggregator.entry.bias
-    for branch, weight in others:
-        total, bias = linear.run(branch(nhwc).permute(0, 2, 3, 1), weight, bias, total), None
+    for i, branch in enumerate(branches):
+        if i not in pooling:
+            total, bias = (
+                linear.run(branch(nhwc).permute(0, 2, 3, 1), weights[i], bias, total),
+                None,
+            )
     return in_layout_of(x, module.aggregator.refine(total.permute(0, 3, 1, 2)))
 
 
-_FORM = Form("aspp", sum=Candidate(_as_sum))
+def _find_transformers(branches: list[Any], x: Tensor) -> list[int]:
+    found = [
+        i
+        for i, branch in enumerate(branches)
+        if is_unmodified(branch, PoolingTransformer) and pooling_transformer.is_as_built(branch, x)
+    ]
+    return [i for i in found if pooling_transformer.are_alike(branches[found[0]], branches[i])]
+
+
+def _joined(module: Any, x: Tensor) -> Tensor:
+    branches, size, outputs = list(module.branches), x.shape[2:], {}
+    pooling, transformers = pooling_branches.find(branches), _find_transformers(branches, x)
+    blocks = [i for i, branch in enumerate(branches) if is_unmodified(branch, ConvBlock)]
+
+    pools, readers = [branches[i] for i in pooling], len(blocks) + min(len(transformers), 1)
+    nhwc = to_nhwc(dispatch.autocast(x)[0])
+    vectors, inputs = pooling_branches.vectors_in_one_read(pools, nhwc, readers)
+    masks = pooling_branches.masks(pools, vectors, size)
+    for i, vector, mask in zip(pooling, vectors, masks, strict=True):
+        if mask is None:
+            outputs[i] = vector.expand(-1, -1, *size)
+        else:
+            outputs[i] = from_tokens(torch.bmm(mask[:, :, None], vector.flatten(1)[:, None]), size)
+    for i in blocks:
+        outputs[i] = branches[i](inputs.pop())
+    if transformers:
+        results = pooling_transformer.run_together([branches[i] for i in transformers], inputs[0])
+        outputs.update(zip(transformers, results, strict=True))
+    ordered = [outputs[i] if i in outputs else branch(x) for i, branch in enumerate(branches)]
+    return in_layout_of(x, module.merge([to_nhwc(output) for output in ordered]))
+
+
+_FORM = Form(
+    "aspp",
+    sum=Candidate(_as_sum, "", lambda p: "plain_entry" in p.traits),
+    joined=Candidate(_joined),
+)
 
 
 def pyramid(module: Any, x: Tensor) -> Tensor | None:
-    if not has_plain_entry(module):
-        return None
-    weight = module.aggregator.entry.weight
-    training, dtype = dispatch.needs_grad(x, weight), dispatch.compute_dtype(x)
-    return _FORM.pick(x, training, dtype=dtype, operand=weight.shape)(module, x)
+    weight = module.aggregator.entry.weight if has_plain_entry(module) else None
+    chosen = _FORM.pick(
+        x,
+        dispatch.needs_grad(x, weight),
+        dtype=dispatch.compute_dtype(x),
+        operand=() if weight is None else weight.shape,
+        traits=() if weight is None else ("plain_entry",),
+    )
+    return chosen(module, x)

@@ -19,8 +19,13 @@ def maximum(x: Tensor) -> Tensor:
     return _MAXIMUM.pick(x, needs_grad(x))(x)
 
 
+def is_weighted_sum(conv: nn.Conv2d) -> bool:
+    """Whether the convolution that spans a whole map may go uncalled."""
+    return is_unmodified(conv, nn.Conv2d) and conv.bias is None
+
+
 def convolve(conv: nn.Conv2d, x: Tensor) -> Tensor:
     """A depthwise convolution as large as the map is a weighted sum, which runs far faster."""
-    if not is_unmodified(conv, nn.Conv2d) or conv.bias is not None:
+    if not is_weighted_sum(conv):
         return conv(x)
     return (x * in_layout_of(x, conv.weight.transpose(0, 1))).sum((2, 3), keepdim=True)

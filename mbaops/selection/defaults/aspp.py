@@ -13,12 +13,17 @@ def _has_narrow_branches(p: Problem) -> Any:
 
 RULES: dict[str, list[Rule]] = {
     "aspp": [
+        Rule("joined", "like branches share their launches", lambda p: p.cuda),
         Rule(
             "sum",
             "it never builds the concatenation",
-            lambda p: p.cuda or p.pixels > (2048 if p.half else 64),
-        )
+            lambda p: p.pixels > (2048 if p.half else 64),
+        ),
     ],
+    "pooling_transformer": [Rule("fused", "its levels share their launches", lambda p: p.cuda)],
+    "global_pools": ONE_PASS,
+    "pooled_levels": ONE_PASS,
+    "layer_norm": ONE_PASS,
     "global_max_pool": [
         Rule("adaptive", "amax takes five passes backward", lambda p: p.training and not p.cuda)
     ],
