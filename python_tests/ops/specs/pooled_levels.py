@@ -15,7 +15,7 @@ def with_ties(given):
 
 
 def draw(rng):
-    shape = rng.randint(1, 2), rng.choice([3, 8]), rng.randint(1, 14), rng.randint(1, 21)
+    shape = rng.randint(1, 2), rng.choice([17, 24]), rng.randint(1, 14), rng.randint(1, 21)
     ratios = rng.sample([1, 2, 4, 6, 8], rng.randint(1, 3))
     return arguments(shape, rng.choice(["avg", "max", "conv"]), ratios)
 
