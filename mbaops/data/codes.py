@@ -5,6 +5,8 @@ import numpy as np
 from mbaops.models.config import Color
 
 _COLOR_OFFSET = 1 << 30
+# Stands for pixels that a file itself marks as unlabelled, such as NaN. They are always ignored.
+NO_DATA = -_COLOR_OFFSET
 
 
 def color_code(color: Color) -> int:
@@ -37,6 +39,8 @@ def from_text(text: str) -> int:
 
 
 def describe(code: int) -> str:
+    if code == NO_DATA:
+        return "pixels marked as unlabelled"
     return f"colour {color_of(code)} {to_text(code)}" if is_color(code) else f"value {code}"
 
 

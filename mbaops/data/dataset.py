@@ -12,6 +12,7 @@ from mbaops.data import codes
 from mbaops.data.annotations import UNLABELLED
 from mbaops.data.class_files import ClassEntry, read_class_file
 from mbaops.data.deduction import USUAL_IGNORE, Deduction
+from mbaops.data.images import to_rgb
 from mbaops.data.layouts import recognise
 from mbaops.data.layouts.layout import IGNORED, Layout, split_named
 from mbaops.data.options import MAX_CLASSES, DataOptions
@@ -51,7 +52,8 @@ class Dataset:
         They are (H, W) class indices, (H, W, classes) of 0 and 1 for the multi-label task,
         or (1, 1) for classification.
         """
-        image, values = self.read(sample, self.options.exif)
+        bands, values = self.read(sample, self.options.exif)
+        image = to_rgb(bands)
         if self.layout.task == "multilabel":
             labels = np.full((*values.shape[:2], len(self.scheme.names)), IGNORED, np.int8)
             planes = np.where(values == UNLABELLED, np.int8(IGNORED), values.view(np.int8))

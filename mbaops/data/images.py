@@ -1,38 +1,46 @@
-"""Finding and decoding image and mask files."""
+"""Finding image files, and reading them as pictures or as masks."""
 
 import os
-from collections.abc import Iterator, Set
-from contextlib import contextmanager
+import warnings
+from collections.abc import Set
 from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
 from mbaops.data import codes
+from mbaops.data.rasters import MAX_PIXELS as MAX_PIXELS
+from mbaops.data.rasters import Raster, naming, raster_of, read_raster
+from mbaops.data.soft_masks import sharpened
 from mbaops.errors import InputError
-from mbaops.models.config import Color
 
-MAX_PIXELS = 170_000_000
 # Pillow cannot read HEIF by itself. Such photos are listed so that they are reported, not missed.
 IMAGE_SUFFIXES = frozenset(
-    {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"}
-    | {".pbm", ".pgm", ".png", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
+    {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".mpo"}
+    | {".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
 )
+
+# The stored values of black and of white, in images that are not uint8.
+ValueRange = tuple[float, float]
 
 
 def list_images(
     folder: Path,
     recursive: bool = False,
-    suffixes: Set[str] = IMAGE_SUFFIXES,
+    suffixes: Set[str] | None = IMAGE_SUFFIXES,
     skipped: Set[Path] = frozenset(),
 ) -> list[Path]:
-    """The images in a folder, sorted, but for hidden ones and those in the `skipped` folders."""
+    """The images in a folder, sorted, but for hidden ones and those in the `skipped` folders.
+
+    With None for `suffixes`, files of every kind are listed.
+    """
     # Skipping the folders on the way here ends any loop of symbolic links.
     skipped = {*skipped, folder.resolve()}
     found = []
     for entry in sorted(folder.iterdir()):
-        if entry.suffix.lower() in suffixes and entry.name[0] != "." and not entry.is_dir():
+        is_wanted = suffixes is None or entry.suffix.lower() in suffixes
+        if is_wanted and entry.name[0] != "." and not entry.is_dir():
             found.append(entry)
         elif recursive and is_visible_folder(entry) and entry.resolve() not in skipped:
             found += list_images(entry, recursive, suffixes, skipped)
@@ -49,42 +57,48 @@ def is_visible_folder(path: Path) -> bool:
     return not path.name.startswith(".") and path.name != "__MACOSX" and path.is_dir()
 
 
-@contextmanager
-def open_image(path: Path) -> Iterator[Image.Image]:
-    """Opens a file without decoding it; any failure inside the block names the file."""
-    too_large = f"over the limit of {MAX_PIXELS:,} pixels; cut it into tiles"
-    try:
-        with Image.open(path) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise InputError(f"{image.width}x{image.height} is {too_large}")
-            if _is_stack(image):
-                raise InputError("is a stack of several images; save each as a file of its own")
-            yield image
-    except Image.DecompressionBombError as error:
-        raise InputError(f"{path}: {too_large}") from error
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-    except (OSError, SyntaxError, ValueError, EOFError, cv2.error) as error:
-        raise InputError(f"{path}: cannot be read as an image ({error})") from error
-
-
-def read_image(source: str | Path | Image.Image) -> np.ndarray:
-    """An upright RGB array (H, W, 3) on the scale 0 to 255.
-
-    It is uint8, except that 16-bit and floating-point images give float32 and keep their precision.
-    """
+def read_image(
+    source: str | Path | Image.Image, value_range: ValueRange | None = None
+) -> np.ndarray:
+    """An upright RGB array (H, W, 3) on the scale 0 to 255, as `to_rgb` makes it."""
     if isinstance(source, Image.Image):
-        return turn(_rgb_pixels(source), _orientation(source))
-    return turn(*read_stored_image(Path(source)))
+        raster = raster_of(source)
+        return to_rgb(turn(_picture(raster), raster.orientation), value_range)
+    bands = turn(*read_stored_image(Path(source)))
+    if bands.shape[2] > 3:
+        warnings.warn(f"of images with {bands.shape[2]} bands, the first 3 are used", stacklevel=2)
+    with naming(Path(source)):
+        return to_rgb(bands, value_range)
 
 
 def read_stored_image(path: Path) -> tuple[np.ndarray, int]:
-    """RGB pixels in the order of the file, and the EXIF orientation that makes them upright."""
-    with open_image(path) as image:
-        if _is_deep_colour(image):
-            levels, orientation = _deep_colour_levels(path, image)
-            return levels.astype(np.float32) / 257, orientation
-        return _rgb_pixels(image), _orientation(image)
+    """All bands (H, W, bands) in the file's own type and order, and the EXIF orientation.
+
+    A palette is applied, pixels without data are 0, and alpha is left out if it is only on or off.
+    """
+    raster = read_raster(path)
+    return _picture(raster), raster.orientation
+
+
+def to_rgb(bands: np.ndarray, value_range: ValueRange | None = None) -> np.ndarray:
+    """The first three bands of (H, W) or (H, W, bands), as (H, W, 3) on the scale 0 to 255.
+
+    uint8 stays as it is. Any other type becomes float32, and is clipped to `value_range`. Without
+    one, whole numbers must lie between 0 and 65535, and floating-point numbers between 0 and 1.
+    """
+    pixels = np.atleast_3d(bands)[..., :3]
+    if pixels.dtype != np.uint8:
+        low, high = value_range or (0, 1 if pixels.dtype.kind == "f" else 65535)
+        if value_range is None and not 0 <= pixels.min() <= pixels.max() <= high:
+            raise InputError(
+                f"values run from {pixels.min():g} to {pixels.max():g}, and the model takes "
+                f"{pixels.dtype} from 0 to {high}; rescale them"
+            )
+        pixels = (np.nan_to_num(pixels.astype(np.float32)) - low) / np.float32((high - low) / 255)
+        pixels = pixels.clip(0, 255)
+    if pixels.shape[2] == 1:
+        return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
+    return np.ascontiguousarray(pixels if pixels.shape[2] == 3 else pixels[..., [0, 1, 1]])
 
 
 def read_mask(path: str | Path) -> np.ndarray:
@@ -92,38 +106,27 @@ def read_mask(path: str | Path) -> np.ndarray:
     return turn(*read_stored_mask(Path(path)))
 
 
-def read_stored_mask(path: Path) -> tuple[np.ndarray, int]:
-    """As `read_mask`, in the order of the file, with its EXIF orientation."""
-    with open_image(path) as image:
-        if _is_deep_colour(image):
-            levels, orientation = _deep_colour_levels(path, image)
-            # Multiples of 257 are 8-bit values that were stretched, and Pillow reads those right.
-            if (levels == levels[..., :1]).all() and (levels % 257).any():
-                return levels[..., 0].astype(np.int32), orientation
-        if image.format == "JPEG":
-            values = _two_levels(np.asarray(image.convert("RGB")))
-        elif image.mode == "1":
-            values = np.asarray(image.convert("L"))
-        elif image.mode in ("LA", "PA"):
-            values = np.asarray(image)[..., 0]
-        elif len(image.getbands()) > 1:
-            values = np.asarray(image.convert("RGB"))
-        else:
-            values = np.asarray(image)
-        if image.mode in ("LA", "RGBA"):
-            _refuse_hidden_paint(values, np.asarray(image.getchannel("A")) > 0)
-        if values.dtype.kind == "f" and not np.array_equal(values, np.rint(values)):
-            raise InputError("a mask must hold whole numbers")
-        if values.dtype != np.uint8:
-            values = values.astype(np.int32)
-        return values, _orientation(image)
+def read_stored_mask(path: Path, by_color: bool = False) -> tuple[np.ndarray, int]:
+    """As `read_mask`, in the order of the file, with its EXIF orientation.
 
-
-def read_palette(path: Path) -> list[Color]:
-    """The colours of a palette file's indices; none for any other file."""
-    with open_image(path) as image:
-        levels = image.getpalette() if image.mode == "P" else None
-    return list(zip(*[iter(levels or [])] * 3, strict=True))
+    `by_color` gives a palette's colours in place of its indices.
+    """
+    raster = read_raster(path)
+    with naming(path):
+        values = _mask_values(raster)
+        if raster.palette is not None:
+            values = raster.palette.take(values, 0, mode="clip") if by_color else values
+        elif raster.has_alpha:
+            _refuse_hidden_paint(values, raster.bands[..., -1] > 0)
+        if raster.palette is None and values.dtype == np.uint8:
+            sharp = sharpened(values, raster.is_lossy)
+            if sharp is None and raster.is_lossy:
+                raise InputError(
+                    "is not only black and white, and JPEG compression changes class ids and "
+                    "colours; export masks as PNG"
+                )
+            values = values if sharp is None else sharp
+    return values, raster.orientation
 
 
 def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -137,15 +140,56 @@ def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return np.ascontiguousarray(pixels)
 
 
-def _is_stack(image: Image.Image) -> bool:
-    """Smaller pages of a TIFF are only previews, and a phone's JPEG (MPO) has one main view."""
-    if image.format == "MPO" or not getattr(image, "is_animated", False):
-        return False
-    size = image.size
-    image.seek(1)
-    is_stack = image.size == size
-    image.seek(0)
-    return is_stack
+def _picture(raster: Raster) -> np.ndarray:
+    bands = raster.bands
+    if raster.palette is not None:
+        return raster.palette.take(bands[..., 0], 0, mode="clip")
+    if raster.has_alpha:
+        # GDAL calls the fourth of four 8-bit bands alpha, whatever it holds.
+        alpha = bands[..., -1]
+        if ((alpha == 0) | (alpha == alpha.max())).all():
+            bands = bands[..., :-1]
+        elif bands.shape[2] == 2:
+            bands = bands[..., [0, 0, 0, 1]]
+    if raster.maximum:
+        return np.rint(bands * (np.iinfo(bands.dtype).max / raster.maximum)).astype(bands.dtype)
+    if bands.dtype.kind == "f":
+        bands = np.where(np.abs(bands) < np.finfo(bands.dtype).max / 2, bands, 0)
+    if raster.no_data is not None and bands.dtype != np.uint8:
+        # A negative value cannot be mistaken for data, but 65535 in one band may be a highlight.
+        is_missing = bands == raster.no_data
+        is_missing = is_missing if raster.no_data < 0 else is_missing.all(2, keepdims=True)
+        bands = np.where(is_missing, 0, bands)
+    return bands
+
+
+def _mask_values(raster: Raster) -> np.ndarray:
+    """uint8 or int32 values (H, W), or uint8 colours (H, W, 3)."""
+    bands = raster.bands[..., :-1] if raster.has_alpha else raster.bands
+    if bands.shape[2] == 4 and (bands[..., 3] == 255).all():
+        bands = bands[..., :3]
+    if bands.dtype == np.uint16 and bands.shape[2] == 3:
+        # Multiples of 257 are 8-bit values that were stretched.
+        is_stretched = not (bands % 257).any()
+        if is_stretched or ((bands != bands[..., :1]).any() and bands.max() > 255):
+            bands = (bands >> 8).astype(np.uint8)
+    if bands.shape[2] == 3 and bands.dtype == np.uint8:
+        return bands
+    if bands.shape[2] > 1 and not (bands == bands[..., :1]).all():
+        if bands.shape[2] == 3 and np.array_equal(bands, bands.clip(0, 255).round()):
+            return bands.astype(np.uint8)
+        raise InputError(f"has {bands.shape[2]} bands; a mask has one of ids, or three of colours")
+    values = bands[..., 0]
+    if values.dtype == np.uint8:
+        return values
+    # Masks often name 0 or 255 as no-data although it is a class, so only other values count.
+    is_missing = ~(np.abs(values.astype(np.float64)) < -codes.NO_DATA)
+    if raster.no_data is not None and not 0 <= raster.no_data <= 255:
+        is_missing |= values == raster.no_data
+    ids = np.where(is_missing, 0, values)
+    if ids.dtype.kind == "f" and not np.array_equal(ids, np.rint(ids)):
+        raise InputError("a mask must hold whole numbers")
+    return np.where(is_missing, codes.NO_DATA, ids.astype(np.int32))
 
 
 def _refuse_hidden_paint(colors: np.ndarray, is_visible: np.ndarray) -> None:
@@ -162,47 +206,3 @@ def _refuse_hidden_paint(colors: np.ndarray, is_visible: np.ndarray) -> None:
             f"the {codes.describe(min(both))} is transparent in some pixels and not in others; "
             "flatten the mask onto its background colour"
         )
-
-
-def _two_levels(pixels: np.ndarray) -> np.ndarray:
-    """Black and white survive JPEG compression; class ids and colours do not."""
-    is_white, is_black = pixels.min(axis=2) >= 192, pixels.max(axis=2) < 64
-    if (is_white | is_black).mean() < 0.95 or (pixels.any() and not is_white.any()):
-        raise InputError("JPEG compression changes class ids and colours; export masks as PNG")
-    return (pixels[..., 1] >= 128).astype(np.uint8) * 255
-
-
-def _orientation(image: Image.Image) -> int:
-    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-    return orientation if orientation in range(1, 9) else 1
-
-
-def _rgb_pixels(image: Image.Image) -> np.ndarray:
-    if image.mode == "F" or image.mode.startswith("I"):
-        full_scale = 1 if image.mode == "F" else 65535
-        grey = np.asarray(image).astype(np.float32)
-        if not 0 <= grey.min() <= grey.max() <= full_scale:
-            raise InputError(
-                f"values run from {grey.min():g} to {grey.max():g}; rescale them to 0-{full_scale}"
-            )
-        return np.repeat((grey * 255 / full_scale)[..., None], 3, axis=2)
-    if "transparency" in image.info:
-        image = image.convert("RGBA")
-    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
-
-
-def _is_deep_colour(image: Image.Image) -> bool:
-    """Pillow keeps only the high byte of 16-bit colour."""
-    tiles = getattr(image, "tile", None)
-    is_candidate = image.format in ("PNG", "TIFF") and image.mode in ("RGB", "RGBA")
-    return is_candidate and bool(tiles) and ";16" in str(tiles)
-
-
-def _deep_colour_levels(path: Path, image: Image.Image) -> tuple[np.ndarray, int]:
-    """RGB as uint16, and the orientation still to apply: OpenCV always turns a TIFF itself."""
-    flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
-    pixels = cv2.imdecode(np.fromfile(path, np.uint8), flags)
-    if pixels is None:
-        raise OSError("its 16-bit data is damaged")
-    orientation = 1 if image.format == "TIFF" else _orientation(image)
-    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB), orientation

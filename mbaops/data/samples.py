@@ -22,7 +22,7 @@ class Sample:
     label: Annotation | int
 
     def read(self, exif: ExifPolicy = "auto") -> tuple[np.ndarray, np.ndarray]:
-        """The upright image and the stored values of its labels, (1, 1) for a class index."""
+        """The upright image's bands and the stored values of its labels, (1, 1) for a class index."""
         if isinstance(self.image, Path):
             stored, orientation = read_stored_image(self.image)
         else:

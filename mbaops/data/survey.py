@@ -8,10 +8,10 @@ import numpy as np
 
 from mbaops.data import codes
 from mbaops.data.annotations import MaskFile, Unusable
-from mbaops.data.images import read_palette
 from mbaops.data.lookahead import read_ahead
 from mbaops.data.options import MAX_CLASSES, ExifPolicy
 from mbaops.data.palettes import Palettes
+from mbaops.data.rasters import read_palette
 from mbaops.data.samples import Reader, Sample
 from mbaops.errors import InputError
 from mbaops.models.config import Color, Task
@@ -109,5 +109,6 @@ def _inspect(sample: Sample, image: np.ndarray, values: np.ndarray, task: Task) 
         )
     digest = hashlib.sha1(np.ascontiguousarray(image).data, usedforsecurity=False).digest()
     label = sample.label
-    palette = read_palette(label.path) if isinstance(label, MaskFile) and not label.ids else []
+    palette = read_palette(label.path) if isinstance(label, MaskFile) and not label.ids else None
+    palette = [] if palette is None else list(map(tuple, palette.tolist()))
     return _Finding((image.shape[0], image.shape[1]), digest, counts, palette)
