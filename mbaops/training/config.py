@@ -28,6 +28,7 @@ class TrainConfig(DataOptions, Augmentation):
     lr: float = option(1e-3, "peak learning rate")
     backbone_lr_scale: float = option(1.0, "the backbone's learning rate relative to lr")
     backbone_bn_momentum: float | None = option(None, "momentum of the backbone's BatchNorm")
+    freeze_batchnorm: bool = option(False, "keep BatchNorm's statistics; its weights still train")
     momentum: float = option(0.9, "SGD's momentum, or Adam's first beta")
     weight_decay: float = option(1e-4, "weight decay")
     schedule: Literal["poly", "cosine", "step", "constant"] = option("poly", "decay of lr")

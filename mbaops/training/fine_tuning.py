@@ -2,9 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from mbaops.models import ModelConfig
+from mbaops.training.config import TrainConfig
 
 _NAMES_SHOWN = 20
 
@@ -29,11 +33,25 @@ def match_classes(names: Sequence[str], known: Sequence[str]) -> ClassMatch:
     is_numbered = any(all(name.isdigit() for name in side) for side in (ours, theirs))
     if len(ours) == len(theirs) and (ours == theirs or is_numbered or len(new) == len(ours)):
         how = "" if ours == theirs else ", matched by position since their names differ"
-        return ClassMatch([*range(len(ours))], True, f"fine-tuning keeps every class{how}")
+        is_related = ours == theirs or is_numbered
+        return ClassMatch([*range(len(ours))], is_related, f"fine-tuning keeps every class{how}")
     kept = len(ours) - len(new)
     note = f"fine-tuning keeps {kept} of the model's {len(theirs)} classes, matched by name"
     note += f"; new classes: {_listed(new)}" if new else ""
     return ClassMatch(outputs, kept > 1 and not is_numbered, note)
+
+
+def gentler_defaults(
+    config: TrainConfig, names: Sequence[str], source: ModelConfig
+) -> dict[str, Any]:
+    """The defaults for a model that knows most of its task already.
+
+    The statistics of a few small crops are not those that its BatchNorm layers were trained with.
+    """
+    match = match_classes(names, source.class_names)
+    if not match.is_related or source.options | config.model_options != source.options:
+        return {}
+    return {"freeze_batchnorm": True, "lr": 3e-4 if None in match.outputs else 1e-4}
 
 
 def carry_over(source: nn.Module, model: nn.Module, outputs: Sequence[int | None]) -> str | None:

@@ -34,6 +34,9 @@ class TrainingModule(LightningModule):
     ) -> None:
         super().__init__()
         self.model: Any = model.train()
+        for layer in model.modules() if config.freeze_batchnorm else ():
+            if isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm):
+                layer.eval()
         self.loss, self.config, self.steps_per_epoch = loss, config, steps_per_epoch
         self.progress = progress
         self.callbacks: list[Callback] = []

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,6 +26,7 @@ from mbaops.models.registry import check_options
 from mbaops.progress import plain_console
 from mbaops.training.batches import Batches, load_batches, steps_per_epoch
 from mbaops.training.config import TrainConfig
+from mbaops.training.fine_tuning import gentler_defaults
 from mbaops.training.initial_model import initial_model
 from mbaops.training.losses import Loss
 from mbaops.training.module import TrainingModule
@@ -85,7 +86,7 @@ def train(
     source = load(settings["init_from"]) if settings.get("init_from") else None
     if source is not None:
         settings = _inheriting(settings, config_of(source))
-    return _run(resolve(settings), run, source, is_new=True, verbose=verbose)
+    return _run(resolve(settings), run, source, settings.keys(), verbose)
 
 
 def resume(
@@ -107,7 +108,7 @@ def resume(
             if name == "epochs":
                 remedy = f"they came to {saved.steps} steps, and --steps lengthens it"
             raise InputError(f"a resumed run keeps its {name}; {remedy}")
-    return _run(config, run, None, is_new=False, verbose=verbose)
+    return _run(config, run, None, None, verbose)
 
 
 def _inheriting(settings: dict[str, Any], source: ModelConfig) -> dict[str, Any]:
@@ -123,8 +124,14 @@ def _inheriting(settings: dict[str, Any], source: ModelConfig) -> dict[str, Any]
 
 
 def _run(
-    config: TrainConfig, run: RunFolder, source: nn.Module | None, is_new: bool, verbose: bool
+    config: TrainConfig,
+    run: RunFolder,
+    source: nn.Module | None,
+    given: Collection[str] | None,
+    verbose: bool,
 ) -> TrainingResult:
+    """`given` names the settings that the user chose for a new run. It is None in a resumed one."""
+    is_new = given is not None
     check_options(config.model, config.model_options)
     with borrowed_settings(), ExitStack() as resources:
         trainer = build_trainer(config)
@@ -150,6 +157,9 @@ def _run(
         if progress.step < config.steps or progress.awaits_validation:
             dataset = _dataset(config, trainer, resources, verbose)
             config = _completed(config, dataset)
+            if source is not None and given is not None:
+                defaults = gentler_defaults(config, dataset.scheme.names, config_of(source))
+                config = replace(config, **{k: v for k, v in defaults.items() if k not in given})
             if model is None:
                 model = initial_model(config, dataset, source)
             else:
@@ -302,6 +312,8 @@ def _announce(config: TrainConfig, dataset: Dataset, module: TrainingModule) -> 
     console.print(
         f"{config.model}, {parameters:,} parameters: steps {module.progress.step + 1} to "
         f"{config.steps}, batch {config.batch}, lr {config.lr:g}"
+        + ", BatchNorm's statistics frozen"
+        * config.freeze_batchnorm
     )
 
 

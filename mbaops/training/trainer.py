@@ -77,7 +77,7 @@ def adapt_norms(model: nn.Module, config: TrainConfig, trainer: Trainer) -> nn.M
             if name.startswith("backbone.") and isinstance(layer, nn.BatchNorm2d):
                 layer.momentum = config.backbone_bn_momentum
     on_gpus = trainer.world_size > 1 and trainer.strategy.root_device.type == "cuda"
-    if on_gpus and config.sync_batchnorm:
+    if on_gpus and config.sync_batchnorm and not config.freeze_batchnorm:
         # Lightning's own conversion drops the activation inside timm's BatchNormAct2d.
         from timm.layers import convert_sync_batchnorm
 
@@ -103,6 +103,7 @@ def borrowed_settings() -> Iterator[None]:
             undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.WARNING)
         undo.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", message=".* in eval mode at the start of training")
         warnings.filterwarnings("ignore", category=FutureWarning, module="lightning|copyreg")
         yield
 

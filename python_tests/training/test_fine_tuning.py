@@ -88,3 +88,23 @@ def test_a_model_with_an_input_size_trains_at_that_size(data):
     assert large.shape == (1, 3, 32, 64)
     assert torch.equal(doubled, labels.repeat_interleave(2, -1))
     assert abs(large.float().mean() - image.float().mean()) < 1
+
+
+@pytest.mark.parametrize(
+    ("names", "given", "lr", "is_frozen"),
+    [
+        (SIX, {}, 1e-4, True),
+        (CLASSES[:3], {}, 3e-4, True),
+        (tuple("abcd"), {}, 1e-3, False),
+        (SIX, {"lr": 0.01, "freeze_batchnorm": False}, 0.01, False),
+    ],
+)
+def test_a_model_that_knows_the_classes_is_tuned_gently(run, tmp_path, names, given, lr, is_frozen):
+    source = source_model("espnet", names)
+    mbaops.save(source, tmp_path / "source")
+    folder = run(init_from=tmp_path / "source", model="espnet", steps=1, **given)
+    tuned = mbaops.load(folder / "last")
+    assert float(logged(folder)[-1]["lr"]) == lr
+    for name, statistic in source.named_buffers():
+        assert torch.equal(tuned.get_buffer(name), statistic) == is_frozen
+    assert not torch.equal(tuned.stem.norm.weight, source.stem.norm.weight)
