@@ -1,6 +1,6 @@
 """Builds, checks and times the CUDA kernels on a GPU, offline, within nine minutes.
 
-    python bench/gpu.py [STAGE...] [--out DIR] [--minutes 9]
+    python bench/gpu.py [STAGE...] [--archive FILE] [--minutes 9]
 
 Each stage runs in processes of its own and within its share of the time; one that fails does not
 stop the rest. This file needs only the standard library, because it runs before the build.
@@ -14,33 +14,37 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 
 #: Each stage's share of the time. What a stage leaves unused goes to the later ones.
 SHARES = {
-    "build": 100,
+    "build": 70,
+    "benchmarks": 95,
     "contract": 110,
-    "sanitizer": 60,
-    "training": 35,
-    "tiles": 35,
-    "benchmarks": 70,
-    "compile": 60,
-    "compiled": 60,
+    "sanitizer": 70,
+    "training": 25,
+    "commands": 40,
+    "compile": 50,
+    "compiled": 50,
+    "tiles": 30,
 }
-#: These print a table. They have more rows than time, so running out of it is no failure.
-TIMING = ("tiles", "benchmarks", "compile", "compiled")
-#: The tests of python_tests/cuda that run on a GPU too. Their neighbours would build the emulator.
-ON_ANY_CUDA_BACKEND = (
-    "test_modules.py::test_training_and_frozen_inference_match_the_reference",
-    "test_norms.py",
-    "test_tensor_cores.py::test_fused_mrb",
-    "test_tensor_cores.py::test_pyramid_tiles",
-    "test_tensor_cores.py::test_pyramid_uses_tf32_only_when_allowed",
-    "test_tiles.py::test_many_tiles",
-)
+#: These have more rows than time, so running out of it is no failure. The other stages have to
+#: finish, and may take up to half of the time that is left.
+TIMING = ("benchmarks", "compile", "compiled", "tiles")
+#: The tests that have cases for a GPU, which carry the mark `gpu`.
+TESTS = [
+    *(f"python_tests/{folder}" for folder in ("cuda", "nn", "ops", "selection")),
+    "python_tests/inference/test_predictor.py",
+    "python_tests/test_native.py",
+]
+_SECONDS_BETWEEN_ARCHIVES, _SECONDS_TO_STOP = 10, 4
 
 
 @dataclass
@@ -49,46 +53,53 @@ class Command:
     environment: dict[str, str] = field(default_factory=dict)
 
 
+def _test_commands(stage: str, workers: int, rehearse: bool) -> list[Command]:
+    # With -v, a log that is cut short still names each failure.
+    pytest = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
+    environment = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    every_kernel = "python_tests/cuda/test_every_kernel.py::test_runs"
+    if rehearse:
+        return [Command([*pytest, every_kernel, "-k", "emulator and cap_concat"], environment)]
+    pytest += ["-m", "gpu"]
+    if stage == "contract":
+        split = ["-n", str(workers), "--dist", "worksteal"]
+        # The huge tensors take turns in one process, or together they would not fit.
+        return [
+            Command([*pytest, *TESTS, "-k", "not 2_to_the_31", *split], environment),
+            Command([*pytest, "python_tests/cuda/test_device.py", "-k", "2_to_the_31"]),
+        ]
+    tool = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
+    options = ["--error-exitcode", "1", "--kernel-name", "kns=mbaops"]
+    # Without its cache, torch gives each tensor an allocation whose ends memcheck can guard.
+    exact = environment | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    checks = (["memcheck", "--report-api-errors", "no"], ["racecheck"], ["synccheck"])
+    return [
+        Command([tool, "--tool", *check, *options, *pytest, every_kernel, "-k", part], exact)
+        for check in checks
+        for part in map(" and ".join, product(("float32", "bfloat16"), ("nchw", "nhwc")))
+    ]
+
+
 def commands(stage: str, out: Path, seconds: float, rehearse: bool) -> list[Command]:
     """A stage's commands, which run side by side."""
     python = [sys.executable, "-m"]
-    pytest = [*python, "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     workers = 1 if rehearse else max(1, len(os.sched_getaffinity(0)) * 3 // 4)
     if stage == "build":
         offline = ["--no-build-isolation", "--no-index", "--no-deps", *["--dry-run"] * rehearse]
-        cuda = "--config-settings=cmake.define.MBAOPS_CUDA=ON"
-        return [Command([*python, "pip", "install", *offline, cuda, "-e", "."])]
-    if stage == "contract":
-        tests = ["python_tests/ops", "python_tests/nn", "python_tests/cuda/test_device.py"]
-        shared = [f"python_tests/cuda/{test}" for test in ON_ANY_CUDA_BACKEND]
-        chosen = "test_side_stream and cap" if rehearse else "(gpu or cuda) and not emulator"
-        split = ["-n", "0" if rehearse else str(workers)]
-        environment = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-        # The huge tensors take turns in one process, or together they would not fit.
-        huge = "argmax and emulator" if rehearse else "gpu"
-        return [
-            Command(
-                [*pytest, *tests, *shared, "-k", f"{chosen} and not 2_to_the_31", *split],
-                environment,
-            ),
-            Command([*pytest, tests[-1], "-k", f"{huge} and 2_to_the_31"]),
-        ]
-    if stage == "sanitizer":
-        backend = "emulator_forward and argmax" if rehearse else "gpu"
-        tests = [*pytest, "python_tests/ops/test_contract.py", "-k"]
-        tests.append(f"{backend} and test_values_and_gradients and bfloat16")
-        if rehearse:
-            return [Command(tests)]
-        tool = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
-        options = ["--error-exitcode", "1", "--kernel-name", "kns=mbaops"]
-        exact_allocations = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "4"}
-        return [
-            Command([tool, "--tool", check, *options, *tests], exact_allocations)
-            for check in ("memcheck", "racecheck", "synccheck")
-        ]
+        settings = "cmake.define.MBAOPS_CUDA=ON", f"build-dir={out / 'build'}"
+        flags = [f"--config-settings={setting}" for setting in settings]
+        return [Command([*python, "pip", "install", *offline, *flags, "-e", "."])]
+    if stage in ("contract", "sanitizer"):
+        return _test_commands(stage, workers, rehearse)
     measure = [*python, "bench.gpu_stages", stage, str(out), f"--seconds={seconds:.0f}"]
     measure += ["--rehearse"] * rehearse
-    environment = {"TORCHINDUCTOR_CACHE_DIR": str(out / "inductor")}
+    environment = {
+        "TORCHINDUCTOR_CACHE_DIR": str(out / "inductor"),
+        "MBAOPS_TUNING_DIR": str(out / "verdicts"),
+    }
+    if stage == "tiles":
+        # Stock PyTorch must not take the place of the kernel whose tiles are timed.
+        environment |= {"MBAOPS_AUTOTUNE": "0", "MBAOPS_TUNING_DIR": str(out / "tile-checks")}
     if stage == "compiled":
         # Triton chose these while other processes used the GPU, so it must choose again.
         for choice in (out / "inductor").rglob("*.best_config"):
@@ -99,10 +110,23 @@ def commands(stage: str, out: Path, seconds: float, rehearse: bool) -> list[Comm
     return [Command([*measure, f"--part={i}/{workers}"], environment) for i in range(workers)]
 
 
-def run_stage(todo: list[Command], log: Path, seconds: float) -> str:
+def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
+    """Interrupts the processes, so that pytest prints its failures, and then kills them."""
+    running = [process for process in processes if process.poll() is None]
+    for number in (signal.SIGINT, signal.SIGKILL):
+        deadline = time.monotonic() + _SECONDS_TO_STOP
+        for process in running:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, number)
+        for process in running:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(max(deadline - time.monotonic(), 0))
+
+
+def run_stage(todo: list[Command], log: Path, seconds: float, save: Callable[[], None]) -> str:
     """Runs commands side by side, and returns "passed", "failed" or "out of time"."""
-    deadline, status, processes = time.monotonic() + seconds, "passed", []
-    with log.open("a") as output:
+    deadline, processes = time.monotonic() + seconds, []
+    with log.open("w") as output:
         try:
             for command in todo:
                 print("$", *command.arguments, file=output, flush=True)
@@ -116,55 +140,76 @@ def run_stage(todo: list[Command], log: Path, seconds: float) -> str:
                 )
                 processes.append(process)
             for process in processes:
-                if process.wait(max(deadline - time.monotonic(), 0)) != 0:
-                    status = "failed"
-        except subprocess.TimeoutExpired:
-            status = "failed" if status == "failed" else "out of time"
+                while process.poll() is None and (left := deadline - time.monotonic()) > 0:
+                    with suppress(subprocess.TimeoutExpired):
+                        process.wait(min(left, _SECONDS_BETWEEN_ARCHIVES))
+                    save()
+            codes = [process.poll() for process in processes]
         except OSError as error:
-            print(error, file=output)
-            status = "failed"
+            print(error, file=output, flush=True)
+            codes = [1]
         finally:
-            for process in processes:
-                if process.poll() is None:
-                    os.killpg(process.pid, signal.SIGKILL)
-                    process.wait()
-    return status
+            _stop(processes)
+    return "failed" if any(codes) else "out of time" if None in codes else "passed"
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"of {', '.join(SHARES)}")
-    parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu", help="for the results")
-    parser.add_argument("--minutes", type=float, default=9, help="for all the stages named")
-    parser.add_argument("--rehearse", action="store_true", help="a tiny run on the CPU")
-    options = parser.parse_args()
-    if unknown := set(options.stages) - set(SHARES):
-        parser.error(f"there is no stage {', '.join(unknown)}; the stages are {', '.join(SHARES)}")
+def pack(out: Path, archive: Path) -> None:
+    """Replaces the archive with one of the logs and results so far."""
+    archive.parent.mkdir(parents=True, exist_ok=True)
+    draft = archive.with_name(f"{archive.name}.part")
+    with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as packed:
+        for pattern in ("*.log", "*.json", "verdicts/[!.]*.json"):
+            for path in sorted(out.glob(pattern)):
+                packed.write(path, path.relative_to(out))
+    draft.replace(archive)
 
-    stages = [stage for stage in SHARES if stage in (options.stages or SHARES)]
-    out = options.out.resolve()
-    out.mkdir(parents=True, exist_ok=True)
+
+def _run_stages(stages: list[str], out: Path, archive: Path, options: argparse.Namespace) -> bool:
     summary_path = out / "stages.json"
     summary = json.loads(summary_path.read_text()) if summary_path.exists() else {}
     deadline, failed = time.monotonic() + 60 * options.minutes - 5, False
     for index, stage in enumerate(stages):
         start, log = time.monotonic(), out / f"{stage}.log"
-        # Nothing else can run without the build, so it may take more than its share.
-        share = 0.5 if stage == "build" else 0
-        share = max(share, SHARES[stage] / sum(SHARES[later] for later in stages[index:]))
-        seconds = (deadline - start) * share
-        log.write_text("")
-        status = run_stage(commands(stage, out, seconds, options.rehearse), log, seconds)
+        share = SHARES[stage] / sum(SHARES[later] for later in stages[index:])
+        seconds = (deadline - start) * (share if stage in TIMING else max(share, 0.5))
+        summary[stage] = {"status": "stopped"}
+        summary_path.write_text(json.dumps(summary, indent=1) + "\n")
+        todo = commands(stage, out, seconds, options.rehearse)
+        status = run_stage(todo, log, seconds, lambda: pack(out, archive))
         summary[stage] = {"status": status, "seconds": round(time.monotonic() - start, 1)}
         summary_path.write_text(json.dumps(summary, indent=1) + "\n")
         lines = log.read_text(errors="replace").splitlines()
-        if stage not in (*TIMING, "training") or stage == "compile":
+        if stage in ("build", "contract", "sanitizer", "compile"):
             lines = lines[-3 if status == "passed" else -15 :]
         print(f"{stage}: {status} after {summary[stage]['seconds']} s ({log})")
         print(*(f"    {line[:200]}" for line in lines), sep="\n", flush=True)
         failed |= status == "failed" or (status != "passed" and stage not in TIMING)
-    return int(failed)
+    return not failed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("stages", nargs="*", metavar="STAGE", help=f"of {', '.join(SHARES)}")
+    add("--out", type=Path, default=ROOT / "build" / "gpu", help="the folder to work in")
+    add("--archive", type=Path, help="for the results (default: mbaops-gpu.zip in that folder)")
+    add("--minutes", type=float, default=9, help="for all the stages named")
+    add("--rehearse", action="store_true", help="a tiny run on the CPU")
+    options = parser.parse_args()
+    if unknown := set(options.stages) - set(SHARES):
+        parser.error(f"there is no stage {', '.join(unknown)}; the stages are {', '.join(SHARES)}")
+
+    out = options.out.resolve()
+    out.mkdir(parents=True, exist_ok=True)
+    archive = options.archive or out / "mbaops-gpu.zip"
+    stages = [stage for stage in SHARES if stage in (options.stages or SHARES)]
+    try:
+        return int(not _run_stages(stages, out, archive, options))
+    finally:
+        pack(out, archive)
+        print(f"The results are in {archive}. To read them: python bench/report.py {archive}")
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(main())

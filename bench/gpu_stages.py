@@ -5,12 +5,12 @@ time can be continued.
 """
 
 import argparse
-import copy
 import ctypes
 import json
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
@@ -20,14 +20,15 @@ from typing import Any
 
 import torch
 
-import mbaops
 from mbaops import native
+from mbaops.atomic import write_file
 from mbaops.benchmarks.case import Case, Workload, select
 from mbaops.benchmarks.contenders import Setting, our_steps, peer_steps
-from mbaops.benchmarks.harness import measure
+from mbaops.benchmarks.harness import check_results, measure
 from mbaops.benchmarks.suite import describe_machine
 from mbaops.benchmarks.tiles import chosen_tile, tile_choices
 from mbaops.benchmarks.timing import time_in_turns
+from mbaops.selection import explain
 
 #: The least ratio to the fastest peer on an H100, by family, in the order of timing.
 TARGETS = {
@@ -42,6 +43,8 @@ TARGETS = {
     "espnet_dbaspp": 2.0,
     "mba_aspp": 1.3,
 }
+#: These families also meet their target at 80% of the bandwidth of a copy.
+COPYING = ("depthwise", "cap_concat")
 #: The cases that time a tile choice, or all of an op's, where they are not named after the op.
 SWEPT_ON = {
     "depthwise.halving_strip_rows": "depthwise/8x96x112x112",
@@ -71,7 +74,8 @@ class Job:
 
     def build(self) -> Workload:
         torch.manual_seed(0)
-        workload = self.case.build()
+        with torch.device(self.setting.device):  # a GPU draws large inputs far sooner
+            workload = self.case.build()
         own = next(len(tensor) for tensor in workload.inputs if tensor.dim() == 4)
         if self.batch is None:
             return workload
@@ -86,60 +90,48 @@ def family(case: Case) -> str:
 
 
 def jobs(rehearse: bool) -> list[Job]:
-    """Those with a target first; among them, bfloat16 at batch 16 first."""
+    """One job of each family in turn, in both dtypes. Those with a target come first."""
     if rehearse:
         return [Job(*select([REHEARSED_CASE]), Setting(True), batch=2)]
-    order = [*TARGETS, *map(family, select([]))]
-    cases = sorted(select([]), key=lambda case: order.index(family(case)))
-    found = [
-        Job(case, Setting(mode == "train", "cuda", dtype), batch)
-        for dtype in (torch.bfloat16, torch.float32)
-        for batch in (16, None)
-        for case in cases
-        for mode in case.targets
-    ]
-    return sorted(found, key=lambda job: family(job.case) not in TARGETS)
-
-
-def train(name: str, dtype: torch.dtype, device: str, steps: int, size: int) -> Row:
-    """Trains two copies of a model on the same batch, one fused and one on stock PyTorch."""
-    torch.manual_seed(0)
-    images = torch.nn.functional.interpolate(torch.randn(4, 3, 8, 8), size).to(device)
-    labels, start = images.argmax(1), mbaops.create_model(name, 3).to(device)
-    losses: dict[str, list[float]] = {"fused": [], "reference": []}
-    for path, history in losses.items():
-        torch.manual_seed(0)
-        model = copy.deepcopy(start)
-        optimiser = torch.optim.Adam(model.parameters(), 1e-3)
-        with mbaops.use_reference() if path == "reference" else nullcontext():
-            for _ in range(steps):
-                with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.bfloat16):
-                    loss = mbaops.ops.upsample_cross_entropy(model.logits(images), labels)
-                optimiser.zero_grad()
-                loss.backward()
-                optimiser.step()
-                history.append(loss.item())
-    fused, reference = losses.values()
-    gap = max(abs(a - b) for a, b in zip(fused, reference, strict=True)) / reference[0]
-    line = f"loss {fused[0]:.3f} to {fused[-1]:.3f}; reference {reference[-1]:.3f}; gap {gap:.1%}"
-    return {"line": line, "failed": not (gap < 0.1 and fused[-1] < fused[0]), **losses}
+    cases, turns = select([]), []
+    for place, name in enumerate(dict.fromkeys([*TARGETS, *map(family, cases)])):
+        own = [(c, m, b) for c in cases if family(c) == name for b in (16, None) for m in c.targets]
+        for turn, (case, mode, batch) in enumerate(own):
+            for dtype in (torch.bfloat16, torch.float32):
+                job = Job(case, Setting(mode == "train", "cuda", dtype), batch)
+                turns.append(((turn + 2 * (name not in TARGETS), place), job))
+    return [job for _, job in sorted(turns, key=lambda entry: entry[0])]
 
 
 def training(options: argparse.Namespace) -> Tasks:
+    from bench.gpu_training import train_beside_stock as train
+
     if options.rehearse:
         yield "espnet_dbaspp", partial(train, "espnet_dbaspp", torch.float32, "cpu", 3, 32)
         return
     for name in ("espnet_dbaspp", "deeplabv3plus_mba"):
         for dtype in (torch.bfloat16, torch.float32):
-            yield f"{name} {dtype}", partial(train, name, dtype, "cuda", 20, 256)
+            yield f"{name} {dtype}", partial(train, name, dtype, "cuda", 20, 128)
+
+
+def commands(options: argparse.Namespace) -> Tasks:
+    from bench.gpu_training import run_commands
+
+    if options.rehearse:
+        yield "espnet", partial(run_commands, "espnet", "32", "cpu", 2)
+        return
+    for name, precision in (("espnet_dbaspp", "auto"), ("deeplabv3plus_mba", "fp16")):
+        yield f"{name} {precision}", partial(run_commands, name, precision, "cuda", 60)
 
 
 def sweep(library: ctypes.CDLL, choice: str, job: Job) -> Row:
-    steps, times = our_steps(job.build(), job.setting), {}
+    workload, times = job.build(), {}
+    steps = our_steps(workload, job.setting)
     emulator = Path(library._name) if job.setting.device == "cpu" else None
     for value in tile_choices(library)[choice]:
         backend = native.attached(emulator) if emulator else nullcontext()
         with backend, chosen_tile(library, choice, value):
+            check_results(f"{choice} = {value}", workload, job.setting, steps)
             seconds = time_in_turns(steps, job.setting.device, 0)
         times[value] = {layout: round(1e3 * time, 4) for layout, time in seconds.items()}
     cells = (f"{value}: {'/'.join(map(str, ms.values()))}" for value, ms in times.items())
@@ -168,14 +160,28 @@ def tiles(options: argparse.Namespace) -> Tasks:
 
 
 def benchmark(job: Job, quick: bool) -> Row:
-    result = measure(job.case.name, job.build(), job.setting, quick)
-    result.target = TARGETS.get(family(job.case))
-    of_floor = result.floor / min(result.ours.values())
+    workload, kind = job.build(), family(job.case)
+    result = measure(job.case.name, workload, job.setting, quick)
+    result.target, ours = TARGETS.get(kind), min(result.ours.values())
+    share = result.floor / ours
+    with explain() as decisions:
+        for step in our_steps(workload, job.setting).values():
+            step()
     line = (
-        f"{min(result.ours.values()):.3g} ms, {result.ratio:.2f}x {result.fastest_peer} "
-        f"(target {result.target or 1:g}x), {of_floor:.0%} of the hardware's limit"
+        f"{ours:.3g} ms, {result.ratio:.2f}x {result.fastest_peer} "
+        f"(target {result.target or 1:g}x), "
+        f"{result.wall_ratio:.2f}x back to back, {share:.0%} of the hardware's limit"
     )
-    return {"line": line, "ratio": result.ratio, "share_of_limit": of_floor, **asdict(result)}
+    return {
+        "line": line,
+        "ratio": result.ratio,
+        "wall_ratio": result.wall_ratio,
+        "share_of_limit": share,
+        "meets_target": result.ratio >= (result.target or 1) or (kind in COPYING and share >= 0.8),
+        "only_stock": all(decision.candidate == "stock" for decision in decisions),
+        "candidates": sorted({f"{d.op} {d.candidate}" for d in decisions}),
+        **asdict(result),
+    }
 
 
 def benchmarks(options: argparse.Namespace) -> Tasks:
@@ -205,6 +211,7 @@ def compiled(options: argparse.Namespace) -> Tasks:
 
 STAGES = {
     "training": training,
+    "commands": commands,
     "tiles": tiles,
     "benchmarks": benchmarks,
     "compile": compile_peers,
@@ -222,8 +229,11 @@ def gpu_is_usable() -> bool:
     return True
 
 
-def run(tasks: Tasks, path: Path, machine: str, seconds: float) -> bool:
-    """Runs the unfinished tasks while time lasts, past any that fails. Returns whether none did."""
+def run(tasks: Tasks, path: Path, machine: str, seconds: float, needs_all: bool) -> bool:
+    """Runs the unfinished tasks while time lasts, past any that fails.
+
+    Returns whether none failed, and with ``needs_all`` whether there was time for all.
+    """
     deadline, skipped = time.monotonic() + seconds, 0
     saved = json.loads(path.read_text()) if path.exists() else {}
     rows = saved["rows"] if saved.get("machine") == machine else {}
@@ -236,17 +246,17 @@ def run(tasks: Tasks, path: Path, machine: str, seconds: float) -> bool:
             continue
         try:
             rows[name] = task()
+        except torch.OutOfMemoryError:
+            rows[name] = {"line": "too large for this card", "failed": needs_all}
         except Exception as error:
             traceback.print_exc()
             rows[name] = {"line": f"FAILED: {error!r}"[:300], "failed": True}
             deadline = deadline if gpu_is_usable() else 0
         print(f"{name}: {rows[name]['line']}")
-        partial_path = path.with_suffix(".part")  # the stage may be killed at any time
-        partial_path.write_text(json.dumps({"machine": machine, "rows": rows}, indent=1) + "\n")
-        partial_path.replace(path)
+        write_file(path, json.dumps({"machine": machine, "rows": rows}, indent=1) + "\n")
     failed = sum(bool(row.get("failed")) for row in rows.values())
     print(f"{len(rows) - failed} rows done, {failed} failed, {skipped} left for another run")
-    return not failed
+    return not (failed or (needs_all and skipped))
 
 
 def main() -> int:
@@ -259,12 +269,15 @@ def main() -> int:
     options = parser.parse_args()
     if not options.rehearse and not native.describe()["cuda kernels"].startswith("on"):
         sys.exit(f"the CUDA kernels are {native.describe()['cuda kernels']}")
-    torch.backends.cudnn.benchmark = options.stage != "training"
+    is_check = options.stage in ("training", "commands")
+    torch.backends.cudnn.benchmark = not is_check
+    warnings.filterwarnings("error", "mbaops.*failed its check")
     part = "-" + options.part.split("/")[0] if options.stage == "compile" else ""
     machine = describe_machine("cpu" if options.rehearse else "cuda")
     path = options.out / f"{options.stage}{part}.json"
     # The margin is for the imports above and for the last task.
-    return int(not run(STAGES[options.stage](options), path, machine, 0.9 * options.seconds - 8))
+    seconds = options.seconds if is_check else 0.95 * options.seconds - 8
+    return int(not run(STAGES[options.stage](options), path, machine, seconds, is_check))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
-"""Writes the docs' tables and the chart from bench/results: python bench/report.py
+"""Writes the docs' tables and the chart from bench/results: python bench/report.py [ARCHIVE]
 
-A table replaces what stands between `<!-- name -->` and `<!-- end -->` in a page.
+An archive of bench/gpu.py is first added to those results. A table replaces what stands between
+`<!-- name -->` and `<!-- end -->` in a page.
 """
 
+import argparse
 import json
 import re
 import statistics
@@ -11,13 +13,16 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import gpu_report
 from matplotlib.figure import Figure
 from sweep import is_loss
 
+from mbaops.atomic import write_file
 from mbaops.benchmarks.harness import Result
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "docs" / "speed.md", ROOT / "docs" / "accuracy.md"]
+PAGES = [ROOT / "docs" / "speed.md", ROOT / "docs" / "accuracy.md", ROOT / "docs" / "cuda.md"]
+GPU_RESULTS = ROOT / "bench" / "results" / "gpu"
 CHARTED = {
     "depthwise/2x2048x33x33-k3-s1-r12": "depthwise 3x3, rate 12",
     "depthwise/2x256x64x128-k3-s1-r1": "depthwise 3x3, rate 1",
@@ -115,6 +120,24 @@ def accuracy_table(runs: dict[str, list[dict[str, Any]]]) -> str:
     )
 
 
+def gpu_tables(records: list[gpu_report.Record]) -> str:
+    tables = []
+    for record in records:
+        tables += [
+            gpu_report.heading(record),
+            _table(gpu_report.HEADER, gpu_report.table_rows(record)),
+        ]
+    return "\n\n".join(tables) or "There are no results from a GPU yet."
+
+
+def add_archive(path: Path) -> str:
+    """Keeps an archive's results in place of any earlier ones of that machine; gives its table."""
+    record = gpu_report.read_archive(path)
+    table = gpu_tables([record])
+    write_file(GPU_RESULTS / gpu_report.file_name(record), json.dumps(record, indent=1) + "\n")
+    return table
+
+
 def draw_chart(results: list[Result], machine: str, path: Path) -> None:
     """For each charted case and mode, the worst ratio among its sizes."""
     figure = Figure(figsize=(8, 4.4), layout="constrained")
@@ -146,6 +169,9 @@ def filled(page: Path) -> str:
         "frames": lambda: frames_table(speed_results()),
         "sweep": lambda: sweep_table(_load("sweep")["results"]),
         "accuracy": lambda: accuracy_table(_load("accuracy")),
+        "gpu": lambda: gpu_tables(
+            [json.loads(p.read_text()) for p in sorted(GPU_RESULTS.glob("*.json"))]
+        ),
     }
     return re.sub(
         r"<!-- (\w+) -->.*?<!-- end -->",
@@ -163,6 +189,10 @@ def speed_results() -> list[Result]:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Writes the docs' tables and the chart.")
+    parser.add_argument("archive", nargs="?", type=Path, help="results of bench/gpu.py to add")
+    if archive := parser.parse_args().archive:
+        print(add_archive(archive))
     for page in PAGES:
-        page.write_text(filled(page))
+        write_file(page, filled(page))
     draw_chart(speed_results(), _load("cpu")["machine"], ROOT / "docs" / "speed.png")

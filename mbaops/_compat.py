@@ -159,6 +159,11 @@ def inductor_freezing(enabled: bool) -> Callable[[_Function], _Function]:
         return lambda function: function
 
 
+def mark_static_address(x: Tensor) -> None:
+    """Tells ``torch.compile`` that every call will pass this same memory."""
+    getattr(import_module("torch._dynamo"), "mark_static_address", lambda x: None)(x)
+
+
 def onednn_has(dtype: torch.dtype) -> bool:
     """Whether oneDNN has convolutions in this half type on this processor."""
     name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"

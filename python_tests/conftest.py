@@ -62,3 +62,13 @@ def file_size_limit():
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
     return limited
+
+
+def pytest_itemcollected(item):
+    """Marks the cases that run on a real GPU, which bench/gpu.py selects."""
+    parameters = getattr(item, "callspec", None) and item.callspec.params.values()
+    on_gpu = any(isinstance(value, str) and value in ("gpu", "cuda") for value in parameters or ())
+    if on_gpu or any(
+        "GPU" in mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif")
+    ):
+        item.add_marker("gpu")

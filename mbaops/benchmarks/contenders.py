@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import mbaops
-from mbaops._compat import inductor_freezing
+from mbaops._compat import inductor_freezing, mark_static_address
 from mbaops.benchmarks.case import Function, Workload
 
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
@@ -67,7 +67,7 @@ def make_step(
         function = module.to(memory_format=layout)  # type: ignore[call-overload]
         leaves += [p for p in module.parameters() if p.requires_grad]
         if setting.dtype.itemsize == 2:
-            precision = partial(torch.autocast, setting.device, setting.dtype)
+            precision = partial(torch.autocast, torch.device(setting.device).type, setting.dtype)
     function = transform(function)
     path = mbaops.use_reference if stock else nullcontext
     upstream: list[Tensor] = []
@@ -79,7 +79,8 @@ def make_step(
             if not setting.train:
                 return [out]
         if not upstream:
-            noise = torch.randn(out.shape, generator=torch.Generator().manual_seed(0))
+            generator = torch.Generator(out.device).manual_seed(0)
+            noise = torch.randn(out.shape, generator=generator, device=out.device)
             upstream.append(torch.empty_like(out).copy_(noise))
         return [out, *torch.autograd.grad(out, leaves, upstream, materialize_grads=True)]
 
@@ -96,13 +97,34 @@ def our_steps(workload: Workload, setting: Setting) -> dict[str, Step]:
     }
 
 
+def graphed(step: Step) -> Step:
+    """A step that replays a CUDA graph of ``step``."""
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = step()
+
+    def replay() -> list[Tensor]:
+        graph.replay()
+        return results
+
+    return replay
+
+
 def _compiled(function: Function, setting: Setting) -> Function:
     options: dict[str, Any] = {"triton.cudagraphs": setting.device != "cpu"}
     compiled = torch.compile(function, dynamic=False, options=options)
     # Dynamo must see the freezing switch too, or it passes the weights as inputs. Only the call
     # that compiles pays for setting it.
     first = [inductor_freezing(not setting.train)(lambda *x: compiled(*x))]
-    return lambda *inputs: (first.pop() if first else compiled)(*inputs)
+
+    def call(*inputs: Tensor) -> Tensor:
+        if setting.device != "cpu":
+            torch.compiler.cudagraph_mark_step_begin()
+            for tensor in inputs if first else ():
+                mark_static_address(tensor)  # or the graph would copy it at each call
+        return (first.pop() if first else compiled)(*inputs)
+
+    return call
 
 
 def _onnx_steps(workload: Workload) -> Iterator[tuple[str, Step]]:

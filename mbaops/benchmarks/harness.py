@@ -1,6 +1,6 @@
 """Measures one workload: checks the result, then times ours and the peers in turns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mbaops.benchmarks import timing
 from mbaops.benchmarks.case import Workload
-from mbaops.benchmarks.contenders import Setting, Step, make_step, our_steps, peer_steps
+from mbaops.benchmarks.contenders import Setting, Step, graphed, make_step, our_steps, peer_steps
 
 
 @dataclass
@@ -23,6 +23,8 @@ class Result:
     our_memory: float
     eager_memory: float
     target: float | None = None
+    #: On a GPU, each contender's milliseconds in calls made back to back, Python included.
+    wall: dict[str, float] = field(default_factory=dict)
 
     @property
     def fastest_peer(self) -> str:
@@ -33,6 +35,12 @@ class Result:
         """The fastest peer's time over ours, each in its better memory format."""
         return self.peers[self.fastest_peer] / min(self.ours.values())
 
+    @property
+    def wall_ratio(self) -> float:
+        """`ratio` for calls made back to back. On a CPU it is the same."""
+        times = self.wall or self.ours | self.peers
+        return min(times[name] for name in self.peers) / min(times[name] for name in self.ours)
+
 
 def _seeded(step: Step) -> list[Tensor]:
     with torch.random.fork_rng(range(torch.cuda.device_count())):
@@ -40,7 +48,7 @@ def _seeded(step: Step) -> list[Tensor]:
         return [tensor.detach() for tensor in step()]
 
 
-def _check(name: str, workload: Workload, setting: Setting, ours: dict[str, Step]) -> None:
+def check_results(name: str, workload: Workload, setting: Setting, ours: dict[str, Step]) -> None:
     """Refuses to time a wrong result. The tests hold the tight tolerances."""
     if isinstance(workload.stock, nn.Module) and setting.train:
         # Dropout draws differ between the paths, so modules are compared in evaluation.
@@ -82,9 +90,13 @@ def _floor(workload: Workload, setting: Setting, results: list[Tensor]) -> float
 def measure(name: str, workload: Workload, setting: Setting, quick: bool = False) -> Result:
     """Times a workload. ``quick`` takes fewer turns, and only eager PyTorch as the peer."""
     ours, peers = our_steps(workload, setting), peer_steps(workload, setting, quick)
-    _check(name, workload, setting, ours)
+    on_gpu, eager_ours = setting.device != "cpu", list(ours)
+    if on_gpu and not (quick or setting.train):
+        # The compiled peer replays a CUDA graph, as `Predictor` does with our modules.
+        ours |= {f"{contender} graph": graphed(step) for contender, step in ours.items()}
+    check_results(name, workload, setting, ours)
     times = timing.time_in_turns(ours | peers, setting.device, 0.3 if quick else 2.0)
-    best = min(ours, key=times.__getitem__)
+    best = min(eager_ours, key=times.__getitem__)
     eager = min((peer for peer in peers if peer.startswith("eager")), key=times.__getitem__)
     return Result(
         name,
@@ -94,4 +106,9 @@ def measure(name: str, workload: Workload, setting: Setting, quick: bool = False
         floor=1e3 * _floor(workload, setting, ours[best]()),
         our_memory=timing.peak_bytes(ours[best], setting.device) / 1e6,
         eager_memory=timing.peak_bytes(peers[eager], setting.device) / 1e6,
+        wall={
+            k: 1e3 * timing.back_to_back(step, setting.device)
+            for k, step in (ours | peers).items()
+            if on_gpu
+        },
     )

@@ -100,7 +100,9 @@ def compare_patched(
     first = inputs[0]
     last = is_nhwc(first)
     layout = torch.channels_last if last else torch.contiguous_format
-    device, dtype = first.device.type, first.dtype if first.is_floating_point() else torch.float32
+    if first.device.type not in ("cpu", "cuda"):
+        raise InputError(f"compare_patched: mbaops has no kernels for {first.device.type} tensors")
+    device, dtype = str(first.device), first.dtype if first.is_floating_point() else torch.float32
 
     unpatched = unpatch(copy.deepcopy(model))
     patched = copy.deepcopy(unpatched)

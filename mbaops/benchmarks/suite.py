@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from mbaops import native
+from mbaops.atomic import write_file
 from mbaops.benchmarks.case import Case, select
 from mbaops.benchmarks.contenders import Setting
 from mbaops.benchmarks.harness import Result, measure
@@ -30,7 +31,7 @@ HEADER = _ROW.format(
 
 def format_row(result: Result) -> str:
     """One line of the table under ``HEADER``."""
-    times = (*result.ours.values(), result.peers[result.fastest_peer])
+    times = (*list(result.ours.values())[:2], result.peers[result.fastest_peer])
     return _ROW.format(
         result.name,
         result.mode,
@@ -40,7 +41,7 @@ def format_row(result: Result) -> str:
         f"{result.target:g}x" if result.target else "",
         f"{result.floor:.3g}",
         f"{result.our_memory:.1f}/{result.eager_memory:.1f}",
-    )
+    ) + f"  {result.wall_ratio:.2f}x back to back" * bool(result.wall)
 
 
 def describe_machine(device: str) -> str:
@@ -89,5 +90,5 @@ def run(
             if json_path:
                 rows = [asdict(result) for result in results]
                 record = {"machine": machine, "dtype": dtype, "quick": quick, "results": rows}
-                json_path.write_text(json.dumps(record, indent=1) + "\n")
+                write_file(json_path, json.dumps(record, indent=1) + "\n", follow=True)
     return results

@@ -19,7 +19,7 @@ _TURN_SECONDS = 0.01
 
 @cache
 def _cache_filler(device: str) -> torch.Tensor:
-    return torch.empty(256 << 20, dtype=torch.uint8, device=device)
+    return torch.zeros(64 << 20, dtype=torch.float32, device=device)
 
 
 def _seconds(step: Step, device: str) -> float:
@@ -28,12 +28,25 @@ def _seconds(step: Step, device: str) -> float:
         step()
         return time.perf_counter() - start
     begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    _cache_filler(device).zero_()  # evicts the inputs from L2
-    begin.record()
+    # Reading evicts the inputs from the L2 cache. Writing would leave the step lines to flush.
+    _cache_filler(device).sum()
+    stream = torch.cuda.current_stream(device)
+    begin.record(stream)
     step()
-    end.record()
+    end.record(stream)
     end.synchronize()
     return float(begin.elapsed_time(end)) / 1e3
+
+
+def back_to_back(step: Step, device: str) -> float:
+    """The seconds for each of many calls in a row, which is the slower of the host and the GPU."""
+    torch.cuda.synchronize(device)
+    start, calls = time.perf_counter(), 0
+    while calls < _LEAST_TURNS or (calls < _MOST_TURNS and time.perf_counter() < start + 0.002):
+        step()
+        calls += 1
+    torch.cuda.synchronize(device)
+    return (time.perf_counter() - start) / calls
 
 
 def time_in_turns(

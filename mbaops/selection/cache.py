@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from mbaops import _compat, native
-from mbaops.atomic import atomic_write
+from mbaops.atomic import write_file
 from mbaops.selection.hardware import Hardware
 
 #: A candidate's name by op and class of shapes.
@@ -80,7 +80,5 @@ def store(hardware: Hardware, device_index: int, verdicts: Verdicts) -> Path:
     for op, names in list(verdicts.items()):
         merged.setdefault(op, {}).update(names)
     path = path_of(hardware, device_index)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(path) as draft:
-        draft.write_text(json.dumps(merged, indent=1, sort_keys=True) + "\n")
+    write_file(path, json.dumps(merged, indent=1, sort_keys=True) + "\n", durable=False)
     return path

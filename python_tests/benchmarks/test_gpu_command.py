@@ -3,33 +3,52 @@
 import json
 import subprocess
 import sys
+import zipfile
+
+import pytest
+import torch
 
 from bench import gpu, gpu_stages
 from mbaops.benchmarks.tiles import tile_choices
 from python_tests.emulator.library import load
 
 
-def test_rehearsal(tmp_path):
+def test_a_rehearsal_ends_in_an_archive_that_becomes_a_table(tmp_path, monkeypatch):
     load()
     command = [sys.executable, gpu.__file__, "--rehearse", "--minutes=60", "--out", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert list(json.loads((tmp_path / "stages.json").read_text())) == list(gpu.SHARES)
-    for stage in ("training", "tiles", "benchmarks", "compile-0", "compiled"):
-        assert json.loads((tmp_path / f"{stage}.json").read_text())["rows"]
+    with zipfile.ZipFile(tmp_path / "mbaops-gpu.zip") as archive:
+        assert list(json.loads(archive.read("stages.json"))) == list(gpu.SHARES)
+        for stage in ("training", "commands", "tiles", "benchmarks", "compile-0", "compiled"):
+            assert json.loads(archive.read(f"{stage}.json"))["rows"]
+
+    monkeypatch.syspath_prepend(gpu.ROOT / "bench")
+    import report
+
+    monkeypatch.setattr(report, "GPU_RESULTS", tmp_path / "results")
+    table = report.add_archive(tmp_path / "mbaops-gpu.zip")
+    assert f"| {gpu_stages.REHEARSED_CASE}-k3-s1-r1 train float32 batch 2 |" in table
+    assert table in report.filled(gpu.ROOT / "docs" / "cuda.md")
+    with pytest.raises(SystemExit, match="is no archive"):
+        report.add_archive(tmp_path / "stages.json")
+    assert report.gpu_report.plain("a|<b>\n") == "a&#124;&#60;b&#62;&#10;"
 
 
 def test_later_stages_run_after_one_fails_and_one_hangs(tmp_path, monkeypatch):
-    scripts = {"build": "exit(1)", "contract": "import time; time.sleep(60)", "compiled": "pass"}
+    hanging = "import time\ntry: time.sleep(60)\nfinally: print('last words')"
+    scripts = {"build": "exit(1)", "benchmarks": hanging, "compiled": "pass"}
 
     def commands(stage, *_):
         return [gpu.Command([sys.executable, "-c", scripts[stage]] if stage in scripts else ["/"])]
 
     monkeypatch.setattr(gpu, "commands", commands)
-    monkeypatch.setattr(gpu, "SHARES", {"build": 9, "contract": 1, "tiles": 9, "compiled": 40})
+    monkeypatch.setattr(gpu, "SHARES", {"build": 9, "benchmarks": 4, "tiles": 9, "compiled": 40})
     monkeypatch.setattr(sys, "argv", ["gpu.py", "--minutes=0.5", f"--out={tmp_path}"])
     assert gpu.main() == 1
-    stages = json.loads((tmp_path / "stages.json").read_text()).values()
+    with zipfile.ZipFile(tmp_path / "mbaops-gpu.zip") as archive:
+        stages = json.loads(archive.read("stages.json")).values()
+        assert b"\nlast words" in archive.read("benchmarks.log")
     assert [stage["status"] for stage in stages] == ["failed", "out of time", "failed", "passed"]
 
 
@@ -40,13 +59,18 @@ def test_a_stage_passes_a_failing_row_and_continues_later(tmp_path):
         yield "first", lambda: {"line": 1 / divisor}
         yield "second", lambda: {"line": calls.append("second")}
 
-    assert not gpu_stages.run(tasks(0), path, "a card", 60)
-    assert gpu_stages.run(tasks(1), path, "a card", 60)
+    assert not gpu_stages.run(tasks(1), path, "a card", -1, needs_all=True)
+    assert not gpu_stages.run(tasks(0), path, "a card", 60, needs_all=False)
+    assert gpu_stages.run(tasks(1), path, "a card", 60, needs_all=True)
     assert calls == ["second"]
 
 
-def test_the_real_run_has_cases_for_every_target_and_tile_choice():
-    families = {gpu_stages.family(job.case) for job in gpu_stages.jobs(rehearse=False)}
-    assert set(gpu_stages.TARGETS) <= families
+def test_the_first_rows_cover_each_target_in_both_dtypes():
+    expected = {(name, t) for name in gpu_stages.TARGETS for t in (torch.bfloat16, torch.float32)}
+    first = gpu_stages.jobs(rehearse=False)[: len(expected)]
+    assert {(gpu_stages.family(job.case), job.setting.dtype) for job in first} == expected
+
+
+def test_the_real_run_has_cases_for_every_tile_choice():
     for choice in tile_choices(load()):
         assert gpu_stages.swept_jobs(choice, rehearse=False), choice

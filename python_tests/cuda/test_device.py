@@ -1,4 +1,4 @@
-"""Streams, CUDA graphs and tensors past 2^31 elements: on a GPU, and as far as can be without."""
+"""Streams and tensors past 2^31 elements: on a GPU, and as far as can be without."""
 
 from contextlib import nullcontext
 
@@ -47,23 +47,6 @@ def test_side_stream(spec, backend):
                 tensor.copy_(differentiable(spec, source)[name].detach())
             actual = run(spec, spec.op, late, on_device)
         module.synchronize()
-        assert_equal(actual, expected)
-
-
-@specs
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_capture_in_a_cuda_graph(spec):
-    """Capture fails on any synchronisation with the host. The replay sees new inputs."""
-    with use_backend("gpu") as device:
-        spec.require_kernel(device)
-        static = prepare(spec, spec.examples[-1](), torch.float32, device)
-        run(spec, spec.op, prepare(spec, static, torch.float32, device), on_device)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            actual = run(spec, spec.op, static, on_device)
-        with torch.no_grad():
-            next(iter(differentiable(spec, static).values())).mul_(2)
-        expected = run(spec, spec.op, prepare(spec, static, torch.float32, device), on_device)
-        graph.replay()
         assert_equal(actual, expected)
 
 

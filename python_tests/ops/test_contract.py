@@ -70,7 +70,9 @@ def test_gradcheck(spec, backend):
         return spec.op(**map_tensors(lambda t: given.get(id(t), t.clone()), arguments))
 
     assert torch.autograd.gradcheck(function, leaves, fast_mode=True)
-    assert torch.autograd.gradgradcheck(function, leaves, fast_mode=True)
+    # Second derivatives are stock PyTorch's, which on a GPU adds some sums in any order.
+    unordered = 1e-12 if backend == "cuda" else 0
+    assert torch.autograd.gradgradcheck(function, leaves, fast_mode=True, nondet_tol=unordered)
 
 
 @layouts

@@ -26,6 +26,13 @@ from python_tests.ops.contract import (
 pytestmark = pytest.mark.parametrize("spec", all_specs(), ids=lambda spec: spec.name)
 
 
+@pytest.fixture(autouse=True)
+def _emulator_for_ops_that_only_cuda_has(spec, request):
+    has_kernel = spec.has_kernel("cpu") or request.node.get_closest_marker("gpu")
+    with nullcontext() if has_kernel else use_backend("emulator_forward"):
+        yield
+
+
 @pytest.fixture(params=["cpu", *["cuda"] * torch.cuda.is_available()])
 def device(request):
     """The GPU comes without TF32, which could not meet the limits of float32."""
