@@ -1,5 +1,5 @@
 // Average pooling with several square windows at once, each with its size as its stride. A partial
-// window at the bottom or right averages its real pixels. Only the CPU has this op.
+// window at the bottom or right averages its real pixels.
 #pragma once
 
 #include <vector>

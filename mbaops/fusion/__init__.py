@@ -12,6 +12,7 @@ from mbaops.fusion.groups import Convolve, bind, run_bound, run_epilogue, run_gr
 from mbaops.fusion.matcher import Add, Layer, match
 from mbaops.ops import linear, narrow_conv, norm_act
 from mbaops.ops.checks import check_parts
+from mbaops.ops.prepared import autocast_weight
 from mbaops.reference.crop import crop
 from mbaops.reference.epilogue import with_bias
 from mbaops.reference.norm_act import concatenate
@@ -80,5 +81,7 @@ def run_linear(layer: nn.Linear, x: Any) -> Tensor:
     """The ``forward`` of a linear layer."""
     weight, bias = parameters_of(layer)
     if is_strided(x) and x.shape[-1:] == weight.shape[1:] and takes(weight, x):
-        return linear.run(x, weight, bias, None, prepared_of(layer))
+        if prepared := prepared_of(layer):
+            weight, bias = autocast_weight(prepared, weight), autocast_weight(prepared, bias)
+        return linear.run(x, weight, bias, None, prepared)
     return nn.functional.linear(x, weight, bias)

@@ -11,6 +11,7 @@ from mbaops.fusion.eligibility import geometry_of, is_depthwise, is_map, prepare
 from mbaops.fusion.matcher import Group, add_reversed
 from mbaops.ops import dense_conv, depthwise, dispatch, norm_act
 from mbaops.ops.checks import check_batch
+from mbaops.ops.convolution import grouped
 from mbaops.ops.layout import is_nhwc
 from mbaops.reference.activation import activate
 from mbaops.reference.epilogue import Epilogue, with_bias
@@ -21,10 +22,14 @@ from mbaops.selection.backend import backend_of
 Convolve = Callable[[Epilogue, Tensor | None], Tensor]
 
 
+def _runs_depthwise(conv: nn.Conv2d) -> bool:
+    return conv.groups > 1 and is_depthwise(conv)
+
+
 def bind(conv: nn.Conv2d, x: Any) -> Convolve | None:
     """None where the layer has to be called: for want of a kernel, or to raise its own error."""
     geometry, groups = geometry_of(conv), conv.groups
-    if not (geometry and is_map(x) and (groups == 1 or is_depthwise(conv)) and backend_of(x)):
+    if not (geometry and is_map(x) and backend_of(x)):
         return None
     weight, _ = parameters_of(conv)
     shape, weight_shape = x.shape, weight.shape
@@ -32,15 +37,18 @@ def bind(conv: nn.Conv2d, x: Any) -> Convolve | None:
         return None
     if min(geometry.output_size(shape, weight_shape)) < 1:
         return None
-    if groups > 1:
-        return lambda epilogue, _: depthwise.run(x, weight, geometry, epilogue)
-    return partial(dense_conv.run, x, weight, geometry, prepared=prepared_of(conv))
+    prepared = prepared_of(conv)
+    if _runs_depthwise(conv):
+        return lambda epilogue, _: depthwise.run(x, weight, geometry, epilogue, prepared)
+    return partial(
+        grouped if groups > 1 else dense_conv.run, x, weight, geometry, prepared=prepared
+    )
 
 
 def can_add(group: Group, x: Tensor) -> bool:
     """Whether the group's convolution of ``x`` can add any residual, with nothing to broadcast."""
     conv, residual = group.conv, group.residual
-    if residual is None or conv.groups > 1 or not (geometry := geometry_of(conv)):
+    if residual is None or _runs_depthwise(conv) or not (geometry := geometry_of(conv)):
         return residual is None
     weight, _ = parameters_of(conv)
     shape = x.shape[0], weight.shape[0], *geometry.output_size(x.shape, weight.shape)

@@ -4,14 +4,16 @@ It reads the layers anew at every call, so a hook or a layer that is added later
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from mbaops._compat import is_hooked, is_norm_act, parameters_of, statistics_of
-from mbaops.fusion.eligibility import is_sequence, stock_type
+from mbaops.fusion.eligibility import is_sequence, prepared_of, stock_type
 from mbaops.ops.dispatch import autocast, needs_grad
+from mbaops.ops.prepared import derived
 from mbaops.reference import activation as codes
 from mbaops.reference.epilogue import Epilogue
 
@@ -95,7 +97,10 @@ class Group(NamedTuple):
             batches = norm.num_batches_tracked
             if momentum is None and batches is not None:
                 momentum = 1 / (float(batches) + 1)
-        mean = mean if bias is None else mean - bias
+        if bias is not None:
+            # A training step moves the mean, but gives only the count a new version.
+            sources = mean, bias, norm.num_batches_tracked
+            mean = derived(prepared_of(self.conv), "mean", partial(torch.sub, mean, bias), *sources)
         weight, bias = parameters_of(norm)
         settings = norm.eps, self.activation, batch_statistics, momentum or 0.0, batches
         return Epilogue(mean, variance, weight, bias, slope, *settings)

@@ -15,7 +15,7 @@ from mbaops.nn.depthwise import DepthwiseConv2d
 from mbaops.ops.checks import check_operand
 from mbaops.ops.layout import in_layout_of, to_nhwc
 from mbaops.ops.pyramid_avg_pool import pyramid_avg_pool
-from mbaops.ops.resize import resize
+from mbaops.ops.resize_concat import resize_concat
 from mbaops.reference.activation import RELU6
 
 _EXPANSION = 6
@@ -106,5 +106,5 @@ class MPFA(nn.Module):
         """Joins the four paths, given the two that begin with a 1x1 convolution of `x`."""
         atrous = [branch(x) for branch in self.atrous]
         grids = zip(self.pools, pyramid_avg_pool(x, self.windows), strict=True)
-        pooled = [resize(pool(grid), x.shape[2:]) for pool, grid in grids]
-        return torch.cat([to_nhwc(out) for out in (*atrous, *residuals, *pooled, projected)], 1)
+        pooled = resize_concat([pool(grid) for pool, grid in grids], x.shape[2:])
+        return torch.cat([to_nhwc(out) for out in (*atrous, *residuals, pooled, projected)], 1)

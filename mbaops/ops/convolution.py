@@ -17,10 +17,10 @@ from mbaops.ops.autograd import differentiable, differentiable_in_float32
 from mbaops.ops.dispatch import EPILOGUE
 from mbaops.ops.layout import in_layout_of, is_nhwc
 from mbaops.ops.norm_act import finish
-from mbaops.ops.prepared import Prepared
+from mbaops.ops.prepared import Prepared, autocast_weight
 from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue, with_bias
 from mbaops.reference.geometry import ConvGeometry
-from mbaops.selection.backend import on_cpu
+from mbaops.selection.backend import backend_of, on_cpu
 from mbaops.selection.choice import Candidate, Choice, Run
 from mbaops.selection.problem import Problem
 from mbaops.selection.sample import Draw
@@ -45,7 +45,24 @@ def stock_forward(
     prepared: Prepared | None = None,
 ) -> Tensor:
     bias, rest = epilogue.split_bias()
+    # cuDNN leaves the bias to a pass of its own, so on a GPU it joins the rest of the epilogue.
+    joins = bias is not None and (rest.activation or residual is not None or bias.dtype != x.dtype)
+    if joins and backend_of(x) and not on_cpu(x) and not dispatch.needs_grad(x, weight, bias):
+        bias, rest = None, epilogue
     return finish(_conv2d(x, weight, bias, geometry), rest, residual)
+
+
+def grouped(
+    x: Tensor,
+    weight: Tensor,
+    geometry: ConvGeometry,
+    epilogue: Epilogue,
+    residual: Tensor | None,
+    prepared: Prepared | None,
+) -> Tensor:
+    """A convolution that is neither dense nor depthwise, which stock runs, and its epilogue."""
+    weight = autocast_weight(prepared, weight) if prepared else weight
+    return stock_forward(*dispatch.autocast(x), weight, geometry, epilogue, residual)
 
 
 def stock_backward(
@@ -168,17 +185,22 @@ class Convolution:
         residual: Tensor | None = None,
         prepared: Prepared | None = None,
     ) -> Tensor:
-        """``epilogue(conv2d(x, weight), residual)``. The operands are already checked and cast."""
+        """``epilogue(conv2d(x, weight), residual)``. The operands are checked, and x is cast.
+
+        Where stock convolves, autocast casts the weight, and does so only once in its block.
+        """
         training = torch.is_grad_enabled() and dispatch.needs_grad(
             x, weight, residual, *epilogue.tensors()
         )
         if not (training or epilogue.batch_statistics):
             forward = self.pick_forward(x, weight, geometry, epilogue, False)
+            if weight.dtype != x.dtype and (prepared or forward is not stock_forward):
+                weight = autocast_weight(prepared, weight)
             return forward(x, weight, geometry, epilogue, residual, prepared)
-        bias, rest = epilogue.split_bias()
-        return finish(
-            self.passes(x, weight, geometry, training).run(x, weight, bias), rest, residual
-        )
+        (bias, rest), passes = epilogue.split_bias(), self.passes(x, weight, geometry, training)
+        if weight.dtype != x.dtype and (prepared or passes[:2] != (stock_forward, stock_backward)):
+            weight = autocast_weight(prepared, weight)
+        return finish(passes.run(x, weight, bias), rest, residual)
 
     def passes(self, x: Tensor, weight: Tensor, geometry: ConvGeometry, training: bool) -> Passes:
         forward = self.pick_forward(x, weight, geometry, NO_EPILOGUE, training)

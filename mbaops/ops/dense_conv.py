@@ -23,6 +23,7 @@ from mbaops.ops.norm_act import finish
 from mbaops.ops.prepared import Prepared, packed
 from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue
 from mbaops.reference.geometry import POINTWISE, ConvGeometry
+from mbaops.selection.backend import on_cpu
 from mbaops.selection.choice import Candidate
 from mbaops.selection.problem import Problem
 
@@ -45,6 +46,11 @@ _winograd_weight_gradient = dispatch.define(
 
 def _is_1x1(p: Problem) -> bool:
     return p.window == (1, 1) and p.geometry.padding == (0, 0)
+
+
+def _is_product(p: Problem) -> bool:
+    """In float32 a GPU keeps to cuDNN, which uses TF32 by default, whereas cuBLAS does not."""
+    return _is_1x1(p) and not (p.cuda and p.float32)
 
 
 def _is_3x3(p: Problem) -> bool:
@@ -207,14 +213,14 @@ _CONVOLUTION = Convolution(
     forward={
         "gemm": _kernel("gemm", _is_1x1),
         "gemm_paired": _kernel("gemm_paired", _is_1x1),
-        "matmul": Candidate(matmul_forward, "", _is_1x1),
+        "matmul": Candidate(matmul_forward, "", _is_product),
         "winograd": _kernel("winograd", _is_3x3),
         "per_tap": _kernel("per_tap", _is_3x3),
         "im2col": Candidate(_im2col_forward, "gemm", lambda p: p.float32 and _is_3x3(p)),
         "centre_tap": Candidate(_centre_forward, "", _reads_one_tap),
     },
     backward={
-        "matmul": Candidate(matmul_backward, "", _is_1x1),
+        "matmul": Candidate(matmul_backward, "", _is_product),
         "winograd": Candidate(
             _winograd_backward, "conv_winograd", lambda p: p.float32 and _is_3x3(p)
         ),
@@ -225,7 +231,7 @@ _CONVOLUTION = Convolution(
 
 
 def _in_half(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    return _CONVOLUTION(*dispatch.autocast(x, weight), *rest)
+    return _CONVOLUTION(*dispatch.autocast(x), weight, *rest)
 
 
 def _upcast(
@@ -252,6 +258,7 @@ def run(
     Where Winograd's algorithm runs, a NaN or an infinity spoils all 4x4 outputs of each tile that
     reads it. ``prepared`` keeps a frozen layer's packed weight.
     """
-    x = to_nhwc(x) if is_nhwc(weight) else x
+    # On a GPU, stock's convolution makes this copy itself.
+    x = to_nhwc(x) if is_nhwc(weight) and on_cpu(x) else x
     chosen = _PRECISION.pick_for(x, weight) or _CONVOLUTION
     return chosen(x, weight, geometry, epilogue, residual, prepared)

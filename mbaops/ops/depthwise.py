@@ -13,6 +13,7 @@ from mbaops.ops.checks import check_map, check_operand, check_pair
 from mbaops.ops.convolution import Convolution, Gradients, fake_forward
 from mbaops.ops.dispatch import EPILOGUE
 from mbaops.ops.layout import is_nhwc
+from mbaops.ops.prepared import Prepared
 from mbaops.reference.epilogue import Epilogue
 from mbaops.reference.geometry import ConvGeometry
 from mbaops.selection.choice import Candidate, call_key, remembered_calls
@@ -104,10 +105,15 @@ _CONVOLUTION = Convolution(
 )
 
 
-def run(x: Tensor, weight: Tensor, geometry: ConvGeometry, epilogue: Epilogue) -> Tensor:
+def run(
+    x: Tensor,
+    weight: Tensor,
+    geometry: ConvGeometry,
+    epilogue: Epilogue,
+    prepared: Prepared | None = None,
+) -> Tensor:
     """The convolution and its epilogue, without checks."""
-    x, weight = dispatch.autocast(x, weight)
-    return _CONVOLUTION(x, weight, geometry, epilogue)
+    return _CONVOLUTION(*dispatch.autocast(x), weight, geometry, epilogue, None, prepared)
 
 
 def _pad_by_name(

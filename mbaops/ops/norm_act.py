@@ -14,10 +14,12 @@ from mbaops.ops import dispatch
 from mbaops.ops.autograd import differentiable
 from mbaops.ops.dispatch import EPILOGUE
 from mbaops.ops.layout import is_nhwc
-from mbaops.reference.activation import NONE, PRELU, activate
+from mbaops.reference.activation import NONE, PRELU, SILU, activate
 from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue
 from mbaops.reference.norm_act import norm_act as reference_norm_act
 from mbaops.selection.choice import Candidate, Choice
+from mbaops.selection.problem import Problem
+from mbaops.selection.sample import Draw
 
 
 def joined_shape(parts: Sequence[Tensor]) -> tuple[int, int, int, int]:
@@ -215,14 +217,42 @@ def _on_kernel(parts: list[Tensor], epilogue: Epilogue, residual: Tensor | None)
     return forward(parts, epilogue, residual)[0]
 
 
-_CHOICE = Choice("norm_act", reference_norm_act, kernel=Candidate(_on_kernel, "norm_act_forward"))
+def _sample(p: Problem, draw: Draw) -> tuple[Any, ...]:
+    channels, traits = p.out_channels, p.traits
+    activation = (PRELU if "slopes" in traits else SILU) if "activation" in traits else NONE
+    if "norm" in traits:
+        epilogue = draw.epilogue(channels, activation, "batch" in traits)
+    else:
+        bias = draw.vector(channels) if "bias" in traits else None
+        slope = draw.vector(channels, 0.9, scale=0.02) if activation == PRELU else None
+        epilogue = Epilogue(bias=bias, slope=slope, activation=activation)
+    parts = [draw.map(count) for count in (p.channels, channels - p.channels) if count]
+    return parts, epilogue, draw.map(channels) if "residual" in traits else None
+
+
+_CHOICE = Choice(
+    "norm_act", reference_norm_act, _sample, kernel=Candidate(_on_kernel, "norm_act_forward")
+)
 
 
 def run(parts: list[Tensor], epilogue: Epilogue, residual: Tensor | None = None) -> Tensor:
     """``act(batch_norm(cat(parts, dim=1)) + residual)``, in the layout of the first part."""
+    mean, _, weight, bias, slope, _, activation, batch_statistics, _, _ = epilogue
     first = parts[0]
-    training = dispatch.needs_grad(*parts, residual, epilogue.weight, epilogue.bias, epilogue.slope)
-    traits = ("norm",) if epilogue.has_norm() else ("activation",) if epilogue.activation else ()
+    training = dispatch.needs_grad(*parts, residual, weight, bias, slope)
+    traits: tuple[str, ...] = ("activation",) if activation else ()
+    if slope is not None:
+        traits += ("slopes",) if slope.stride(0) else ("one_slope",)
+    if batch_statistics:
+        traits += ("norm", "batch")
+    elif mean is not None or weight is not None:
+        traits += ("norm",)
+    elif bias is not None:
+        traits += ("bias",)
+    if residual is not None:
+        traits += ("residual",)
+    if len(parts) > 1:
+        traits += ("joined",)
     channels = first.shape[1] if len(parts) == 1 else joined_shape(parts)[1]
     chosen = _CHOICE.pick(first, training, out_channels=channels, traits=traits)
     return chosen(parts, epilogue, residual)

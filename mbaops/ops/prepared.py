@@ -28,6 +28,8 @@ class Prepared:
         stamp = [(tensor.data_ptr(), _compat.version_of(tensor)) for tensor in sources]
         entry = self._entries.get(name)
         if entry is None or entry[0] != stamp:
+            if sources and sources[0].is_cuda and torch.cuda.is_current_stream_capturing():
+                return make()  # it would hold nothing until the CUDA graph is replayed
             with torch.inference_mode(False), torch.no_grad():
                 # Holding the sources' memory keeps other tensors from taking their addresses.
                 entry = self._entries[name] = stamp, make(), [t.detach() for t in sources]
@@ -48,6 +50,15 @@ def derived(prepared: Prepared | None, name: str, make: Callable[[], Any], *sour
     return (
         prepared.get(name, make, tensors) if prepared and _can_keep(prepared, tensors) else make()
     )
+
+
+def autocast_weight(prepared: Prepared | None, weight: Any) -> Any:
+    """A weight or a bias as autocast casts it. A frozen layer keeps the result."""
+    if weight is None or (dtype := dispatch.compute_dtype(weight)) == weight.dtype:
+        return weight
+    if prepared is None or not _can_keep(prepared, [weight]):
+        return weight.to(dtype)
+    return prepared.get((dtype, weight.shape), lambda: weight.to(dtype), [weight])
 
 
 def packed(prepared: Prepared | None, weight: Tensor) -> Tensor | None:

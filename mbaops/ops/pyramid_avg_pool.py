@@ -13,6 +13,8 @@ from mbaops.reference.pyramid_avg_pool import pyramid_avg_pool as _reference
 from mbaops.selection.choice import Candidate, Choice
 
 _OP = "pyramid_avg_pool"
+#: The most grids that a CUDA kernel takes, as in csrc/cuda/pool/cells.h.
+MOST_GRIDS = 8
 
 
 def _fake_forward(x: Tensor, windows: Sequence[int]) -> list[Tensor]:
@@ -41,7 +43,7 @@ class _Pool(torch.autograd.Function):
         if not needs_reference(grads[0]):
             return _backward(list(grads), ctx.shape, ctx.windows), None
         # The op is linear, so its gradient is the same at any input.
-        x = torch.zeros(ctx.shape, dtype=grads[0].dtype, requires_grad=True)
+        x = torch.zeros(ctx.shape, dtype=grads[0].dtype, device=grads[0].device, requires_grad=True)
         return reference_gradients(lambda x: _reference(x, ctx.windows), [x], grads)[0], None
 
 
@@ -51,7 +53,14 @@ def _on_kernel(x: Tensor, windows: Sequence[int]) -> list[Tensor]:
 
 
 _CHOICE = Choice(
-    _OP, _reference, kernel=Candidate(_on_kernel, f"{_OP}_forward", lambda p: p.operand)
+    _OP,
+    _reference,
+    lambda p, draw: (draw.map(), p.operand),
+    kernel=Candidate(
+        _on_kernel,
+        f"{_OP}_forward",
+        lambda p: p.operand and (not p.cuda or len(p.operand) <= MOST_GRIDS),
+    ),
 )
 
 

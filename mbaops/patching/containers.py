@@ -1,4 +1,4 @@
-"""Modules that call their children in a known order: sequences, and timm's norms and blocks."""
+"""Modules that call their children in a known order: sequences, and libraries' norms and blocks."""
 
 from importlib import import_module
 from typing import Any
@@ -11,7 +11,13 @@ from mbaops.fusion.bottleneck import is_bottleneck
 from mbaops.fusion.eligibility import is_sequence, stock_type
 from mbaops.fusion.matcher import Group, layers_inside, match
 from mbaops.fusion.plan import Plan, trace
-from mbaops.patching.base import Patch, Unsuitable, require_methods_of, runs_on_kernels
+from mbaops.patching.base import (
+    Patch,
+    Unsuitable,
+    library_base,
+    require_methods_of,
+    runs_on_kernels,
+)
 
 #: The attribute that holds a block's `Plan`.
 PLAN = "mbaops_plan"
@@ -64,14 +70,19 @@ def is_timm_extractor(module: nn.Module) -> bool:
     return stock_type(module).__module__.startswith("timm.") and hasattr(features, "channels")
 
 
+def _is_torchvisions_residual_block(module: nn.Module) -> bool:
+    return type(module) is library_base(module, "torchvision", "BasicBlock", "Bottleneck")
+
+
 class PatchedTimmBlock(Patch):
-    """A block or a feature extractor of timm's that holds a BatchNorm."""
+    """A block or feature extractor of timm's with a BatchNorm, or torchvision's ResNet block."""
 
     @classmethod
     def match(cls, module: nn.Module) -> str | None:
         is_block = type(module).__module__.startswith("timm.") and not hasattr(
             module, "forward_features"
         )
+        is_block = is_block or _is_torchvisions_residual_block(module)
         holds_norm = any(
             isinstance(part, (nn.BatchNorm2d, nn.SyncBatchNorm)) for part in module.modules()
         )

@@ -12,6 +12,8 @@ from mbaops.fusion.eligibility import PREPARED, is_sequence, is_unmodified, stoc
 from mbaops.fusion.fold import fold_norms
 from mbaops.fusion.tracing import record_calls
 from mbaops.ops.prepared import Prepared
+from mbaops.patching.autocast import CAST_LAYERS, KeepsCastWeight
+from mbaops.patching.base import patched_class
 from mbaops.patching.containers import is_timm_extractor
 from mbaops.patching.swap import is_ours, patch
 
@@ -36,8 +38,10 @@ def freeze(module: nn.Module) -> nn.Module:
             if part not in exposed:
                 _fold(part, calls[part] or [])
     for part in frozen.modules():
-        if isinstance(part, (nn.Conv2d, nn.Linear)) or is_ours(part):
+        if isinstance(part, CAST_LAYERS) or is_ours(part):
             setattr(part, PREPARED, Prepared())
+        if KeepsCastWeight.match(part):
+            part.__class__ = patched_class(KeepsCastWeight, type(part))  # type: ignore[arg-type]
     return frozen.eval().requires_grad_(False)
 
 

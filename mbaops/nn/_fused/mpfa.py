@@ -1,5 +1,6 @@
 """MPFA with the 1x1 convolutions of its wide input joined into one, which reads it only once."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,15 @@ from mbaops.reference.epilogue import with_bias
 from mbaops.selection.choice import Candidate, Form
 
 
+def _split(out: Tensor, widths: list[int]) -> Sequence[Tensor]:
+    """``out.split(widths, dim=1)``. In inference, one copy makes all but the last dense."""
+    if dispatch.needs_grad(out) or len(set(widths[:-1])) != 1:
+        return out.split(widths, 1)
+    front, last = out.split([sum(widths[:-1]), widths[-1]], 1)
+    stacked = front.unflatten(1, (-1, widths[0])).permute(1, 0, 3, 4, 2).contiguous()
+    return [*stacked.permute(0, 1, 4, 2, 3).unbind(), last]
+
+
 def _joined(module: Any, x: Tensor, convs: list[Any]) -> Tensor:
     weights, biases = [conv.weight for conv in convs], [conv.bias for conv in convs]
     prepared = prepared_of(module)
@@ -28,7 +38,7 @@ def _joined(module: Any, x: Tensor, convs: list[Any]) -> Tensor:
         *biases,
     )
     out = dense_conv.run(x, weight, epilogue=with_bias(bias), prepared=prepared)
-    *shares, projected = out.split([conv.out_channels for conv in convs], 1)
+    *shares, projected = _split(out, [conv.out_channels for conv in convs])
     residuals = [
         block.refine(to_nhwc(fusion.run([block.reduce_norm], share)))
         for block, share in zip(module.residuals, shares, strict=True)

@@ -12,6 +12,14 @@ def _stock_norm_pays(p: Problem) -> Any:
     return not p.cuda and small and not (p.training and "norm" in p.traits)
 
 
+def _only_joins(p: Problem) -> Any:
+    return p.training and "norm" not in p.traits and "activation" not in p.traits
+
+
+def _is_lone_prelu(p: Problem) -> Any:
+    return p.cuda and p.traits == ("activation", "one_slope")
+
+
 def _trunk_prefers_nhwc(p: Problem) -> Any:
     # Where stock runs the convolutions, it copies their weights to NHWC at each call.
     on_stock = not (p.cuda or p.float32 or (p.half and lacks_onednn(p)))
@@ -21,7 +29,8 @@ def _trunk_prefers_nhwc(p: Problem) -> Any:
 RULES: dict[str, list[Rule]] = {
     "norm_act": [
         Rule("stock", "stock finishes a map this small sooner than we start", _stock_norm_pays),
-        Rule("stock", "torch.cat has a free backward pass", lambda p: p.training and not p.traits),
+        Rule("stock", "torch.cat has a free backward pass", _only_joins),
+        Rule("stock", "the kernel would need a copy of the slope for each channel", _is_lone_prelu),
         *ONE_PASS,
     ],
     "change_layout": [Rule("kernel", "it transposes in registers", lambda p: p.values >= 1 << 15)],
@@ -38,5 +47,6 @@ RULES: dict[str, list[Rule]] = {
         ),
     ],
     "mpfa": [Rule("joined", "five 1x1 convolutions read the wide map once")],
+    "resize_concat": [Rule("kernel", "one launch resizes all grids, and no gradient is scattered")],
     "pyramid_avg_pool": [Rule("kernel", "it reads the map once for all windows")],
 }
