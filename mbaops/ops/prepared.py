@@ -28,7 +28,7 @@ class Prepared:
         stamp = [(tensor.data_ptr(), _compat.version_of(tensor)) for tensor in sources]
         entry = self._entries.get(name)
         if entry is None or entry[0] != stamp:
-            if sources and sources[0].is_cuda and torch.cuda.is_current_stream_capturing():
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 return make()  # it would hold nothing until the CUDA graph is replayed
             with torch.inference_mode(False), torch.no_grad():
                 # Holding the sources' memory keeps other tensors from taking their addresses.

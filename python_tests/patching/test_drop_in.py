@@ -113,7 +113,7 @@ EDITS = {
 def test_later_edits_to_a_timm_block_take_effect(edit):
     original = timm.models.resnet.BasicBlock(32, 32, downsample=nn.Conv2d(32, 32, 1))
     (stock, patched), x = pair(original), torch.randn(2, 32, 9, 9)
-    assert "norm_act_forward" in kernels_used(lambda: patched(x))
+    assert "norm_act_tracking" in kernels_used(lambda: patched(x))
     for module in stock, patched:
         EDITS[edit](module)
     torch.testing.assert_close(patched(x), stock(x), rtol=1e-4, atol=1e-4)

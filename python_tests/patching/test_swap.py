@@ -155,7 +155,7 @@ def test_a_global_hook_sees_every_layer(x):
 
 def test_the_kernels_run(x):
     _, patched = pair(block(activation=nn.Hardswish))
-    assert kernels_used(lambda: patched(x)) >= {"depthwise_nhwc_forward", "norm_act_forward"}
+    assert kernels_used(lambda: patched(x)) >= {"depthwise_nhwc_forward", "norm_act_tracking"}
     with torch.no_grad():
         assert kernels_used(lambda: patched.eval()(x)) - {"change_layout"} == {"mrb_forward"}
         with mbaops.use_reference():

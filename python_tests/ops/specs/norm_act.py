@@ -69,7 +69,7 @@ def spec(name, training):
         examples=[
             lambda: arguments((2, 3, 4, 5), codes.PRELU, training, residual=True),
             lambda: arguments((2, 33, 5, 7), codes.RELU, training, residual=True),
-            lambda: arguments((1, 2, 67, 64), codes.RELU6, training),
+            lambda: arguments((1, 2, 182, 181), codes.RELU6, training),
             lambda: arguments((9, 20, 1, 1), codes.HARDSWISH, training, more=(3,)),
             lambda: arguments((3, 16, 8, 8), codes.SILU, training, affine=False),
             lambda: arguments((2, 8, 3, 11), codes.NONE, training, residual=True),
