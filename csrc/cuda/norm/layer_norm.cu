@@ -7,8 +7,8 @@
 // parameters and the sums of their gradients. Memory bandwidth limits the speed.
 #include "core/layer_norm.h"
 
-#include "cuda/common/epilogue.h"
 #include "cuda/common/partial_sums.h"
+#include "cuda/common/ptx.h"
 
 namespace mbaops::cuda {
 namespace {
@@ -69,7 +69,11 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
             own = static_cast<int>(p.channels) - channel;
   const int64_t width = p.groups * p.channels, column = group * p.channels + channel;
   const auto channels_of = [&](const Parameter& array) {
-    return generate<N>([&](int i) { return i < own ? read<T>(array, column + i) : 0; });
+    if (!array.data) return Pack<A, N>{};
+    if (sizeof(T) == 2 && array.dtype != DType::f32) {
+      return upcast(gather<N>(static_cast<const T*>(array.data) + column, 1, own));
+    }
+    return gather<N>(static_cast<const A*>(array.data) + column, 1, own);
   };
   const auto weight = channels_of(p.weight), shift = channels_of(p.shift);
   const auto bias = kBackward ? Pack<A, N>{} : channels_of(p.bias);

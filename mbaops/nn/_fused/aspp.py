@@ -42,22 +42,21 @@ def branch_weights(module: Any) -> Tensor:
 
 
 def _as_sum(module: Any, x: Tensor) -> Tensor:
-    nhwc, branches, weights = to_nhwc(x), list(module.branches), branch_weights(module).unbind(1)
+    nhwc, size, masks, vectors, others = to_nhwc(x), x.shape[2:], [], [], []
+    for branch, weight in zip(module.branches, branch_weights(module).unbind(1), strict=True):
+        if not pooling_branches.find([branch], x):
+            others.append((branch, weight))
+            continue
+        vector = branch.vector(nhwc)
+        (mask,) = pooling_branches.masks([branch], [vector], size)  # oneDNN is slow on groups
+        masks.append(vector.new_ones(x.shape[0], size[0] * size[1]) if mask is None else mask)
+        vectors.append(linear.run(vector.flatten(1), weight))
     total: Any = None
-    if pooling := pooling_branches.find(branches):
-        pools, (batch, _, height, width) = [branches[i] for i in pooling], x.shape
-        vectors = [branch.vector(nhwc) for branch in pools]
-        masks = pooling_branches.masks(pools, vectors, (height, width))
-        masks = [vectors[0].new_ones(batch, height * width) if m is None else m for m in masks]
-        rows = [linear.run(v.flatten(1), weights[i]) for i, v in zip(pooling, vectors, strict=True)]
-        total = (torch.stack(masks, 2) @ torch.stack(rows, 1)).unflatten(1, (height, width))
+    if masks:
+        total = (torch.stack(masks, 2) @ torch.stack(vectors, 1)).unflatten(1, size)
     bias = module.aggregator.entry.bias
-    for i, branch in enumerate(branches):
-        if i not in pooling:
-            total, bias = (
-                linear.run(branch(nhwc).permute(0, 2, 3, 1), weights[i], bias, total),
-                None,
-            )
+    for branch, weight in others:
+        total, bias = linear.run(branch(nhwc).permute(0, 2, 3, 1), weight, bias, total), None
     return in_layout_of(x, module.aggregator.refine(total.permute(0, 3, 1, 2)))
 
 
@@ -72,7 +71,7 @@ def _find_transformers(branches: list[Any], x: Tensor) -> list[int]:
 
 def _joined(module: Any, x: Tensor) -> Tensor:
     branches, size, outputs = list(module.branches), x.shape[2:], {}
-    pooling, transformers = pooling_branches.find(branches), _find_transformers(branches, x)
+    pooling, transformers = pooling_branches.find(branches, x), _find_transformers(branches, x)
     blocks = [i for i, branch in enumerate(branches) if is_unmodified(branch, ConvBlock)]
 
     pools, readers = [branches[i] for i in pooling], len(blocks) + min(len(transformers), 1)

@@ -1,12 +1,22 @@
 """The parameters of like layers side by side, so that one call does the work of all."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mbaops.fusion.eligibility import prepared_of
+from mbaops._compat import parameters_of
+from mbaops.fusion.eligibility import is_unmodified, prepared_of, takes
 from mbaops.ops.prepared import derived
+
+
+def can_join(layer: Any, cls: type, x: Tensor) -> bool:
+    """Whether ``layer`` is a plain ``cls`` with a weight and a bias that can compute on x."""
+    if not is_unmodified(layer, cls):
+        return False
+    weight, bias = parameters_of(layer)
+    return bias is not None and takes(weight, x)
 
 
 def joined(

@@ -8,40 +8,40 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mbaops._compat import parameters_of
-from mbaops.fusion.eligibility import is_same_3x3, is_unmodified, is_unmodified_pointwise
+from mbaops.fusion.eligibility import is_pointwise, is_same_3x3, is_unmodified
 from mbaops.nn._fused.global_pooling import is_weighted_sum
-from mbaops.nn._fused.joining import joined
+from mbaops.nn._fused.joining import can_join, joined
 from mbaops.nn.carafe import CARAFEPack
 from mbaops.nn.global_pooling import CARAFEPooling, GlobalPooling
 from mbaops.ops.carafe import carafe_from_logits
 from mbaops.ops.global_pools import global_pools
+from mbaops.reference.norm_act import concatenate
 
 # With a 5x5 window, a constant map has five kinds of row: two at each border, and the interior.
 _WINDOW = 5
 
 
-def _is_as_built(upsample: Any) -> bool:
+def _is_as_built(upsample: Any, x: Tensor) -> bool:
     if not is_unmodified(upsample, CARAFEPack):
         return False
     compressor, encoder = upsample.channel_compressor, upsample.content_encoder
     return (
         (upsample.scale_factor, upsample.up_kernel, upsample.up_group) == (2, _WINDOW, 1)
-        and is_unmodified_pointwise(compressor)
-        and is_unmodified(encoder, nn.Conv2d)
+        and can_join(compressor, nn.Conv2d, x)
+        and can_join(encoder, nn.Conv2d, x)
+        and is_pointwise(compressor)
         and is_same_3x3(encoder)
         and encoder.groups == 1
-        and compressor.bias is not None
-        and encoder.bias is not None
     )
 
 
-def find(branches: Sequence[Any]) -> list[int]:
+def find(branches: Sequence[Any], x: Tensor) -> list[int]:
     """The positions of the branches that may be computed here, together."""
     found, shape = [], None
     for index, branch in enumerate(branches):
         if is_unmodified(branch, GlobalPooling):
             found.append(index)
-        elif is_unmodified(branch, CARAFEPooling) and _is_as_built(branch.upsample):
+        elif is_unmodified(branch, CARAFEPooling) and _is_as_built(branch.upsample, x):
             own = branch.upsample.channel_compressor.weight.shape
             if own == (shape := shape or own):
                 found.append(index)
@@ -61,7 +61,7 @@ def vectors_in_one_read(
     )
     stacked, *maps = global_pools(x, weight, "avg" in kinds, "max" in kinds, readers)
     pooled = stacked.view(-1, *x.shape[:2], 1, 1)
-    pools = pooled.unbind() if len(pooled) > 1 else [pooled.squeeze(0)]
+    pools = pooled.unbind() if pooled.shape[0] > 1 else [pooled.squeeze(0)]
     vectors = []
     for branch in branches:
         if branch.pooling in kinds:
@@ -75,11 +75,12 @@ def vectors_in_one_read(
 
 def masks(branches: Sequence[Any], vectors: Sequence[Tensor], size: Sequence[int]) -> list[Any]:
     """Each branch's mask as (N, H * W), or None where it is 1 everywhere."""
-    dims = [isinstance(branch, CARAFEPooling) for branch in branches]
-    packs = [branch.upsample for branch, dim in zip(branches, dims, strict=True) if dim]
-    inputs = [vector for vector, dim in zip(vectors, dims, strict=True) if dim]
-    found = list(_carafe_masks(packs, torch.cat(inputs, 1), size)) if packs else []
-    return [found.pop(0) if dim else None for dim in dims]
+    carafe = [i for i, branch in enumerate(branches) if isinstance(branch, CARAFEPooling)]
+    if not carafe:
+        return [None] * len(branches)
+    inputs = concatenate([vectors[i] for i in carafe])
+    found = _carafe_masks([branches[i].upsample for i in carafe], inputs, size)
+    return [found[carafe.index(i)] if i in carafe else None for i in range(len(branches))]
 
 
 def _carafe_masks(packs: Sequence[Any], vectors: Tensor, size: Sequence[int]) -> Sequence[Tensor]:
@@ -94,9 +95,12 @@ def _carafe_masks(packs: Sequence[Any], vectors: Tensor, size: Sequence[int]) ->
     small = min((height + 1) // 2, _WINDOW), min((width + 1) // 2, _WINDOW)
     compressed = F.conv2d(vectors, w_compress, b_compress, groups=groups).expand(-1, -1, *small)
     logits = F.conv2d(compressed, w_encode, b_encode, padding=1, groups=groups)
-    mask = carafe_from_logits(logits.new_ones(len(logits), groups, *small), logits, _WINDOW, groups)
+    mask = carafe_from_logits(
+        logits.new_ones(logits.shape[0], groups, *small), logits, _WINDOW, groups
+    )
     mask = _stretch(_stretch(mask.flatten(0, 1), 1, height), 2, width)
-    return mask.reshape(-1, groups, height * width).unbind(1)
+    mask = mask.reshape(-1, groups * height * width)
+    return mask.chunk(groups, 1) if groups > 1 else [mask]
 
 
 def _stretch(mask: Tensor, dim: int, size: int) -> Tensor:

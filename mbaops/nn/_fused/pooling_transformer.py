@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from mbaops._compat import parameters_of
-from mbaops.fusion.eligibility import is_map, is_pointwise, is_unmodified, settings_of, takes
-from mbaops.nn._fused.joining import joined
+from mbaops.fusion.eligibility import is_map, is_pointwise, is_unmodified, settings_of
+from mbaops.nn._fused.joining import can_join, joined
 from mbaops.nn.pooling_level import PoolingLevel
 from mbaops.ops import dense_conv, dispatch, linear
 from mbaops.ops.attention import attention
@@ -31,31 +31,24 @@ def _filters(level: Any) -> list[tuple[Any, int, int, int]]:
     )
 
 
-def _is_plain(layer: Any, cls: type, x: Tensor) -> bool:
-    if not is_unmodified(layer, cls):
-        return False
-    weight, bias = parameters_of(layer)
-    return bias is not None and takes(weight, x)
-
-
 def is_as_built(module: Any, x: Tensor) -> bool:
     """Whether all the layers before the MRB may go uncalled."""
     embed, levels = module.embed, list(module.levels)
-    if not (_is_plain(embed, nn.Conv2d, x) and is_pointwise(embed) and levels):
+    if not (can_join(embed, nn.Conv2d, x) and is_pointwise(embed) and levels):
         return False
     width = embed.out_channels
     for norm in (module.embed_norm, module.level_norm, module.project_norm):
-        if not (_is_plain(norm, nn.LayerNorm, x) and norm.normalized_shape == (width,)):
+        if not (can_join(norm, nn.LayerNorm, x) and norm.normalized_shape == (width,)):
             return False
     for level in levels:
         if not is_unmodified(level, PoolingLevel) or level.pooling != levels[0].pooling:
             return False
         for conv, size, stride, padding in _filters(level):
             built = (size, size), (stride, stride), (padding, padding), (1, 1), width, "zeros"
-            if not (_is_plain(conv, nn.Conv2d, x) and settings_of(conv) == built):
+            if not (can_join(conv, nn.Conv2d, x) and settings_of(conv) == built):
                 return False
     linears = module.query, module.key_value, module.project
-    return embed.in_channels == x.shape[1] and all([_is_plain(f, nn.Linear, x) for f in linears])
+    return embed.in_channels == x.shape[1] and all([can_join(f, nn.Linear, x) for f in linears])
 
 
 def are_alike(first: Any, second: Any) -> bool:
