@@ -2,6 +2,7 @@
 
 import re
 import sys
+from typing import TextIO
 
 
 class InputError(ValueError):
@@ -9,9 +10,17 @@ class InputError(ValueError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Torch's CPU allocator and our kernels raise a plain RuntimeError, so the words must tell."""
-    phrases = ("out of memory", "can't allocate memory")
-    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
+    """Torch's allocators for the CPU and for MPS raise a plain RuntimeError, so words must tell."""
+    phrases = ("can't allocate memory", "MPS backend out of memory", "CUDA error: out of memory")
+    has_type = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return has_type or any(phrase in str(error) for phrase in phrases)
+
+
+def explain(error: Exception) -> str:
+    """An error's message. That of the system is given as "file: cause"."""
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
 
 
 def readable(text: str) -> str:
@@ -24,6 +33,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in readable(text))
 
 
+def print_lines(text: object, file: TextIO | None = None) -> None:
+    """Prints a text that holds names."""
+    print(*map(printable, str(text).split("\n")), sep="\n", file=file, flush=True)
+
+
 def print_message(kind: str, message: object) -> None:
     """Writes an error, a warning or a note to standard error."""
-    print(*map(printable, f"{kind}: {message}".split("\n")), sep="\n", file=sys.stderr)
+    print_lines(f"{kind}: {message}", sys.stderr)

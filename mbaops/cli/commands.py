@@ -6,9 +6,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from mbaops.atomic import make_folder
 from mbaops.cli.allocator import keep_freed_memory
 from mbaops.data.options import Augmentation, DataOptions
-from mbaops.errors import InputError, print_message
+from mbaops.errors import InputError, print_lines, print_message
 from mbaops.extras import require
 from mbaops.training.config import TrainConfig
 
@@ -31,14 +32,18 @@ def demo(arguments: Namespace) -> None:
     require("train", *_TRAINING)
     from mbaops import benchmarks
     from mbaops.cli.tables import print_evaluation
+    from mbaops.inference.predictor import choose_device
     from mbaops.training.demo import new_demo_folder, run_demo
 
     out = new_demo_folder(arguments.out)
-    benchmarks.run(["demo"], quick=True)
+    device = choose_device(arguments.device).type
+    benchmarks.run(["demo"], quick=True, device="cuda" if device == "cuda" else "cpu")
     print("\nTraining the improved ESPNet to tell shapes apart", flush=True)
     keep_freed_memory()
-    print_evaluation(run_demo(out))
-    print(f"\nThe overlays are in {out / 'overlays'}, and the model is {out / 'run' / 'model'}")
+    print_evaluation(run_demo(out, device=device))
+    print_lines(
+        f"\nThe overlays are in {out / 'overlays'}, and the model is {out / 'run' / 'model'}"
+    )
 
 
 def bench(arguments: Namespace) -> None:
@@ -46,7 +51,7 @@ def bench(arguments: Namespace) -> None:
     from mbaops import benchmarks
 
     if arguments.json:
-        arguments.json.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(arguments.json.parent)
     keep_freed_memory()
     benchmarks.run(
         arguments.names,
@@ -66,9 +71,9 @@ def tune(arguments: Namespace) -> None:
     keep_freed_memory()
     for model in [arguments.model] if arguments.model else DEFAULT_MODELS:
         for mode in arguments.modes:
-            print(f"Tuning {model} ({mode})", flush=True)
+            print_lines(f"Tuning {model} ({mode})")
             options = arguments.size, arguments.batch, arguments.device, arguments.dtype
-            print(tune_model(model, mode == "train", *options))
+            print_lines(tune_model(model, mode == "train", *options))
 
 
 def check(arguments: Namespace) -> int:
@@ -87,7 +92,7 @@ def check(arguments: Namespace) -> int:
     )
     print_dataset(dataset)
     if sheet:
-        print(f"No problems found. Augmented samples are drawn in {sheet}")
+        print_lines(f"No problems found. Augmented samples are drawn in {sheet}")
     return 1 if dataset.problems else 0
 
 
@@ -107,7 +112,7 @@ def train(arguments: Namespace) -> None:
     else:
         result = train(arguments.config, out=arguments.out, **settings)
     if result.is_main:
-        print(
+        print_lines(
             f"Trained for {result.steps} steps. The best model, of step {result.best_step}, "
             f"scores {result.best_score:.4f} and is in {result.folder / 'model'}"
         )
@@ -128,6 +133,7 @@ def evaluate(arguments: Namespace) -> None:
         flip=arguments.mirror,
         scales=arguments.scales,
         tile=arguments.tile,
+        dtype=arguments.dtype,
         device=arguments.device,
         out=arguments.out,
         overwrite=arguments.overwrite,
@@ -155,12 +161,13 @@ def predict(arguments: Namespace) -> int:
         arguments.out,
         device=arguments.device,
         tile=arguments.tile,
+        dtype=arguments.dtype,
         overlays=arguments.overlays,
         overwrite=arguments.overwrite,
     )
     for failure in report.failures:
         print_message("error", failure)
-    print(report)
+    print_lines(report)
     return 1 if report.failures else 0
 
 
@@ -170,7 +177,8 @@ def export(arguments: Namespace) -> None:
     from mbaops.export import export_onnx
 
     size = tuple(arguments.size) if arguments.size else None
-    print(export_onnx(arguments.model, arguments.out, size=size, overwrite=arguments.overwrite))
+    options = {name: getattr(arguments, name) for name in ("white_level", "overwrite")}
+    print_lines(export_onnx(arguments.model, arguments.out, size=size, **options))
 
 
 def import_checkpoint(arguments: Namespace) -> None:
@@ -187,7 +195,7 @@ def import_checkpoint(arguments: Namespace) -> None:
         config = import_espnet(*files, mean=arguments.mean, std=arguments.std, **shared)
     else:
         config = import_deeplabv3plus(*files, output_stride=arguments.output_stride, **shared)
-    print(f"Wrote {config.architecture} with {config.num_classes} classes to {arguments.out}")
+    print_lines(f"Wrote {config.architecture} with {config.num_classes} classes to {arguments.out}")
 
 
 def _settings(arguments: Namespace, settings: Any) -> dict[str, Any]:

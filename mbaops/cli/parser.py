@@ -10,8 +10,9 @@ from mbaops.cli import commands
 from mbaops.data.options import Augmentation, DataOptions
 from mbaops.training.config import TrainConfig
 
-_MODEL = "model folder or Hub id"
+_MODEL = "model folder, or hf://owner/name"
 _DATA = "a folder, an Ultralytics YAML or the CIFAR-100 archive"
+_DTYPES = ("float32", "bfloat16", "float16")
 _SPLIT_FLAGS = ("val_fraction", "split_seed")
 
 
@@ -52,6 +53,7 @@ class _ShowVersion(argparse.Action):
 
 def _demo_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, help="new folder (default: mbaops-demo)")
+    parser.add_argument("--device", default="auto", choices=("auto", "cpu", "cuda", "mps"))
 
 
 def _bench_flags(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +61,7 @@ def _bench_flags(parser: argparse.ArgumentParser) -> None:
     add("names", nargs="*", metavar="NAME", help="cases or groups of cases (default: all)")
     add("--quick", action="store_true", help="compare with eager PyTorch only")
     add("--device", choices=("cpu", "cuda"), help="default: the GPU if there is one")
-    add("--dtype", default="float32", choices=("float32", "bfloat16", "float16"))
+    add("--dtype", default="float32", choices=_DTYPES)
     add("--modes", nargs="+", default=["forward", "train"], choices=("forward", "train"))
     add("--json", type=Path, metavar="FILE", help="also write the results here")
 
@@ -71,12 +73,12 @@ def _tune_flags(parser: argparse.ArgumentParser) -> None:
     add("--batch", type=int, help="images in a batch (default: 1, and 2 in training)")
     add("--modes", nargs="+", default=["forward"], choices=("forward", "train"))
     add("--device", default="auto", help="such as cpu or cuda:1 (default: auto)")
-    add("--dtype", default="float32", choices=("float32", "bfloat16", "float16"))
+    add("--dtype", default="float32", choices=_DTYPES)
     parser.epilog = "Without MODEL, it tunes espnet, espnet_dbaspp, deeplabv3plus_mba and mpfanet."
 
 
 def _check_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help=_DATA)
+    parser.add_argument("data", nargs="?", metavar="DATA", help=_DATA)
     parser.add_argument("--out", metavar="FILE", help="sheet of samples (default: a temporary one)")
     _overwrite_flag(parser)
     _setting_flags(parser, "data", DataOptions)
@@ -84,7 +86,10 @@ def _check_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _train_flags(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s --model NAME --data DIR --out RUN [...]\n       %(prog)s --resume RUN"
+    parser.usage = (
+        "%(prog)s --model NAME (--data DIR | --images DIR --masks DIR) --out RUN [...]\n"
+        "       %(prog)s --resume RUN"
+    )
     parser.epilog = (
         "The defaults shown are general ones; each model changes a few (docs/training.md)."
     )
@@ -101,7 +106,7 @@ def _train_flags(parser: argparse.ArgumentParser) -> None:
 def _eval_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=_MODEL)
-    add("--data", required=True, metavar="DIR", help=_DATA)
+    add("--data", metavar="DIR", help=_DATA)
     add("--split", default="val", help="train, val (default), test or all")
     add("--json", action="store_true", help="print one JSON object in place of the table")
     add("--out", metavar="DIR", help="write JSON, CSV, the confusion matrix and the worst images")
@@ -125,6 +130,7 @@ def _export_flags(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help=_MODEL)
     add("--out", required=True, metavar="FILE.onnx", help="file to write")
     add("--size", type=int, nargs=2, metavar=("H", "W"), help="fix the input's size")
+    add("--white-level", type=float, metavar="X", help="take float32 pixels from 0 to this value")
     _overwrite_flag(parser)
 
 
@@ -152,6 +158,7 @@ def _import_flags(parser: argparse.ArgumentParser) -> None:
 def _predictor_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="such as cpu or cuda:1 (default: auto)")
     parser.add_argument("--tile", type=int, help="cut images into tiles of this side")
+    parser.add_argument("--dtype", default="float32", choices=_DTYPES, help="default: float32")
     _overwrite_flag(parser)
 
 

@@ -69,6 +69,7 @@ def evaluate(
     scales: Sequence[float] = (1.0,),
     tile: int | None = None,
     device: str = "auto",
+    dtype: str | torch.dtype = "float32",
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     progress: bool = False,
@@ -85,7 +86,7 @@ def evaluate(
             require_absent((folder / name for name in _REPORT_FILES), overwrite)
         if device == "auto" and is_distributed() and torch.cuda.is_available():
             device = f"cuda:{os.environ.get('LOCAL_RANK', torch.cuda.current_device())}"
-        predictor = Predictor(model, device, tile)
+        predictor = Predictor(model, device, tile, dtype)
         if flip or tuple(scales) != (1.0,):
             predictor.model = ViewEnsemble(predictor.model, predictor.config.task, scales, flip)
         progress &= is_main

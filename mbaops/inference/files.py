@@ -13,17 +13,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from rich.progress import Progress
 from torch import nn
 
 from mbaops.data.images import read_image
 from mbaops.data.lookahead import started_ahead
-from mbaops.errors import InputError
+from mbaops.errors import InputError, explain
+from mbaops.extras import require
 from mbaops.inference.overlay import overlay
 from mbaops.inference.plan import Source, find_sources
 from mbaops.inference.predictor import Predictor
-from mbaops.inference.results import ResultFolder
-from mbaops.inference.video import VideoReader, VideoWriter, write_video
+from mbaops.inference.results import ResultFolder, Row
 from mbaops.progress import progress_bar
 
 
@@ -52,6 +53,7 @@ def predict(
     *,
     device: str = "auto",
     tile: int | None = None,
+    dtype: str | torch.dtype = "float32",
     overlays: bool = True,
     overwrite: bool = False,
     progress: bool = True,
@@ -59,11 +61,13 @@ def predict(
     """Predicts every image and video in `inputs`, and writes masks and overlays below `out`.
 
     A file that cannot be read is listed in the report, and the others go on. Results of an earlier
-    run are replaced only with `overwrite`. `model`, `device` and `tile` are as for `Predictor`.
+    run are replaced only with `overwrite`. The model and its options are as for `Predictor`.
     """
     out = Path(out)
     sources = find_sources([inputs] if isinstance(inputs, str | os.PathLike) else inputs, out)
-    predictor = Predictor(model, device, tile)
+    if any(source.is_video for source in sources):
+        require("train", "av")
+    predictor = Predictor(model, device, tile, dtype)
     results = ResultFolder(out, predictor.config, overlays)
     started = time.perf_counter()
     try:
@@ -72,7 +76,7 @@ def predict(
             run = _Run(predictor, results, bar)
             run.predict_all(sources)
     except OSError as error:
-        raise InputError(f"cannot write the results into {out}: {error}") from error
+        raise InputError(f"cannot write the results: {explain(error)}") from error
     run.report.seconds = time.perf_counter() - started
     return run.report
 
@@ -109,7 +113,8 @@ class _Run:
         self.predictor, self.results, self.bar = predictor, results, bar
         self.report = PredictReport(results.root)
         self._classifies = predictor.config.task == "classification"
-        self._rows: list[tuple[Path, int | None, int, float]] = []
+        self._value_range = predictor.config.preprocessing.value_range
+        self._rows: list[Row] = []
 
     def predict_all(self, sources: Sequence[Source]) -> None:
         images = [source for source in sources if not source.is_video]
@@ -120,14 +125,14 @@ class _Run:
                 self._predict_video(video)
             except InputError as error:
                 self.report.failures.append(str(error))
-        if self._classifies:
+        if self._rows:
             self.results.write_table(self._rows)
 
     def _predict_images(self, sources: Sequence[Source]) -> None:
         # One thread keeps up with a model on the CPU; a GPU outruns several.
         threads = 1 if self.predictor.device.type == "cpu" else 4
         with _Background(threads) as readers, _Background(threads) as writers:
-            decoded = readers.ahead(partial(read_image, source.path) for source in sources)
+            decoded = readers.ahead(partial(read_image, s.path, self._value_range) for s in sources)
             task = self.bar.add_task("Images", total=len(sources))
             for source, future in zip(sources, decoded, strict=True):
                 try:
@@ -137,38 +142,51 @@ class _Run:
                 else:
                     prediction = self._predict(pixels)
                     if self._classifies:
-                        self._add_row(source, None, prediction)
+                        self._rows.append(_row(source, None, prediction))
                     else:
                         writers.submit(partial(self._write_image, source, pixels, prediction))
                     self.report.images += 1
                 self.bar.advance(task)
 
     def _predict_video(self, source: Source) -> None:
-        with ExitStack() as stack:
-            video = stack.enter_context(VideoReader(source.path))
-            encoder = None
+        """The frames before a damaged one are kept, unless they would replace earlier results."""
+        from mbaops.inference.video import Frame, VideoReader, write_video
+
+        def write(index: int, frame: Frame, mask: np.ndarray) -> None:
+            write_mask(index, mask)
             if self.results.overlays:
-                path = self.results.overlay_path(source)
-                encoder = stack.enter_context(write_video(path, video.rate))
+                encoder.write(overlay(frame.pixels, mask, self.predictor.config.palette), frame)
+
+        replaces, rows, count = self.results.has_results(source), [], 0
+        with ExitStack() as stack:
+            video = stack.enter_context(VideoReader(source.path, self._value_range))
+            if not self._classifies:
+                write_mask = stack.enter_context(self.results.frames(source))
+            if self.results.overlays:
+                encoder = stack.enter_context(write_video(self.results.overlay_path(source), video))
             # Frames are decoded and encoded in order, so each side has one thread.
             reader = stack.enter_context(_Background(1))
             writer = stack.enter_context(_Background(1))
-            task = self.bar.add_task("Video frames", total=video.length or None)
-            for index, future in enumerate(reader.ahead(itertools.repeat(video.read))):
-                pixels = future.result()
-                if pixels is None:
+            task = self.bar.add_task("Video frames", total=video.length)
+            for future in reader.ahead(itertools.repeat(video.read)):
+                if (frame := future.result()) is None:
                     break
-                prediction = self._predict(pixels)
+                prediction = self._predict(frame.pixels)
                 if self._classifies:
-                    self._add_row(source, index, prediction)
+                    rows.append(_row(source, count, prediction))
                 else:
-                    job = partial(self._write_frame, source, index, pixels, prediction, encoder)
-                    writer.submit(job)
-                self.report.frames += 1
+                    writer.submit(partial(write, count, frame, prediction))
+                count += 1
                 self.bar.advance(task)
-            if video.frames_read == 0:
+            if count == 0:
                 raise InputError(f"{source.path}: holds no frame that can be read")
-        video.check_complete()
+            failure = f"{source.path}: {video.damage}; only {count} frames could be read"
+            if video.damage and replaces and not self._classifies:
+                raise InputError(f"{failure}, so its earlier results stay")
+        self._rows += rows
+        self.report.frames += count
+        if video.damage:
+            raise InputError(failure)
 
     def _predict(self, pixels: np.ndarray) -> np.ndarray:
         started = time.perf_counter()
@@ -176,25 +194,12 @@ class _Run:
         self.report.model_seconds += time.perf_counter() - started
         return prediction
 
-    def _add_row(self, source: Source, frame: int | None, probabilities: np.ndarray) -> None:
-        best = int(probabilities.argmax())
-        self._rows.append((source.path, frame, best, float(probabilities[best])))
-
     def _write_image(self, source: Source, pixels: np.ndarray, mask: np.ndarray) -> None:
-        self.results.write_mask(source.name, mask)
+        self.results.write_mask(source, mask)
         if self.results.overlays:
             self.results.write_overlay(source, overlay(pixels, mask, self.predictor.config.palette))
 
-    def _write_frame(
-        self,
-        source: Source,
-        index: int,
-        pixels: np.ndarray,
-        mask: np.ndarray,
-        encoder: VideoWriter | None,
-    ) -> None:
-        if index == 0:
-            self.results.remove_frames(source)
-        self.results.write_mask(f"{source.name}/{index:06d}", mask)
-        if encoder is not None:
-            encoder.write(overlay(pixels, mask, self.predictor.config.palette))
+
+def _row(source: Source, frame: int | None, probabilities: np.ndarray) -> Row:
+    best = int(probabilities.argmax())
+    return source.path, frame, best, float(probabilities[best])

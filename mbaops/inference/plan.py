@@ -1,6 +1,7 @@
 """Which files `predict` reads, and the name under which each one's results are written."""
 
 import os
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ VIDEO_SUFFIXES = frozenset(
     {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv"}
     | {".3gp", ".flv", ".m2ts", ".ogv"}
 )
+
+# File systems allow 255 bytes, of which a result's suffix takes four.
+_LONGEST_NAME = 251
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ def find_sources(inputs: Sequence[str | os.PathLike[str]], out: Path) -> list[So
     Results are named after the file's stem, below its subfolders. Files that would share a name
     keep their suffix, and as many parent folders as tell them apart.
     """
-    results = {(out / "masks").resolve(), (out / "overlays").resolve()}
+    results = {Path(os.path.realpath(out / name)) for name in ("masks", "overlays")}
     found: dict[Path, Source] = {}
     for given in map(Path, inputs):
         root, paths = given.parent, [given]
@@ -42,14 +46,26 @@ def find_sources(inputs: Sequence[str | os.PathLike[str]], out: Path) -> list[So
             if not paths:
                 raise InputError(f"{given} holds no images or videos")
         for path in paths:
-            name = path.relative_to(root).with_name(path.stem).as_posix()
+            stem = path.stem if path.stem.strip(".") else path.name
+            name = path.relative_to(root).with_name(stem).as_posix()
             found.setdefault(absolute(path), Source(path, name))
     if not found:
         raise InputError("give at least one image, video or folder")
     for path in found:
-        if not results.isdisjoint(path.resolve().parents):
+        if not results.isdisjoint(Path(os.path.realpath(path)).parents):
             raise InputError(f"the input {path} lies among the results; choose another --out")
     return _with_distinct_names(list(found.values()))
+
+
+def shortened(name: str) -> str:
+    """A relative path whose last part can take a suffix. A checksum replaces what does not fit."""
+    folder, slash, last = name.rpartition("/")
+    if len(os.fsencode(last)) <= _LONGEST_NAME:
+        return name
+    checksum = f"~{zlib.crc32(os.fsencode(last)):08x}"
+    while len(os.fsencode(last + checksum)) > _LONGEST_NAME:
+        last = last[:-1]
+    return folder + slash + last + checksum
 
 
 def _with_distinct_names(sources: list[Source]) -> list[Source]:
@@ -66,7 +82,7 @@ def _with_distinct_names(sources: list[Source]) -> list[Source]:
     for source in sources:
         if source.is_video and str(Path(source.name)).casefold() in folders:
             renamed.setdefault(source, Source(source.path, source.name + source.path.suffix))
-    sources = [renamed.get(source, source) for source in sources]
+    sources = [Source(one.path, shortened(renamed.get(one, one).name)) for one in sources]
     for first, second, *_ in _name_clashes(sources):
         raise InputError(f"{first.path} and {second.path} would share their results; rename one")
     return sources

@@ -1,6 +1,7 @@
 """One image in, one prediction out."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,12 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from mbaops.data.images import MAX_PIXELS, read_image
+from mbaops.data.images import MAX_PIXELS, read_image, to_rgb
 from mbaops.errors import InputError
 from mbaops.inference.overlay import overlay
+from mbaops.inference.precision import Autocast, choose_dtype
 from mbaops.inference.preprocessing import preprocess
+from mbaops.inference.replay import Replays
 from mbaops.inference.tiling import blended_tiles
 from mbaops.models import config_of, load
 from mbaops.ops.upsample import upsample_argmax
@@ -31,7 +34,8 @@ class Predictor:
 
     `model` is a model folder, a Hub id, or a model from `create_model` or `load`. Images of more
     than 2048x1024 pixels are predicted in blended tiles of 1024 pixels a side; with `tile`, every
-    image that is larger than that is.
+    image that is larger than that is. A `dtype` of bfloat16 or float16 runs the model under
+    autocast. On a GPU, a size that repeats is replayed from a CUDA graph.
     """
 
     def __init__(
@@ -39,16 +43,21 @@ class Predictor:
         model: nn.Module | str | os.PathLike[str],
         device: str | torch.device = "auto",
         tile: int | None = None,
+        dtype: str | torch.dtype = "float32",
     ) -> None:
         if tile is not None and tile < SMALLEST_TILE:
             raise InputError(f"tile must be at least {SMALLEST_TILE} pixels, got {tile}")
         self.tile = tile
-        self.device = choose_device(device)
+        self.device, self.dtype = choose_device(device), choose_dtype(dtype)
         if not isinstance(model, nn.Module):
             model = load(model)
         self.config = config_of(model)
-        self.model: Any = freeze(model).to(self.device, torch.float32)
-
+        self._autocast = None
+        with torch.inference_mode(False):
+            self.model: Any = freeze(model).to(self.device, torch.float32)
+            if self.dtype != torch.float32:
+                self.model = self._autocast = Autocast(self.model, self.device, self.dtype)
+        self._replays = Replays(self.device) if self.device.type == "cuda" else None
         self._id_type = np.min_scalar_type(
             max(self.config.num_outputs - 1, self.config.void_id or 0)
         )
@@ -61,57 +70,84 @@ class Predictor:
         | multilabel     | (classes, H, W) booleans                                          |
         | classification | (classes,) probabilities                                          |
         """
-        return self.predict_pixels(as_pixels(image))
+        return self.predict_pixels(self._pixels(image))
 
     @torch.inference_mode()
     def predict_pixels(self, pixels: np.ndarray) -> np.ndarray:
         """As calling the predictor, for an array in the form that `read_image` returns."""
-        height, width = pixels.shape[:2]
-        if self.config.task == "classification":
-            logits = self.model(self._input(pixels))[0, : self.config.num_classes]
-            return logits.softmax(0).cpu().numpy()
-        tile = self._tile_for(height, width)
+        tile = self._tile_for(*pixels.shape[:2])
         if tile is None:
-            return self._decide(self.model.logits(self._input(pixels))[0], (height, width))
-
-        def score(rows: slice, columns: slice) -> Tensor:
-            return self.model(self._input(pixels[rows, columns]))[0]
-
-        if self.config.task == "multilabel":
-            mask = np.empty((self.config.num_classes, height, width), bool)
+            prediction = self._to_array(self._run(self._predict_whole, pixels))
         else:
-            mask = np.empty((height, width), self._id_type)
-        for rows, columns, scores in blended_tiles(score, height, width, tile):
-            mask[..., rows, columns] = self._decide(scores, (scores.shape[1], scores.shape[2]))
-        return mask
+            prediction = self._predict_tiled(pixels, tile)
+        if self._autocast:
+            self._autocast.require_finite()
+        return prediction
 
     def overlay(self, image: ImageLike, mask: np.ndarray) -> np.ndarray:
         """The image with `mask` painted over it in the model's colours, as RGB uint8."""
-        pixels = as_pixels(image)
+        pixels = self._pixels(image)
         if mask.shape[-2:] != pixels.shape[:2]:
             raise InputError(f"a mask of shape {mask.shape} for an image of {pixels.shape[:2]}")
         return overlay(pixels, mask, self.config.palette)
 
+    def _pixels(self, image: ImageLike) -> np.ndarray:
+        return as_pixels(image, self.config.preprocessing.value_range)
+
     def _tile_for(self, height: int, width: int) -> int | None:
-        if self.config.preprocessing.size is not None:
+        if self.config.preprocessing.size is not None or self.config.task == "classification":
             return None
         if self.tile is None:
             return DEFAULT_TILE if height * width > WHOLE_IMAGE_PIXELS else None
         return self.tile if max(height, width) > self.tile else None
 
-    def _input(self, pixels: np.ndarray) -> Tensor:
-        images = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).to(self.device)
-        return preprocess(images.permute(2, 0, 1)[None], self.config.preprocessing)
+    def _predict_tiled(self, pixels: np.ndarray, tile: int) -> np.ndarray:
+        def score(rows: slice, columns: slice) -> Tensor:
+            return self._run(self._scores, pixels[rows, columns])
 
-    def _decide(self, scores: Tensor, size: tuple[int, int]) -> np.ndarray:
-        """The mask at `size` for scores (outputs, h, w)."""
+        height, width = pixels.shape[:2]
+        if self.config.task == "multilabel":
+            mask = np.empty((self.config.num_classes, height, width), bool)
+        else:
+            mask = np.empty((height, width), self._id_type)
+        for rows, columns, scores in blended_tiles(score, height, width, tile):
+            mask[..., rows, columns] = self._to_array(self._decide(scores, scores.shape[1:]))
+        return mask
+
+    def _run(self, function: Callable[[Tensor], Tensor], pixels: np.ndarray) -> Tensor:
+        image = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).to(self.device)
+        if self._replays is None:
+            return function(image)
+        return self._replays.call(function, image, self.model)
+
+    def _input(self, image: Tensor) -> Tensor:
+        return preprocess(image.permute(2, 0, 1)[None], self.config.preprocessing)
+
+    def _scores(self, image: Tensor) -> Tensor:
+        return self.model(self._input(image))[0]
+
+    def _predict_whole(self, image: Tensor) -> Tensor:
+        if self.config.task == "classification":
+            return self._scores(image)[: self.config.num_classes].float().softmax(0)
+        return self._decide(self.model.logits(self._input(image))[0], image.shape[:2])
+
+    def _decide(self, scores: Tensor, size: torch.Size) -> Tensor:
+        """The mask at `size` for scores (outputs, h, w), in the type that is cheapest to copy."""
         if self.config.task == "multilabel":
             present = [
                 F.interpolate(plane[None, None], size, mode="bilinear")[0, 0] > 0
                 for plane in scores[: self.config.num_classes]
             ]
-            return torch.stack(present).cpu().numpy()
-        mask = upsample_argmax(scores[None], size)[0].cpu().numpy().astype(self._id_type)
+            return torch.stack(present)
+        # Not every device has uint16, and int16 holds the same bits.
+        narrow = torch.uint8 if self._id_type == np.uint8 else torch.int16
+        return upsample_argmax(scores[None], size)[0].to(narrow)
+
+    def _to_array(self, prediction: Tensor) -> np.ndarray:
+        array = prediction.cpu().numpy()
+        if self.config.task != "segmentation":
+            return array
+        mask = array.view(self._id_type)
         if self.config.void_id is not None:
             mask[mask >= self.config.num_classes] = self.config.void_id
         return mask
@@ -128,28 +164,22 @@ def choose_device(device: str | torch.device) -> torch.device:
         raise InputError(f"cannot use the device {device!r}: {reason}") from error
 
 
-def as_pixels(image: ImageLike) -> np.ndarray:
-    """RGB (H, W, 3) on the scale 0 to 255. Arrays are uint8, uint16, or floats from 0 to 1."""
+def as_pixels(image: ImageLike, value_range: tuple[float, float] | None = None) -> np.ndarray:
+    """RGB (H, W, 3) on the scale 0 to 255. An array is scaled as a file of its type would be."""
     if isinstance(image, str | os.PathLike):
-        return read_image(Path(image))
+        return read_image(Path(image), value_range)
     if isinstance(image, Image.Image):
-        return read_image(image)
+        return read_image(image, value_range)
     if not isinstance(image, np.ndarray):
         raise InputError(f"expected a path, a PIL image or an array, got {type(image).__name__}")
 
     pixels = image[..., None] if image.ndim == 2 else image
-    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or pixels.size == 0:
-        raise InputError(f"an image array is (H, W) or (H, W, 1, 3 or 4), got {image.shape}")
+    if pixels.ndim != 3 or pixels.shape[2] > 4 or pixels.size == 0:
+        raise InputError(f"an image array is (H, W) or (H, W, 1 to 4), got {image.shape}")
     if pixels.shape[0] * pixels.shape[1] > MAX_PIXELS:
         raise InputError(f"an image of {image.shape} is over the limit of {MAX_PIXELS:,} pixels")
-    pixels = pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels[..., :3]
-    if pixels.dtype == np.uint8:
-        return pixels
-    if pixels.dtype == np.uint16:
-        return pixels.astype(np.float32) / 257
-    if pixels.dtype.kind == "f" and 0 <= pixels.min() <= pixels.max() <= 1:
-        return pixels.astype(np.float32) * 255
-    raise InputError(
-        "an image array is uint8, uint16, or floating point from 0 to 1; "
-        f"got {pixels.dtype} from {pixels.min()} to {pixels.max()}"
-    )
+    # NumPy's default integers, which likely hold 8-bit values, would pass for 16-bit ones.
+    is_known = pixels.dtype in (np.uint8, np.uint16) or pixels.dtype.kind == "f"
+    if not (is_known or (value_range and pixels.dtype.kind in "iu" and pixels.itemsize < 8)):
+        raise InputError(f"an image array is uint8, uint16 or floating point, got {pixels.dtype}")
+    return to_rgb(pixels, value_range)

@@ -1,26 +1,31 @@
 """The folder that `predict` writes: masks, overlays, class probabilities and a legend."""
 
 import csv
+import io
 import json
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from mbaops.atomic import atomic_write, require_absent
+from mbaops.atomic import atomic_write, draft_beside, require_absent, write_file
 from mbaops.data.tables import text_cell
-from mbaops.errors import InputError
-from mbaops.inference.plan import Source
+from mbaops.errors import InputError, readable
+from mbaops.inference.plan import Source, shortened
 from mbaops.models.config import ModelConfig
 
 _VOID_COLOR = (224, 224, 192)
 _JPEG_QUALITY = 90
 _JPEG_LARGEST_SIDE = 65_500
 _FRAME_FILES = "[0-9]" * 6 + "*.png"
+
+#: A classifier's result: the file, the frame, the class id and its probability.
+Row = tuple[Path, int | None, int, float]
 
 
 class ResultFolder:
@@ -42,28 +47,39 @@ class ResultFolder:
         """Creates the folder, unless results would replace earlier ones or other classes'."""
         if self.root.is_file():
             raise InputError(f"{self.root} is a file; --out names a folder")
-        classes = zip(self.config.class_names, self.config.palette, strict=True)
+        classes = zip(map(readable, self.config.class_names), self.config.palette, strict=True)
         rows = [{"id": i, "name": name, "color": color} for i, (name, color) in enumerate(classes)]
         lines = ",\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
         legend = f"[\n{lines}\n]\n".encode()
         require_absent(self._targets(sources), overwrite)
-        if self._legend.is_file() and self._legend.read_bytes() != legend:
+        if not (self._legend.is_file() and self._legend.read_bytes() == legend):
             require_absent([self._legend], overwrite)
-        self.root.mkdir(parents=True, exist_ok=True)
-        with atomic_write(self._legend, durable=False) as draft:
-            draft.write_bytes(legend)
+            write_file(self._legend, legend, durable=False)
 
-    def write_mask(self, name: str, mask: np.ndarray) -> None:
+    def write_mask(self, source: Source, mask: np.ndarray) -> None:
+        self._write_planes([folder / f"{source.name}.png" for folder in self._mask_folders], mask)
+
+    @contextmanager
+    def frames(self, source: Source) -> Iterator[Callable[[int, np.ndarray], None]]:
+        """Yields a function that writes a frame's mask. The masks appear if the block succeeds."""
+        with ExitStack() as stack:
+            drafts = [stack.enter_context(_frames(f / source.name)) for f in self._mask_folders]
+            yield lambda n, mask: self._write_planes([d / f"{n:06d}.png" for d in drafts], mask)
+
+    def has_results(self, source: Source) -> bool:
+        return any(path.exists() for path in self._targets([source]))
+
+    def _write_planes(self, paths: list[Path], mask: np.ndarray) -> None:
         """Class ids as a palette PNG (16-bit grey past 255), or a 0/255 PNG for each label."""
         planes = mask if mask.ndim == 3 else [mask]
-        for folder, plane in zip(self._mask_folders, planes, strict=True):
+        for path, plane in zip(paths, planes, strict=True):
             if plane.dtype == bool:
                 picture = Image.fromarray(plane.view(np.uint8) * np.uint8(255))
             else:
                 picture = Image.fromarray(plane)
             if plane.dtype == np.uint8:
                 picture.putpalette(self._png_palette)
-            with _new_file(folder / f"{name}.png") as draft:
+            with atomic_write(path, durable=False) as draft:
                 picture.save(draft, format="PNG", compress_level=1)
 
     def write_overlay(self, source: Source, picture: np.ndarray) -> None:
@@ -74,26 +90,16 @@ class ResultFolder:
             picture = cv2.resize(picture, size, interpolation=cv2.INTER_AREA)
         cv2.cvtColor(picture, cv2.COLOR_RGB2BGR, dst=picture)
         _, encoded = cv2.imencode(".jpg", picture, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY])
-        with _new_file(self.overlay_path(source)) as draft:
-            draft.write_bytes(encoded.data)
+        write_file(self.overlay_path(source), encoded.data, durable=False)
 
-    def write_table(self, rows: Sequence[tuple[Path, int | None, int, float]]) -> None:
-        """A classifier's results, given as (file, frame, class id, probability)."""
-        with (
-            _new_file(self._table) as draft,
-            draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-        ):
-            table = csv.writer(file)
-            table.writerow(["file", "frame", "class_id", "class", "probability"])
-            for path, frame, index, probability in rows:
-                name = text_cell(self.config.class_names[index])
-                table.writerow([text_cell(str(path)), frame, index, name, f"{probability:.6f}"])
-
-    def remove_frames(self, source: Source) -> None:
-        """Removes the masks of an earlier video of this name, which may have been longer."""
-        for folder in self._mask_folders:
-            for path in (folder / source.name).glob(_FRAME_FILES):
-                path.unlink()
+    def write_table(self, rows: Sequence[Row]) -> None:
+        text = io.StringIO()
+        table = csv.writer(text)
+        table.writerow(["file", "frame", "class_id", "class", "probability"])
+        for path, frame, index, probability in rows:
+            name = text_cell(self.config.class_names[index])
+            table.writerow([text_cell(str(path)), frame, index, name, f"{probability:.6f}"])
+        write_file(self._table, readable(text.getvalue()), durable=False)
 
     def overlay_path(self, source: Source) -> Path:
         return self.root / "overlays" / (source.name + (".mp4" if source.is_video else ".jpg"))
@@ -109,14 +115,26 @@ class ResultFolder:
                 yield self.overlay_path(source)
 
 
-def _new_file(path: Path) -> AbstractContextManager[Path]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return atomic_write(path, durable=False)
+@contextmanager
+def _frames(folder: Path) -> Iterator[Path]:
+    """Yields a hidden folder, whose files replace the frames in `folder` if the block succeeds."""
+    draft = draft_beside(folder / "frames")
+    try:
+        draft.mkdir()
+        yield draft
+        for path in folder.glob(_FRAME_FILES):
+            path.unlink()
+        for path in list(draft.iterdir()):
+            path.replace(folder / path.name)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        with suppress(OSError):
+            folder.rmdir()  # It goes only if it is empty.
 
 
 def _as_folders(class_names: Sequence[str]) -> list[str]:
     """Class names as distinct folder names that cannot lead out of their parent."""
     names = [re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.|^$', "_", name) for name in class_names]
-    if len({name.casefold() for name in names}) == len(names):
-        return names
-    return [f"{index}_{name}" for index, name in enumerate(names)]
+    if len({name.casefold() for name in names}) < len(names):
+        names = [f"{index}_{name}" for index, name in enumerate(names)]
+    return list(map(shortened, names))

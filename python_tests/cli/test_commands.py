@@ -1,16 +1,19 @@
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 import mbaops
 from mbaops import extras
+from mbaops.atomic import atomic_write
 from mbaops.cli import commands, main
 from mbaops.training.demo import run_demo, write_shapes
 from mbaops.training.run_folder import RunFolder
@@ -76,6 +79,66 @@ def test_from_training_to_prediction(call, data, tmp_path):
     assert call("train", "--resume", model.parent, "--out", f"{model.parent}/", *TINY)[0] == 0
 
 
+@pytest.mark.parametrize("name", [os.fsdecode(b"caf\xe9"), "a:%d \x1b[2J" + "é" * 120])
+def test_every_command_takes_any_path(call, data, tmp_path, name):
+    root = tmp_path / name
+    root.mkdir()
+    data = data.rename(root / name)
+    for kind in ("images", "masks"):
+        (data / kind / "val" / "000.png").rename(data / kind / "val" / f"{name}.png")
+    (root / "link").symlink_to("run")
+    model, half = root / "link" / "model", ["--dtype", "bfloat16"]
+    for arguments in (
+        ["check", data, "--out", root / f"{name}.jpg"],
+        ["train", *TINY, "--data", data, "--steps", 1, "--out", root / "link"],
+        ["train", "--resume", root / "link"],
+        ["eval", model, "--data", data, "--out", root / "scores", *half],
+        ["predict", model, data / "images" / "val", "--out", root / "results", *half],
+    ):
+        code, output, error = call(*arguments)
+        assert code == 0, error
+        assert not re.search(r"\x1b|\\udc", output + error)
+    worst = json.loads((root / "scores" / "scores.json").read_bytes())["worst_images"]
+    assert sum(name[:3] in row["image"] for row in worst) == 1
+    assert (root / "results" / "masks" / f"{name}.png").exists()
+
+
+def test_a_full_disk_fails_each_command_and_changes_no_file(call, data, tmp_path, file_size_limit):
+    out = tmp_path / "out"
+    mbaops.save(mbaops.create_model("espnet", 4, p=1, q=1), tmp_path / "model")
+    for arguments in (
+        ["check", data, "--out", out / "sheet.jpg"],
+        ["eval", tmp_path / "model", "--data", data, "--out", out],
+        ["predict", tmp_path / "model", data / "images" / "val", "--out", out],
+    ):
+        assert call(*arguments)[0] == 0
+        before = {path: path.read_bytes() for path in out.rglob("*.*")}
+        with file_size_limit(1000):
+            code, _, error = call(*arguments, "--overwrite")
+        assert code == 1 and f"{out}/" in error and "too large" in error
+        assert {path: path.read_bytes() for path in out.rglob("*.*")} == before
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is full")
+def test_output_that_cannot_be_printed_is_an_error():
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, "-m", "mbaops", "info"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr.count("No space")) == (1, 1)
+
+
+def test_sigterm_leaves_no_draft_of_a_prediction(call, tmp_path, monkeypatch):
+    def predict(*_, **__):
+        with atomic_write(tmp_path / "a.mp4") as draft:
+            draft.touch()
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr("mbaops.inference.files.predict", predict)
+    with pytest.raises(SystemExit, match="143"):
+        call("predict", "model", "a.mp4", "--out", tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
 def test_eval_under_torchrun_prints_one_object(call, data, tmp_path):
     mbaops.save(mbaops.create_model("espnet", 4, p=1, q=1), tmp_path / "model")
     flags = ["eval", tmp_path / "model", "--data", data, "--device", "cpu", "--json"]
@@ -111,7 +174,7 @@ def test_running_out_of_memory_gets_advice(call, data, tmp_path, monkeypatch):
     code, _, error = call("eval", tmp_path / "model", "--data", data)
     assert code == 1 and "out of memory; a small --tile" in error
     code, _, error = call("train", *TINY, "--data", data, "--out", tmp_path / "run")
-    assert code == 1 and "out of memory; lower --batch" in error
+    assert code == 1 and "out of memory" in error and "lower --batch" in error
 
 
 def test_the_authors_espnet_scores_as_published(call, shared_data, tmp_path):

@@ -11,7 +11,8 @@ class BrightestChannel(nn.Module):
 
     def __init__(self, **config):
         super().__init__()
-        plain = Preprocessing((0.5,) * 3, (1,) * 3, size=config.pop("size", None))
+        options = {name: config.pop(name, None) for name in ("size", "value_range")}
+        plain = Preprocessing((0.5,) * 3, (1,) * 3, **options)
         self.config = ModelConfig("toy", 3, **{"preprocessing": plain, **config})
 
     def forward(self, x):

@@ -1,15 +1,15 @@
 import csv
 import json
+import os
 import tracemalloc
 from pathlib import Path
 
-import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
-from mbaops.errors import InputError
-from mbaops.inference import predict
+from mbaops.errors import InputError, readable
+from mbaops.inference import Predictor, predict
 
 
 @pytest.fixture
@@ -34,14 +34,6 @@ def files_below(folder):
 def pixels(path):
     with Image.open(path) as image:
         return np.array(image)
-
-
-def write_clip(path, frames=12):
-    """Frame i is all of class i % 3."""
-    video = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), 10, (48, 32))
-    for index in range(frames):
-        video.write(np.full((32, 48, 3), np.eye(3)[2 - index % 3] * 255, np.uint8))
-    video.release()
 
 
 def test_a_folder_gives_palette_masks_and_overlays(toy, write, tmp_path, capsys):
@@ -106,15 +98,19 @@ def test_earlier_results_and_inputs_are_kept(toy, write, tmp_path):
     np.testing.assert_array_equal(pixels(out / "masks/a.png"), second)
 
 
-def test_a_failed_write_stops_the_run(toy, write, tmp_path, monkeypatch):
+@pytest.mark.parametrize("task", ["segmentation", "classification"])
+def test_a_full_disk_stops_the_run_and_keeps_every_file(
+    toy, write, tmp_path, file_size_limit, task
+):
     write("a.png")
-
-    def fill_up(*args, **kwargs):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(Image.Image, "save", fill_up)
-    with pytest.raises(InputError, match=r"cannot write.*No space"):
-        predict(toy(), tmp_path / "a.png", tmp_path / "out")
+    out = tmp_path / "out"
+    predict(toy(task=task), tmp_path / "a.png", out)
+    before = {name: (out / name).read_bytes() for name in files_below(out)}
+    write("a.png")
+    with file_size_limit(50), pytest.raises(InputError, match=r"cannot write.*out/.*too large"):
+        predict(toy(task=task), tmp_path / "a.png", out, overwrite=True)
+    assert predict(toy(task=task), tmp_path / "absent.png", out, overwrite=True).failures
+    assert {name: (out / name).read_bytes() for name in files_below(out)} == before
 
 
 def test_each_label_gets_a_mask_in_its_own_folder(toy, write, tmp_path):
@@ -134,26 +130,30 @@ def test_a_classifier_writes_a_table_whose_text_stays_text(toy, tmp_path):
     assert (row["class_id"], row["class"]) == ("1", "'=1+1")
 
 
-def test_a_video_gives_a_mask_a_frame_and_an_overlay_video(toy, tmp_path):
-    write_clip(tmp_path / "clip.avi", frames=15)
-    predict(toy(), tmp_path / "clip.avi", tmp_path / "out")
-    write_clip(tmp_path / "clip.avi", frames=12)
-    report = predict(toy(), tmp_path / "clip.avi", tmp_path / "out", overwrite=True)
-    assert (report.frames, report.failures) == (12, [])
-    masks = [pixels(path) for path in sorted((tmp_path / "out/masks/clip").iterdir())]
-    assert [np.unique(mask).tolist() for mask in masks] == [[0], [1], [2]] * 4
-    video = cv2.VideoCapture(str(tmp_path / "out/overlays/clip.mp4"))
-    assert (video.get(cv2.CAP_PROP_FRAME_COUNT), video.get(cv2.CAP_PROP_FPS)) == (12, 10)
-    assert video.read()[1].mean((0, 1)).argmax() == 2  # red, in OpenCV's order
+@pytest.mark.parametrize("stem", [os.fsdecode(b"caf\xe9"), "a:%d", "é" * 125, ".."])
+def test_any_name_gets_its_results(toy, write, tmp_path, stem):
+    masks = [write(f"{stem}.{suffix}") for suffix in ("jpg", "png")]
+    inputs, out = [tmp_path / f"{stem}.jpg", tmp_path / f"{stem}.png"], tmp_path / "link"
+    out.symlink_to(f"{stem}.out")
+    assert predict(toy(), inputs, out).images == 2
+    written = [pixels(path).tobytes() for path in (out / "masks").iterdir()]
+    assert sorted(written) == sorted(mask.tobytes() for mask in masks)
+    predict(toy(task="multilabel", class_names=(stem * 2, "b", "c")), inputs, out / "labels")
+    assert len(files_below(out / "labels/masks")) == 6
+    predict(toy(task="classification", class_names=(stem,) * 3), inputs, out / "table")
+    row, _ = csv.DictReader((out / "table/predictions.csv").read_text("utf-8").splitlines())
+    assert (row["file"], row["class"]) == (readable(str(inputs[0])), readable(stem))
+    assert json.loads((out / "table/classes.json").read_bytes())[0]["name"] == readable(stem)
 
 
-def test_a_truncated_video_is_reported(toy, tmp_path):
-    clip = tmp_path / "clip.avi"
-    write_clip(clip, frames=60)
-    clip.write_bytes(clip.read_bytes()[: clip.stat().st_size * 2 // 3])
-    report = predict(toy(), clip, tmp_path / "out")
-    assert 0 < report.frames < 60
-    assert f"only {report.frames} of its 60 frames" in report.failures[0]
+def test_deep_files_are_scaled_by_the_models_range(toy, tmp_path):
+    levels = np.array([[2000, 2100]], np.uint16)
+    Image.fromarray(levels).save(tmp_path / "a.png")
+    model = toy(task="multilabel", value_range=(0, 4095))
+    predict(model, tmp_path / "a.png", tmp_path / "out")
+    assert pixels(tmp_path / "out/masks/0/a.png").tolist() == [[0, 255]]
+    for image in (tmp_path / "a.png", levels, levels.astype(np.int16), levels.astype(np.float32)):
+        assert Predictor(model)(image)[0].tolist() == [[False, True]]
 
 
 def test_twenty_megapixels_are_predicted_a_tile_at_a_time(toy, tmp_path, monkeypatch):

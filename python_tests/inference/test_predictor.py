@@ -1,14 +1,17 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch import nn
 
 from mbaops.errors import InputError
 from mbaops.inference import Predictor
 from mbaops.inference.overlay import overlay
 from mbaops.inference.preprocessing import preprocess
 from mbaops.inference.tiling import blended_tiles
-from mbaops.models import Preprocessing, create_model, save
+from mbaops.models import ModelConfig, Preprocessing, create_model, save
 
 
 def test_preprocessing_orders_scales_and_resizes():
@@ -40,7 +43,8 @@ def test_every_form_of_an_image_gives_the_same_mask(toy, scene, tmp_path):
     ("image", "message"),
     [
         (np.zeros((3, 8, 8), np.uint8), r"got \(3, 8, 8\)"),
-        (np.full((8, 8, 3), 200.0), "from 0 to 1; got float64 from 200"),
+        (np.full((8, 8, 3), 200.0), "from 200 to 200"),
+        (np.full((8, 8, 3), 200), "got int64"),
         (np.zeros((0, 8), np.uint8), r"got \(0, 8\)"),
         (torch.zeros(3, 8, 8), "got Tensor"),
         ("absent.png", "absent.png"),
@@ -56,6 +60,50 @@ def test_bad_options_are_named(toy):
         Predictor(toy(), "gpu")
     with pytest.raises(InputError, match="tile must be at least"):
         Predictor(toy(), tile=0)
+    with pytest.raises(InputError, match="got int8"):
+        Predictor(toy(), dtype=torch.int8)
+
+
+class Scales(nn.Conv2d):
+    """Output c is the input's channel c times `factor`. It notes the type that it computed in."""
+
+    def __init__(self, task, factor=1):
+        super().__init__(3, 3, 1, bias=False)
+        self.weight.data = torch.eye(3).view(3, 3, 1, 1) * factor
+        self.config = ModelConfig("toy", 3, task=task)
+
+    def forward(self, x):
+        y = super().forward(x)
+        type(self).computed_in = y.dtype
+        return y.mean((2, 3)) if self.config.task == "classification" else y
+
+    logits = forward
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", torch.float16])
+@pytest.mark.parametrize("task", ["segmentation", "multilabel", "classification"])
+def test_half_types_give_results_of_the_same_type(scene, task, dtype):
+    image, _ = scene(40, 50)
+    expected = Predictor(Scales(task), "cpu")(image)
+    for tile in (None, 32):
+        predictor = Predictor(Scales(task), "cpu", tile, dtype)
+        np.testing.assert_allclose(predictor(image), expected, atol=0.01, strict=True)
+        assert Scales.computed_in == predictor.dtype != torch.float32
+
+
+def test_an_overflow_of_float16_is_refused():
+    predictor = Predictor(Scales("segmentation", 6e4), "cpu", dtype="float16")
+    with pytest.raises(InputError, match="too large for float16"):
+        predictor(np.zeros((4, 4), np.uint8))
+    assert predictor(np.full((4, 4), 120, np.uint8)).shape == (4, 4)
+
+
+def test_ids_past_the_range_of_int16_survive(toy):
+    model = toy()
+    model.config = replace(model.config, num_outputs=40_000, class_names=(), palette=())
+    model.logits = lambda x: torch.arange(40_000.0).view(1, -1, 1, 1)
+    mask = Predictor(model, "cpu")(np.zeros((1, 2), np.uint8))
+    np.testing.assert_array_equal(mask, np.full((1, 2), 39_999, np.uint16), strict=True)
 
 
 def test_a_saved_model_predicts_any_size(scene, tmp_path):

@@ -1,0 +1,139 @@
+"""When a model's calls are replayed from CUDA graphs, which spares the host every launch."""
+
+import threading
+import warnings
+from collections import deque
+from collections.abc import Hashable
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mbaops import _compat
+from mbaops.fusion.eligibility import stock_type
+from mbaops.inference.cuda_graph import Function, Recorder
+from mbaops.selection.backend import backend_of
+
+MOST_GRAPHS = 4
+# A size is captured when it has come three times in eight calls, counting those not replayed.
+_REPEATS, _REMEMBERED = 3, 8
+# Larger inputs keep the GPU busier than the host, so a graph would only take memory.
+_MOST_ELEMENTS = 3 * 2048 * 1024
+# Other code might wait for the GPU or keep state in Python, and a graph repeats neither.
+_KNOWN_CODE = ("mbaops.", "timm.", "torch.nn.")
+
+
+class Replays:
+    """Calls functions of a model, from graphs where that is safe. Threads may share one."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._recorder = Recorder(device)
+        self._lock = threading.Lock()
+        self._graphs: dict[Hashable, Function] = {}
+        self._bytes = 0
+        self._recent: deque[Hashable] = deque(maxlen=_REMEMBERED)
+        self._state = _State([])
+        self._calls_since_replay = 0
+        self._has_failed = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replays, (self._recorder.device,)
+
+    def call(self, function: Function, x: Tensor, model: nn.Module) -> Tensor:
+        """`function(x)`, for a function that its name identifies and that reads only `model`."""
+        try:
+            return self._call(function, x, model)
+        except torch.OutOfMemoryError:
+            with self._lock:
+                if not self._graphs:
+                    raise
+                self._drop_graphs()
+        return function(x)
+
+    def _call(self, function: Function, x: Tensor, model: nn.Module) -> Tensor:
+        # The caller's autocast may keep weights that it has cast, and free them later.
+        is_autocast = torch.is_autocast_enabled(x.device.type)
+        if x.numel() <= _MOST_ELEMENTS and not (self._has_failed or is_autocast):
+            with self._lock:
+                if (result := self._replay(function, x, model)) is not None:
+                    return result
+        return function(x)
+
+    def _replay(self, function: Function, x: Tensor, model: nn.Module) -> Tensor | None:
+        state = _State(list(model.modules()))
+        if not state.equals(self._state):
+            self._drop_graphs()
+            self._recent.clear()
+            self._state = state
+        key = function.__name__, x.shape, x.dtype, backend_of(x) is None
+        if key in self._graphs:
+            self._calls_since_replay = 0
+            return self._graphs[key](x)
+        self._calls_since_replay += 1
+        self._recent.append(key)
+        if self._has_failed or self._recent.count(key) < _REPEATS or not state.can_be_captured():
+            return None
+        if len(self._graphs) == MOST_GRAPHS or self._bytes > self._recorder.budget:
+            # Graphs that are in use keep their place, or sizes would evict each other forever.
+            if self._calls_since_replay <= _REMEMBERED:
+                return None
+            self._drop_graphs()
+        return self._capture(key, function, x)
+
+    def _capture(self, key: Hashable, function: Function, x: Tensor) -> Tensor:
+        self._calls_since_replay = 0
+        expected = function(x)
+        try:
+            self._graphs[key], size = self._recorder.record(function, x)
+            self._bytes += size
+            if not _agree(self._graphs[key](x), expected):
+                raise RuntimeError("its results differ")
+            if size > self._recorder.budget:
+                raise RuntimeError("it takes too much memory")
+        except BaseException as error:
+            self._drop_graphs()
+            if not isinstance(error, RuntimeError):
+                raise
+            self._has_failed = True
+            reason = str(error).partition("\n")[0]
+            warnings.warn(f"predicting without a CUDA graph: {reason}", stacklevel=1)
+        return expected
+
+    def _drop_graphs(self) -> None:
+        """All of them at once, as `Recorder` demands."""
+        self._graphs.clear()
+        self._bytes = 0
+
+
+class _State:
+    """What a graph takes for constant: the layers, their attributes and hooks, and the weights."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self.modules = modules
+        self.is_hooked = any(map(_compat.is_hooked, modules))
+        self.objects = [value for module in modules for value in (module, *vars(module).values())]
+        self.versions: list[tuple[int, object]] = []
+        for module in modules:
+            for tensor in (*_compat.own_parameters(module), *module.buffers(recurse=False)):
+                if tensor is not None:
+                    self.objects.append(tensor)
+                    self.versions.append((tensor.data_ptr(), _compat.version_of(tensor)))
+
+    def equals(self, other: "_State") -> bool:
+        return (
+            (self.is_hooked, self.versions) == (other.is_hooked, other.versions)
+            and len(self.objects) == len(other.objects)
+            and all(map(is_, self.objects, other.objects))
+        )
+
+    def can_be_captured(self) -> bool:
+        return not self.is_hooked and all(
+            stock_type(module).__module__.startswith(_KNOWN_CODE) for module in self.modules
+        )
+
+
+def _agree(replayed: Tensor, expected: Tensor) -> bool:
+    """Nearly everywhere, since some of cuDNN's kernels round differently from run to run."""
+    close = torch.isclose(replayed.float(), expected.float(), 0.01, 0.01, equal_nan=True)
+    return bool(close.float().mean() > 0.99)
