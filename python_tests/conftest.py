@@ -8,6 +8,9 @@ import torch
 
 from python_tests.backends import BACKENDS, use_backend
 
+# ONNX Runtime reads this once, whichever test or library imports it first.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 
 @pytest.fixture(scope="session")
 def shared_data():

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 import mbaops
 from mbaops._compat import inductor_freezing, mark_static_address
 from mbaops.benchmarks.case import Function, Workload
+from mbaops.extras import import_without_telemetry
 
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 
@@ -128,8 +129,7 @@ def _compiled(function: Function, setting: Setting) -> Function:
 
 
 def _onnx_steps(workload: Workload) -> Iterator[tuple[str, Step]]:
-    import onnxruntime
-
+    onnxruntime = import_without_telemetry("onnxruntime")
     inputs = tuple(tensor.detach() for tensor in workload.inputs)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with mbaops.use_reference(), redirect_stdout(io.StringIO()):
@@ -147,8 +147,7 @@ def _onnx_steps(workload: Workload) -> Iterator[tuple[str, Step]]:
     yield "onnxruntime", lambda: [torch.from_numpy(session.run(None, feed)[0])]
 
     if find_spec("openvino"):
-        import openvino
-
+        openvino = import_without_telemetry("openvino")
         core = openvino.Core()
         config = {
             "INFERENCE_PRECISION_HINT": "f32",

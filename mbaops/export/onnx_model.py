@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -12,13 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from mbaops.atomic import atomic_write, require_absent
-from mbaops.errors import InputError
-from mbaops.extras import require
-from mbaops.inference.preprocessing import preprocess
+from mbaops.atomic import require_absent, write_file
+from mbaops.errors import InputError, explain, readable
+from mbaops.export.deployed import Deployed
+from mbaops.extras import import_without_telemetry, require
 from mbaops.models import config_of, load
 from mbaops.selection.backend import use_reference
 
@@ -42,6 +42,7 @@ class ExportReport:
     size: tuple[int, int] | None
     error: float
     reason: str | None = None
+    value_range: tuple[float, float] | None = None
 
     def __str__(self) -> str:
         height, width = self.size or ("height", "width")
@@ -50,38 +51,15 @@ class ExportReport:
             sizes = f"The size is fixed at height {height} and width {width}."
         if self.reason is not None:
             sizes += f" Choose another with --size. No dynamic size was possible: {self.reason}"
+        values = "RGB uint8"
+        if self.value_range is not None:
+            values = "RGB float32 as stored, from {:g} to {:g}".format(*self.value_range)
         return (
             f"Wrote {self.path}\n"
-            f"Input: image, RGB uint8 (batch, {height}, {width}, 3). "
+            f"Input: image, {values} (batch, {height}, {width}, 3). "
             f"Outputs: {' and '.join(self.outputs)}.\n{sizes}\n"
             f"ONNX Runtime agrees with PyTorch to a relative error of {self.error:.1e}."
         )
-
-
-class _Deployed(nn.Module):
-    """The exported function: from pixels to logits at the image's size, and the prediction."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model, self.config = model, config_of(model)
-        self.outputs = (
-            "logits",
-            "probabilities" if self.config.task == "classification" else "mask",
-        )
-
-    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        config = self.config
-        logits = self.model(preprocess(image.permute(0, 3, 1, 2), config.preprocessing))
-        if config.task == "classification":
-            return logits, logits[:, : config.num_classes].softmax(1)
-        if config.preprocessing.size is not None:
-            logits = F.interpolate(logits, image.shape[1:3], mode="bilinear")
-        if config.task == "multilabel":
-            return logits, logits[:, : config.num_classes] > 0
-        mask = logits.argmax(1)
-        if config.void_id is not None:
-            mask = mask.masked_fill(mask >= config.num_classes, config.void_id)
-        return logits, mask
 
 
 def export_onnx(
@@ -89,22 +67,29 @@ def export_onnx(
     out: str | os.PathLike[str],
     *,
     size: tuple[int, int] | None = None,
+    white_level: float | None = None,
     overwrite: bool = False,
 ) -> ExportReport:
     """Writes `model` (a folder, a Hub id or an mbaops model) to one ONNX file of standard ops.
 
     Height and width are dynamic unless `size` fixes them or the network cannot be traced that way.
+    The input is uint8, except for a model that was trained on deeper images, which takes their
+    stored values as float32. `white_level` makes it take float32 from 0 to that value.
     The file appears only after ONNX Runtime has reproduced PyTorch's logits from it.
     """
     require("export", "onnx", "onnxruntime", "onnxscript")
+    import_without_telemetry("onnxruntime")
     out = Path(out)
     if out.is_dir():
         raise InputError(f"{out} is a folder; --out names a file, such as {out / 'model.onnx'}")
     require_absent([out], overwrite)
     if size is not None and (min(size) < 1 or size[0] * size[1] > LARGEST_FIXED_PIXELS):
         raise InputError(f"size must hold 1 to {LARGEST_FIXED_PIXELS:,} pixels, got {size}")
+    if white_level is not None and not 0 < white_level < math.inf:
+        raise InputError(f"the white level must be positive, got {white_level}")
     model = copy.deepcopy(model) if isinstance(model, nn.Module) else load(model)
-    deployed = _Deployed(model.to("cpu", torch.float32)).eval().requires_grad_(False)
+    value_range = (0, white_level) if white_level else config_of(model).preprocessing.value_range
+    deployed = Deployed(model.to("cpu", torch.float32), value_range).eval().requires_grad_(False)
 
     reason = None
     try:
@@ -115,12 +100,10 @@ def export_onnx(
         size, reason = deployed.config.preprocessing.size or FALLBACK_SIZE, failure.reason
         content, error = _convert(deployed, size)
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(out) as draft:
-            draft.write_bytes(content)
+        write_file(out, content, follow=True)
     except OSError as failure:
-        raise InputError(f"cannot write {out}: {failure}") from failure
-    return ExportReport(out, deployed.outputs, size, error, reason)
+        raise InputError(f"cannot write {explain(failure)}") from failure
+    return ExportReport(out, deployed.outputs, size, error, reason, value_range)
 
 
 class _ExportFailure(InputError):
@@ -129,7 +112,7 @@ class _ExportFailure(InputError):
         super().__init__(f"this model cannot be exported to ONNX: {self.reason}")
 
 
-def _convert(deployed: _Deployed, size: tuple[int, int] | None) -> tuple[bytes, float]:
+def _convert(deployed: Deployed, size: tuple[int, int] | None) -> tuple[bytes, float]:
     """The checked ONNX file, and its largest error."""
     try:
         with _quiet(), use_reference():
@@ -142,10 +125,11 @@ def _convert(deployed: _Deployed, size: tuple[int, int] | None) -> tuple[bytes, 
     return content, error
 
 
-def _trace(deployed: _Deployed, size: tuple[int, int] | None) -> Any:
-    shape = _TRACED_SHAPE if size is None else (2, *size)
+def _trace(deployed: Deployed, size: tuple[int, int] | None) -> Any:
+    from mbaops.export.portable import TRANSLATIONS
+
     axes = {0: "batch"} if size else {0: "batch", 1: "height", 2: "width"}
-    example = torch.zeros(*shape, 3, dtype=torch.uint8)
+    example = deployed.example(_TRACED_SHAPE if size is None else (2, *size))
     dynamic = (dict.fromkeys(axes, torch.export.Dim.DYNAMIC),)
     program = torch.export.export(deployed, (example,), dynamic_shapes=dynamic, strict=False)
     converted = torch.onnx.export(
@@ -156,18 +140,24 @@ def _trace(deployed: _Deployed, size: tuple[int, int] | None) -> Any:
         opset_version=OPSET,
         dynamo=True,
         verbose=False,
+        custom_translation_table=TRANSLATIONS,
     )
     assert converted is not None
     return converted.model_proto
 
 
-def _serialize(proto: Any, deployed: _Deployed) -> bytes:
+def _serialize(proto: Any, deployed: Deployed) -> bytes:
     import onnx
+
+    from mbaops.export.equal_sizes import state_equal_sizes
+    from mbaops.export.portable import pad_partial_windows
 
     graph = proto.graph
     custom = sorted({f"{node.domain}::{node.op_type}" for node in graph.node if node.domain})
     if custom:
         raise ValueError(f"it needs operators outside the standard: {', '.join(custom)}")
+    pad_partial_windows(graph)
+    state_equal_sizes(proto)
     # The tracer's notes hold stack traces, and with them paths of the machine that exported.
     for part in (
         graph,
@@ -182,9 +172,10 @@ def _serialize(proto: Any, deployed: _Deployed) -> bytes:
     facts = {
         "architecture": config.architecture,
         "task": config.task,
-        "class_names": json.dumps(config.class_names, ensure_ascii=False),
+        "class_names": json.dumps(list(map(readable, config.class_names)), ensure_ascii=False),
         "palette": json.dumps(config.palette),
         "ignore_index": json.dumps(config.ignore_index),
+        "value_range": json.dumps(deployed.value_range),
     }
     onnx.helper.set_model_props(proto, facts)
     content = proto.SerializeToString()
@@ -193,17 +184,16 @@ def _serialize(proto: Any, deployed: _Deployed) -> bytes:
 
 
 @torch.no_grad()
-def _largest_error(content: bytes, deployed: _Deployed, shapes: Any) -> float:
+def _largest_error(content: bytes, deployed: Deployed, shapes: Any) -> float:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-    generator = torch.Generator().manual_seed(0)
     errors = []
     for shape in shapes:
-        image = torch.randint(256, (*shape, 3), dtype=torch.uint8, generator=generator)
+        image = deployed.example(shape)
         expected = deployed(image)[0].double()
         actual = torch.from_numpy(session.run(None, {"image": image.numpy()})[0])
         if actual.shape != expected.shape:

@@ -4,11 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mbaops._compat import is_exporting
+
 
 def carafe(
     x: Tensor, masks: Tensor, kernel_size: int, groups: int = 1, scale_factor: int = 2
 ) -> Tensor:
     """Each output pixel is its mask's weighted sum of the window around its source pixel."""
+    if is_exporting():
+        return _carafe_in_four_dimensions(x, masks, kernel_size, groups, scale_factor)
     n, c, h, w = x.shape
     k, s = kernel_size, scale_factor
     wide = torch.promote_types(x.dtype, torch.float32)
@@ -31,3 +35,17 @@ def carafe_from_logits(
     shuffled = shuffled.reshape(n, groups, kernel_size**2, h * s, w * s)
     masks = shuffled.softmax(2, dtype=torch.promote_types(logits.dtype, torch.float32))
     return carafe(x, masks.flatten(1, 2), kernel_size, groups, scale_factor)
+
+
+def _carafe_in_four_dimensions(x: Tensor, masks: Tensor, k: int, groups: int, s: int) -> Tensor:
+    """Enlarges the input first, since OpenVINO gets a broadcast over seven dimensions wrong."""
+    size = [side + (k - 1) * s for side in masks.shape[2:]]
+    enlarged = F.interpolate(F.pad(x, (k // 2,) * 4), size, mode="nearest")
+    shifts = [slice(i * s, (i + 1 - k) * s or None) for i in range(k)]
+    sums = []
+    for part, taps in zip(enlarged.chunk(groups, 1), masks.chunk(groups, 1), strict=True):
+        bands = [part[:, :, rows] for rows in shifts]
+        windows = [band[..., columns] for band in bands for columns in shifts]
+        terms = [window * taps[:, tap : tap + 1] for tap, window in enumerate(windows)]
+        sums.append(sum(terms[1:], terms[0]))
+    return torch.cat(sums, 1).to(x.dtype)

@@ -1,17 +1,26 @@
 import json
+import os
+import subprocess
+import sys
 from dataclasses import replace
+from importlib.util import find_spec
 
+import cv2
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import torch
+import torch.nn.functional as F
+from onnxruntime.quantization import quant_pre_process
 from torch import nn
 
 import mbaops
 from mbaops.errors import InputError
 from mbaops.export import export_onnx
+from mbaops.extras import import_without_telemetry
 from mbaops.models import ModelConfig, Preprocessing
+from mbaops.reference.adaptive_pool import adaptive_max_pool
 
 
 class Toy(nn.Conv2d):
@@ -23,8 +32,48 @@ class Toy(nn.Conv2d):
         return self(x)
 
 
-def run(path, images):
-    return onnxruntime.InferenceSession(path).run(None, {"image": images})
+@pytest.fixture
+def runtimes(tmp_path, monkeypatch):
+    """Loads a file wherever users take it. Each runtime maps images to logits and a prediction."""
+    monkeypatch.chdir(tmp_path)  # The quantiser leaves files in the working folder if it fails.
+
+    def load(path):
+        def in_opencv(images):
+            network.setInput(images)
+            return network.forward([output.name for output in plain.get_outputs()])
+
+        quant_pre_process(path, "prepared.onnx")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        plain, prepared = (
+            onnxruntime.InferenceSession(p, options) for p in (path, "prepared.onnx")
+        )
+        network = cv2.dnn.readNetFromONNX(str(path))
+        found = {
+            "ONNX Runtime": lambda images: plain.run(None, {"image": images}),
+            "prepared for the quantiser": lambda images: prepared.run(None, {"image": images}),
+            "OpenCV": in_opencv,
+        }
+        if find_spec("openvino"):
+            settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+            core = import_without_telemetry("openvino").Core()
+            compiled = core.compile_model(path, "CPU", settings)
+            found["OpenVINO"] = lambda images: compiled(images).to_tuple()
+        return found
+
+    return load
+
+
+def assert_same_everywhere(runtimes, model, *batches):
+    predictor = mbaops.Predictor(model, "cpu")
+    for images in batches:
+        expected = np.stack([predictor(image) for image in images])
+        logits = runtimes["ONNX Runtime"](images)[0]
+        for name, run in runtimes.items():
+            own_logits, prediction = run(images)
+            assert prediction.shape == expected.shape, name
+            assert np.isclose(prediction, expected, rtol=0, atol=1e-5).mean() > 0.999, name
+            assert np.linalg.norm(own_logits - logits) < 1e-4 * np.linalg.norm(logits), name
 
 
 def random_images(*shape):
@@ -41,7 +90,7 @@ def random_images(*shape):
         ),
     ],
 )
-def test_a_model_exports_with_dynamic_sizes(name, options, tmp_path):
+def test_a_model_exports_with_dynamic_sizes(name, options, tmp_path, runtimes, capfd):
     model = mbaops.create_model(name, 4, **options)
     model.config = replace(model.config, class_names=("Straße", "b", "c"), palette=())
     mbaops.save(model, tmp_path / "model")
@@ -55,18 +104,62 @@ def test_a_model_exports_with_dynamic_sizes(name, options, tmp_path):
     assert json.loads(metadata["class_names"]) == ["Straße", "b", "c"]
     assert b"site-packages" not in content
 
-    images = random_images(3, 45, 70)
-    predictor = mbaops.Predictor(model, "cpu")
-    expected = np.stack([predictor(image) for image in images])
-    assert (run(report.path, images)[1] == expected).mean() > 0.999
+    batches = random_images(3, 45, 70), random_images(1, 9, 5)
+    assert_same_everywhere(runtimes(report.path), model, *batches)
+    assert "Shape mismatch" not in capfd.readouterr().err
 
 
-def test_resizing_and_labels_are_inside_the_file(tmp_path):
+def test_carafe_and_maxima_export_at_a_fixed_size(tmp_path, runtimes):
+    class Upsamples(Toy):
+        def forward(self, x):
+            pooled = adaptive_max_pool(super().forward(x), 4, 5) - x.amax((2, 3), keepdim=True)
+            masks = x[:, :1].repeat(1, 27, 1, 1) * torch.linspace(-1, 1, 27).view(-1, 1, 1)
+            return mbaops.reference.carafe(pooled, masks, 3, groups=3)
+
+    model = Upsamples()
+    report = export_onnx(model, tmp_path / "model.onnx", size=(8, 10))
+    assert_same_everywhere(runtimes(report.path), model, random_images(2, 8, 10))
+
+
+def test_pooling_keeps_partial_windows_at_any_size(tmp_path, runtimes):
+    class Pools(Toy):
+        def forward(self, x):
+            y = super().forward(x)
+            mean = F.avg_pool2d(y, 7, ceil_mode=True, count_include_pad=False)
+            peak = F.max_pool2d(y, 3, 2, 1, ceil_mode=True)
+            return y + sum(F.interpolate(z, x.shape[2:], mode="bilinear") for z in (mean, peak))
+
+    model = Pools()
+    report = export_onnx(model, tmp_path / "model.onnx")
+    batches = random_images(1, 4, 5), random_images(2, 14, 23)
+    assert_same_everywhere(runtimes(report.path), model, *batches)
+
+
+@pytest.mark.parametrize(
+    ("value_range", "white_level", "images"),
+    [
+        ((100, 4095), None, lambda levels: (levels * 5000).astype(np.uint16)),
+        ((-1, 1), None, lambda levels: np.where(levels < 0.1, np.nan, levels * 3 - 1.5)),
+        (None, 65535, lambda levels: (levels * 4095).astype(np.uint16)),
+    ],
+)
+def test_deep_images_go_in_as_they_are_stored(value_range, white_level, images, tmp_path, runtimes):
+    model = Toy(preprocessing=Preprocessing(value_range=value_range))
+    report = export_onnx(model, tmp_path / "model.onnx", size=(9, 12), white_level=white_level)
+    assert "float32 as stored" in str(report)
+    converting = {
+        name: lambda stored, run=run: run(stored.astype(np.float32))
+        for name, run in runtimes(report.path).items()
+    }
+    assert_same_everywhere(converting, model, images(torch.rand(2, 9, 12, 3).numpy()))
+
+
+def test_resizing_and_labels_are_inside_the_file(tmp_path, runtimes):
     model = Toy(task="multilabel", preprocessing=Preprocessing(channel_order="bgr", size=(16, 24)))
     report = export_onnx(model, tmp_path / "model.onnx")
     assert report.size is None
-    images = random_images(1, 50, 40)
-    assert (run(report.path, images)[1][0] == mbaops.Predictor(model)(images[0])).mean() > 0.999
+    batches = random_images(1, 50, 40), random_images(2, 7, 90)
+    assert_same_everywhere(runtimes(report.path), model, *batches)
     with pytest.raises(InputError, match="exists"):
         export_onnx(model, report.path)
 
@@ -89,3 +182,22 @@ def test_a_file_that_fails_the_check_is_not_written(tmp_path):
     with pytest.raises(InputError, match="differs from PyTorch"):
         export_onnx(ExportsWrongly(), tmp_path / "model.onnx", size=(8, 8))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_link_is_followed_and_a_full_disk_keeps_the_old_file(tmp_path, file_size_limit):
+    name = os.fsdecode(b"caf\xe9")
+    link, target = tmp_path / f"{name}:%d.onnx", tmp_path / "target"
+    link.symlink_to(target)
+    export_onnx(Toy(class_names=(name, "b", "c")), link, size=(4, 4))
+    content = target.read_bytes()
+    with file_size_limit(100), pytest.raises(InputError, match=r"cannot write.*too large"):
+        export_onnx(Toy(), link, size=(4, 4), overwrite=True)
+    assert link.read_bytes() == content and set(tmp_path.iterdir()) == {link, target}
+
+
+@pytest.mark.skipif(not find_spec("openvino"), reason="needs openvino")
+def test_openvino_is_imported_without_its_telemetry(tmp_path):
+    (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('telemetry was imported')")
+    script = "import mbaops.extras as e; e.import_without_telemetry('openvino').Core()"
+    script = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); {script}"
+    subprocess.run([sys.executable, "-c", script], check=True)
