@@ -4,18 +4,19 @@ import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from mbaops.data.tables import read_text
+from mbaops.data.tables import MAX_TEXT_BYTES, read_text
 from mbaops.errors import InputError
 from mbaops.models.config import Color, default_palette
 
 MAX_LINES = 100_000
+MAX_BYTES = 2 * 2**20
 FILE_NAMES = (
     "_classes.csv",
     "labelmap.txt",
@@ -28,8 +29,11 @@ FILE_NAMES = (
     "objectinfo150.txt",
     "labels.txt",
     "codes.txt",
+    "obj.names",
+    "dataset.json",
 )
 VOID_NAMES = ("void", "ignore", "ignored", "__ignore__")
+_LIST_KEYS = ("names", "classes", "labels", "categories", "id2label")
 _NAME_HEADINGS = (
     "name",
     "names",
@@ -65,23 +69,14 @@ class ClassEntry:
     color: Color | None = None
 
 
-def find_class_file(folders: Iterable[Path]) -> Path | None:
-    """The first file in `folders` that is named as class lists are."""
-    for folder in folders:
-        present = {path.name.lower(): path for path in folder.iterdir()}
-        for name in FILE_NAMES:
-            if name in present:
-                return present[name]
-    return None
-
-
 def read_class_file(path: Path) -> list[ClassEntry]:
     """The classes that a text, CSV, JSON or YAML file lists, in the order of their ids."""
     if path.suffix.lower() in (".json", ".yaml", ".yml"):
-        content = _read_json(path) if path.suffix.lower() == ".json" else read_yaml(path)
-        names = content.get("names", content) if isinstance(content, dict) else content
-        return entries_from_names(names, path)
-    lines = read_text(path).replace("\xa0", " ").splitlines()
+        names = _read_json(path) if path.suffix.lower() == ".json" else read_yaml(path, MAX_BYTES)
+        keys = [key for key in _LIST_KEYS if key in names] if isinstance(names, dict) else []
+        lists = [names[key] for key in keys if isinstance(names[key], list | dict)]
+        return entries_from_names(lists[0] if lists else names, path)
+    lines = read_text(path, MAX_BYTES).replace("\xa0", " ").splitlines()
     lines = [line for line in lines if line.strip(' \t,;"') and not line.startswith(("# ", "sep="))]
     if len(lines) > MAX_LINES:
         raise InputError(f"{path}: over the limit of {MAX_LINES:,} lines for a list of classes")
@@ -111,33 +106,47 @@ def palette_of(entries: Sequence[ClassEntry]) -> tuple[Color, ...]:
     return tuple(entry.color or fallback[index] for index, entry in enumerate(entries))
 
 
-def read_yaml(path: Path) -> Any:
+def read_yaml(path: Path, limit: int = MAX_TEXT_BYTES) -> Any:
     """YAML with every scalar left as text, so that a class `no` or `007` keeps its name."""
     try:
-        return yaml.load(read_text(path), yaml.BaseLoader)
+        return yaml.load(read_text(path, limit), yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise InputError(f"{path}: not valid YAML: {error}") from error
 
 
 def entries_from_names(names: Any, path: Path) -> list[ClassEntry]:
-    """Classes from a list of names or of records, or from a mapping between ids and names."""
+    """Classes from a list of names or of records, or from a mapping to or from the names."""
     try:
         if isinstance(names, list) and all(isinstance(name, str) for name in names):
             return _checked([ClassEntry(name) for name in names])
         if isinstance(names, list) and all(isinstance(record, dict) for record in names):
             return _checked([_entry_of_record(record) for record in names])
-        if isinstance(names, dict) and all(isinstance(name, str) for name in names.values()):
-            is_by_id = all(map(_WHOLE_NUMBER.fullmatch, names))
-            pairs = names.items() if is_by_id else zip(names.values(), names, strict=True)
-            return _checked([ClassEntry(name, _number(value, name)) for value, name in pairs])
-        raise InputError("class names must be a list, or a mapping between ids and names")
+        if isinstance(names, dict):
+            is_to_names = all(_is_data(key) and isinstance(to, str) for key, to in names.items())
+            pairs = zip(names.values(), names, strict=True) if is_to_names else names.items()
+            return _checked([_entry_of_pair(name, given) for name, given in pairs])
+        raise InputError("class names must be a list, or a mapping between them and ids or colours")
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 
 
+def _entry_of_pair(name: str, given: Any) -> ClassEntry:
+    """A name with its id, its colour or its record."""
+    if isinstance(given, dict):
+        is_id = bool(_WHOLE_NUMBER.fullmatch(name))
+        return _entry_of_record({"id" if is_id else "name": name} | given)
+    is_color = isinstance(given, list) or _is_color(str(given))
+    return _entry_of_record({"name": name, "color" if is_color else "id": given or ""})
+
+
 def _entry_of_record(record: dict[str, Any]) -> ClassEntry:
     """A `name`, with an `id` and a `color` if need be, as in the legend that `predict` writes."""
-    name, value, color = (record.get(key) for key in ("name", "id", "color"))
+    name, value, color = (
+        next((record[key] for key in keys if key in record), None)
+        for keys in (("name", "title", "label"), ("id",), ("color", "colour", "rgb"))
+    )
+    if "title" in record:  # Supervisely's ids are those of its database
+        value = None
     if not isinstance(name, str):
         raise InputError(f"the class {record!r:.80} has no name")
     if isinstance(color, list):
@@ -147,7 +156,7 @@ def _entry_of_record(record: dict[str, Any]) -> ClassEntry:
 
 def _read_json(path: Path) -> Any:
     try:
-        return json.loads(read_text(path), parse_int=str, parse_float=str)
+        return json.loads(read_text(path, MAX_BYTES), parse_int=str, parse_float=str)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}: not valid JSON: {error}") from error
 

@@ -44,15 +44,20 @@ def describe(code: int) -> str:
     return f"colour {color_of(code)} {to_text(code)}" if is_color(code) else f"value {code}"
 
 
+def of_pixels(mask: np.ndarray) -> np.ndarray:
+    """The codes (H, W) of a mask of values or of colours."""
+    if mask.ndim == 2:
+        return mask
+    codes = np.full(mask.shape[:2], _COLOR_OFFSET >> 24, np.int32)
+    for channel in range(3):
+        codes <<= 8
+        codes |= mask[..., channel]
+    return codes
+
+
 def runs(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The codes and lengths of a mask's runs of equal pixels, which are far fewer than pixels."""
-    codes = mask
-    if mask.ndim == 3:
-        codes = np.full(mask.shape[:2], _COLOR_OFFSET >> 24, np.int32)
-        for channel in range(3):
-            codes <<= 8
-            codes |= mask[..., channel]
-    codes = codes.ravel()
+    codes = of_pixels(mask).ravel()
     ends = np.append(np.flatnonzero(codes[1:] != codes[:-1]), codes.size - 1)
     return codes[ends], np.diff(ends, prepend=-1)
 

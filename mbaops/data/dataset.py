@@ -2,23 +2,25 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mbaops.data import codes
-from mbaops.data.annotations import UNLABELLED
-from mbaops.data.class_files import ClassEntry, read_class_file
-from mbaops.data.deduction import USUAL_IGNORE, Deduction
-from mbaops.data.images import to_rgb
-from mbaops.data.layouts import recognise
-from mbaops.data.layouts.layout import IGNORED, Layout, split_named
-from mbaops.data.options import MAX_CLASSES, DataOptions
+from mbaops.data import codes, held_out, value_range
+from mbaops.data.annotations import UNLABELLED, MaskFile
+from mbaops.data.class_files import VOID_NAMES, ClassEntry
+from mbaops.data.deduction import USUAL_IGNORE, VOID_NAMES_AT_THE_END, Deduction
+from mbaops.data.images import ValueRange, to_rgb
+from mbaops.data.layouts import FLAGS, known_sets, recognise
+from mbaops.data.layouts.layout import IGNORED, Layout
+from mbaops.data.layouts.names import split_named
+from mbaops.data.matching import in_order_of
+from mbaops.data.options import DataOptions
 from mbaops.data.samples import Reader, Sample
 from mbaops.data.scheme import LabelScheme
-from mbaops.data.splits import Splits, for_scoring, for_training
+from mbaops.data.splits import Splits, for_resuming, for_scoring, for_training
 from mbaops.data.survey import Survey, take_survey
 from mbaops.errors import InputError
 from mbaops.models.config import ModelConfig, Task
@@ -29,8 +31,9 @@ _LARGEST_DEFAULT_CROP = {"segmentation": 512, "multilabel": 512, "classification
 
 @dataclass(frozen=True)
 class Dataset:
-    """`held_out` holds the validation images, where the data did not come with any.
+    """`held_out` holds the validation images, where the data's own files do not name them.
 
+    `value_range` holds the stored values of black and white, if any image is not uint8.
     `has_own_classes` says that the user's options took the place of the classes that the set names.
     """
 
@@ -45,6 +48,12 @@ class Dataset:
     problems: list[str]
     read: Reader
     has_own_classes: bool = False
+    value_range: ValueRange | None = None
+
+    @property
+    def can_mirror(self) -> bool:
+        """False where a class is named for a side, so that a mirrored label would be wrong."""
+        return not self.scheme.sided
 
     def load(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
         """The image, and labels in which `IGNORED` marks what is left out.
@@ -53,7 +62,7 @@ class Dataset:
         or (1, 1) for classification.
         """
         bands, values = self.read(sample, self.options.exif)
-        image = to_rgb(bands)
+        image = to_rgb(bands, self.value_range)
         if self.layout.task == "multilabel":
             labels = np.full((*values.shape[:2], len(self.scheme.names)), IGNORED, np.int8)
             planes = np.where(values == UNLABELLED, np.int8(IGNORED), values.view(np.int8))
@@ -99,7 +108,8 @@ class Dataset:
             "saw_255": bool(self.survey.holders_of(USUAL_IGNORE)),
             "exif": self.options.exif,
             "own_classes": self.has_own_classes,
-            "held_out": sorted(sample.fingerprint for sample in self.held_out),
+            "binary": self.options.binary,
+            **held_out.describe(self.held_out),
         }
 
     def require_usable(self) -> None:
@@ -113,38 +123,80 @@ class Dataset:
 
 
 def open_for_training(
-    data: str | os.PathLike[str],
+    data: str | os.PathLike[str] | None,
     options: DataOptions,
     *,
     multilabel: bool = False,
+    classifies: bool = False,
+    start: ModelConfig | None = None,
+    split: dict[str, list[str]] | None = None,
     with_test: bool = False,
     read: Reader = Sample.read,
     progress: bool = False,
 ) -> Dataset:
-    """Reads and checks the train and val splits. Faults in single files become `problems`."""
-    layout = _layout(data, options)
+    """Reads and checks the train and val splits. Faults in single files become `problems`.
+
+    `start` is the model that training starts from. A resumed run also gives its `split` by the
+    samples' names, and then gets the images, the classes and the value range that it had.
+    """
+    resumed = start if split else None
+    task = "classification" if classifies else "multilabel" if multilabel else None
+    layout = recognise(data, options, resumed.task if resumed else task)  # type: ignore[arg-type]
     notes = list(layout.notes)
-    splits, is_drawn = for_training(layout.splits, options, notes)
-    if not with_test:
-        splits.pop("test", None)
-    survey = take_survey(splits, layout.task, options.exif, read, progress)
-    deduction = Deduction(layout, options, survey)
-    scheme = deduction.scheme()
-    task = "multilabel" if multilabel and layout.task == "segmentation" else layout.task
-    held_out = splits["val"] if is_drawn else []
-    notes += survey.notes + deduction.notes
-    problems = survey.problems + deduction.problems
-    is_own = options.class_file is not None or deduction.dropped_names
-    dataset = Dataset(
-        layout, options, task, splits, held_out, scheme, survey, notes, problems, read, is_own
+    if split:
+        splits, is_drawn = for_resuming(layout, split, notes), False
+    else:
+        splits, is_drawn = for_training(layout.splits, options, notes)
+    if not with_test and (test := splits.pop("test", None)):
+        notes.append(f"the test split is not used in training: {len(test)} images")
+
+    def survey_of(splits: Splits) -> Survey:
+        return take_survey(splits, layout.task, options.exif, read, progress, not split)
+
+    survey = survey_of(splits)
+    is_own = known_sets.forget_wrong_guess(layout, survey, resumed) or bool(options.class_file)
+    fixed = resumed and _scheme_of_training(resumed, layout, options, is_resumed=True)
+    splits, deduction, scheme = _deduce(
+        splits, Deduction(layout, options, survey), fixed, survey_of
     )
+    survey = deduction.survey
+    if copies := set(survey.copies):
+        splits["train"] = [sample for sample in splits["train"] if sample not in copies]
+        notes.append(
+            f"training images with a copy in val are left out: {len(copies)}, "
+            f"such as {survey.copies[0].name}"
+        )
+    problems = ([] if split else layout.doubts) + survey.problems + deduction.problems
+    if resumed and scheme.names != resumed.class_names:
+        problems.append(f"{layout.root}: its classes have changed since the run began")
+    dataset = Dataset(
+        layout,
+        options,
+        "multilabel" if multilabel and layout.task == "segmentation" else layout.task,
+        splits,
+        splits["val"] if is_drawn or options.val_list else [],
+        scheme,
+        survey,
+        notes + survey.notes + deduction.notes,
+        problems,
+        read,
+        is_own or deduction.dropped_names,
+        resumed.preprocessing.value_range if resumed else _range_to_train(survey, options, start),
+    )
+    _note_how_it_is_read(dataset)
+    if not dataset.can_mirror:
+        dataset.notes.append(f"samples are never mirrored, as {scheme.sided[0]!r} names a side")
+    if len(survey.ranges) > 1 and not split:
+        problems.append(
+            f"{layout.root}: has images of whole and of floating-point numbers; save all one way"
+        )
     if not problems:
         _check_there_is_something_to_learn(dataset)
     return dataset
 
 
 def open_for_scoring(
-    data: str | os.PathLike[str],
+    data: str | os.PathLike[str] | None,
     split: str,
     model: ModelConfig,
     options: DataOptions,
@@ -152,58 +204,164 @@ def open_for_scoring(
     progress: bool = False,
 ) -> Dataset:
     """Reads and checks one split, whose labels become the class indices of `model`."""
-    record = model.metadata.get("data", {})
-    layout = _layout(data, options)
+    record = model.data_record
+    layout = recognise(data, options, model.task)
     require_task(layout, model.task, model.architecture)
     notes = list(layout.notes)
     split = split_named(split) or split
-    split_notes: list[str] = []
-    splits = for_scoring(layout.splits, set(record.get("held_out", ())), options, split_notes)
-    if split not in splits:
-        raise InputError(f"{layout.root} has no split {split!r}; choose from: {', '.join(splits)}")
-    notes += split_notes if split == "val" else []
-    splits = {split: splits[split]}
-
-    trained_with = _scheme_of_training(model, layout, options)
+    splits = {split: for_scoring(layout, split, record, options, notes)}
     if options.exif == "auto":
         options = replace(options, exif=record.get("exif", "auto"))
+
+    def survey_of(splits: Splits) -> Survey:
+        return take_survey(splits, layout.task, options.exif, Sample.read, progress)
+
+    survey = survey_of(splits)
+    known_sets.forget_wrong_guess(layout, survey, model)
+    fixed = _scheme_of_training(model, layout, options)
     if options.ignore is None:
         is_unusual = not (record or layout.classes) and model.ignore_index != USUAL_IGNORE
-        options = replace(
-            options, ignore=model.ignore_index if is_unusual else record.get("ignore")
-        )
+        ignore = model.ignore_index if is_unusual else record.get("ignore")
+        options = replace(options, ignore=ignore)
     if not layout.classes:
         options = replace(options, classes=options.classes or model.num_classes)
-    survey = take_survey(splits, layout.task, options.exif, Sample.read, progress)
-    if _is_white_a_class(model, survey, options):
-        trained_with = None
-    deduction = Deduction(layout, options, survey)
-    scheme = _in_order_of(model, deduction.scheme(trained_with), layout, notes)
-    notes += deduction.notes
-    problems = survey.problems + deduction.problems
-    return Dataset(
-        layout, options, model.task, splits, [], scheme, survey, notes, problems, Sample.read
+    options = replace(options, binary=options.binary or record.get("binary", False))
+    if options.binary or _is_white_a_class(model, survey, options):
+        fixed = None
+    splits, deduction, scheme = _deduce(
+        splits, Deduction(layout, options, survey), fixed, survey_of
     )
+    if options.binary and not layout.classes and model.num_classes == 2:
+        scheme = replace(scheme, names=model.class_names)
+    survey = deduction.survey
+    problems = layout.doubts + survey.problems + deduction.problems
+    notes += deduction.notes
+    dataset = Dataset(
+        layout,
+        options,
+        model.task,
+        splits,
+        [],
+        in_order_of(model, scheme, layout),
+        survey,
+        notes,
+        problems,
+        Sample.read,
+        value_range=_range_to_score(survey, options, model, notes, problems),
+    )
+    _note_how_it_is_read(dataset)
+    return dataset
 
 
 def require_task(layout: Layout, task: Task, architecture: str) -> None:
     """Refuses data whose labels are not of the kind that the model predicts."""
     if layout.task != task and (layout.task, task) != ("segmentation", "multilabel"):
+        remedy = "if its folders are classes, pass --class-folders"
+        remedy = remedy if task == "classification" else f"if it has masks, {FLAGS}"
         raise InputError(
             f"{layout.root} is laid out as {layout.kind}, which is {layout.task} data, but "
-            f"{architecture} here does {task}. docs/data.md lists the layouts of each task"
+            f"{architecture} here does {task}; {remedy}. docs/data.md lists the layouts"
         )
 
 
-def _layout(data: str | os.PathLike[str], options: DataOptions) -> Layout:
-    layout = recognise(Path(data).expanduser())
-    if options.class_file is not None:
-        if layout.task != "segmentation" or layout.kind.startswith("labelme"):
-            raise InputError(f"{layout.root} names its classes itself; leave out --class-file")
-        layout.classes, layout.remap = read_class_file(Path(options.class_file)), None
-    if len(layout.classes or []) > MAX_CLASSES:
-        raise InputError(f"{layout.root} names more classes than the limit of {MAX_CLASSES}")
-    return layout
+def _deduce(
+    splits: Splits,
+    deduction: Deduction,
+    fixed: LabelScheme | None,
+    survey_of: Callable[[Splits], Survey],
+) -> tuple[Splits, Deduction, LabelScheme]:
+    """The scheme. Palette masks whose indices are not its ids are read again, by their colours."""
+    layout, palettes = deduction.layout, deduction.survey.palettes
+    scheme = deduction.scheme(fixed)
+    fault = palettes.conflict or palettes.contradiction(scheme.classes)
+    if not fault:
+        return splits, deduction, scheme
+    has_both = any(entry.color and entry.value is not None for entry in layout.classes or [])
+    if has_both and not palettes.conflict and not fixed:
+        deduction.problems.append(f"{fault}; keep either the ids or the colours in the class file")
+        return splits, deduction, scheme
+
+    def by_color(sample: Sample) -> Sample:
+        label = sample.label
+        is_file = isinstance(label, MaskFile) and not label.ids
+        return (
+            replace(sample, label=MaskFile(sample.files[1], by_color=True)) if is_file else sample
+        )
+
+    anew = {sample: by_color(sample) for samples in splits.values() for sample in samples}
+    splits = {split: [anew[sample] for sample in samples] for split, samples in splits.items()}
+    deduction = Deduction(layout, deduction.options, survey_of(splits))
+    deduction.notes.append(f"palette masks are read by colour, because of {fault}")
+    return splits, deduction, deduction.scheme(fixed)
+
+
+def _own_range(survey: Survey, options: DataOptions) -> ValueRange | None:
+    for is_float, found in survey.ranges.items():
+        low, high = value_range.covering(found, is_float)
+        return low, float(options.white_level or high)
+    return None
+
+
+def _range_to_train(
+    survey: Survey, options: DataOptions, start: ModelConfig | None
+) -> ValueRange | None:
+    """A model that is fine-tuned keeps its range, if that suits the images."""
+    own, kept = _own_range(survey, options), start and start.preprocessing.value_range
+    if own and kept and not options.white_level:
+        is_suited = (
+            kept[0] <= own[0] and own[1] <= kept[1] and not value_range.is_too_dark(own, kept)
+        )
+        return kept if is_suited else own
+    return own
+
+
+def _range_to_score(
+    survey: Survey, options: DataOptions, model: ModelConfig, notes: list[str], problems: list[str]
+) -> ValueRange | None:
+    """The model's range, as in `Predictor`, unless --white-level gives another."""
+    own, kept = _own_range(survey, options), model.preprocessing.value_range
+    if own is None:
+        return kept
+    if options.white_level:
+        return (kept or own)[0], own[1]
+    used = kept or (0.0, 1.0 if True in survey.ranges else 65535.0)
+    misfit = (
+        f"the images' values run from {own[0]:g} to {own[1]:g}, and the model takes {used[0]:g} "
+        f"to {used[1]:g}; --white-level names the value of white"
+    )
+    # Models that kept no `looks` kept no range either, and may have learnt from dark images.
+    may_be_its_own = kept or (model.data_record and "looks" not in model.data_record)
+    if value_range.is_too_bright(own, used) or (not kept and (own[0] < 0 or own[1] > used[1])):
+        problems.append(misfit)
+    elif value_range.is_too_dark(own, used):
+        (notes if may_be_its_own else problems).append(misfit)
+    return kept
+
+
+def _note_how_it_is_read(dataset: Dataset) -> None:
+    """Says what is ignored, and what becomes of images that are not 8-bit RGB or grey."""
+    survey, notes = dataset.survey, dataset.notes
+    pixels = sum(survey.pixels.values(), Counter())
+    ignored = [code for code in sorted(pixels) if dataset.scheme.classes.get(code) == IGNORED]
+    names = [e.name for e in dataset.layout.classes or [] if e.name.lower() in VOID_NAMES]
+    names += [e.name for e in (dataset.layout.classes or [])[-1:] if _is_dropped(e, dataset)]
+    if ignored:
+        shown = ", ".join(map(codes.describe, ignored[:5])) + ", ..." * (len(ignored) > 5)
+        share = sum(pixels[code] for code in ignored) / pixels.total()
+        named = f". The class {names[0]!r} is ignored for its name" if names else ""
+        notes.append(f"ignored in the loss and the scores: {shown}, {share:.2%} of pixels{named}")
+    if survey.ranges and dataset.value_range:
+        low, high = dataset.value_range
+        notes.append(f"in images of more than 8 bits, {low:g} is black and {high:g} is white")
+    if extra := survey.with_more_bands:
+        notes.append(
+            f"models take 3 bands, so any further band is left out: {len(set(extra))} images, "
+            f"such as {extra[0].name}"
+        )
+
+
+def _is_dropped(entry: ClassEntry, dataset: Dataset) -> bool:
+    return entry.name.lower() in VOID_NAMES_AT_THE_END and entry.name not in dataset.scheme.names
 
 
 def _check_there_is_something_to_learn(dataset: Dataset) -> None:
@@ -239,16 +397,16 @@ def _is_white_void_by_mistake(dataset: Dataset) -> bool:
 
 
 def _scheme_of_training(
-    model: ModelConfig, layout: Layout, options: DataOptions
+    model: ModelConfig, layout: Layout, options: DataOptions, is_resumed: bool = False
 ) -> LabelScheme | None:
     """The model's own way of reading masks, unless the data or the user gives another."""
-    record = model.metadata.get("data", {})
+    record = model.data_record
     if "codes" not in record or options.class_file or layout.task != "segmentation":
         return None
     named = None if record.get("own_classes") else layout.classes
     if named and (layout.remap or not _are_classes_of(model, named)):
         return None
-    classes = {index: index for index in range(model.num_classes)}
+    classes = {index: index for index in range(0 if is_resumed else model.num_classes)}
     classes |= {codes.from_text(text): index for text, index in record["codes"].items()}
     if options.ignore is not None:
         classes[options.ignore] = IGNORED
@@ -264,34 +422,6 @@ def _are_classes_of(model: ModelConfig, entries: list[ClassEntry]) -> bool:
 
 def _is_white_a_class(model: ModelConfig, survey: Survey, options: DataOptions) -> bool:
     """Whether a binary model that learnt from masks of 0 and 1 now meets masks of 0 and 255."""
-    saw_255 = model.metadata.get("data", {}).get("saw_255", True)
+    saw_255 = model.data_record.get("saw_255", True)
     is_open = model.num_classes == 2 and options.ignore is None and not saw_255
     return is_open and bool(survey.holders_of(USUAL_IGNORE))
-
-
-def _in_order_of(
-    model: ModelConfig, scheme: LabelScheme, layout: Layout, notes: list[str]
-) -> LabelScheme:
-    """Classes are matched by name where the model knows them all, and otherwise by position."""
-    ours, theirs = ([name.casefold() for name in s] for s in (scheme.names, model.class_names))
-    order = list(range(len(ours)))
-    is_numbered = all(name.isdigit() for name in theirs)
-    if ours != theirs and layout.classes:
-        if set(ours) <= set(theirs) and max(Counter(theirs).values()) == 1:
-            order = [theirs.index(name) for name in ours]
-        elif len(ours) == len(theirs) or (is_numbered and len(ours) < len(theirs)):
-            if not is_numbered:
-                notes.append("the model and the data name their classes differently")
-        else:
-            unknown = next((n for n in scheme.names if n.casefold() not in theirs), ours[0])
-            raise InputError(
-                f"{layout.root} has {len(ours)} classes and the model has {len(theirs)}, "
-                f"which do not include {unknown!r}"
-            )
-    elif len(ours) > len(theirs):
-        raise InputError(f"{len(ours)} classes were asked for, and the model has {len(theirs)}")
-    classes = {code: i if i == IGNORED else order[i] for code, i in scheme.classes.items()}
-    names = model.class_names
-    if is_numbered and layout.classes and order == list(range(len(ours))):
-        names = scheme.names + names[len(ours) :]
-    return LabelScheme(names, model.palette, classes, scheme.ignore)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from mbaops.data import codes
+from mbaops.data import codes, mask_faults
 from mbaops.data.class_files import VOID_NAMES, ClassEntry, palette_of
 from mbaops.data.layouts.layout import IGNORED, Layout
 from mbaops.data.options import MAX_CLASSES, DataOptions
@@ -14,13 +14,15 @@ from mbaops.data.scheme import LabelScheme
 from mbaops.data.survey import Survey
 
 USUAL_IGNORE = 255
-_VOID_NAMES_AT_THE_END = ("unlabeled", "unlabelled")
+VOID_NAMES_AT_THE_END = ("unlabeled", "unlabelled")
 # Values this far apart are grey levels chosen to be visible, not class ids.
 _LEVEL_GAP = 32
-# Without a class list: the fewest pixels that a colour must cover in some mask to be a class,
-# the most values that pass as ids unasked, and how many more ids than those may be skipped.
+# The limits below apply where no class list says what the masks hold.
+# A colour is a class if it covers this many pixels of some mask.
 _LEAST_AREA = 32
+# More different values than this are class ids only if the user says so.
 _MOST_IDS = 64
+# An id that lies this far past the others is a stray value.
 _MOST_SKIPPED_IDS = 100
 
 
@@ -45,12 +47,15 @@ class Deduction:
         colors = set(filter(codes.is_color, self.survey.holders))
         greys_are_values = all(map(codes.is_grey, colors)) and not colors <= set(known)
         seen = {c & 255 if greys_are_values and c in colors else c for c in self.survey.holders}
+        seen.discard(codes.NO_DATA)
+        if self.options.binary and not fixed:
+            return self._binary(entries)
         scheme = fixed or self._from_entries(entries, seen) or self._from_masks(seen)
         if greys_are_values:
             scheme = scheme.with_grey_colors()
+        if codes.NO_DATA in self.survey.holders:
+            scheme = replace(scheme, classes=scheme.classes | {codes.NO_DATA: IGNORED})
         self._report_strays(scheme)
-        if contradiction := self.survey.palettes.contradiction(scheme.classes):
-            self.problems.append(contradiction)
         if not fixed:
             self._report_mixed_binary_masks(scheme, seen)
             self._report_speckled_binary_masks(scheme, seen)
@@ -62,6 +67,17 @@ class Deduction:
                 f"{self.layout.root}: has {len(entries)} classes, not {self.options.classes}"
             )
         return _scheme(entries, {index: index for index in range(len(entries))}, None)
+
+    def _binary(self, entries: list[ClassEntry]) -> LabelScheme:
+        names = [entry.name for entry in entries] if len(entries) in (1, 2) else ["foreground"]
+        ignore = self.options.ignore
+        ignored = [codes.NO_DATA, *([] if ignore is None else codes.spellings(ignore))]
+        classes = {
+            code: IGNORED if code in ignored else int(code not in codes.spellings(0))
+            for code in self.survey.holders
+        }
+        names = ["background", *names][-2:]
+        return _scheme([ClassEntry(name) for name in names], {0: 0, 1: 1} | classes, ignore)
 
     def _from_entries(self, entries: list[ClassEntry], seen: set[int]) -> LabelScheme | None:
         if not entries:
@@ -87,7 +103,7 @@ class Deduction:
 
         def is_void(entry: ClassEntry) -> bool:
             name = entry.name.lower()
-            is_last = entry is entries[-1] and name in _VOID_NAMES_AT_THE_END
+            is_last = entry is entries[-1] and name in VOID_NAMES_AT_THE_END
             return entry.value == ignore or name in VOID_NAMES or is_last
 
         # An ignored id amid the others keeps its place, so that predictions use the masks' ids.
@@ -124,6 +140,7 @@ class Deduction:
     def _levels(self, seen: set[int], count: int | None) -> list[int]:
         """The masks' values, if they are `count` grey levels such as 0 and 255."""
         levels = sorted(seen - {self.options.ignore})
+        levels = [level for level in levels if level >= 0]
         if len(levels) < 2 or count not in (None, len(levels)) or any(map(codes.is_color, levels)):
             return []
         if any(high - low < _LEVEL_GAP for low, high in pairwise(sorted({0, *levels}))):
@@ -135,24 +152,31 @@ class Deduction:
 
     def _from_masks(self, seen: set[int]) -> LabelScheme:
         ignore = self.options.ignore
+        ignored = USUAL_IGNORE if ignore is None else ignore
+        if self.options.classes is None:
+            self._report_what_are_no_classes(seen - {ignored})
         if any(map(codes.is_color, seen)):
             return self._from_colors(list(filter(codes.is_color, seen)))
-        ignored = USUAL_IGNORE if ignore is None else ignore
         values = self._levels(seen, self.options.classes)
-        values = values or list(range(self.options.classes or self._count_ids(seen - {ignored})))
+        values = values or list(range(self.options.classes or _count_ids(seen - {ignored})))
         classes = {ignored: IGNORED} | {v: index for index, v in enumerate(values) if v != ignore}
         return _scheme([ClassEntry(str(value)) for value in values], classes, ignore)
 
-    def _count_ids(self, ids: set[int]) -> int:
-        ordered = sorted(value for value in ids if value >= 0)
-        if len(ordered) > _MOST_IDS:
-            self.problems.append(
-                f"{self.layout.root}: its masks hold {len(ordered)} different values. If they are "
-                f"class ids, pass --classes {ordered[-1] + 1}; if the masks were smoothed or "
+    def _report_what_are_no_classes(self, values: set[int]) -> None:
+        ids = sorted(value for value in values if value >= 0 and not codes.is_color(value))
+        problem = mask_faults.numbered_objects(self.survey, ids, self.options.exif)
+        if not problem and len(ids) > _MOST_IDS:
+            # Ids that run up to 254 without a gap go on to 255.
+            goes_on = ids[-1] == USUAL_IGNORE - 1 and self.survey.holders_of(USUAL_IGNORE)
+            problem = (
+                f"{self.layout.root}: its masks hold {len(ids)} different values. If they are "
+                f"class ids, pass --classes {ids[-1] + 1}{' (256 if 255 is one)' * bool(goes_on)}; "
+                "if they number the objects, pass --binary; if the masks were smoothed or "
                 "compressed, export them again"
             )
-        dense = [value for rank, value in enumerate(ordered) if value - rank <= _MOST_SKIPPED_IDS]
-        return max(dense, default=0) + 1
+        if not problem and len(values) <= _MOST_IDS:
+            problem = mask_faults.smoothed(self.survey, self.options.exif)
+        self.problems += [problem] if problem else []
 
     def _from_colors(self, colors: list[int]) -> LabelScheme:
         areas, ignore = self.survey.largest_area, self.options.ignore
@@ -180,6 +204,8 @@ class Deduction:
             shown = ", ".join(map(codes.describe, list(dict.fromkeys(found))[:5]))
             more = f" and {len(found) - 5} more" if len(found) > 5 else ""
             remedy = "list it in a class file" if _any_color(found) else "see --classes, --ignore"
+            if found[0] < 0:
+                remedy = f"pass --ignore={found[0]} if it marks unlabelled pixels"
             self.problems.append(
                 f"{sample.label_source}: {shown}{more}: not among the {len(scheme.names)} classes "
                 f"({remedy})"
@@ -199,7 +225,7 @@ class Deduction:
 
     def _report_speckled_binary_masks(self, scheme: LabelScheme, seen: set[int]) -> None:
         """A few stray pixels in masks of 0 and 255 would pass for the classes, and 255 for void."""
-        specks = seen - {0, USUAL_IGNORE}
+        specks = {value for value in seen if value > 0} - {USUAL_IGNORE}
         is_assumed = self.options.ignore is None and scheme.classes.get(USUAL_IGNORE) == IGNORED
         if not is_assumed or not specks or _any_color(seen):
             return
@@ -213,6 +239,12 @@ class Deduction:
                 f"{min(specks)}, where the masks are otherwise 0 and 255; save them with those "
                 "two values only, or pass --ignore 255 if 255 means unlabelled"
             )
+
+
+def _count_ids(ids: set[int]) -> int:
+    ordered = sorted(value for value in ids if value >= 0)
+    dense = [value for rank, value in enumerate(ordered) if value - rank <= _MOST_SKIPPED_IDS]
+    return max(dense, default=0) + 1
 
 
 def _any_color(found: Collection[int]) -> bool:

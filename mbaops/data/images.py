@@ -129,6 +129,16 @@ def read_stored_mask(path: Path, by_color: bool = False) -> tuple[np.ndarray, in
     return values, raster.orientation
 
 
+def looks_like_mask(path: Path) -> bool:
+    """Whether a file holds few values or long runs of them, as masks do and photos do not."""
+    try:
+        values, _ = read_stored_mask(path)
+    except InputError:
+        return False
+    found, lengths = codes.runs(values)
+    return lengths.mean() >= 4 or len(np.unique(found)) <= min(32, lengths.sum() / 8)
+
+
 def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
     """Applies an EXIF orientation (1 to 8) to an array whose first axes are rows and columns."""
     if orientation >= 5:

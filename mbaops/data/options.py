@@ -1,6 +1,7 @@
 """Settings for reading and augmenting data. Importing this loads no heavy library."""
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from mbaops.errors import InputError
@@ -50,6 +51,16 @@ class DataOptions:
         check_range("classes", self.classes, 1, MAX_CLASSES)
         check_range("white_level", self.white_level, 1e-30, 1e30)
         check_range("val_fraction", self.val_fraction, 0.001, 0.9)
+
+    def with_folders(
+        self, images: str | os.PathLike[str] | None, masks: str | os.PathLike[str] | None
+    ) -> "DataOptions":
+        """These options with `images` and `masks`, where they are given."""
+        return replace(
+            self,
+            images=os.fspath(images) if images else self.images,
+            masks=os.fspath(masks) if masks else self.masks,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

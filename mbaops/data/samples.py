@@ -1,6 +1,5 @@
 """An image with its labels, and reading the two so that they are aligned."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,11 +21,8 @@ class Sample:
     label: Annotation | int
 
     def read(self, exif: ExifPolicy = "auto") -> tuple[np.ndarray, np.ndarray]:
-        """The upright image's bands and the stored values of its labels, (1, 1) for a class index."""
-        if isinstance(self.image, Path):
-            stored, orientation = read_stored_image(self.image)
-        else:
-            stored, orientation = self.image, 1
+        """The image's upright bands and its labels' stored values, (1, 1) for a class index."""
+        stored, orientation = self.read_bands()
         image = turn(stored, orientation)
         if isinstance(self.label, int):
             return image, np.full((1, 1), self.label, np.int32)
@@ -51,14 +47,15 @@ class Sample:
             )
         return image, values
 
-    @property
-    def fingerprint(self) -> str:
-        """Stands for the image in a model, which may be published, without giving its name away.
+    def read_bands(self) -> tuple[np.ndarray, int]:
+        """As `read_stored_image`."""
+        return read_stored_image(self.image) if isinstance(self.image, Path) else (self.image, 1)
 
-        The file's size tells it from an image of the same name in another data set.
-        """
-        size = self.image.stat().st_size if isinstance(self.image, Path) else self.image.nbytes
-        return hashlib.sha256(f"{size}/{self.name}".encode()).hexdigest()[:16]
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The image's file, and then those of its labels."""
+        labels = () if isinstance(self.label, int) else self.label.files
+        return (self.image, *labels) if isinstance(self.image, Path) else labels
 
     @property
     def label_source(self) -> str:

@@ -1,5 +1,6 @@
 """The classes of a data set, and the way from its masks' values and colours to them."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,6 +12,14 @@ from mbaops.errors import InputError
 from mbaops.models.config import Color
 
 _UNKNOWN = -1
+_SIDE = re.compile(
+    r"(?<![A-Za-z])(left|right|LEFT|RIGHT)(?![a-z])|(Left|Right)(?![a-z])|^[lrLR][_-]|[_-][lrLR]$"
+)
+
+
+def name_key(name: str) -> str:
+    """What two spellings of a class's name share, such as `Traffic light` and `traffic_light`."""
+    return re.sub(r"[\s_-]", "", name).casefold()
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,11 @@ class LabelScheme:
     def scored(self) -> np.ndarray:
         """False for a class that only holds the place of an ignored value."""
         return np.isin(np.arange(len(self.names)), list(self.classes.values()))
+
+    @property
+    def sided(self) -> list[str]:
+        """The classes whose names say left or right, which a mirrored image would not show."""
+        return list(filter(_SIDE.search, self.names))
 
     def encode(self, mask: np.ndarray, source: str) -> np.ndarray:
         """Class indices (H, W) as int16 for a mask's stored values or colours."""

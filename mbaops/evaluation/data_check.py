@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +18,12 @@ _SHEET_COLUMNS, _SHEET_ROWS = 4, 3
 
 
 def check(
-    data: str | os.PathLike[str],
+    data: str | os.PathLike[str] | None = None,
     options: DataOptions | None = None,
     augmentation: Augmentation | None = None,
     *,
+    images: str | os.PathLike[str] | None = None,
+    masks: str | os.PathLike[str] | None = None,
     sheet: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     progress: bool = False,
@@ -33,11 +36,11 @@ def check(
     if path and path.suffix.lower() not in (".jpg", ".jpeg", ".png"):
         raise InputError(f"the sheet is a .jpg or .png file, got {path}")
     require_absent([path] if path else [], overwrite)
-    dataset = open_for_training(data, options or DataOptions(), with_test=True, progress=progress)
+    options = (options or DataOptions()).with_folders(images, masks)
+    dataset = open_for_training(data, options, with_test=True, progress=progress)
     if dataset.problems:
         return dataset, None
     path = path or Path(tempfile.mkdtemp(prefix="mbaops-check-")) / "samples.jpg"
-    path.parent.mkdir(parents=True, exist_ok=True)
     draw_samples(dataset, augmentation or Augmentation(), path)
     return dataset, path
 
@@ -46,6 +49,8 @@ def draw_samples(dataset: Dataset, augmentation: Augmentation, path: Path) -> No
     """Augmented samples of the first split under their labels."""
     split, samples = next(iter(dataset.splits.items()))
     size = dataset.crop_size(augmentation.crop, split)
+    if not dataset.can_mirror:
+        augmentation = replace(augmentation, flip=False)
     random = np.random.default_rng(0)
     pictures = []
     for index in np.resize(random.permutation(len(samples)), _SHEET_COLUMNS * _SHEET_ROWS):
@@ -53,4 +58,4 @@ def draw_samples(dataset: Dataset, augmentation: Augmentation, path: Path) -> No
         dense = None if dataset.task == "classification" else labels
         crop = augment(image, dense, size, augmentation, random)
         pictures.append(painted(*crop, dataset.scheme.palette))
-    save_sheet(pictures, _SHEET_COLUMNS, path)
+    save_sheet(pictures, _SHEET_COLUMNS, path, follow=True)

@@ -159,19 +159,26 @@ def test_ordinary_masks_can_be_read_as_multilabel(put_masks, stripes, opened, la
     assert labels_of(opened(multilabel=True))[:3] == [[1, 0], [0, 1], [IGNORED, IGNORED]]
 
 
+@pytest.mark.parametrize("class_file", [None, "id,name,rgb\n0,a,#000000\n1,b,#00b428\n2,c,#c80000"])
 @pytest.mark.parametrize(
-    ("first", "second", "complaint"),
-    [
-        (BLACK + RED + GREEN, BLACK + GREEN + RED, r"has the index \d, but \d"),
-        (BLACK + RED, BLACK + GREEN, "the index 1 is"),
-    ],
+    ("first", "second"), [(BLACK + RED + GREEN, BLACK + GREEN + RED), (BLACK + RED, BLACK + GREEN)]
 )
-def test_palettes_numbered_file_by_file_are_refused(put, stripes, opened, first, second, complaint):
+def test_palettes_numbered_file_by_file_are_read_by_colour(
+    put, stripes, opened, labels_of, first, second, class_file
+):
     for name, palette in (("a", first), ("b", second)):
         put(f"images/{name}.png")
         put(f"masks/{name}.png", stripes(*range(len(palette) // 3)), palette)
-    with pytest.raises(InputError, match=rf"[ab]\.png: .*{complaint}.*[ab]\.png"):
-        opened()
+    if class_file:
+        put("classes.csv", class_file)
+    dataset = opened()
+    assert (labels_of(dataset, "a.png")[:2], labels_of(dataset, "b.png")[:2]) == ([0, 2], [0, 1])
+
+
+def test_a_palette_of_greys_that_an_optimiser_made(put, put_masks, stripes, opened, labels_of):
+    put_masks(stripes(0, 1), palette=(0, 0, 0, 3, 3, 3))
+    put("classes.txt", "a\nb\nc\nd")
+    assert labels_of(opened())[:2] == [0, 3]
 
 
 def test_two_tools_may_paint_the_same_ids_differently(put, stripes, opened, labels_of):
@@ -181,23 +188,23 @@ def test_two_tools_may_paint_the_same_ids_differently(put, stripes, opened, labe
     assert labels_of(opened(), "b.png")[:2] == [0, 1]
 
 
-def test_a_palette_must_agree_with_the_class_files_colours(put, stripes, opened):
+def test_a_class_files_colours_outrank_its_order_but_not_its_ids(put, stripes, opened, labels_of):
     put("images/a.png")
     put("masks/a.png", stripes(0, 1, 2), BLACK + GREEN + RED)
-    put("classes.csv", "soil,0,0,0\nleaf,0,180,40\nfruit,200,0,0")
-    opened()
     put("classes.csv", "soil,0,0,0\nfruit,200,0,0\nleaf,0,180,40")
+    assert labels_of(opened())[:3] == [0, 2, 1]
+    put("classes.csv", "0,soil,0,0,0\n1,fruit,200,0,0\n2,leaf,0,180,40")
     with pytest.raises(InputError, match=r"a\.png: the index 1 .* different classes"):
         opened()
 
 
-def test_a_palette_must_agree_with_the_colours_of_training(put_masks, stripes, opened, tmp_path):
+def test_a_palette_is_read_by_the_colours_of_training(
+    put_masks, stripes, opened, labels_of, tmp_path
+):
     put_masks(stripes(BLACK, GREEN, RED))
     model = ModelConfig("espnet", 3, metadata={"data": opened().record()})
-    for palette, agrees in ((BLACK + GREEN + RED, True), (RED + BLACK + GREEN, False)):
-        put_masks(stripes(0, 1, 2), palette=palette)
-        problems = open_for_scoring(tmp_path, "all", model, DataOptions()).problems
-        assert ["different classes" in problem for problem in problems] == [True] * (not agrees)
+    put_masks(stripes(0, 1, 2), palette=RED + BLACK + GREEN)
+    assert labels_of(open_for_scoring(tmp_path, "all", model, DataOptions()))[:3] == [2, 0, 1]
 
 
 def test_specks_do_not_turn_white_into_void(put, opened):

@@ -134,13 +134,16 @@ def test_ultralytics_masks(put, stripes, opened, labels_of):
 def test_ultralytics_polygons(put, opened, labels_of):
     for split in ("train", "valid"):
         put(f"{split}/images/a.jpg")
-        put(f"{split}/labels/a.txt", "0 0 0 .4 0 .4 .2 0 .2\n1 0 0 1 0 1 .45 0 .45\n")
+        put(f"{split}/labels/a.txt", "0 0 0 .4 0 .4 .12 0 .12\n1 0 0 1 0 1 .37 0 .37\n")
     put("data.yaml", "train: ../train/images\nval: ../valid/images\nnames: [cat, dog]")
     dataset = opened()
     assert dataset.scheme.names == ("cat", "dog", "background")
     assert labels_of(dataset, "valid") == [0, 0, 1, 1, 2, 2, 2, 2]
-    put("train/labels/a.txt", "0 .5 .5 .1 .1")
-    with pytest.raises(InputError, match=r"a\.txt, line 1: .*boxes"):
+    put("valid/labels/a.txt", "0 0 .5 .25 .5\n1 0 0 1 0 1 .25 0 .25")
+    assert labels_of(opened(), "valid") == [1, 1, 1, *[IGNORED] * 4, 2]
+    for split in ("train", "valid"):
+        put(f"{split}/labels/a.txt", "0 .5 .5 .1 .1")
+    with pytest.raises(InputError, match="only boxes"):
         opened()
 
 

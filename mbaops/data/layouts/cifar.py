@@ -37,7 +37,8 @@ def recognise(path: Path) -> Layout | None:
             f"{path}: not an intact CIFAR-100 archive for Python ({error}); "
             "any other archive must be unpacked first"
         ) from error
-    return Layout("CIFAR-100", path, splits, "classification", classes)
+    sources = {path} if is_archive else {path / part for part in _PARTS}
+    return Layout("CIFAR-100", path, splits, "classification", classes, sources=sources)
 
 
 class _Inert:

@@ -1,35 +1,57 @@
 """Classification data: a folder of images for each class."""
 
-from pathlib import Path
+from collections import defaultdict
 
 from mbaops.data.class_files import ClassEntry
-from mbaops.data.images import is_visible_folder, list_images
-from mbaops.data.layouts.layout import UNSPLIT, Layout
-from mbaops.data.layouts.pairing import name_within, split_folders
+from mbaops.data.images import looks_like_mask
+from mbaops.data.layouts.inventory import Entry, Inventory
+from mbaops.data.layouts.layout import Layout
+from mbaops.data.layouts.names import name_within, parse_name
 from mbaops.data.samples import Sample
 
 
-def recognise(root: Path) -> Layout | None:
+def recognise(inventory: Inventory) -> Layout | None:
+    """The layout's `doubts` say why the folders might be something else than classes."""
+    files = [entry for entry in inventory.files.values() if entry.is_image]
+    images = inventory.images if inventory.options.images else files
     # A folder "train" that holds images, and no folders, is the class of trains.
-    folders = {split: path for split, path in split_folders(root).items() if _classes_in(path)}
-    if not folders and len(split_folders(root)) > 1:
-        return None
-    found = {split: _classes_in(path) for split, path in (folders or {UNSPLIT: root}).items()}
-    names = sorted({name for classes in found.values() for name in classes})
+    has_splits = any(_split_of(e) and len(e.place.folders) > 1 for e in images)
+    by_class: dict[str, list[Entry]] = defaultdict(list)
+    for entry in images:
+        if len(entry.place.folders) > has_splits and (_split_of(entry) or not has_splits):
+            by_class[entry.place.folders[has_splits]].append(entry)
+    names = sorted(by_class)
     if len(names) < 2:
         return None
-    splits = {
-        split: [
-            Sample(name_within(root, image), image, index)
-            for index, name in enumerate(names)
-            for image in classes.get(name, [])
-        ]
-        for split, classes in found.items()
-    }
-    return Layout("a folder per class", root, splits, "classification", [*map(ClassEntry, names)])
+    layout = Layout("a folder per class", inventory.root, task="classification")
+    layout.classes = [ClassEntry(name) for name in names]
+    for index, name in enumerate(names):
+        for entry in by_class[name]:
+            sample = Sample(name_within(layout.root, entry.path), entry.path, index)
+            layout.add(_split_of(entry) if has_splits else None, sample)
+    layout.reasons = {entry.path: "they are in no class's folder" for entry in images}
+    if doubt := _doubt(inventory, by_class, has_splits):
+        layout.doubts.append(doubt)
+    return layout
 
 
-def _classes_in(folder: Path) -> dict[str, list[Path]]:
-    inner = filter(is_visible_folder, folder.iterdir())
-    images = {name_within(folder, path): list_images(path, recursive=True) for path in inner}
-    return {name: paths for name, paths in images.items() if paths}
+def _split_of(entry: Entry) -> str | None:
+    is_outermost = entry.place.folders and parse_name(entry.place.folders[0]).split
+    return entry.split if is_outermost else None
+
+
+def _doubt(inventory: Inventory, by_class: dict[str, list[Entry]], has_splits: bool) -> str | None:
+    entries = [entry for entries in by_class.values() for entry in entries]
+    for folder in sorted({f for entry in entries for f in entry.place.folders[has_splits:]}):
+        name = parse_name(folder)
+        if name.is_plain and (name.role or name.split in ("val", "test")):
+            return f"the folder {folder} is not named as a class would be"
+    firsts = {entry.place.folders: entry.path for entry in reversed(entries)}.values()
+    masks = [path for path in firsts if looks_like_mask(path)]
+    if 0 < len(masks) < len(firsts):
+        return f"{masks[0]} looks like a mask"
+    others = [entry for entry in inventory.files.values() if not entry.is_image]
+    stems = {entry.stem for entry in entries}
+    if found := [entry for entry in others if entry.stem in stems or entry.role == "mask"]:
+        return f"{found[0].path} may hold labels"
+    return None

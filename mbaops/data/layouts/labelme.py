@@ -1,4 +1,4 @@
-"""labelme: JSON files beside the images, or the folder that it exports for each image."""
+"""labelme: a JSON file for each image, or the folder that it exports for each image."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -11,10 +11,11 @@ from mbaops.data.annotations import (
     Unusable,
     read_labelme,
 )
-from mbaops.data.class_files import ClassEntry, find_class_file, read_class_file
-from mbaops.data.images import list_images
-from mbaops.data.layouts.layout import UNSPLIT, Layout
-from mbaops.data.layouts.pairing import name_within, split_folders, subfolders
+from mbaops.data.class_files import ClassEntry
+from mbaops.data.layouts.inventory import Entry, Inventory
+from mbaops.data.layouts.layout import Layout
+from mbaops.data.layouts.names import name_within
+from mbaops.data.layouts.pairing import add_samples, main_images, pair
 from mbaops.data.samples import Sample
 from mbaops.data.tables import read_text
 from mbaops.errors import InputError
@@ -22,62 +23,55 @@ from mbaops.errors import InputError
 _BACKGROUND, _IGNORE = "_background_", "__ignore__"
 
 
-def recognise(root: Path) -> Layout | None:
-    folders = split_folders(root) or {UNSPLIT: root}
-    return _exported_folders(root, folders) or _json_files(root, folders)
-
-
-def _exported_folders(root: Path, folders: dict[str, Path]) -> Layout | None:
+def recognise_export(inventory: Inventory) -> Layout | None:
     """Each export numbers the labels that it happens to hold, so they are joined by name."""
-    exports = {
-        split: [path for path in subfolders(folder).values() if (path / "img.png").is_file()]
-        for split, folder in folders.items()
-    }
+    images = [entry for entry in inventory.files.values() if entry.path.name == "img.png"]
+    lists = {image: image.path.with_name("label_names.txt") for image in images}
     names = {
-        path: read_text(path / "label_names.txt").strip().splitlines()
-        for paths in exports.values()
-        for path in paths
-        if (path / "label_names.txt").is_file()
+        image: read_text(path).strip().splitlines()
+        for image, path in lists.items()
+        if path in inventory.files
     }
-    if not names:
+    if not names or inventory.options.masks:
         return None
     ids = _number([_BACKGROUND, *sorted({name for own in names.values() for name in own})])
+    layout = Layout("labelme export", inventory.root, classes=_entries(ids))
+    layout.sources = set(lists.values())
+    for image in images:
+        folder = image.path.parent
+        label: Annotation = Unusable(folder, "has no label_names.txt")
+        if image in names:
+            label = MaskFile(folder / "label.png", tuple(ids[name] for name in names[image]))
+        layout.add(image.split, Sample(name_within(layout.root, folder), image.path, label))
+    return layout
 
-    def sample(path: Path) -> Sample:
-        label: Annotation = Unusable(path, "has no label_names.txt")
-        if path in names:
-            label = MaskFile(path / "label.png", [ids[name] for name in names[path]])
-        return Sample(name_within(root, path), path / "img.png", label)
 
-    splits = {split: list(map(sample, paths)) for split, paths in exports.items()}
-    return Layout("labelme export", root, splits, classes=_entries(ids))
-
-
-def _json_files(root: Path, folders: dict[str, Path]) -> Layout | None:
-    images = {split: list_images(folder) for split, folder in folders.items()}
-    files = {path: path.with_suffix(".json") for paths in images.values() for path in paths}
-    files = {path: file for path, file in files.items() if file.is_file()}
-    if not files:
+def recognise(inventory: Inventory) -> Layout | None:
+    pairs = pair(main_images(inventory), inventory.labels_like(".json"))
+    labels_in = {file: _labels_in(file.path) for file in pairs.values() if isinstance(file, Entry)}
+    if all(labels is None for labels in labels_in.values()):
         return None
-    if class_file := find_class_file([root]):
-        names = [entry.name for entry in read_class_file(class_file)]
+    ids: dict[str, int] = {}
+    labels: dict[Entry, Annotation] = {
+        image: LabelmeShapes(file.path, ids) if isinstance(file, Entry) else file
+        for image, file in pairs.items()
+    }
+    layout = Layout("labelme", inventory.root)
+    add_samples(layout, inventory, labels, lambda image: Unusable(image.path, "has no JSON"))
+    if classes := inventory.read_classes(layout):
+        names = [entry.name for entry in classes]
     else:
-        names = sorted({name for file in files.values() for name in _labels_in(file)})
-    ids = _number(names if names[:1] == ["background"] else [_BACKGROUND, *names])
-
-    def sample(path: Path) -> Sample:
-        label = LabelmeShapes(files[path], ids) if path in files else Unusable(path, "has no JSON")
-        return Sample(name_within(root, path), path, label)
-
-    splits = {split: list(map(sample, paths)) for split, paths in images.items()}
-    return Layout("labelme", root, splits, classes=_entries(ids))
+        names = sorted({name for labels in labels_in.values() for name in labels or ()})
+    ids |= _number(names if names[:1] == ["background"] else [_BACKGROUND, *names])
+    layout.classes = _entries(ids)
+    return layout
 
 
-def _labels_in(file: Path) -> list[str]:
+def _labels_in(file: Path) -> set[str] | None:
     # A damaged file is reported with all the others, when its sample is read.
     with suppress(InputError):
-        return [shape["label"] for shape in read_labelme(file)["shapes"]]
-    return []
+        return {shape["label"] for shape in read_labelme(file)["shapes"]}
+    return None
 
 
 def _number(names: list[str]) -> dict[str, int]:

@@ -1,143 +1,126 @@
-"""Matching images to masks by name, and picking them by list files."""
+"""Matching images to the files of their labels, by their names and folders."""
 
-import os
-import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from pathlib import Path, PurePosixPath
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 
-from mbaops.data.annotations import Annotation, MaskFile, Unusable
-from mbaops.data.images import IMAGE_SUFFIXES, is_visible_folder, list_images
-from mbaops.data.layouts.layout import split_named
+from mbaops.data.annotations import Annotation, Unusable
+from mbaops.data.layouts.inventory import Entry, Inventory
+from mbaops.data.layouts.layout import Layout
+from mbaops.data.layouts.names import (
+    IMAGE_WORDS,
+    MASK_WORDS,
+    name_within,
+    without_image_ending,
+    without_mask_ending,
+)
 from mbaops.data.samples import Sample
-from mbaops.data.tables import read_text
 
-MASK_ENDING = re.compile(r"[_.-](masks?|labels?|gt|seg|segmentation|l|p)$", re.IGNORECASE)
-_HEADING = re.compile(r'(image|img|file)?[ _]?(s|name|id|path|stem)?s?("?[\t,;]|$)', re.IGNORECASE)
-_BLANK_HEADING = re.compile(r'("")?[\t,;]+[^\t,;]')
-_ROW_NUMBER = re.compile(r'"?\d+"?[\t,;] *"?')
-# What may end the name at the start of an entry, from the surest sign to the least sure.
-_ENDS_OF_NAME = ("$", '"', r"[\t,;]", r"[\s,;]")
+Pairs = dict[Entry, Entry | Unusable]
 
-
-def subfolders(folder: Path) -> dict[str, Path]:
-    """The visible folders in `folder`, by their lower-case names."""
-    return {path.name.lower(): path for path in sorted(folder.iterdir()) if is_visible_folder(path)}
+# How the stems of an image and of its labels are compared, from the surest way to the least sure.
+_STEM_RULES: Sequence[tuple[Callable[[str], str], Callable[[str], str]]] = (
+    (str, str),
+    (str, without_mask_ending),
+    (without_image_ending, without_mask_ending),
+)
 
 
-def split_folders(folder: Path) -> dict[str, Path]:
-    """The folders in `folder` that are named after splits."""
-    return {s: path for name, path in subfolders(folder).items() if (s := split_named(name))}
-
-
-def name_within(root: Path, path: Path) -> str:
-    """A path as it identifies a sample, the same on every system."""
-    relative = path.relative_to(root) if path.is_relative_to(root) else path
-    # Archives from other systems unpack to names that are not UTF-8, which no text file could hold.
-    text = os.fsencode(relative.as_posix()).decode(errors="backslashreplace")
-    return unicodedata.normalize("NFC", text)
-
-
-def without_image_suffix(name: str) -> str:
-    stem, dot, suffix = name.rpartition(".")
-    return stem if dot and f".{suffix.lower()}" in IMAGE_SUFFIXES else name
-
-
-class FilesByStem:
-    """The images below a folder, by their relative path without its suffix."""
-
-    def __init__(self, folder: Path, paths: Iterable[Path] | None = None) -> None:
-        self.folder = folder
-        self.files: dict[str, list[Path]] = defaultdict(list)
-        for path in list_images(folder, recursive=True) if paths is None else paths:
-            self.files[without_image_suffix(name_within(folder, path))].append(path)
-        self._by_short_stem: dict[str, list[Path]] = defaultdict(list)
-        for stem, files in self.files.items():
-            self._by_short_stem[without_image_suffix(MASK_ENDING.sub("", stem))] += files
-
-    def masks_for(self, stem: str) -> list[Path]:
-        """The files named as the image is, or else with an ending such as `_mask`."""
-        plain_stem = re.sub(r"[_-](image|img|sat)$", "", stem)
-        by_ending = self._by_short_stem
-        return self.files.get(stem) or by_ending.get(stem) or by_ending.get(plain_stem) or []
-
-
-def annotation_for(stem: str, images: FilesByStem, masks: Sequence[FilesByStem]) -> Annotation:
-    """The mask of an image, from the first of `masks` that has one."""
-    first, *namesakes = images.files[stem]
-    if namesakes:
-        return Unusable(first, f"shares its name, and so its mask, with {namesakes[0].name}")
-    found = next(filter(None, (folder.masks_for(stem) for folder in masks)), [])
-    if not found:
-        return Unusable(first, f"has no mask in {masks[0].folder}")
-    if len(found) > 1:
-        return Unusable(first, f"has two masks, {found[0].name} and {found[1].name}")
-    return MaskFile(found[0])
-
-
-def pair(root: Path, images: FilesByStem, masks: FilesByStem, notes: list[str]) -> list[Sample]:
-    """A sample for each image. Masks that are left over go to `notes`."""
-    samples = [
-        Sample(name_within(root, files[0]), files[0], annotation_for(stem, images, [masks]))
-        for stem, files in images.files.items()
+def main_images(inventory: Inventory) -> list[Entry]:
+    """Beside a folder that is named for images, other folders count only for a split of theirs."""
+    named = {entry.split for entry in inventory.images if entry.role == "image"}
+    return [
+        entry
+        for entry in inventory.images
+        if entry.role == "image" or not named or (entry.split and entry.split not in named)
     ]
-    used = {path for stem in images.files for path in masks.masks_for(stem)}
-    unused = [path for files in masks.files.values() for path in files if path not in used]
-    if unused:
-        notes.append(f"masks without an image are left out: {len(unused)}, such as {unused[0]}")
-    return samples
 
 
-def read_list(path: Path) -> list[str]:
-    """The distinct entries of a list file, with forward slashes."""
-    lines = [line for line in read_text(path).splitlines() if _entry(line)]
-    # pandas and R write a first column of row numbers, under a blank heading.
-    if lines[1:] and _BLANK_HEADING.match(lines[0]) and all(map(_ROW_NUMBER.match, lines[1:])):
-        lines = [_ROW_NUMBER.sub("", line, count=1) for line in lines[1:]]
-    return list(dict.fromkeys(filter(None, map(_entry, lines))))
+def pair(images: list[Entry], labels: list[Entry], levels: int = 3) -> Pairs:
+    """The labels of each image that has any. A file labels one image at most.
 
-
-def listed_samples(
-    root: Path, lists: Sequence[Path], images: FilesByStem, masks: Sequence[FilesByStem]
-) -> list[Sample]:
-    """The samples that list files name by stem, by file name or by path."""
-    samples: dict[str, Sample] = {}
-    for path in lists:
-        for row, entry in enumerate(read_list(path)):
-            stem = _stem_of_entry(entry, images)
-            if stem is None and row == 0 and _HEADING.match(entry):
-                continue
-            if stem is None:
-                missing = Unusable(path, f"lists {entry!r}, which is not in {images.folder}")
-                samples[entry] = Sample(entry, path, missing)
-            else:
-                image = images.files[stem][0]
-                label = annotation_for(stem, images, masks)
-                samples[stem] = Sample(name_within(root, image), image, label)
-    return list(samples.values())
-
-
-def _entry(line: str) -> str:
-    """Empty for a blank row, a comment, and Excel's line that names the separator."""
-    entry = unicodedata.normalize("NFC", line.strip(" \t\xa0,;").strip('"').replace("\\", "/"))
-    return "" if entry.startswith(("# ", "sep=")) else entry
-
-
-def _stem_of_entry(entry: str, images: FilesByStem) -> str | None:
-    """An entry may start with folders above the images, and be followed by its mask's path.
-
-    A number before an image's file name is that of the row, even where images have such names.
+    The folders of the two must match by one of the first `levels` keys of their places.
     """
-    texts = [re.split(end, entry)[0] for end in _ENDS_OF_NAME]
-    if number := _ROW_NUMBER.match(entry):
-        second = re.split(r'["\t,;]', entry[number.end() :])[0]
-        texts[1:1] = [second] if second != without_image_suffix(second) else []
-    for text in texts:
-        parts = PurePosixPath(text).parts
-        for start in range(len(parts)):
-            tail = "/".join(parts[start:])
-            for stem in (tail, without_image_suffix(tail)):
-                if stem in images.files:
-                    return stem
-    return None
+    pairs: Pairs = {}
+    taken: set[Entry] = set()
+    for level in range(levels):
+        for of_image, of_label in _STEM_RULES:
+            if len(pairs) == len(images) or len(taken) == len(labels):
+                return pairs
+            by_key: dict[object, tuple[list[Entry], list[Entry]]] = defaultdict(lambda: ([], []))
+            for image in images:
+                by_key[image.place.keys[level], of_image(image.stem)][0].append(image)
+            for label in labels:
+                if label not in taken:
+                    by_key[label.place.keys[level], of_label(label.stem)][1].append(label)
+            for rivals, candidates in by_key.values():
+                found = _match(rivals, candidates, level == 0) if candidates else {}
+                for image in found.keys() - pairs.keys():
+                    pairs[image] = label_found = found[image]
+                    taken |= {label_found} if isinstance(label_found, Entry) else set()
+    return pairs
+
+
+def add_samples(
+    layout: Layout,
+    inventory: Inventory,
+    labels: dict[Entry, Annotation],
+    missing: Callable[[Entry], Annotation],
+    splits: dict[Entry, str | None] | None = None,
+) -> None:
+    """Adds a sample for each image, with what `missing` gives for one that has no `labels`.
+
+    A folder in which nothing is labelled is left out, unless it is all of train or val.
+    """
+
+    def folder(image: Entry) -> object:
+        return image.place.source if image.role else image.place.folders[:1], image.split
+
+    labelled = set(map(folder, labels))
+    lacking = {"train", "val"} - {image.split for image in labels}
+    main = set(main_images(inventory))
+    for image in inventory.images:
+        name = name_within(layout.root, image.path)
+        sample = Sample(name, image.path, labels.get(image) or missing(image))
+        if image in labels or (
+            image in main and (folder(image) in labelled or image.split in lacking)
+        ):
+            layout.add((splits or {}).get(image) or image.split, sample)
+        elif image.role == "image" or image.split == "test":
+            layout.leave_out([sample], "nothing in their folder is labelled")
+        else:
+            layout.spare.append(sample)
+
+
+def _match(images: list[Entry], labels: list[Entry], is_exact: bool) -> Pairs:
+    """Pairs among files of one key. Different splits must not share a file."""
+    pairs: Pairs = {}
+    for split, count in Counter(image.split for image in images).items():
+        rivals = sorted((image for image in images if image.split == split), key=_preference)
+        found = [label for label in labels if label.split == split]
+        if not found and count == len(images):
+            found = [label for label in labels if None in (label.split, split)]
+        if not found:
+            continue
+        image, label = rivals[0], min(found, key=_preference)
+        twins = [other for other in found if other is not label and _is_twin(other, label)]
+        if count > 1 and rivals[1].path.parent == image.path.parent:
+            reason = f"shares its name, and so its mask, with {rivals[1].path.name}"
+            pairs[image] = Unusable(image.path, reason, (label.path,))
+        elif count > 1 and not is_exact:
+            continue
+        elif twins:
+            reason = f"has two masks, {label.path} and {twins[0].path}; see --masks"
+            pairs[image] = Unusable(image.path, reason, (label.path, twins[0].path))
+        else:
+            pairs[image] = label
+    return pairs
+
+
+def _is_twin(first: Entry, second: Entry) -> bool:
+    return (first.place.source, first.ending) == (second.place.source, second.ending)
+
+
+def _preference(entry: Entry) -> tuple[int, int, int, str]:
+    order = MASK_WORDS if entry.role == "mask" else IMAGE_WORDS
+    rank = min((order.index(w) for w in entry.place.words if w in order), default=len(order))
+    return rank, len("".join(entry.place.words)), len(entry.stem), str(entry.path)

@@ -1,0 +1,127 @@
+"""The one check that every file of a data set is either used or reported."""
+
+import os
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from mbaops.data.images import looks_like_mask
+from mbaops.data.layouts.coco import is_coco
+from mbaops.data.layouts.inventory import Entry, Inventory
+from mbaops.data.layouts.layout import UNSPLIT, Layout
+from mbaops.data.layouts.lists import Lists
+from mbaops.data.layouts.names import parse_name, without_image_ending, without_mask_ending
+
+# Other forms of the labels of VOC and of Cityscapes.
+_SAME_LABELS = re.compile(r"SegmentationClass(Aug|PNG)|_labelTrainIds|gtCoarse", re.IGNORECASE)
+_SPLIT_WORDS = {"split", "splits", "fold", "folds", "holdout", "held", "eval", "evaluation"}
+_SPLIT_FLAGS = "name the lists with --train-list and --val-list, or pass --no-lists"
+_MOST_GROUPS = 8
+_NAMES_SHOWN = 3
+
+
+def account(layout: Layout, inventory: Inventory, lists: Lists, is_described: bool) -> None:
+    """Notes the files that `layout` does not use, and doubts those that it perhaps should.
+
+    Nothing is in doubt where a file of the set `is_described` it, as a YAML file does.
+    """
+    used = layout.sources | {path for sample in layout.samples for path in sample.files}
+    stems = {_stem(inventory.files[path]) for path in used if path in inventory.files}
+    runs = {path.parent for path in inventory.files if path.name == "checkpoint.pt"}
+    groups: dict[str, dict[object, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+    unexplained: dict[object, list[Entry]] = defaultdict(list)
+    for path, entry in inventory.files.items():
+        if path in used:
+            continue
+        key = _kind(entry), entry.place.source or entry.place.folders[:1], entry.role == "mask"
+        reason = layout.reasons.get(path)
+        if runs and not runs.isdisjoint(path.parents):
+            reason = "they belong to a training run"
+        if reason is None:
+            unexplained[key, entry.ending if entry.role == "mask" else ""].append(entry)
+        groups[reason or _reason(entry, stems)][key].append(entry)
+
+    for reason, by_folder in groups.items():
+        found = list(by_folder.values())
+        if len(found) > _MOST_GROUPS:
+            found = [[entry for entries in found for entry in entries]]
+        layout.notes += [f"left out, as {reason}: {_describe(entries)}" for entries in found]
+    if is_described:
+        return
+    options = inventory.options
+    named = set(inventory.labels) if options.masks else None
+    for entries in unexplained.values() if layout.task != "classification" else ():
+        rivals = [entry for entry in entries if named is None or entry in named]
+        if _could_be_labels(rivals, stems):
+            taken = next(s.label_source for s in layout.samples if s.files[1:])
+            layout.doubts.append(
+                f"{_describe(rivals)} could be the labels as well as {taken}; "
+                "say which with --masks"
+            )
+    if options.lists and not (options.train_list or options.val_list):
+        unused = [entry for entries in unexplained.values() for entry in entries]
+        for path in _possible_splits(layout, lists, unused):
+            layout.doubts.append(f"{path} could say which images are held out; {_SPLIT_FLAGS}")
+
+
+def _stem(entry: Entry) -> str:
+    return without_image_ending(without_mask_ending(entry.stem))
+
+
+def _kind(entry: Entry) -> str:
+    if entry.is_image:
+        return "mask" if entry.role == "mask" else "image"
+    return f"{entry.path.suffix.lower()} file".strip()
+
+
+def _reason(entry: Entry, stems: set[str]) -> str:
+    if _stem(entry) in stems:
+        return "other files of their names are read"
+    if entry.is_image:
+        return "they have no image" if entry.role == "mask" else "they have no labels"
+    return "the layout has no place for them"
+
+
+def _describe(entries: list[Entry]) -> str:
+    kinds = set(map(_kind, entries))
+    kind = kinds.pop() if len(kinds) == 1 else "file"
+    folder = Path(os.path.commonpath([entry.path.parent for entry in entries]))
+    names = [str(entry.path.relative_to(folder)) for entry in entries[:_NAMES_SHOWN]]
+    shown = ", ".join(names + ["..."] * (len(entries) > _NAMES_SHOWN))
+    return f"{len(entries):,} {kind}{'s' * (len(entries) > 1)} in {folder} ({shown})"
+
+
+def _could_be_labels(entries: list[Entry], stems: set[str]) -> bool:
+    """Whether files of one kind are COCO files, or masks that are named after the images."""
+    if not entries or not entries[0].is_image:
+        return any(_stem(entry) not in stems and is_coco(entry.path) for entry in entries)
+    first = entries[0]
+    if first.is_by_product or _SAME_LABELS.search(str(first.path)):
+        return False
+    named = [entry for entry in entries if _stem(entry) in stems]
+    if 2 * len(named) < len(entries):
+        return False
+    return any(looks_like_mask(entry.path) for entry in named[:_NAMES_SHOWN])
+
+
+def _possible_splits(layout: Layout, lists: Lists, unused: list[Entry]) -> list[Path]:
+    """The unused files that seem to hold out images which would be trained on."""
+    trained_on = {s.name for split in ("train", UNSPLIT) for s in layout.splits.get(split, [])}
+    has_held_out = bool(layout.splits.keys() & {"val", "test"})
+    trained_on -= {s.name for split in ("val", "test") for s in layout.splits.get(split, [])}
+    candidates, found = set(lists.candidates()), []
+    for entry in unused:
+        name = parse_name(entry.path.stem)
+        words = {*name.words, *(w for f in entry.place.folders for w in parse_name(f).words)}
+        is_about_splits = not _SPLIT_WORDS.isdisjoint(words)
+        if entry.path in candidates and (name.split in ("val", "test") or not has_held_out):
+            rows = lists.rows_if_list(entry.path)
+            listed = {row.sample.name for row in rows} & trained_on
+            is_list = is_about_splits or name.split in ("val", "test")
+            is_list |= all(row.is_bare for row in rows)
+            is_part = listed and (listed != trained_on or has_held_out)
+            if (is_list and is_part) or (listed and lists.has_folds(entry.path)):
+                found.append(entry.path)
+        elif is_about_splits and not has_held_out and not entry.is_image:
+            found.append(entry.path)
+    return found

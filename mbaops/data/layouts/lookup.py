@@ -1,0 +1,48 @@
+"""Finding the file that a list or an annotation names, often by a path from another machine."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from mbaops.data.layouts.inventory import Entry, Inventory
+from mbaops.data.layouts.names import portable, without_image_suffix
+
+
+class Lookup:
+    def __init__(self, inventory: Inventory, entries: Iterable[Entry]) -> None:
+        self._folder_names = inventory.folder_names
+        self._by_stem: dict[str, list[Entry]] = defaultdict(list)
+        for entry in entries:
+            self._by_stem[portable(entry.path.stem)].append(entry)
+
+    def find(
+        self,
+        text: str,
+        origin: Entry | None = None,
+        split: str | None = None,
+        but: Entry | None = None,
+    ) -> list[Entry]:
+        """The files that fit a stem, a name or a path best; more than one if it is ambiguous.
+
+        Among equals, those of `split` win, and then those nearest to the file `origin`. The file
+        `but` is never found.
+        """
+        *folders, name = portable(text.replace("\\", "/")).split("/")
+        stems = dict.fromkeys((name, without_image_suffix(name)))
+        scores = {}
+        for entry in (entry for stem in stems for entry in self._by_stem.get(stem, ())):
+            own = portable(entry.path.parent.as_posix()).split("/")
+            shared = _shared(folders[::-1], own[::-1])
+            # The path may start anywhere, but must not lead into another folder of the set.
+            above = folders[-shared - 1] if shared < len(folders) else None
+            if entry is not but and (above not in self._folder_names or above in own):
+                near = _shared(entry.path.parts, origin.path.parts) if origin else 0
+                is_named = portable(entry.path.name) == name
+                scores[entry] = shared, entry.split == split, near, is_named, -len(own)
+        best = max(scores.values(), default=None)
+        return [entry for entry, score in scores.items() if score == best]
+
+
+def _shared(first: Iterable[str], second: Iterable[str]) -> int:
+    """The length of the common start."""
+    pairs = list(zip(first, second, strict=False))
+    return next((index for index, (a, b) in enumerate(pairs) if a != b), len(pairs))
