@@ -53,7 +53,7 @@ SWEPT_ON = {
     "upsample_cross_entropy": "loss",
     "norm_act": "norm_prelu",
     "esp_pyramid": "esp/",
-    "mrb.rows": "mrb/1x64",
+    "mrb.chunks": "mrb/2x256",
 }
 REHEARSED_CASE = "depthwise/1x16x16x16"
 

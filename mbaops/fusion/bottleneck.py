@@ -35,7 +35,7 @@ def is_bottleneck(groups: Sequence[Group]) -> bool:
     return is_pointwise(expand) and is_pointwise(project) and is_depthwise(middle)
 
 
-def _mrb_layers(groups: Sequence[Group], x: Tensor) -> list[FusedConv] | None:
+def mrb_layers(groups: Sequence[Group], x: Tensor) -> list[FusedConv] | None:
     """The groups as the MRB's kernels take them, or None if they are another kind of block."""
     expand, middle, *_, project = groups
     adds_inside = expand.residual is not None or middle.residual is not None
@@ -67,7 +67,7 @@ _CHOICE = Choice(
     nhwc=Candidate(_in_nhwc),
     mrb=Candidate(
         lambda groups, x, _, layers: run_mrb(x, layers, groups[-1].residual),
-        "mrb_forward",
+        "mrb_hidden_forward",
         _fits_mrb,
     ),
 )
@@ -75,7 +75,7 @@ _CHOICE = Choice(
 
 def run_bottleneck(groups: Sequence[Group], x: Tensor, strict: bool) -> Tensor:
     expand, middle, *_, project = groups
-    layers, traits, training = _mrb_layers(groups, x), [], torch.is_grad_enabled()
+    layers, traits, training = mrb_layers(groups, x), [], torch.is_grad_enabled()
     if layers:
         traits = ["standard" if is_standard(layers) else "mrb"]
         traits += ["hardswish"] * (expand.activation == middle.activation == HARDSWISH)

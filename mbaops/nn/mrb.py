@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from mbaops import fusion
 from mbaops.fusion.eligibility import is_depthwise, is_same_3x3, is_unmodified
+from mbaops.fusion.matcher import Layer
 from mbaops.ops.mrb import mrb_hidden
 from mbaops.reference.activation import HARDSWISH
 
@@ -25,8 +26,10 @@ class MRB(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """The block's output, plus `residual` if one is given."""
-        layers = self.expand, HARDSWISH, self.depthwise, HARDSWISH, self.project
-        return fusion.run([*layers, fusion.Add(residual)], x)
+        return fusion.run([*self.layers(), fusion.Add(residual)], x)
+
+    def layers(self) -> list[Layer]:
+        return [self.expand, HARDSWISH, self.depthwise, HARDSWISH, self.project]
 
     @property
     def entry(self) -> nn.Conv2d:

@@ -32,6 +32,8 @@ class OMRB(nn.Module):
         self.mrb = MRB(width, expansion * width)
 
     def forward(self, x: Tensor) -> Tensor:
+        if (out := fused.forward(self, x)) is not None:
+            return out
         return in_layout_of(x, self.refine(self.overlap(x)))
 
     @property

@@ -1,5 +1,7 @@
 """The overlap MobileNetV2 residual block (OMRB), which merges the branches of MBA-ASPP."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,123 +10,207 @@ from torch import Tensor
 from mbaops.ops import dense_conv, dispatch, norm_act
 from mbaops.ops.autograd import differentiable
 from mbaops.ops.checks import check_batch, check_map, check_operand
-from mbaops.ops.layout import in_layout_of, to_nhwc
-from mbaops.ops.mrb import mrb
-from mbaops.ops.prepared import Prepared, derived
-from mbaops.reference.epilogue import Epilogue
+from mbaops.ops.dispatch import EPILOGUE
+from mbaops.ops.layout import is_nhwc, to_nhwc
+from mbaops.ops.mrb import CHOICE as MRB_CHOICE
+from mbaops.ops.mrb import (
+    FusedConv,
+    autocast_layers,
+    checked_layers,
+    describe,
+    fits_tensor_cores,
+    needs_grad,
+    on_tensor_cores,
+    run_mrb,
+    sample_layers,
+)
+from mbaops.reference.activation import NONE, RELU
+from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue, with_bias
+from mbaops.reference.geometry import POINTWISE
+from mbaops.reference.omrb import Paths
 from mbaops.reference.omrb import omrb_paths as reference_paths
-from mbaops.selection.choice import Candidate, Choice
+from mbaops.selection.backend import backend_of, on_cpu
+from mbaops.selection.choice import Candidate, Choice, Run
+from mbaops.selection.problem import Problem
+from mbaops.selection.sample import Draw
 
 _OP = "omrb"
+# A GPU transposes an NCHW map in shared memory, which holds pixels of up to this size.
+_MOST_TRANSPOSED_BYTES = 1024
 
 _forward = dispatch.define(
-    "omrb_forward(Tensor z, Tensor? dropout, Tensor affine, float eps) -> (Tensor, Tensor)",
+    "omrb_forward(Tensor z, Tensor? seed, Tensor ln_weight, Tensor ln_bias, Tensor? offset,"
+    f" {EPILOGUE}, float ln_eps, float dropout, bool nhwc) -> (Tensor, Tensor)",
     lambda z, *_: (dispatch.new_map(z, z.shape, True), dispatch.new_map(z, z.shape, True)),
 )
 _backward = dispatch.define(
-    "omrb_backward(Tensor grad_normed, Tensor grad_vertical, Tensor z, Tensor? dropout,"
-    " Tensor affine, float eps) -> (Tensor, Tensor)",
-    lambda _, __, z, dropout, affine, eps: (
-        dispatch.new_map(z, z.shape, True),
-        affine.new_empty(affine.shape),
+    "omrb_backward(Tensor grad_normed, Tensor grad_vertical, Tensor z, Tensor? seed,"
+    f" Tensor ln_weight, {EPILOGUE}, float ln_eps, float dropout, bool nhwc,"
+    " bool batch_statistics) -> (Tensor, Tensor)",
+    lambda _, __, z, *rest: (
+        dispatch.new_map(z, z.shape, rest[-2]),
+        z.new_empty(5, z.shape[1], dtype=dispatch.accumulator(z.dtype)),
     ),
 )
 
 
-class _Moments(torch.autograd.Function):
-    """Each channel's mean and biased variance, in the accumulator's dtype."""
-
-    @staticmethod
-    def forward(ctx: Any, z: Tensor) -> tuple[Tensor, Tensor]:
-        _, mean, variance = norm_act.forward([z], Epilogue(batch_statistics=True))
-        ctx.save_for_backward(z, mean)
-        return mean, variance
-
-    @staticmethod
-    def backward(ctx: Any, grad_mean: Tensor, grad_variance: Tensor) -> Tensor:
-        z, mean = ctx.saved_tensors
-        count = z.numel() // z.shape[1]
-        slope = grad_variance * (2 / count)
-        offset = grad_mean / count - slope * mean
-        rows = torch.addcmul(offset, z.permute(0, 2, 3, 1), slope)
-        return rows.permute(0, 3, 1, 2).to(z.dtype)
+def _paths_forward(options: Any, *inputs: Any) -> Any:
+    settings, *numbers = options
+    norm, *others = norm_act.unflatten(settings, inputs)
+    return _forward(*others, *norm.kernel_arguments(), *numbers), inputs
 
 
-def _paths_backward(eps: float, wanted: Any, grads: Any, *saved: Any) -> Any:
-    grad_z, grad_affine = _backward(*grads, *saved, eps)
-    return grad_z, None, grad_affine
+def _paths_backward(options: Any, wanted: Any, grads: Any, *saved: Any) -> Any:
+    settings, *numbers = options
+    norm, z, seed, ln_weight, *_ = norm_act.unflatten(settings, saved)
+    operands = z, seed, ln_weight, *norm.kernel_arguments()
+    grad_z, table = _backward(*grads, *operands, *numbers, norm.batch_statistics)
+    of_ln_weight, of_ln_bias, *of_norm, of_offset = table.unbind()
+    return None, None, *of_norm, None, grad_z, None, of_ln_weight, of_ln_bias, of_offset
 
 
-def _paths_reference(eps: float, z: Tensor, dropout: Tensor | None, affine: Tensor) -> Any:
-    ln_weight, ln_bias, scale, shift = affine
-    norm = Epilogue(weight=scale, bias=shift)
-    normed, vertical = reference_paths(z.to(affine.dtype), norm, ln_weight, ln_bias, eps, 0)
-    return normed.to(z.dtype), (vertical if dropout is None else vertical * dropout).to(z.dtype)
+def _paths_reference(options: Any, *inputs: Any) -> Any:
+    settings, ln_eps, dropout, _ = options
+    norm, z, seed, ln_weight, ln_bias, offset = norm_act.unflatten(settings, inputs)
+    norm = norm_act.with_statistics(norm, None, None)
+    return reference_paths(z, Paths(norm, ln_weight, ln_bias, ln_eps, dropout, offset, seed))
 
 
-_paths = differentiable(
-    "OmrbPaths",
-    lambda eps, *inputs: (_forward(*inputs, eps), inputs),
-    _paths_backward,
-    _paths_reference,
-)
+_paths = differentiable("OmrbPaths", _paths_forward, _paths_backward, _paths_reference)
 
 
-def _affine(z: Tensor, norm: Epilogue, ln_weight: Tensor, ln_bias: Tensor) -> Tensor:
-    """The kernel's table: LayerNorm's weight and bias, then BatchNorm's scale and shift."""
-    wide, mean, variance = dispatch.accumulator(z.dtype), norm.running_mean, norm.running_var
+def _learned(paths: Paths) -> tuple[Tensor | None, ...]:
+    return paths.norm.weight, paths.norm.bias, paths.ln_weight, paths.ln_bias, paths.offset
+
+
+def _on_kernel(z: Tensor, paths: Paths) -> tuple[Tensor, Tensor]:
+    norm, ln_weight, ln_bias, ln_eps, dropout, offset, seed = paths
+    fits = z.shape[1] * z.dtype.itemsize <= _MOST_TRANSPOSED_BYTES
+    nhwc = is_nhwc(z) or on_cpu(z) or not fits
+    z = to_nhwc(z) if nhwc else z
+    mean, variance, *affine = norm.tensors()
     if norm.batch_statistics:
-        mean, variance = _Moments.apply(z)
-        norm_act.update_running(norm, z, mean.detach(), variance.detach())
-    elif mean is not None:
-        mean = mean.clone()  # a later training step may move it before this one's backward pass
-    scale = z.new_ones(z.shape[1], dtype=wide) if norm.weight is None else norm.weight.to(wide)
-    shift = torch.zeros_like(scale) if norm.bias is None else norm.bias.to(wide)
-    if mean is not None and variance is not None:
-        scale = scale * torch.rsqrt(variance.to(wide) + norm.eps)
-        shift = shift - mean * scale
-    return torch.stack([ln_weight.to(wide), ln_bias.to(wide), scale, shift])
+        with torch.no_grad():
+            mean, variance = norm_act.statistics(z, norm)
+    elif mean is not None and variance is not None and dispatch.needs_grad(z, *_learned(paths)):
+        # A later training step may move them before this one's backward pass.
+        mean, variance = torch.stack([mean, variance]).unbind()
+    if dropout and seed is None:
+        # The seed stays on the device, so each replay of a CUDA graph draws a new one.
+        seed = torch.randint(1 << 62, (1,), device=z.device)
+    settings = Epilogue(eps=norm.eps, batch_statistics=norm.batch_statistics)
+    options = settings, ln_eps, dropout, nhwc
+    return _paths(options, mean, variance, *affine, z, seed, ln_weight, ln_bias, offset)
 
 
-def _on_kernel(
-    z: Tensor,
-    norm: Epilogue,
-    ln_weight: Tensor,
-    ln_bias: Tensor,
-    eps: float,
-    dropout: float,
-    prepared: Any,
-) -> tuple[Tensor, Tensor]:
-    z = to_nhwc(z)
-    affine = derived(
-        None if norm.batch_statistics else prepared,
-        f"affine {z.dtype}",
-        lambda: _affine(z, norm, ln_weight, ln_bias),
-        *(*norm.tensors(), ln_weight, ln_bias),
-    )
-    noise = torch.dropout(torch.ones_like(z), dropout, True) if dropout else None
-    return _paths(eps, z, noise, affine)
+def _sample_paths(p: Problem, draw: Draw) -> Paths:
+    channels = p.channels
+    norm: Any = draw.epilogue(channels, NONE, "batch_statistics" in p.traits)
+    # Every value stays far from the ReLU's kink: half of the channels above it, and half below.
+    norm.weight.mul_(0.2)
+    norm.bias[::2] += 3
+    norm.bias[1::2] -= 3
+    ln_weight, ln_bias, offset = (draw.vector(channels, mean) for mean in (1, 0, 0))
+    if "dropout" not in p.traits:
+        return Paths(norm, ln_weight, ln_bias, 1e-6, 0, offset)
+    seed = torch.full((1,), 3**39, device=draw.device)
+    return Paths(norm, ln_weight, ln_bias, 1e-6, 0.3, offset, seed)
 
 
-_CHOICE = Choice(
+def _traits(paths: Paths) -> tuple[str, ...]:
+    traits = ("batch_statistics",) if paths.norm.batch_statistics else ()
+    return (*traits, "dropout") if paths.dropout else traits
+
+
+_PATHS = Choice(
     "omrb_paths",
-    lambda *arguments: reference_paths(*arguments[:-1]),
+    reference_paths,
+    lambda p, draw: (draw.map(), _sample_paths(p, draw)),
     kernel=Candidate(_on_kernel, "omrb_forward"),
 )
 
 
-def omrb_paths(
-    z: Tensor,
-    norm: Epilogue,
-    ln_weight: Tensor,
-    ln_bias: Tensor,
-    ln_eps: float,
-    dropout: float,
-    prepared: Prepared | None = None,
-) -> tuple[Tensor, Tensor]:
+def omrb_paths(z: Tensor, paths: Paths) -> tuple[Tensor, Tensor]:
     """``layer_norm(z)`` over channels and ``dropout(relu(batch_norm(z)))``, in one pass over z."""
-    chosen = _CHOICE.pick(z, dispatch.needs_grad(z, ln_weight))
-    return chosen(z, norm, ln_weight, ln_bias, ln_eps, dropout, prepared)
+    training = dispatch.needs_grad(z, *_learned(paths))
+    return _PATHS.pick(z, training, traits=_traits(paths))(z, paths)
+
+
+def _in_two_steps(
+    both_paths: Run, block: Run, z: Tensor, paths: Paths, layers: Any, nhwc: bool
+) -> Tensor:
+    normed, vertical = both_paths(z, paths)
+    out = block(normed, layers, vertical, nhwc)
+    if not nhwc and out.requires_grad and not (torch.compiler.is_compiling() or on_cpu(out)):
+        # The MRB and the paths would otherwise each transpose the gradient.
+        out.register_hook(lambda grad: grad if grad is None else to_nhwc(grad))
+    return out
+
+
+def _with_last_bias(layers: Sequence[FusedConv], bias: Tensor | None) -> list[FusedConv]:
+    *others, (weight, _, prepared) = layers
+    return [*others, FusedConv(weight, with_bias(bias), prepared)]
+
+
+def _stock(z: Tensor, paths: Paths, layers: Any, nhwc: bool) -> Tensor:
+    normed, vertical = reference_paths(z, paths._replace(offset=None))
+    layers = autocast_layers(z, _with_last_bias(layers, paths.offset))
+    return MRB_CHOICE.stock(normed, layers, vertical, nhwc)
+
+
+def _in_one_kernel(z: Tensor, paths: Paths, layers: Any, nhwc: bool) -> Tensor:
+    shortcut = paths.norm._replace(activation=RELU).kernel_arguments()
+    norms = paths.ln_weight, paths.ln_bias, paths.ln_eps, *shortcut
+    return on_tensor_cores(z, _with_last_bias(layers, paths.offset), z, nhwc, norms)
+
+
+def _sample(p: Problem, draw: Draw) -> tuple[Any, ...]:
+    z, paths, layers = draw.map(), _sample_paths(p, draw), sample_layers(p, draw)
+    # Stock is slow to make a seeded mask, so a timing with one would not be fair.
+    paths = paths._replace(dropout=0, seed=None)
+    return z, paths, _with_last_bias(layers, None), "to_nhwc" in p.traits
+
+
+# All that follows the overlap convolution. The MRB's last bias comes as the paths' offset.
+_CHOICE = Choice(
+    _OP,
+    _stock,
+    _sample,
+    tensor_cores=Candidate(
+        _in_one_kernel,
+        "mrb_mma_forward",
+        lambda p: fits_tensor_cores(p) and not {"batch_statistics", "dropout"} & set(p.traits),
+    ),
+    parts=Candidate(partial(_in_two_steps, omrb_paths, run_mrb), "omrb_forward"),
+    matmul=Candidate(
+        partial(_in_two_steps, omrb_paths, MRB_CHOICE.candidates["matmul"].run),
+        "omrb_forward",
+        lambda p: p.cuda,
+    ),
+)
+
+
+def run_omrb(
+    x: Tensor, overlap: FusedConv | None, paths: Paths, layers: Sequence[FusedConv]
+) -> Tensor:
+    """``omrb`` without its checks. Without ``overlap``, x is that convolution's result."""
+    nhwc, offset = is_nhwc(x), layers[2].epilogue.bias
+    convs: Sequence[FusedConv] = [*([overlap] if overlap else []), *_with_last_bias(layers, None)]
+    on_gpu = backend_of(x) and not on_cpu(x)
+    if on_gpu:
+        convs = autocast_layers(x, convs)  # the CPU may choose to compute in float32
+    z, layers = x, convs[-3:]
+    if overlap:
+        weight, epilogue, prepared = convs[0]
+        if on_gpu and not nhwc and is_nhwc(weight):
+            weight = weight.flatten(1)[:, :, None, None]  # an NHWC weight would have x transposed
+        z = dense_conv.run(x, weight, POINTWISE, epilogue, None, prepared)
+    if offset is not None and offset.dtype.itemsize == 2:
+        offset = offset.to(z.dtype)
+    paths = paths._replace(offset=offset)
+    details = describe(z, layers, nhwc, *_traits(paths))
+    training = needs_grad(z, layers, *_learned(paths))
+    return _CHOICE.pick(z, training, **details)(z, paths, layers, nhwc)
 
 
 def omrb(
@@ -181,7 +267,7 @@ def omrb(
     norm = Epilogue(running_mean, running_var, bn_weight, bn_bias, eps=bn_eps)._replace(
         batch_statistics=training, momentum=momentum
     )
-    z = dense_conv.run(x, w_overlap)
-    normed, vertical = omrb_paths(z, norm, ln_weight, ln_bias, ln_eps, dropout if training else 0)
-    weights = (w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project)
-    return in_layout_of(x, mrb(normed, *weights, vertical))
+    weights = w_expand, b_expand, w_depthwise, b_depthwise, w_project, b_project
+    layers = checked_layers(x, w_overlap.shape[0], w_overlap.shape[0], weights)
+    paths = Paths(norm, ln_weight, ln_bias, ln_eps, dropout if training else 0)
+    return run_omrb(x, FusedConv(w_overlap, NO_EPILOGUE), paths, layers)

@@ -10,6 +10,7 @@ from mbaops.ops.mrb import mrb_hidden
 from mbaops.ops.omrb import omrb_paths
 from mbaops.reference.activation import RELU
 from mbaops.reference.epilogue import Epilogue
+from mbaops.reference.omrb import Paths
 from python_tests.backends import use_backend
 from python_tests.emulator.library import emulated
 from python_tests.ops.contract import CHANNELS_LAST, all_specs, differentiable, prepare, run
@@ -75,7 +76,7 @@ HUGE = {
     "argmax_patches": (lambda x: ops.upsample_argmax(x, (18, 18)), [(32, 9, 9)]),
     "argmax": (lambda x: ops.upsample_argmax(x, (3, 3)), [(8, 16, 16)]),
     "omrb": (
-        inferred(lambda z, w: omrb_paths(z, Epilogue(), w, w, 1e-6, 0)[0], (64,)),
+        inferred(lambda z, w: omrb_paths(z, Paths(Epilogue(), w, w, 1e-6))[0], (64,)),
         [(64, 4, 8)],
     ),
     "mrb_hidden": (inferred(mrb_hidden, (32, 1, 3, 3), (32,)), [(32, 8, 8)]),

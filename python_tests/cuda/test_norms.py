@@ -1,11 +1,11 @@
-"""The CUDA norm kernels where summing in fp32 could lose digits, and with a dropout mask."""
+"""The CUDA norm kernels where summing in fp32 could lose digits."""
 
 import pytest
 import torch
 
 from mbaops.ops.omrb import omrb_paths
 from mbaops.reference.epilogue import Epilogue
-from mbaops.reference.omrb import channel_layer_norm
+from mbaops.reference.omrb import Paths, channel_layer_norm
 from python_tests.backends import BACKENDS
 from python_tests.emulator.library import emulated
 from python_tests.ops.contract import CHANNELS_LAST, error
@@ -26,25 +26,6 @@ def test_batch_variance_beside_a_large_mean_and_an_outlier(backend, layout):
     torch.testing.assert_close((variance.double(), mean.double()), expected, rtol=2e-5, atol=0)
 
 
-@on_each_backend
-@pytest.mark.parametrize("channels", [136, 37])
-def test_omrb_paths_with_dropout_and_a_large_mean(backend, channels):
-    z, *grads = torch.randn(3, 2, channels, 9, 9, device=backend)
-    z, keep = z + 100, 2.0 * (torch.rand_like(z) < 0.5)
-    affine = torch.randn(4, channels, device=backend)
-    affine[3] = -100 * affine[2]
-    actual = [
-        *torch.ops.mbaops.omrb_forward(z, keep, affine, 1e-6),
-        *torch.ops.mbaops.omrb_backward(*grads, z, keep, affine, 1e-6),
-    ]
-    z, affine = z.double().requires_grad_(), affine.double().requires_grad_()
-    scale, shift = affine[2:, :, None, None]
-    paths = channel_layer_norm(z, *affine[:2], 1e-6), (z * scale + shift).relu() * keep
-    expected = [*paths, *torch.autograd.grad(paths, [z, affine], [g.double() for g in grads])]
-    for found, wanted in zip(actual, expected, strict=True):
-        assert error(found, wanted.detach()) < 2e-5
-
-
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_an_outlier_or_a_huge_mean_costs_a_long_walk_no_digits(layout):
     x = torch.rand(1, 3, 257 * 257) * 0.01
@@ -61,5 +42,5 @@ def test_an_outlier_in_the_first_channel_costs_the_layer_norm_no_digits():
     z[:, 0] += 1e4 * torch.rand(2, 2, 2)
     ones, zeros = torch.ones(2048), torch.zeros(2048)
     with emulated():
-        normed, _ = omrb_paths(z, Epilogue(), ones, zeros, 1e-6, 0)
+        normed, _ = omrb_paths(z, Paths(Epilogue(), ones, zeros, 1e-6))
     assert error(normed, channel_layer_norm(z.double(), ones.double(), zeros.double(), 1e-6)) < 1e-5

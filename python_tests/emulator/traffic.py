@@ -13,6 +13,7 @@ from mbaops.ops.mrb import mrb_hidden
 from mbaops.ops.omrb import omrb_paths
 from mbaops.reference.activation import PRELU
 from mbaops.reference.epilogue import Epilogue
+from mbaops.reference.omrb import Paths
 from python_tests.emulator.library import emulated
 from python_tests.ops.specs.esp_pyramid import esp_pyramid
 from python_tests.ops.specs.norm_act import norm_act
@@ -62,7 +63,7 @@ def norm_prelu(training):
 
 
 def both_omrb_paths(z, *learned):
-    paths = omrb_paths(z, Epilogue(None, None, *learned[:2]), *learned[2:], 1e-6, 0)
+    paths = omrb_paths(z, Paths(Epilogue(None, None, *learned[:2]), *learned[2:], 1e-6))
     return torch.stack([path.permute(0, 2, 3, 1) for path in paths])
 
 

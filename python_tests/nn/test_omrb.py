@@ -48,19 +48,12 @@ def test_sync_batch_norm_is_called_when_it_has_to_synchronise(monkeypatch):
     torch.testing.assert_close(block(x), plain_omrb(block, x))
 
 
-def test_dropout_draws_the_reference_mask_and_its_gradient():
-    block = OMRB(5, 6, dropout=0.5).to(memory_format=torch.channels_last)
-    x = torch.randn(2, 5, 9, 9).contiguous(memory_format=torch.channels_last).requires_grad_()
-
-    def run(seed):
-        torch.manual_seed(seed)
-        out = block(x)
-        return out, torch.autograd.grad(out.square().sum(), x)[0]
-
-    with mbaops.use_reference():
-        expected = run(1)
-    torch.testing.assert_close(run(1), expected, atol=1e-4, rtol=1e-4)
-    assert not torch.allclose(run(2)[0], expected[0])
+def test_a_later_training_step_leaves_the_gradient_of_an_evaluation_alone():
+    block, x = OMRB(5, 6).eval(), torch.randn(2, 5, 4, 4, requires_grad=True)
+    (expected,) = torch.autograd.grad(plain_omrb(block, x).sum(), x)
+    out = block(x)
+    block.train()(3 * x + 2)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), x)[0], expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

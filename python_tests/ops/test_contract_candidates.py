@@ -46,8 +46,10 @@ def test_a_forced_candidate_runs_and_is_right(spec, op, name, backend):
         pytest.skip(f"this back end lacks {kernel}")
     if not kernel and library.name not in (native.instruction_set, "cuda"):
         pytest.skip("it is the same code with every instruction set")
-    if library.name == "cuda" and (op, name) == ("mrb", "fused"):
-        pytest.skip("it takes only half types in inference; see cuda/test_tensor_cores.py")
+    if kernel == "mrb_mma_forward":
+        pytest.skip("it takes only half types and TF32; see cuda/test_tensor_cores.py")
+    if (op, name) == ("omrb", "matmul") and library.name != "cuda":
+        pytest.skip("only a GPU has this candidate")
     # A forced stock candidate is as accurate in half types as stock is, which says nothing.
     others = [dtype for dtype in spec.dtypes if dtype != torch.float32 and kernel]
     with force(**{op: name}), explain() as decisions, RawCalls() as recorder:

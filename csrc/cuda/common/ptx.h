@@ -105,6 +105,16 @@ __device__ __forceinline__ void wait_copies() {
 #endif
 }
 
+// A barrier for a whole block whose warps have different roles, and so reach it at different places
+// in the code. __syncthreads() does not allow that. Each warp must call this equally often.
+__device__ __forceinline__ void sync_roles() {
+#if defined(MBAOPS_EMULATOR)
+  __syncthreads();
+#else
+  asm volatile("barrier.sync 1, %0;" ::"r"(blockDim.x) : "memory");
+#endif
+}
+
 // Rounds to the nearest value with ten fraction bits, as TF32 products need their operands.
 __device__ __forceinline__ float round_to_tf32(float x) {
 #if defined(MBAOPS_EMULATOR) || __CUDA_ARCH__ < 800

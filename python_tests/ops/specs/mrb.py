@@ -54,6 +54,7 @@ SPECS = [
             lambda: arguments((9, 16, 1, 1), 64, 16),
             lambda: arguments((1, 8, 5, 67), 40, 8, bias=False),
             lambda: arguments((3, 33, 3, 2), 150, 70, residual=True),
+            lambda: arguments((1, 136, 2, 3), 512, 8),  # on a GPU, blocks share the hidden channels
             lambda: arguments((1, 32, 19, 13), 160, 32),
         ],
         draw=draw,

@@ -24,7 +24,7 @@ def spec(name, training):
 
     return Spec(
         name,
-        "omrb_paths",
+        "omrb_paths" if training else "omrb_paths omrb",
         omrb,
         reference_omrb,
         examples=[
