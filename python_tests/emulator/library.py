@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -83,7 +84,22 @@ def load():
     library = ctypes.CDLL(str(path))
     library.emulator_settings.restype = ctypes.POINTER(Settings)
     library.emulator_counters.restype = ctypes.POINTER(Counters)
+    library.emulator_pop_launched.restype = ctypes.c_int64
     return library
+
+
+@functools.cache
+def _function_names():
+    symbols = subprocess.check_output(["nm", "--demangle", load()._name], text=True)
+    found = re.findall(
+        r"^(\w+) [tTwW] (?:void )?(?:\w+::|\(anonymous namespace\)::)*(\w+)", symbols, re.M
+    )
+    return {int(address, 16): name for address, name in found}
+
+
+def launched_kernels():
+    """The bare names of the kernels that have run since the last call of this function."""
+    return {_function_names()[address] for address in iter(load().emulator_pop_launched, 0)}
 
 
 @contextmanager

@@ -3,9 +3,11 @@
 // is the most lopsided schedule that CUDA allows, so a missing barrier shows in one of the two
 // orders.
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 
 #include <map>
 #include <mutex>
+#include <set>
 #include <stdexcept>
 #include <string>
 
@@ -41,6 +43,7 @@ void (*thread_body)(void*);
 void* thread_closure;
 std::string failure;
 std::map<const void*, size_t> shared_opt_in;
+std::set<const void*> launched;
 
 // Lanes fill one buffer while slower lanes still read the other.
 alignas(16) char exchanged[2][32 * kMaxExchangeBytes];
@@ -169,6 +172,7 @@ cudaError_t run(const cudaLaunchConfig_t& config, const void* kernel, void (*bod
   failure.clear();
   for (int rank = 0; rank < count; ++rank) threads[rank].index = unravel(rank, block);
   ++counters.launches;
+  launched.insert(kernel);
   counters.blocks += blocks;
   begin_launch();
   const int64_t edge = settings.edge_blocks;
@@ -192,6 +196,16 @@ extern "C" {
 
 [[gnu::visibility("default")]] emulator::Counters* emulator_counters() {
   return &emulator::counters;
+}
+
+// Returns the address within this library of a kernel that has run, and forgets it. Returns 0 if
+// there is none left.
+[[gnu::visibility("default")]] int64_t emulator_pop_launched() {
+  if (emulator::launched.empty()) return 0;
+  const void* kernel = emulator::launched.extract(emulator::launched.begin()).value();
+  Dl_info library;
+  dladdr(kernel, &library);
+  return static_cast<const char*>(kernel) - static_cast<const char*>(library.dli_fbase);
 }
 
 cudaError_t cudaGetDevice(int* device) {

@@ -1,8 +1,10 @@
 """Counts each op's memory traffic in the emulator, against the least that it could move.
 
-`python -m python_tests.emulator.traffic` prints the table in docs/cuda.md.
+`python -m python_tests.emulator.traffic` prints the table in docs/cuda.md. With an argument, it
+prints only the rows whose names contain it.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -192,12 +194,12 @@ def count(case, dtype, layout):
     return counts | {"backward": Count(_bytes([out, *inputs, *grads]), counters.as_dict())}
 
 
-def table():
+def table(part_of_name=""):
     """Each figure is the worst among the case's types."""
     yield "| Case | Layout | Memory | L2 | Requests | 128-bit | Conflicts |"
     yield "|---|---|---|---|---|---|---|"
     for case in CASES:
-        for layout in case.layouts:
+        for layout in case.layouts if part_of_name in case.name else ():
             by_type = [count(case, dtype, layout).values() for dtype in case.dtypes]
             passes = list(zip(*by_type, strict=True))
             cells = [
@@ -213,5 +215,5 @@ def table():
 
 
 if __name__ == "__main__":
-    for row in table():
+    for row in table(*sys.argv[1:]):
         print(row, flush=True)
