@@ -7,13 +7,16 @@
 
 namespace mbaops {
 
-// Maps and weights have `dtype`. Maps are dense in `layout`, and aligned only to their element
-// size; weights are dense (C, kh, kw). No extent is zero.
+// Maps have `dtype`, are dense in `layout`, and are aligned only to their element size. Weights are
+// dense (C, kh, kw). No extent is zero.
 struct Depthwise {
   DType dtype;
   Layout layout;
   int64_t batch, channels;
   ConvAxis rows, cols;
+  // The type of the weights, and of the gradients of the weights and the bias. On CUDA it may be
+  // float32 beside maps of a half type, which saves autocast's two casts.
+  DType weight_dtype = dtype;
 };
 
 struct DepthwiseForward {

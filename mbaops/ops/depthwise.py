@@ -33,8 +33,8 @@ def _fake_backward(
 ) -> Gradients:
     return (
         dispatch.new_map(x, x.shape, nhwc, want_x),
-        dispatch.new_map(x, weight.shape, False, want_parameters),
-        dispatch.new_map(x, weight.shape[:1], False, want_parameters),
+        dispatch.new_map(weight, weight.shape, False, want_parameters),
+        dispatch.new_map(weight, weight.shape[:1], False, want_parameters),
     )
 
 
@@ -81,10 +81,17 @@ def _keeps_size(p: Problem, window: int) -> bool:
 
 
 def _has_cuda_tiles(p: Problem) -> bool:
-    halves = p.geometry.stride == (2, 2) and p.geometry.dilation == (1, 1)
-    if halves and p.window in ((3, 3), (5, 5)):
-        return True
-    return _keeps_size(p, 3) or _keeps_size(p, 5) or _keeps_size(p, 7)
+    """The conditions of ``suits_tiles`` in csrc/cuda/depthwise/depthwise.cu."""
+    g, (window, columns) = p.geometry, p.window
+    if g.stride == (1, 1):
+        tiled = window in (3, 5, 7) and window // 2 * g.dilation_w <= 256
+    else:
+        tiled = window in (3, 5) and g.stride == (2, 2) and g.dilation == (1, 1)
+    if not tiled or columns != window:
+        return False
+    height, width = p.size[0] + 2 * (g.padding[0] + window), p.size[1] + 2 * (g.padding[1] + window)
+    rows_and_planes_fit = p.batch * height <= 2**28 and p.batch * p.channels <= 2**28
+    return rows_and_planes_fit and height * width <= 2**28 and p.channels * height * width < 2**31
 
 
 #: What each C++ variant can compute. The first four are the CPU's, and the last two are CUDA's.

@@ -11,8 +11,10 @@ from mbaops.ops import depthwise as depthwise_op
 from mbaops.reference import activation
 from mbaops.reference.epilogue import Epilogue
 from mbaops.reference.geometry import ConvGeometry
+from mbaops.selection import explain
+from mbaops.selection.choice import choices
 from python_tests.backends import use_backend
-from python_tests.emulator.library import emulated, load
+from python_tests.emulator.library import emulated, launched_kernels, load
 from python_tests.ops.contract import (
     CHANNELS_LAST,
     all_specs,
@@ -109,6 +111,85 @@ def test_depthwise_stencils(layout):
                 arguments = same_size(shape, window, (rng.choice([1, 2, rate]), rate))
                 dtype = rng.choice([torch.float32, torch.bfloat16, torch.float16])
                 check(SPECS["depthwise_conv2d"], arguments, dtype, "cpu", layout)
+
+
+@layouts
+@pytest.mark.parametrize("architecture", [75, 90])
+def test_depthwise_tiles_take_any_padding_and_size(layout, architecture):
+    """Each pass is one tiled launch, and one more adds up the weights' and the bias's gradients."""
+    spec, rng = SPECS["depthwise_conv2d"], random.Random(architecture)
+    examples = [
+        same_size((3, 7, 7, 7), 5, (1, 1)),
+        same_size((3, 7, 7, 7), 7, (1, 1)),
+        same_size((1, 5, 14, 14), 7, (1, 1)),
+        same_size((1, 40, 9, 56), 7, (1, 1)),
+        same_size((5, 4, 1, 2), 3, (1, 1)),
+        same_size((1, 1, 50, 600), 7, (1, 85)),
+        depthwise.arguments((1, 2, 70, 150), 3, 1, 0, 4),
+    ]
+    for _ in range(12):
+        window, rates = rng.choice([3, 3, 5, 7]), (rng.randint(1, 4), rng.randint(1, 4))
+        spans = [rate * (window - 1) for rate in rates]
+        size = [span + rng.randint(1, 12) for span in spans]
+        padding = [rng.randint(0, span + 1) for span in spans]
+        examples.append(
+            depthwise.arguments((2, rng.choice([2, 8]), *size), window, 1, padding, rates)
+        )
+    with emulated(architecture=architecture, multiprocessors=2) as counters:
+        for arguments in examples:
+            dtype = rng.choice([torch.float32, torch.float16])
+            given = prepare(spec, arguments, dtype, "cpu", layout)
+            launched_kernels()
+            counters.launches = 0
+            results = run(spec, spec.op, given)
+            assert counters.launches == 3
+            assert not any("plain" in kernel for kernel in launched_kernels())
+            assert_accurate(results, exact(spec, given), dtype)
+
+
+@layouts
+@pytest.mark.parametrize("padding", [0, 2, 5])
+def test_depthwise_padding_spreads_no_nan(layout, padding):
+    spec = SPECS["depthwise_conv2d"]
+    arguments = depthwise.arguments((1, 2, 11, 9), 3, 1, padding, 2)
+    arguments["x"][0, 0, 0, 0] = arguments["x"][0, 1, -1, -1] = torch.nan
+    given = prepare(spec, arguments, torch.float32, "cpu", layout)
+    with emulated():
+        results = run(spec, spec.op, given)
+    for name, expected in exact(spec, given).items():
+        torch.testing.assert_close(
+            results[name], expected.float(), equal_nan=True, atol=1e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 2, 2**14, 2**14), (1, 2**11, 2**10, 2**10), (2**27, 3, 1, 1)], ids=str
+)
+def test_depthwise_leaves_to_stock_what_the_tiles_cannot_index(shape):
+    x, weight = torch.zeros(()).expand(shape), torch.zeros(shape[1], 1, 3, 3)
+    with emulated(), explain() as decisions:
+        depthwise_op._CONVOLUTION.passes(x, weight, ConvGeometry(1, 1, 1, 1), training=True)
+    assert [decision.candidate for decision in decisions] == ["stock", "stock"]
+
+
+@layouts
+@pytest.mark.parametrize(("name", "stride"), [("tiled", 1), ("tiled", 2), ("plain", 3)])
+def test_depthwise_rounds_float32_weights_as_autocast_does(layout, name, stride):
+    forward, backward = (
+        choice.candidates[name].run
+        for choice in (choices["depthwise"], choices["depthwise_backward"])
+    )
+    x = torch.randn(2, 8, 9, 16).bfloat16().contiguous(memory_format=layout)
+    wide, geometry = torch.randn(8, 1, 3, 3), ConvGeometry(stride, stride, 1, 1)
+
+    def results(weight):
+        out = forward(x, weight, geometry, Epilogue())
+        return out, *backward(out, x, weight, geometry, (True, True, True))
+
+    with emulated():
+        found, expected = results(wide), results(wide.bfloat16())
+    assert [result.dtype for result in found[2:]] == [torch.float32] * 2
+    torch.testing.assert_close([result.bfloat16() for result in found], expected, rtol=0, atol=0)
 
 
 @layouts

@@ -52,19 +52,21 @@ __global__ void __launch_bounds__(kThreads, 4)
   if (index >= to.size) return;
   const Position at = to.position(index);
   const T* plane = pass.source + from.offset(at.image, at.channel, 0, 0);
-  const T* weight = pass.weight + int64_t{at.channel} * g.taps;
   Pack<Acc<T>, 1> sum{};
+  pass.visit_weight([&](const auto* weight) {
+    weight += int64_t{at.channel} * g.taps;
 #pragma unroll 1
-  for (int i = 0; i < g.rows.kernel; ++i, weight += g.window_width) {
-    const int64_t row = linked<kBackward>(g.rows, g.row_stride, at.row, i);
+    for (int i = 0; i < g.rows.kernel; ++i, weight += g.window_width) {
+      const int64_t row = linked<kBackward>(g.rows, g.row_stride, at.row, i);
 #pragma unroll 3
-    for (int j = 0; j < g.window_width; ++j) {
-      const int64_t col = linked<kBackward>(g.cols, g.col_stride, at.col, j);
-      const bool inside = row >= 0 && col >= 0;
-      sum +=
-          upcast(load(weight + j, inside)) * upcast(load(plane + from.offset(0, row, col), inside));
+      for (int j = 0; j < g.window_width; ++j) {
+        const int64_t col = linked<kBackward>(g.cols, g.col_stride, at.col, j);
+        const bool inside = row >= 0 && col >= 0;
+        sum += pass.load_weight(weight + j, inside) *
+               upcast(load(plane + from.offset(0, row, col), inside));
+      }
     }
-  }
+  });
   if constexpr (!kBackward) {
     const auto coefficients = read<T>(pass.epilogue, at.channel);
     sum = activate(coefficients.normalise(sum), pass.epilogue.activation, coefficients.slope);
@@ -157,34 +159,41 @@ PartialSums run_plain(const Depthwise& p, const Pass<>& pass, Device& device) {
   return pass.wants_weight_gradient ? plain_weight_gradient(p, g, pass, device) : PartialSums{};
 }
 
-// The plain kernels take over where a plane is too small or too large for the tiles.
-PartialSums run_tiled(const Depthwise& p, const Pass<>& pass, Device& device) {
-  const int64_t window = p.rows.kernel;
-  auto keeps_size = [&](const ConvAxis& axis) {
-    return axis.kernel == window && axis.stride == 1 && axis.padding == window / 2 * axis.dilation;
-  };
-  auto has_stride2 = [&](const ConvAxis& axis) {
-    return axis.kernel == window && axis.stride == 2 && axis.dilation == 1;
-  };
+// ops/depthwise.py has the same conditions, so that it never chooses the tiled kernels in vain.
+bool suits_tiles(const Depthwise& p) {
+  const int64_t window = p.rows.kernel, stride = p.rows.stride;
+  if (p.dtype == DType::f64 || p.cols.kernel != window || p.cols.stride != stride) return false;
+  // Offsets within an image are 32-bit, and the halo of a tile must fit in shared memory.
+  auto padded = [&](const ConvAxis& axis) { return axis.in + 2 * (axis.padding + window); };
+  constexpr int64_t kMost = 1 << 28;
+  const int64_t height = padded(p.rows), width = padded(p.cols);
+  const bool fits = height <= kMost / width && p.channels * height * width <= INT32_MAX &&
+                    p.batch * std::max(p.channels, height) <= kMost &&
+                    window / 2 * p.cols.dilation <= 256;
   const bool small_window = window == 3 || window == 5;
-  const bool stride1 = (small_window || window == 7) && keeps_size(p.rows) && keeps_size(p.cols);
-  const bool stride2 = small_window && has_stride2(p.rows) && has_stride2(p.cols);
-  if (p.dtype == DType::f64 || !(stride1 || stride2)) {
-    throw std::invalid_argument(
-        "depthwise_conv2d: the tiled kernels need float32 or a half type, and either a 3x3, 5x5 or "
-        "7x7 "
-        "window at stride 1 with the padding that keeps the size, or an undilated 3x3 or 5x5 at "
-        "stride 2");
-  }
-  const auto run = stride2                    ? depthwise_stride2
-                   : p.layout == Layout::nchw ? depthwise_nchw
-                                              : depthwise_nhwc;
-  const std::optional<PartialSums> tables = run(p, pass, device);
-  return tables ? *tables : run_plain(p, pass, device);
+  if (stride == 1) return fits && (small_window || window == 7);
+  return fits && small_window && stride == 2 && p.rows.dilation == 1 && p.cols.dilation == 1;
 }
 
-Pass<> pass_of(const DepthwiseForward& data) {
-  return {{false, true, false, data.epilogue}, data.x, data.weight, data.out, data.out};
+PartialSums run_tiled(const Depthwise& p, const Pass<>& pass, Device& device) {
+  if (!suits_tiles(p)) {
+    throw std::invalid_argument(
+        "depthwise_conv2d: the tiled kernels need float32 or a half type, an image of fewer than "
+        "2^31 elements, and either a 3x3, 5x5 or 7x7 window at stride 1 that reaches at most 256 "
+        "columns to each side, or an undilated 3x3 or 5x5 window at stride 2");
+  }
+  const auto run = p.rows.stride == 2         ? depthwise_stride2
+                   : p.layout == Layout::nchw ? depthwise_nchw
+                                              : depthwise_nhwc;
+  return run(p, pass, device);
+}
+
+Pass<> pass_of(const Depthwise& p, const DepthwiseForward& data) {
+  return {{false, true, false, data.epilogue},
+          data.x,
+          {data.weight, p.weight_dtype},
+          data.out,
+          data.out};
 }
 
 template <class Run>
@@ -193,10 +202,11 @@ void run_backward(Run run, const Depthwise& p, const DepthwiseBackward& data, De
   const void* x = data.grad_weight ? data.x : data.grad_x;
   void* target = data.grad_x ? data.grad_x : const_cast<void*>(x);
   const PassOptions options{true, data.grad_x != nullptr, data.grad_weight != nullptr, {}};
-  const PartialSums tables = run(p, {options, data.grad_out, data.weight, target, x}, device);
+  const PartialSums tables =
+      run(p, {options, data.grad_out, {data.weight, p.weight_dtype}, target, x}, device);
   if (!data.grad_weight) return;
   const int64_t taps = p.rows.kernel * p.cols.kernel;
-  sum_tables(tables, {p.dtype, p.channels, taps, data.grad_weight, data.grad_bias}, device);
+  sum_tables(tables, {p.weight_dtype, p.channels, taps, data.grad_weight, data.grad_bias}, device);
 }
 
 }  // namespace
@@ -204,12 +214,12 @@ void run_backward(Run run, const Depthwise& p, const DepthwiseBackward& data, De
 
 void mbaops::depthwise_tiled_forward(const Depthwise& p, const DepthwiseForward& data,
                                      Device& device) {
-  cuda::run_tiled(p, cuda::pass_of(data), device);
+  cuda::run_tiled(p, cuda::pass_of(p, data), device);
 }
 
 void mbaops::depthwise_plain_forward(const Depthwise& p, const DepthwiseForward& data,
                                      Device& device) {
-  cuda::run_plain(p, cuda::pass_of(data), device);
+  cuda::run_plain(p, cuda::pass_of(p, data), device);
 }
 
 void mbaops::depthwise_tiled_backward(const Depthwise& p, const DepthwiseBackward& data,

@@ -402,11 +402,7 @@ PartialSums run_general(const Depthwise& p, const Pass<>& pass, Device& device) 
 
 }  // namespace
 
-std::optional<PartialSums> depthwise_stride2(const Depthwise& p, const Pass<>& pass,
-                                             Device& device) {
-  // Offsets within a padded image are 32-bit.
-  auto extent = [&](const ConvAxis& axis) { return axis.in + 2 * axis.padding + 2 * axis.kernel; };
-  if (p.channels > INT32_MAX / extent(p.rows) / extent(p.cols)) return {};
+PartialSums depthwise_stride2(const Depthwise& p, const Pass<>& pass, Device& device) {
   const int64_t pack = 16 / bytes_of(p.dtype);
   const bool vector = p.layout == Layout::nchw && p.rows.kernel == 3 && p.rows.padding == 1 &&
                       p.cols.padding == 1 && p.cols.in % pack == 0 && pass.is_aligned() &&

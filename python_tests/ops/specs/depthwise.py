@@ -82,6 +82,9 @@ SPECS = [
             lambda: arguments((1, 17, 5, 51), stride=2, padding=1),
             lambda: arguments((1, 256, 3, 15), stride=2, padding=1),
             lambda: arguments((2, 5, 7, 26), 1, stride=3),
+            lambda: arguments((2, 5, 12, 17), dilation=2),
+            lambda: arguments((1, 9, 6, 7), 5, padding=(4, 1)),
+            # Many tests take only the last example, so a GPU must run it on our kernel.
             lambda: arguments((2, 19, 9, 26), padding=3, dilation=3),
         ],
         draw=draw,
