@@ -11,6 +11,8 @@ from mbaops.ops.autograd import differentiable
 from mbaops.ops.checks import check_int, check_map, check_operand
 from mbaops.ops.layout import is_nhwc
 from mbaops.selection.choice import Candidate, Choice
+from mbaops.selection.problem import Problem
+from mbaops.selection.sample import Draw
 
 _LARGEST_WINDOW_OR_SCALE = 1023
 _OPTIONS = (
@@ -67,7 +69,14 @@ _on_kernel = differentiable(
 )
 
 
-_CHOICE = Choice("carafe", _stock, kernel=Candidate(_on_kernel, "carafe_forward"))
+def _sample(p: Problem, draw: Draw) -> tuple[Any, ...]:
+    (groups, s, k, _), (h, w), from_logits = p.operand, p.size, "carafe_from_logits" in p.traits
+    x, taps = draw.map(), groups * k * k
+    masks = draw.map(taps * s * s) if from_logits else draw.map(taps, (h * s, w * s))
+    return _Options(k, groups, s, from_logits, p.nhwc, p.nhwc), x, masks
+
+
+_CHOICE = Choice("carafe", _stock, _sample, kernel=Candidate(_on_kernel, "carafe_forward"))
 
 
 def check_window(op: str, name: str, size: Any) -> int:

@@ -22,17 +22,10 @@ EXPECTED = {
     "depthwise_nhwc_kernel<float, 3, true": [COPY_128, r"LDS\.128", STORE_128],
     f"depthwise_nhwc_kernel<{HALF}, 3, true": [COPY_128, r"LDS\.64", r"STG\.E\.64"],
     "depthwise_stride2_(backward_)?kernel<float, 3, 4": [LOAD_128, STORE_128],
-    "carafe_(forward_kernel<float|input_gradient_kernel<float, ., false)": [
-        COPY_128,
-        r"LDS\.128",
-        STORE_128,
-    ],
-    f"carafe_(forward_kernel<{HALF}|input_gradient_kernel<{HALF}, ., false)": [
-        r"LDGSTS\S*\.64",
-        r"LDS\.64",
-        r"STG\.E\.64",
-    ],
-    "carafe_mask_gradient_kernel<float": [COPY_128, LOAD_128, r"LDS\.128", r"MUFU\.EX2"],
+    "carafe_forward_kernel<float": [COPY_128, r"LDS\.128", STORE_128],
+    f"carafe_forward_kernel<{HALF}": [r"LDGSTS\S*\.64", r"LDS\.64", r"STG\.E\.64"],
+    "carafe_backward_kernel<float": [COPY_128, STORE_128],
+    f"carafe_backward_kernel<{HALF}": [r"LDGSTS\S*\.64", r"STG\.E\.64"],
     "norm_act_(forward|backward)_kernel": [LOAD_128, STORE_128],
     "omrb_kernel": [LOAD_128, STORE_128],
     "mrb_hidden_(forward|backward)_kernel": [COPY_128],
@@ -41,12 +34,25 @@ EXPECTED = {
     "esp_pyramid_kernel<float, true": [LOAD_128, MMA_TF32, STORE_128],
     f"esp_pyramid_taps_kernel<{HALF}, true": [MMA_HALF],
     "esp_pyramid_taps_kernel<float, true": [MMA_TF32],
-    "carafe_input_gradient_kernel<float, 5, true": [LOAD_128, r"STS\.128"],
     "depthwise_stride2_vector_kernel": [LOAD_128, r"STG\.E\.64"],
     "depthwise_stride2_vector_backward_kernel": [LOAD_128, STORE_128],
     "upsample_patch_(argmax|loss)_kernel": [LOAD_128, r"LDS\.128"],
+    r"(global_pools_\w+_gradient|levels_(pool|filter|input_gradient))_kernel<(float, 4|__\w+, 8)": [
+        LOAD_128,
+        STORE_128,
+    ],
+    r"global_pools_kernel<(float, 4|__\w+, 8)": [LOAD_128],
+    "::layer_norm_kernel": [LOAD_128, STORE_128],
     "cap_concat_kernel": [LOAD_128, STORE_128],
     f"upsample_(loss|gradient)_kernel<{FLOAT}": [r"MUFU\.EX2"],
+}
+
+#: Patterns of kernels, the multiply-adds that they do without a branch, and the most instructions
+#: that this stretch of code may have in all.
+DENSE = {
+    "depthwise_nchw_kernel<float, 3, false, 1>": (63, 220),
+    "carafe_backward_kernel<float, 5, true>": (400, 620),
+    "carafe_backward_kernel<float, 5, false>": (400, 490),
 }
 
 
@@ -101,12 +107,38 @@ def test_no_spills_or_local_arrays():
     ]
 
 
+def code_of(kernels):
+    """The name and the code of each kernel that matches a pattern."""
+    found = [(name, code) for name, code in disassembly().items() if re.search(kernels, name)]
+    assert found
+    return found
+
+
 @pytest.mark.parametrize("kernels", EXPECTED)
 def test_instructions(kernels):
-    found = {name: code for name, code in disassembly().items() if re.search(kernels, name)}
-    assert found
-    for name, code in found.items():
+    for name, code in code_of(kernels):
         assert [p for p in EXPECTED[kernels] if not re.search(p, code)] == [], name
+
+
+@pytest.mark.parametrize("kernels", DENSE)
+def test_the_products_are_not_diluted(kernels):
+    products, most = DENSE[kernels]
+    for name, code in code_of(kernels):
+        runs = re.split(r"\b(?:BRA|BRX|BSYNC|BAR)\b.*;", code)
+        densest = max(runs, key=lambda run: run.count(" FFMA "))
+        assert densest.count(" FFMA ") >= products and densest.count(";") <= most, name
+
+
+def test_depthwise_loads_its_weights_before_the_barrier():
+    """Otherwise a block would wait for memory twice."""
+    for name, code in code_of("depthwise_nchw_kernel"):
+        assert " LDG." not in code.split("BAR.SYNC", 1)[1], name
+
+
+def test_every_access_names_its_address_space():
+    """A generic access is slower, and means that the compiler lost track of a pointer."""
+    for name, code in disassembly().items():
+        assert not re.search(r" (LD|ST)\.E", code), name
 
 
 def test_no_atomics():

@@ -167,47 +167,18 @@ const void* find_softmaxes(const CarafeShapes<int64_t>& g, const void* logits, D
 }  // namespace
 
 void CarafeTiling::plan_tiles(const Carafe& p, int64_t height, int64_t width, int threads,
-                              int col_step, int halo, double halo_cost, int margin) {
+                              int col_step, int halo, double halo_cost, int margin, int widest) {
   const int units = threads / lanes;
   double least = INFINITY;
   for (int down = 1; down <= std::min<int64_t>(units / col_step, height); ++down) {
-    const int64_t across = even_split(width, units / down / col_step * col_step, col_step);
+    const int64_t across =
+        even_split(width, std::min(units / down, widest) / col_step * col_step, col_step);
     const double cost = ceil_div(height, down) * ceil_div(width, across) *
                         (units + halo_cost * (down + halo) * (across + halo + margin));
     if (cost < least) least = cost, rows = Split(height, down), cols = Split(width, across);
   }
   groups = Divisor(p.groups);
   tiles = p.batch * p.groups * rows.count * cols.count;
-}
-
-void CarafeTiling::plan_channels(const Carafe& p, bool may_split, int readers, int step) {
-  constexpr int kFewestSteps = 8;  // with fewer, loading the masks costs more than using them
-  const int64_t packs = group_packs(p);
-  const int64_t blocks =
-      std::min(2 * gpu::multiprocessors() / tiles, packs / (kFewestSteps * readers));
-  const int64_t block_packs = round_up(ceil_div(packs, may_split && blocks > 1 ? blocks : 1), step);
-  channels = Split(p.channels / p.groups, block_packs * kCarafeChannels);
-}
-
-Grid CarafeTiling::plan_shared(const Carafe& p, const void* tensor, int height, int width,
-                               int row_pitch, int readers) {
-  const int pack_bytes = kCarafeChannels * static_cast<int>(bytes_of(p.dtype));
-  const int per_wavefront = 128 / pack_bytes;
-  shared.rows = height;
-  shared.cols = Divisor(width);
-  shared.row_pitch = row_pitch;
-  // Adjacent threads that take different packs start in different banks.
-  const int bank_step = per_wavefront / (readers > 1 ? readers : 8);
-  shared.pack_pitch = static_cast<int>(round_up(height * row_pitch, per_wavefront) + bank_step);
-  const int fitting = gpu::shared_bytes_for_two_blocks() / (shared.pack_pitch * pack_bytes);
-  const int64_t packs = std::min<int64_t>(group_packs(p), channels.size / kCarafeChannels);
-  shared.packs =
-      std::max(readers, std::min(power_of_two(packs, 1, 16), power_of_two(fitting + 1, 2, 32) / 2));
-  shared.fetch_lanes =
-      Divisor(p.layout == Layout::nhwc ? std::min(shared.packs, readers > 1 ? readers : 4) : 1);
-  shared.packed = has_packed_channels(p, tensor);
-  return {tiles * channels.count, round_up(rows.size * cols.size * lanes, kWarpSize),
-          int64_t{shared.packs} * shared.pack_pitch * pack_bytes};
 }
 
 }  // namespace mbaops::cuda
@@ -224,16 +195,16 @@ void mbaops::carafe_forward(const Carafe& p, const CarafeForward& data, Device& 
 
 void mbaops::carafe_backward(const Carafe& p, const CarafeBackward& data, Device& device) {
   using namespace cuda;
-  const bool masks_remain = data.grad_masks && !carafe_mask_gradient_tiled(p, data, device);
-  if (!masks_remain && !data.grad_x) return;
+  if (!data.grad_masks && !data.grad_x) return;
   const CarafeShapes<int64_t> g(p);
   visit_dtype(p.dtype, [&]<class T>(T) {
     const void* softmaxes = find_softmaxes<T>(g, data.masks, device);
-    if (masks_remain) {
+    if (carafe_backward_tiled(p, data, softmaxes, device)) return;
+    if (data.grad_masks) {
       launch_plain(carafe_plain_mask_gradient_kernel<T>, g.mask_pixels.size * kWarpSize, device, g,
                    data.grad_out, data.x, data.masks, softmaxes, data.grad_masks);
     }
-    if (data.grad_x && !carafe_input_gradient_tiled(p, data, softmaxes, device)) {
+    if (data.grad_x) {
       launch_plain(carafe_plain_input_gradient_kernel<T>, g.in.size, device, g, data.grad_out,
                    data.masks, softmaxes, data.grad_x);
     }

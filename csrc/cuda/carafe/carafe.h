@@ -10,7 +10,6 @@
 namespace mbaops::cuda {
 
 // The shapes of all tensors. `Index` holds an offset within one image.
-
 template <class Index>
 struct CarafeShapes {
   explicit CarafeShapes(const Carafe& p)
@@ -50,9 +49,7 @@ struct CarafeShapes {
 
 // The tiled kernels. Each returns false, and launches nothing, for a problem that it does not suit.
 bool carafe_forward_tiled(const Carafe&, const CarafeForward&, Device&);
-bool carafe_mask_gradient_tiled(const Carafe&, const CarafeBackward&, Device&);
-bool carafe_input_gradient_tiled(const Carafe&, const CarafeBackward&, const void* softmaxes,
-                                 Device&);
+bool carafe_backward_tiled(const Carafe&, const CarafeBackward&, const void* softmaxes, Device&);
 
 // The tiled kernels use 32-bit offsets within an image, and need room for a halo.
 inline bool suits_tiles(const Carafe& p) {
@@ -61,8 +58,7 @@ inline bool suits_tiles(const Carafe& p) {
          std::max(p.channels + 64, p.groups * p.kernel * p.kernel) <= INT32_MAX / pixels;
 }
 
-// Each of their threads holds up to 100 masks in registers, and works on four channels at a time.
-constexpr int kCarafeThreads = 192;  // two blocks of 168 registers a thread fill a multiprocessor
+// Each of their threads works on four channels at a time.
 constexpr int kCarafeChannels = 4;
 template <class T>
 using ChannelPack = Pack<T, kCarafeChannels>;
@@ -71,124 +67,42 @@ inline int64_t group_packs(const Carafe& p) {
   return ceil_div(p.channels / p.groups, kCarafeChannels);
 }
 
-// Tests whether each group of each pixel of a map is aligned for ChannelPack<T>.
-inline bool has_packed_channels(const Carafe& p, const void* tensor) {
-  return p.layout == Layout::nhwc && p.channels / p.groups % kCarafeChannels == 0 &&
-         reinterpret_cast<uintptr_t>(tensor) % (kCarafeChannels * bytes_of(p.dtype)) == 0;
-}
-
-// A rectangle of a map in shared memory, as [pack of channels][row][col], zero outside the map.
-struct SharedTile {
-  int rows;
-  Divisor cols;
-  int row_pitch, pack_pitch;
-  Divisor phases;  // column c is at c / phases + c % phases * phase_pitch
-  int phase_pitch = 0;
-  int packs;
-  Divisor fetch_lanes;  // adjacent threads that fetch the packs of one pixel
-  bool packed;
-
-  __device__ __forceinline__ int slot(int row, int col) const {
-    const int phase = phases.peel(col);
-    return row * row_pitch + phase * phase_pitch + col;
-  }
-
-  // `first` points at the tile's first channel in its image. Up to `channels` channels are fetched.
-  template <class T>
-  __device__ __forceinline__ void fetch(const Map<int>& map, const T* first, int channels, int top,
-                                        int left, ChannelPack<T>* shared) const {
-    constexpr int kInFlight = 4;
-    const int count = min(packs, (channels + kCarafeChannels - 1) / kCarafeChannels);
-    const int pack_stride = kCarafeChannels * map.channel_stride;
-#pragma unroll 1
-    for (int item = threadIdx.x; item < rows * cols * fetch_lanes; item += blockDim.x) {
-      int row = item;
-      const int lane = fetch_lanes.peel(row), col = cols.peel(row);
-      const bool inside = within(top + row, map.height) && within(left + col, map.width);
-      const T* pixel = first + map.offset(0, top + row, left + col);
-      ChannelPack<T>* slot = shared + this->slot(row, col);
-      if (packed) {
-#pragma unroll 1
-        for (int pack = lane; pack < count; pack += fetch_lanes) {
-          copy_async<sizeof(ChannelPack<T>)>(slot + pack * pack_pitch,
-                                             pixel + pack * kCarafeChannels, inside);
-        }
-        continue;
-      }
-      // Whole packs are loaded four at a time. Repeating the last one avoids a test for each load.
-      const int whole = min(packs, channels / kCarafeChannels);
-#pragma unroll 1
-      for (int start = lane; start < whole; start += kInFlight * fetch_lanes) {
-        ChannelPack<T> values[kInFlight] = {};
-        auto pack = [&](int k) { return min(start + k * fetch_lanes, whole - 1); };
-        if (inside) {
-#pragma unroll
-          for (int k = 0; k < kInFlight; ++k) {
-            values[k] = gather<kCarafeChannels>(pixel + pack(k) * pack_stride, map.channel_stride,
-                                                kCarafeChannels);
-          }
-        }
-#pragma unroll
-        for (int k = 0; k < kInFlight; ++k) {
-          store_shared(slot + pack(k) * pack_pitch, values[k], start + k * fetch_lanes < whole);
-        }
-      }
-      if (whole < count && lane == 0) {
-        store_shared(slot + whole * pack_pitch,
-                     gather<kCarafeChannels>(pixel + whole * pack_stride, map.channel_stride,
-                                             inside ? channels % kCarafeChannels : 0));
-      }
-    }
-    commit_copies();
-    wait_copies();
-  }
-};
-
-// How a thread accesses four channels of its pixels in a map that is not in shared memory.
-enum class MapAccess { channel_packs, column_pairs, elements };
-
-// How a kernel's work is cut into blocks. Its unit is a square of pixels, for which `lanes`
+// How a kernel's work is cut into blocks. Its unit is a few pixels, for which `lanes`
 // adjacent threads work together.
 struct CarafeTiling {
   // Cuts a grid of units into the tiles of at most `threads` threads that cover it at the least
-  // cost. A tile's width is a multiple of `col_step`. A tile reads `halo` more units along each
-  // axis, each at `halo_cost` times the work of computing one, and `margin` more along its rows.
+  // cost. A tile's width is a multiple of `col_step`, and at most `widest`. A tile reads `halo`
+  // more units along each axis, each at `halo_cost` times the work of computing one, and `margin`
+  // more along its rows.
   void plan_tiles(const Carafe& p, int64_t height, int64_t width, int threads, int col_step,
-                  int halo, double halo_cost, int margin);
-
-  // Shares a group's channels among blocks if the tiles alone leave multiprocessors idle and
-  // `may_split`. A block gets a multiple of `step` packs, for `readers` threads that take turns.
-  void plan_channels(const Carafe& p, bool may_split, int readers, int step);
-
-  // Plans `shared` with as many packs as leave room for two blocks on a multiprocessor, and returns
-  // the launch's grid. `readers` adjacent threads read adjacent packs.
-  Grid plan_shared(const Carafe& p, const void* tensor, int height, int width, int row_pitch,
-                   int readers);
+                  int halo, double halo_cost, int margin, int widest);
 
   Split rows, cols, channels;
   Divisor groups, lanes;
   int64_t tiles;
-  MapAccess access;
-  SharedTile shared;
 };
 
-// A block's tile, and one thread's unit within it. Positions are in pixels, `side` to a unit.
+// A block's tile, and one thread's unit within it. Positions are in pixels, of which a unit has
+// `height` by `width`.
 struct ThreadUnit {
-  __device__ __forceinline__ ThreadUnit(const CarafeShapes<int>& g, const CarafeTiling& t, int side)
+  __device__ __forceinline__ ThreadUnit(const CarafeShapes<int>& g, const CarafeTiling& t,
+                                        int height, int width)
       : image(blockIdx.x) {
-    const int skipped = t.channels.peel_start(image);
-    left = t.cols.peel_start(image) * side;
-    top = t.rows.peel_start(image) * side;
+    share = t.channels.count.peel(image);
+    const int skipped = share * t.channels.size;
+    left = t.cols.peel_start(image) * width;
+    top = t.rows.peel_start(image) * height;
     group = t.groups.peel(image);
     first_channel = group * g.group_channels + skipped;
     channels = min(int{t.channels.size}, g.group_channels - skipped);
     int unit = threadIdx.x;
     lane = t.lanes.peel(unit);
-    col = left + t.cols.size.peel(unit) * side;
-    row = top + unit * side;
+    col = left + t.cols.size.peel(unit) * width;
+    row = top + unit * height;
     in_tile = unit < t.rows.size;
   }
 
+  int share;  // which of the blocks that share out the group's channels this is
   int image, group, first_channel, channels, top, left, row, col, lane;
   bool in_tile;
 };
