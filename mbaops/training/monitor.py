@@ -53,8 +53,11 @@ class Monitor(Callback):
         self.logs: Logs | None = None
         self.bar = progress_bar(verbose)
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """The processes have met, so from here on they stop together."""
         self.stop.hold()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         now, step = time.monotonic(), self.progress.step
         self.next_checkpoint = now + self.config.checkpoint_seconds
         self.next_line, self.next_plot = now + _SECONDS_BETWEEN_LINES, now + _SECONDS_BETWEEN_PLOTS

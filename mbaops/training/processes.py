@@ -77,7 +77,11 @@ def all_processes(trainer: Trainer, stop: StopSignals) -> Iterator[None]:
     elif cluster.creates_processes_externally:
         # The launcher signals them all, and those that are still starting just end.
         stop.leave_to_system()
-        yield
+        try:
+            yield
+        except RuntimeError:
+            stop.raise_if_received()
+            raise
     else:
         with _with_copies(trainer.num_devices, cluster, stop):
             yield
