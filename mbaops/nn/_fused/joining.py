@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mbaops._compat import parameters_of
 from mbaops.fusion.eligibility import is_unmodified, prepared_of, takes
+from mbaops.ops.cast import cast_together
 from mbaops.ops.prepared import derived
 
 
@@ -26,6 +27,6 @@ def joined(
 
     def make() -> list[Tensor]:
         tensors = [group[0] if len(group) == 1 else torch.cat(list(group)) for group in groups]
-        return [t if dtype in (None, t.dtype) else t.to(dtype) for t in tensors]
+        return tensors if dtype is None else cast_together(tensors, dtype)
 
     return derived(prepared_of(owner), name + str(dtype), make, *[t for g in groups for t in g])
