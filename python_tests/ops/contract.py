@@ -41,6 +41,9 @@ class Spec:
     batched: tuple[str, ...] = ()  # have a batch dimension; by default the first argument
     dtypes: tuple = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
     local: bool = True  # a NaN spreads no further than in the reference
+    # Several layers with kinks. In a half type the few values that rounding moves across one decide
+    # a gradient's error, so test_mrb_half_types.py holds those to stock's over many draws.
+    chained: bool = False
 
     def has_kernel(self, device):
         needed = {
@@ -172,5 +175,13 @@ def check(spec, arguments, dtype, device="cpu", layout=torch.contiguous_format):
     expected = exact(spec, given)
     actual = run(spec, spec.op, given)
     stock = prepare(spec, arguments, dtype, device, layout)
-    assert_accurate(actual, expected, dtype, lambda: run(spec, spec.reference, stock))
+    judged = [actual]
+    if spec.chained and dtype.itemsize == 2:
+        assert all(value.isfinite().all() for value in actual.values())
+        with torch.no_grad():  # inference has kernels of its own in half types
+            inferred = spec.op(**prepare(spec, arguments, dtype, device, layout))
+        judged = [{"output": actual["output"]}, {"output": inferred}]
+        expected = {"output": expected["output"]}
+    for results in judged:
+        assert_accurate(results, expected, dtype, lambda: run(spec, spec.reference, stock))
     return actual

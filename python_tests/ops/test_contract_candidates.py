@@ -46,8 +46,12 @@ def test_a_forced_candidate_runs_and_is_right(spec, op, name, backend):
         pytest.skip(f"this back end lacks {kernel}")
     if not kernel and library.name not in (native.instruction_set, "cuda"):
         pytest.skip("it is the same code with every instruction set")
-    if kernel == "mrb_mma_forward":
-        pytest.skip("it takes only half types and TF32; see cuda/test_tensor_cores.py")
+    if (
+        kernel == "mrb_mma_forward"
+        and backend == "cuda"
+        and torch.cuda.get_device_capability() < (8, 0)
+    ):
+        pytest.skip("it needs sm_80")
     if (op, name) == ("omrb", "matmul") and library.name != "cuda":
         pytest.skip("only a GPU has this candidate")
     # A forced stock candidate is as accurate in half types as stock is, which says nothing.

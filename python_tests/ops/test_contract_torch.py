@@ -213,5 +213,7 @@ def test_compiled_code_makes_the_same_choices(spec):
                 names = {
                     event.name for event in profile.events() if event.name.startswith("mbaops::")
                 }
+                # A compiled graph has no op with side effects, and finds batch statistics itself.
+                names -= {"mbaops::norm_act_statistics"}
                 kernels.append({name for name in names if "::choose_" not in name})
             assert kernels[0] and kernels[2] == kernels[0]

@@ -5,8 +5,7 @@ from mbaops.reference.mrb import mrb as reference_mrb
 from mbaops.reference.mrb import mrb_hidden as reference_hidden
 from python_tests.ops.contract import Spec, randn
 
-# One draw says little about a chain's error in half types: test_mrb_half_types.py averages several.
-FULL_PRECISION = (torch.float32, torch.float64)
+DTYPES = (torch.float32, torch.float64, torch.bfloat16)
 
 
 def weights(channels, hidden, out, bias=True):
@@ -70,7 +69,8 @@ SPECS = [
             (lambda a: {"residual": a["x"]}, r"residual must have shape \(2, 4, 4, 5\)"),
         ],
         batched=("x", "residual"),
-        dtypes=FULL_PRECISION,
+        dtypes=DTYPES,
+        chained=True,
     ),
     Spec(
         "mrb_hidden",

@@ -1,7 +1,7 @@
 from mbaops.ops.omrb import omrb
 from mbaops.reference.omrb import omrb as reference_omrb
 from python_tests.ops.contract import Spec, randn
-from python_tests.ops.specs.mrb import FULL_PRECISION, weights
+from python_tests.ops.specs.mrb import DTYPES, weights
 
 _NORMS = ("bn_weight", "bn_bias", "running_mean", "running_var", "ln_weight", "ln_bias")
 
@@ -42,7 +42,8 @@ def spec(name, training):
         ],
         constants=("running_mean", "running_var"),
         wide=_NORMS,
-        dtypes=FULL_PRECISION,
+        dtypes=DTYPES,
+        chained=True,
     )
 
 
