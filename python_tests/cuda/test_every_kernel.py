@@ -65,6 +65,7 @@ def test_these_calls_launch_every_kernel():
     names = set(re.findall(r"__global__[^{;]*?(\w+_kernel)\s*\(", sources))
     assert len(names) == sources.count("__global__"), "name each kernel <something>_kernel"
     with library.emulated(multiprocessors=132):
+        library.launched_kernels()
         for spec, dtype, layout in product(all_specs(), DTYPES.values(), LAYOUTS.values()):
             for function, arguments in calls(spec, dtype, layout, "cpu"):
                 assert all(result.isfinite().all() for result in function(arguments).values())
