@@ -61,9 +61,11 @@ class Evaluation:
 
 def evaluate(
     model: nn.Module | str | os.PathLike[str],
-    data: str | os.PathLike[str],
+    data: str | os.PathLike[str] | None = None,
     split: str = "val",
     *,
+    images: str | os.PathLike[str] | None = None,
+    masks: str | os.PathLike[str] | None = None,
     options: DataOptions | None = None,
     flip: bool = False,
     scales: Sequence[float] = (1.0,),
@@ -76,6 +78,7 @@ def evaluate(
 ) -> Evaluation:
     """Scores a model, a model folder or a Hub id at the resolution of the labels.
 
+    `images` and `masks` name the files of a layout that is not recognised.
     `flip` and `scales` average the probabilities over those views. The folder `out` receives the
     scores as JSON and CSV, a picture of the confusion matrix, and one of the worst images.
     """
@@ -90,12 +93,15 @@ def evaluate(
         if flip or tuple(scales) != (1.0,):
             predictor.model = ViewEnsemble(predictor.model, predictor.config.task, scales, flip)
         progress &= is_main
-        options = options or DataOptions()
+        options = (options or DataOptions()).with_folders(images, masks)
         dataset = open_for_scoring(data, split, predictor.config, options, progress=progress)
         dataset.require_usable()
+        if flip and not dataset.can_mirror:
+            side = dataset.scheme.sided[0]
+            raise InputError(f"{side!r} names a side, which a mirror changes; leave out --flip")
         (split,) = dataset.splits
         if not dataset.class_counts(split).any():
-            raise InputError(f"nothing in the {split} split of {data} is labelled")
+            raise InputError(f"nothing in the {split} split of {dataset.layout.root} is labelled")
         if folder:
             make_folder(folder)
         result = score_split(predictor, dataset, split, progress)

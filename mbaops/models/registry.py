@@ -13,7 +13,7 @@ from typing import Any, get_type_hints
 from torch import nn
 
 from mbaops.errors import InputError
-from mbaops.models.config import ModelConfig, Preprocessing, describe, matches
+from mbaops.models.config import ModelConfig, Preprocessing, Task, describe, matches
 
 # Each model's builder has the model's name. Its module is imported on first use, since some
 # families need timm and others only torch.
@@ -45,7 +45,7 @@ def create_model(
     # Defaults are recorded too, so that a saved model outlives a change of default.
     recorded = json.loads(json.dumps(model_options(name) | options))
     num_classes = operator.index(num_classes)
-    if name == "googlenet":
+    if model_task(name) == "classification":
         cifar = Preprocessing(size=(32, 32))
         config = ModelConfig(
             name, num_classes, recorded, "classification", preprocessing=cifar, ignore_index=None
@@ -62,6 +62,11 @@ def create_model(
         config = replace(config, preprocessing=Preprocessing(**trained_with))
     model.config = config
     return model
+
+
+def model_task(name: str) -> Task:
+    """What a new model of this name does."""
+    return "classification" if name == "googlenet" else "segmentation"
 
 
 def model_options(name: str) -> dict[str, Any]:

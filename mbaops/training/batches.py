@@ -1,6 +1,7 @@
 """The training batch of any step, as a function of the seed and the step alone."""
 
 from collections.abc import Generator
+from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -45,6 +46,7 @@ class Batches(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
                 min(self.input_size[0], _LARGEST_CROP),
                 min(self.input_size[1], _LARGEST_CROP),
             )
+        self.augmentation = replace(config, flip=config.flip and dataset.can_mirror)
         self.slots = range(rank, config.batch, world_size)
         self.load = dataset.load
         self._epoch, self._order = -1, np.empty(0, np.int64)
@@ -64,7 +66,7 @@ class Batches(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
                 image, labels = _resized(image, labels, self.input_size)
             random = np.random.default_rng([config.seed, _AUGMENTATION_STREAM, step, slot])
             dense = None if self.task == "classification" else labels
-            image, dense = augment(image, dense, self.size, config, random)
+            image, dense = augment(image, dense, self.size, self.augmentation, random)
             images.append(cv2.split(image))
             target = labels if dense is None else dense
             targets.append(target.transpose(2, 0, 1) if target.ndim == 3 else target)

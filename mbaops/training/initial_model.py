@@ -26,6 +26,8 @@ def initial_model(config: TrainConfig, dataset: Dataset, source: nn.Module | Non
         model = _adapted(source, config, dataset)
 
     preprocessing = config_of(model).preprocessing
+    if dataset.value_range:
+        preprocessing = replace(preprocessing, value_range=dataset.value_range)
     if dataset.task == "classification":
         preprocessing = replace(preprocessing, size=dataset.crop_size(config.crop))
     model.config = replace(  # type: ignore[assignment]

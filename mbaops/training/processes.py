@@ -5,6 +5,7 @@ exit of one by killing the others, checkpoint or not.
 """
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -174,7 +175,7 @@ def _watching(failure: Callable[[], str | None]) -> Iterator[None]:
         while not done.wait(1):
             if (cause := failure()) and not done.wait(_PATIENCE_SECONDS):
                 print_message("error", f"training stopped: {cause}")
-                os._exit(1)
+                os.kill(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
     try:

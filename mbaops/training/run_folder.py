@@ -83,12 +83,16 @@ class RunFolder:
         write_file(self.config, text)
         write_file(self.split, json.dumps(split, indent=1))
 
-    def require_same_split(self, split: dict[str, list[str]]) -> None:
-        if not self.split.is_file() or self.split.read_text() != json.dumps(split, indent=1):
+    def read_split(self) -> dict[str, list[str]]:
+        """The names of the training and validation images."""
+        try:
+            return {
+                name: list(images) for name, images in json.loads(self.split.read_bytes()).items()
+            }
+        except (OSError, ValueError, TypeError, AttributeError) as error:
             raise InputError(
-                f"the data set's images are no longer those in {self.split}; restore them, or "
-                f"start a new run with --init-from {self.last}"
-            )
+                f"{self.split} is missing or damaged; start a new run with --init-from {self.last}"
+            ) from error
 
     def write_checkpoint(self, content: dict[str, Any]) -> None:
         # Through memory, because torch.save reports a full disk as an obscure RuntimeError.

@@ -14,15 +14,18 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
+from mbaops.data import codes
 from mbaops.data.cache import DecodedCache
 from mbaops.data.dataset import Dataset, open_for_training
+from mbaops.data.layouts.inventory import given_path
+from mbaops.data.layouts.layout import IGNORED
 from mbaops.data.options import PATH_OPTIONS
 from mbaops.data.samples import Reader, Sample
 from mbaops.errors import InputError, is_out_of_memory, print_message
 from mbaops.evaluation.data_check import draw_samples
 from mbaops.models import ModelConfig, config_of, load
 from mbaops.models.folder import assemble
-from mbaops.models.registry import check_options
+from mbaops.models.registry import check_options, model_task
 from mbaops.progress import plain_console
 from mbaops.training.batches import Batches, load_batches, steps_per_epoch
 from mbaops.training.config import TrainConfig
@@ -155,7 +158,9 @@ def _run(
             source = load(config.init_from)
 
         if progress.step < config.steps or progress.awaits_validation:
-            dataset = _dataset(config, trainer, resources, verbose)
+            start = source if model is None else model
+            split = run.read_split() if checkpoint else None
+            dataset = _dataset(config, start, split, trainer, resources, verbose)
             config = _completed(config, dataset)
             if source is not None and given is not None:
                 defaults = gentler_defaults(config, dataset.scheme.names, config_of(source))
@@ -163,10 +168,10 @@ def _run(
             if model is None:
                 model = initial_model(config, dataset, source)
             else:
-                _require_same_data(run, dataset, config_of(model))
+                _require_same_labels(dataset, config_of(model))
             module = _module(model, config, dataset, progress, checkpoint, trainer)
             is_untrained = checkpoint is None
-            del source, checkpoint
+            del source, start, checkpoint
 
             # Once the folder holds anything, it holds a checkpoint.
             stop.hold()
@@ -225,13 +230,27 @@ def _restored(
     return model, progress
 
 
-def _dataset(config: TrainConfig, trainer: Trainer, resources: ExitStack, verbose: bool) -> Dataset:
+def _dataset(
+    config: TrainConfig,
+    start: nn.Module | None,
+    split: dict[str, list[str]] | None,
+    trainer: Trainer,
+    resources: ExitStack,
+    verbose: bool,
+) -> Dataset:
     """Without loading processes, what the check decodes is kept for the steps to come."""
     read: Reader = Sample.read
     if not loading_processes(config, trainer):
         read = resources.enter_context(closing(DecodedCache())).read
     dataset = open_for_training(
-        config.data, config, multilabel=config.multilabel, read=read, progress=verbose
+        config.data,
+        config,
+        multilabel=config.multilabel,
+        classifies=model_task(config.model) == "classification",
+        start=None if start is None else config_of(start),
+        split=split,
+        read=read,
+        progress=verbose,
     )
     dataset.require_usable()
     if "train" not in dataset.splits:
@@ -253,20 +272,24 @@ def _completed(config: TrainConfig, dataset: Dataset) -> TrainConfig:
 
 
 def _with_absolute_paths(config: TrainConfig) -> TrainConfig:
-    paths: dict[str, Any] = {}
-    for name in ("data", "init_from", "pretrained", *PATH_OPTIONS):
-        if isinstance(value := getattr(config, name), str) and value:
-            path = Path(value).expanduser()
-            # A Hub id is no path, and a path with a wildcard does not exist as it is written.
-            if name in PATH_OPTIONS or path.exists():
-                paths[name] = str(path.resolve())
+    """Links in the data's paths stay, since its images are named by the way to them."""
+    paths: dict[str, Any] = {
+        name: str(given_path(value))
+        for name in ("data", *PATH_OPTIONS)
+        if (value := getattr(config, name))
+    }
+    for name in ("init_from", "pretrained"):
+        if isinstance(value := getattr(config, name), str) and given_path(value).exists():
+            paths[name] = str(given_path(value).resolve())
     return replace(config, **paths)
 
 
-def _require_same_data(run: RunFolder, dataset: Dataset, model: ModelConfig) -> None:
-    run.require_same_split(_split_names(dataset))
-    if model.data_record["codes"] != dataset.record()["codes"]:
-        raise InputError(f"the classes of {dataset.layout.root} have changed since the run began")
+def _require_same_labels(dataset: Dataset, model: ModelConfig) -> None:
+    for text, index in model.data_record["codes"].items():
+        if index not in (IGNORED, dataset.scheme.classes.get(codes.from_text(text), index)):
+            raise InputError(
+                f"{dataset.layout.root}: the label {text} had another class when the run began"
+            )
 
 
 def _module(

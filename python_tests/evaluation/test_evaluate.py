@@ -134,3 +134,16 @@ def test_a_full_disk_keeps_the_whole_of_an_earlier_report(tmp_path, file_size_li
     with file_size_limit(2000), pytest.raises(OSError, match="too large"):
         evaluate(BrightestChannel(), tmp_path / "data", out=out, overwrite=True)
     assert {path: path.read_bytes() for path in out.iterdir()} == before
+
+
+@pytest.mark.parametrize("own", ["my shapes, v2", {"codes": ["a"], "ignore": 1, "exif": 5}])
+def test_a_users_own_metadata_changes_no_score(tmp_path, own):
+    expected, model = write_set(tmp_path, [(9, 9)]), BrightestChannel()
+    model.config = replace(model.config, metadata={"data": own})
+    assert np.array_equal(evaluate(model, tmp_path).result.counts, expected)
+
+
+def test_a_class_is_never_scored_against_one_of_another_name(tmp_path):
+    write_set(tmp_path, [(9, 9)], names=("background", "dog", "cat"))
+    with pytest.raises(InputError, match=r"'dog'.*'bird'"):
+        evaluate(BrightestChannel(("background", "cat", "bird")), tmp_path)

@@ -325,3 +325,57 @@ def test_sharing_batch_statistics_among_gpus_can_be_switched_off(shares):
     model = mbaops.create_model("espnet", 2, p=1, q=1)
     model = adapt_norms(model, TrainConfig(sync_batchnorm=shares), two_gpus)
     assert isinstance(model.norm8, torch.nn.SyncBatchNorm) == shares
+
+
+def test_named_folders_are_stored_for_resuming_and_read_by_eval(run, data, tmp_path, monkeypatch):
+    shutil.copytree(data / "images" / "train", tmp_path / "store" / "x")
+    shutil.copytree(data / "masks" / "train", tmp_path / "y")
+    (tmp_path / "link").symlink_to(tmp_path / "store" / "x")
+    monkeypatch.chdir(tmp_path)
+    folder = run(data="", images="link", masks="y", steps=1)
+    monkeypatch.chdir(data)
+    result = resume(folder, steps=2, verbose=False)
+    found = evaluate(folder / "model", images=tmp_path / "link", masks=tmp_path / "y").result
+    assert (found.images, found.scores.miou) == (1, result.best_score)
+
+
+def test_a_run_keeps_its_split_when_images_are_added_or_recompressed(run, tmp_path):
+    write_shapes(tmp_path / "set", {".": 7}, side=32)
+    folder = run(data=tmp_path / "set", val_fraction=0.3)
+    split = json.loads((folder / "split.json").read_text())
+    write_shapes(tmp_path / "set", {".": 12}, side=32)
+    for path in (tmp_path / "set" / "images").iterdir():
+        Image.open(path).copy().save(path, compress_level=0)
+    resume(folder, steps=3, verbose=False)
+    assert json.loads((folder / "split.json").read_text()) == split
+    result = evaluate(folder / "model", tmp_path / "set").result
+    assert sorted(sample.name for sample, _ in result.worst) == split["val"]
+
+
+def test_a_model_of_12_bit_images_keeps_their_range(run, data, tmp_path):
+    deep = shutil.copytree(data, tmp_path / "deep")
+    for path in (deep / "images").rglob("*.png"):
+        Image.fromarray(np.asarray(Image.open(path))[..., 0].astype(np.uint16) * 16).save(path)
+    assert mbaops.load(run(data=deep) / "model").config.preprocessing.value_range == (0, 4095)
+
+
+def test_255_is_one_of_300_classes(run, data, tmp_path):
+    many = shutil.copytree(data, tmp_path / "many")
+    (many / "classes.txt").write_text("\n".join(f"kind {n}" for n in range(300)))
+    for path in (many / "masks").rglob("*.png"):
+        values = np.array([0, 7, 255, 299], np.uint16)[np.asarray(Image.open(path))]
+        Image.fromarray(values).save(path)
+    model = run(data=many, steps=1, options={"p": 1, "q": 1, "decoder_width": 5}) / "model"
+    assert mbaops.load(model).config.ignore_index is None
+    support = evaluate(model, many).result.scores.support
+    assert support[255] > 0 and support.sum() == 2 * 32 * 32
+
+
+def test_classes_of_a_side_are_never_mirrored(run, data, tmp_path):
+    sided = shutil.copytree(data, tmp_path / "sided")
+    (sided / "classes.txt").write_text("background\nleft_arm\nright_arm\nhead")
+    dataset = open_for_training(sided, TrainConfig())
+    asked, plain = (Batches(dataset, TrainConfig(flip=flip))[0][1] for flip in (True, False))
+    assert torch.equal(asked, plain)
+    with pytest.raises(InputError, match="leave out --flip"):
+        evaluate(run(data=sided, steps=1) / "model", sided, flip=True)
