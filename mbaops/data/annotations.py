@@ -173,7 +173,10 @@ class CocoShapes(_OneFile):
             objects.sort(key=lambda item: (item[0] != NO_DATA, -int(coco.area(item[1]))))
             canvas = np.zeros(size, np.int32)
             for value, runs in objects:
-                canvas[coco.decode(runs).view(bool)] = value
+                inside = coco.decode(runs) != 0
+                if np.count_nonzero(inside) != coco.area(runs):
+                    raise ValueError("its run lengths do not add up to the image's size")
+                canvas[inside] = value
         except (KeyError, OverflowError, TypeError, ValueError) as error:
             raise InputError(f"{self.path}: the objects of {self.name}: {error}") from error
         return Mask(canvas, None if self.size else 1)

@@ -181,7 +181,9 @@ def open_for_training(
         problems,
         read,
         is_own or deduction.dropped_names,
-        resumed.preprocessing.value_range if resumed else _range_to_train(survey, options, start),
+        resumed.preprocessing.value_range
+        if resumed
+        else value_range.for_training(survey.ranges, options, start),
     )
     _note_how_it_is_read(dataset)
     if not dataset.can_mirror:
@@ -247,7 +249,7 @@ def open_for_scoring(
         notes,
         problems,
         Sample.read,
-        value_range=_range_to_score(survey, options, model, notes, problems),
+        value_range=value_range.for_scoring(survey.ranges, options, model, notes, problems),
     )
     _note_how_it_is_read(dataset)
     return dataset
@@ -293,49 +295,6 @@ def _deduce(
     deduction = Deduction(layout, deduction.options, survey_of(splits))
     deduction.notes.append(f"palette masks are read by colour, because of {fault}")
     return splits, deduction, deduction.scheme(fixed)
-
-
-def _own_range(survey: Survey, options: DataOptions) -> ValueRange | None:
-    for is_float, found in survey.ranges.items():
-        low, high = value_range.covering(found, is_float)
-        return low, float(options.white_level or high)
-    return None
-
-
-def _range_to_train(
-    survey: Survey, options: DataOptions, start: ModelConfig | None
-) -> ValueRange | None:
-    """A model that is fine-tuned keeps its range, if that suits the images."""
-    own, kept = _own_range(survey, options), start and start.preprocessing.value_range
-    if own and kept and not options.white_level:
-        is_suited = (
-            kept[0] <= own[0] and own[1] <= kept[1] and not value_range.is_too_dark(own, kept)
-        )
-        return kept if is_suited else own
-    return own
-
-
-def _range_to_score(
-    survey: Survey, options: DataOptions, model: ModelConfig, notes: list[str], problems: list[str]
-) -> ValueRange | None:
-    """The model's range, as in `Predictor`, unless --white-level gives another."""
-    own, kept = _own_range(survey, options), model.preprocessing.value_range
-    if own is None:
-        return kept
-    if options.white_level:
-        return (kept or own)[0], own[1]
-    used = kept or (0.0, 1.0 if True in survey.ranges else 65535.0)
-    misfit = (
-        f"the images' values run from {own[0]:g} to {own[1]:g}, and the model takes {used[0]:g} "
-        f"to {used[1]:g}; --white-level names the value of white"
-    )
-    # Models that kept no `looks` kept no range either, and may have learnt from dark images.
-    may_be_its_own = kept or (model.data_record and "looks" not in model.data_record)
-    if value_range.is_too_bright(own, used) or (not kept and (own[0] < 0 or own[1] > used[1])):
-        problems.append(misfit)
-    elif value_range.is_too_dark(own, used):
-        (notes if may_be_its_own else problems).append(misfit)
-    return kept
 
 
 def _note_how_it_is_read(dataset: Dataset) -> None:

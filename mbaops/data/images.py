@@ -136,7 +136,7 @@ def looks_like_mask(path: Path) -> bool:
     except InputError:
         return False
     found, lengths = codes.runs(values)
-    return lengths.mean() >= 4 or len(np.unique(found)) <= min(32, lengths.sum() / 8)
+    return lengths.mean() >= 8 or len(np.unique(found)) <= min(32, lengths.sum() / 8)
 
 
 def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:

@@ -7,14 +7,14 @@ from mbaops.data import codes
 from mbaops.data.options import ExifPolicy
 from mbaops.data.survey import Survey
 
-_FEWEST_BLENDS = 4
+_FEWEST_BLENDS, _LEAST_LEVEL = 4, 16
 _FEWEST_OBJECTS, _MANY_OBJECTS = 4, 16
 _MASKS_INSPECTED = 8
 
 
 def smoothed(survey: Survey, exif: ExifPolicy) -> str | None:
     """A problem if most values occur only in thin lines, as the blends between two classes do."""
-    if len(survey.holders) <= _FEWEST_BLENDS:
+    if len(survey.holders) < 4:
         return None
     solid: set[int] = set()
     for sample in set(survey.largest_in.values()):
@@ -27,7 +27,9 @@ def smoothed(survey: Survey, exif: ExifPolicy) -> str | None:
             )
             solid.update(np.unique(centres[is_flat]).tolist())
     thin = sorted(survey.holders.keys() - solid)
-    if len(solid) < 2 or len(thin) < max(_FEWEST_BLENDS, len(solid)):
+    # A few thin classes are common among small ids, but not between grey levels.
+    are_levels = all(_LEAST_LEVEL <= value < max(solid, default=0) <= 255 for value in thin)
+    if len(solid) < 2 or len(thin) < max(0 if are_levels else _FEWEST_BLENDS, len(solid)):
         return None
     return (
         f"{survey.largest_in[thin[0]].label_source}: {codes.describe(thin[0])} and {len(thin) - 1} "

@@ -9,6 +9,7 @@ _DARK, _LIGHT = 64, 192
 _WINDOW = np.ones((11, 11), np.uint8)
 _FEWEST_SOFT_LEVELS = 5
 _MOST_ODD_PIXELS = 8
+_LEAST_SHARP_SHARE = 0.75
 
 
 def sharpened(values: np.ndarray, is_lossy: bool) -> np.ndarray | None:
@@ -22,7 +23,7 @@ def sharpened(values: np.ndarray, is_lossy: bool) -> np.ndarray | None:
         return None
     lowest, highest = (grey, grey) if values.ndim == 2 else (values.min(2), values.max(2))
     is_dark, is_light = highest < _DARK, lowest >= _LIGHT
-    if values.any() and not is_light.any():
+    if (values.any() and not is_light.any()) or (is_dark | is_light).mean() < _LEAST_SHARP_SHARE:
         return None
 
     def near(pixels: np.ndarray) -> np.ndarray:

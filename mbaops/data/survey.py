@@ -14,7 +14,7 @@ from mbaops.data.options import MAX_CLASSES, ExifPolicy
 from mbaops.data.palettes import Palettes
 from mbaops.data.rasters import read_palette
 from mbaops.data.samples import Reader, Sample
-from mbaops.data.value_range import extremes
+from mbaops.data.value_range import Extremes, extremes
 from mbaops.errors import InputError
 from mbaops.extras import MissingExtraError
 from mbaops.models.config import Color, Task
@@ -37,7 +37,7 @@ class Survey:
     holders: dict[int, list[Sample]] = field(default_factory=lambda: defaultdict(list))
     largest_area: Counter[int] = field(default_factory=Counter)
     largest_in: dict[int, Sample] = field(default_factory=dict)
-    ranges: dict[bool, ValueRange] = field(default_factory=dict)
+    ranges: Extremes = field(default_factory=dict)
     with_more_bands: list[Sample] = field(default_factory=list)
     copies: list[Sample] = field(default_factory=list)
     palettes: Palettes = field(default_factory=Palettes)

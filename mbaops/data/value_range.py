@@ -3,6 +3,11 @@
 import numpy as np
 
 from mbaops.data.images import ValueRange
+from mbaops.data.options import DataOptions
+from mbaops.models.config import ModelConfig
+
+# The extremes of the images that are not uint8, by whether they are floating point.
+Extremes = dict[bool, ValueRange]
 
 # Programs write these for missing or saturated pixels, often without saying so.
 _MARKERS = (-32768, -32767, -9999, 65535)
@@ -20,18 +25,47 @@ def extremes(bands: np.ndarray) -> ValueRange:
     return min(float(low), 0.0), max(float(high), 0.0)
 
 
-def covering(found: ValueRange, is_float: bool) -> ValueRange:
+def for_training(
+    found: Extremes, options: DataOptions, start: ModelConfig | None
+) -> ValueRange | None:
+    """A model that is fine-tuned keeps its range, if that suits the images."""
+    own, kept = _own(found, options), start.preprocessing.value_range if start else None
+    if own and kept and not options.white_level:
+        is_suited = kept[0] <= own[0] and own[1] <= kept[1] < own[1] * _MISFIT
+        return kept if is_suited else own
+    return own
+
+
+def for_scoring(
+    found: Extremes, options: DataOptions, model: ModelConfig, notes: list[str], problems: list[str]
+) -> ValueRange | None:
+    """The model's range, as in `Predictor`, unless --white-level gives another."""
+    own, kept = _own(found, options), model.preprocessing.value_range
+    if own is None:
+        return kept
+    if options.white_level:
+        return (kept or own)[0], own[1]
+    low, high = kept or (0, 1 if True in found else 65535)
+    misfit = (
+        f"the images' values run from {own[0]:g} to {own[1]:g}, and the model takes {low:g} to "
+        f"{high:g}; --white-level names the value of white"
+    )
+    # Models that kept no `looks` kept no range either, and may have learnt from dark images.
+    may_be_its_own = kept or (model.data_record and "looks" not in model.data_record)
+    if own[1] >= high * _MISFIT or (not kept and (own[0] < low or own[1] > high)):
+        problems.append(misfit)
+    elif own[1] * _MISFIT <= high:
+        (notes if may_be_its_own else problems).append(misfit)
+    return kept
+
+
+def _own(found: Extremes, options: DataOptions) -> ValueRange | None:
     """The range of the fewest bits that hold whole numbers; for others, 0 to 1 where that fits."""
-    low, high = found
+    if not found:
+        return None
+    is_float, (low, high) = next(iter(found.items()))
     if not is_float:
-        return low, float(2 ** max(8, int(high).bit_length()) - 1)
-    return low, 1.0 if high == 0 or 1 / _MISFIT < high <= 1 else high
-
-
-def is_too_dark(own: ValueRange, used: ValueRange) -> bool:
-    """Whether images of the range `own` are nearly black when they are scaled by `used`."""
-    return own[1] * _MISFIT <= used[1]
-
-
-def is_too_bright(own: ValueRange, used: ValueRange) -> bool:
-    return is_too_dark(used, own)
+        high = 2 ** max(8, int(high).bit_length()) - 1
+    elif high == 0 or 1 / _MISFIT < high < 1:
+        high = 1
+    return low, float(options.white_level or high)

@@ -101,3 +101,24 @@ def test_the_legend_that_predict_writes_is_a_class_file(tmp_path):
     ResultFolder(tmp_path, config, overlays=False).claim([], overwrite=False)
     expected = list(map(ClassEntry, NAMES, range(3), config.palette))
     assert read_class_file(tmp_path / "classes.json") == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"sky": [0, 0, 255], "road": [128, 64, 128]}',
+        '{"sky": "#0000ff", "road": "128,64,128"}',
+        '{"#0000ff": "sky", "#804080": "road"}',
+        '{"road": {"id": 1, "color": "#804080"}, "sky": {"id": 0, "color": "#0000ff"}}',
+        '{"classes": [{"title": "sky", "id": 91, "color": "#0000FF"},'
+        ' {"title": "road", "id": 17, "color": "#804080"}], "tags": []}',
+    ],
+)
+def test_colours_in_json(put, text):
+    entries = read_class_file(put("classes.json", text))
+    assert [(e.name, e.color) for e in entries] == [("sky", (0, 0, 255)), ("road", (128, 64, 128))]
+
+
+def test_a_huge_class_file_is_refused_by_its_size(put):
+    with pytest.raises(InputError, match="limit of 2 MB"):
+        read_class_file(put("classes.txt", "ab\n" * 2**20))

@@ -1,3 +1,4 @@
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -259,3 +260,72 @@ def test_colours_count_toward_the_limit_of_classes(put_masks, stripes, opened, m
     put_masks(stripes(BLACK, RED), stripes(BLACK, GREEN))
     with pytest.raises(InputError, match=r"3 colours, over the limit"):
         opened()
+
+
+DISC = (np.hypot(*np.mgrid[-32:32, -30:34]) < 20).astype(np.uint8)
+
+
+@pytest.mark.parametrize("kind", ["blurred", "jpeg", "png of a jpeg"])
+def test_soft_edges_of_binary_masks_are_sharpened(put, opened, kind):
+    put("images/a.png", DISC)
+    if kind == "blurred":
+        put("masks/a.png", cv2.GaussianBlur(DISC * 255, (5, 5), 0))
+    else:
+        jpeg = put("masks/a.jpg", np.dstack([DISC * 255] * 3), quality=60)
+    if kind == "png of a jpeg":
+        put("masks/a.png", Image.open(jpeg))
+        jpeg.unlink()
+    dataset = opened()
+    assert (dataset.load(dataset.splits["train"][0])[1] != DISC).mean() < 0.005
+
+
+@pytest.mark.parametrize("third", [40, 128, 210, (255, 0, 0)])
+def test_a_small_third_class_in_a_jpeg_is_refused(put, opened, third):
+    mask = np.dstack([np.pad(DISC * 255, 16)] * 3)
+    mask[:18, :18] = third
+    put("images/a.png", mask)
+    put("masks/a.jpg", mask, quality=90)
+    with pytest.raises(InputError, match="export masks as PNG"):
+        opened()
+
+
+def test_blends_between_several_classes_are_no_classes(put, opened):
+    mask = np.kron([[0, 100], [200, 0]], np.ones((16, 16))).astype(np.uint8)
+    put("images/a.png", mask)
+    put("masks/a.png", cv2.blur(mask, (3, 3)))
+    with pytest.raises(InputError, match="smoothed"):
+        opened()
+
+
+def test_a_number_for_each_cell_is_refused_or_made_binary(put_masks, opened, labels_of):
+    cells = np.arange(1, 65).reshape(8, 8)
+    put_masks(*(cells * (cells <= count) for count in (5, 9, 20)))
+    with pytest.raises(InputError, match="--binary"):
+        opened()
+    assert labels_of(opened(binary=True), "2.png")[:4] == [1, 1, 1, 0]
+
+
+def test_what_is_ignored_is_shown(put, put_masks, stripes, opened):
+    put_masks(stripes(0, 1, 2, 2))
+    put("classes.txt", "metal\ncrack\nvoid")
+    assert any("value 2, 50.00%" in note and "'void'" in note for note in opened().notes)
+
+
+@pytest.mark.parametrize(
+    ("values", "names"),
+    [((0, 1), ("0", "1")), ((0, 255), ("0", "255")), ((0, 3, 8, 11), ("Sky", "Building"))],
+)
+def test_known_names_are_only_for_the_known_labels(put, stripes, opened, values, names):
+    put("images/0001TP_1.png")
+    put("masks/0001TP_1.png", stripes(*values))
+    assert opened().scheme.names[:2] == names
+
+
+@pytest.mark.parametrize(
+    ("name", "can_mirror"),
+    [("left_arm", False), ("upperRightLeg", False), ("l_eye", False), ("copyright", True)],
+)
+def test_classes_of_one_side_are_not_mirrored(put, put_masks, stripes, opened, name, can_mirror):
+    put_masks(stripes(0, 1))
+    put("classes.txt", f"background\n{name}")
+    assert opened().can_mirror == can_mirror

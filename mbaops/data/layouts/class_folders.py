@@ -46,9 +46,11 @@ def _doubt(inventory: Inventory, by_class: dict[str, list[Entry]], has_splits: b
         name = parse_name(folder)
         if name.is_plain and (name.role or name.split in ("val", "test")):
             return f"the folder {folder} is not named as a class would be"
-    firsts = {entry.place.folders: entry.path for entry in reversed(entries)}.values()
-    masks = [path for path in firsts if looks_like_mask(path)]
-    if 0 < len(masks) < len(firsts):
+    # The first and the last file of each folder.
+    ends = ({e.place.folders: e.path for e in order} for order in (entries[::-1], entries))
+    probes = [path for by_folder in ends for path in by_folder.values()]
+    masks = list(filter(looks_like_mask, probes))
+    if len(probes) / 3 <= len(masks) < len(probes):
         return f"{masks[0]} looks like a mask"
     others = [entry for entry in inventory.files.values() if not entry.is_image]
     stems = {entry.stem for entry in entries}
