@@ -121,10 +121,24 @@ def test_a_second_folder_of_masks_is_a_doubt(put_pairs, opened, tmp_path, second
     assert f"4 masks in {tmp_path / 'masks'}" in notes(dataset)
 
 
+def test_labels_of_other_names_or_forms_are_a_doubt(put, put_pairs, opened, tmp_path):
+    put_pairs("drive/images/{n}.jpg", "drive/mask/{n}.png")
+    put_pairs("drive/images/{n}.jpg", "drive/1st_manual/{n}_manual1.gif")
+    put_pairs("both/images/{n}.jpg", "both/masks/{n}.png", count=1)
+    put(
+        "both/images/0.json",
+        json.dumps({"shapes": [{"label": "a", "points": [[0, 0], [7, 0], [7, 5]]}]}),
+    )
+    for folder in ("drive", "both"):
+        with pytest.raises(InputError, match="could be the labels"):
+            opened(folder)
+    assert opened("both", masks=str(tmp_path / "both/images")).layout.kind == "labelme"
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("holdout.txt", "0\n1"),
+        ("keep.txt", "0\n1"),
         ("splits.json", json.dumps({"a": ["0"], "b": ["1"]})),
         ("meta.csv", "image,fold\n0.jpg,0\n1.jpg,1\n2.jpg,0\n3.jpg,1"),
     ],

@@ -5,16 +5,19 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from mbaops.data.annotations import read_labelme, read_yolo
 from mbaops.data.images import looks_like_mask
 from mbaops.data.layouts.coco import is_coco
 from mbaops.data.layouts.inventory import Entry, Inventory
 from mbaops.data.layouts.layout import UNSPLIT, Layout
 from mbaops.data.layouts.lists import Lists
 from mbaops.data.layouts.names import parse_name, without_image_ending, without_mask_ending
+from mbaops.data.options import MAX_CLASSES
+from mbaops.errors import InputError
 
 # Other forms of the labels of VOC and of Cityscapes.
 _SAME_LABELS = re.compile(r"SegmentationClass(Aug|PNG)|_labelTrainIds|gtCoarse", re.IGNORECASE)
-_SPLIT_WORDS = {"split", "splits", "fold", "folds", "holdout", "held", "eval", "evaluation"}
+_SPLIT_WORDS = {"split", "splits", "fold", "folds"}
 _SPLIT_FLAGS = "name the lists with --train-list and --val-list, or pass --no-lists"
 _MOST_GROUPS = 8
 _NAMES_SHOWN = 3
@@ -38,7 +41,9 @@ def account(layout: Layout, inventory: Inventory, lists: Lists, is_described: bo
         if runs and not runs.isdisjoint(path.parents):
             reason = "they belong to a training run"
         if reason is None:
-            unexplained[key, entry.ending if entry.role == "mask" else ""].append(entry)
+            unexplained[
+                key, entry.ending if entry.role == "mask" else entry.place.folders[:2]
+            ].append(entry)
         groups[reason or _reason(entry, stems)][key].append(entry)
 
     for reason, by_folder in groups.items():
@@ -49,14 +54,15 @@ def account(layout: Layout, inventory: Inventory, lists: Lists, is_described: bo
     if is_described:
         return
     options = inventory.options
+    labels = [path for sample in layout.samples for path in sample.files[1:]]
     named = set(inventory.labels) if options.masks else None
-    for entries in unexplained.values() if layout.task != "classification" else ():
+    sources = {inventory.files[path].place.source for path in labels if path in inventory.files}
+    for entries in unexplained.values() if labels else ():
         rivals = [entry for entry in entries if named is None or entry in named]
-        if _could_be_labels(rivals, stems):
-            taken = next(s.label_source for s in layout.samples if s.files[1:])
+        if rivals and _could_be_labels(rivals, layout, stems, rivals[0].place.source in sources):
             layout.doubts.append(
-                f"{_describe(rivals)} could be the labels as well as {taken}; "
-                "say which with --masks"
+                f"{_describe(rivals)} could be the labels as well as {labels[0]}; say which with "
+                "--masks, a folder or a pattern such as 'masks/*.png'"
             )
     if options.lists and not (options.train_list or options.val_list):
         unused = [entry for entries in unexplained.values() for entry in entries]
@@ -79,7 +85,8 @@ def _reason(entry: Entry, stems: set[str]) -> str:
         return "other files of their names are read"
     if entry.is_image:
         return "they have no image" if entry.role == "mask" else "they have no labels"
-    return "the layout has no place for them"
+    is_list = parse_name(entry.stem).split or entry.stem == "trainval"
+    return "the splits are not taken from them" if is_list else "the layout has no place for them"
 
 
 def _describe(entries: list[Entry]) -> str:
@@ -91,17 +98,29 @@ def _describe(entries: list[Entry]) -> str:
     return f"{len(entries):,} {kind}{'s' * (len(entries) > 1)} in {folder} ({shown})"
 
 
-def _could_be_labels(entries: list[Entry], stems: set[str]) -> bool:
-    """Whether files of one kind are COCO files, or masks that are named after the images."""
-    if not entries or not entries[0].is_image:
-        return any(_stem(entry) not in stems and is_coco(entry.path) for entry in entries)
-    first = entries[0]
-    if first.is_by_product or _SAME_LABELS.search(str(first.path)):
+def _could_be_labels(
+    entries: list[Entry], layout: Layout, stems: set[str], is_among_labels: bool
+) -> bool:
+    """Whether files of one kind hold labels, and are named or numbered as the images are."""
+    if entries[0].is_by_product or _SAME_LABELS.search(str(entries[0].path)):
         return False
     named = [entry for entry in entries if _stem(entry) in stems]
-    if 2 * len(named) < len(entries):
+    counts = {len(layout.samples), *map(len, layout.splits.values())} - {1}
+    if 2 * len(named) >= len(entries) or (len(entries) in counts and not is_among_labels):
+        return any(map(_holds_labels, (named or entries)[:_NAMES_SHOWN]))
+    return any(is_coco(entry.path) for entry in entries)
+
+
+def _holds_labels(entry: Entry) -> bool:
+    try:
+        match entry.path.suffix.lower():
+            case ".json":
+                return is_coco(entry.path) or bool(read_labelme(entry.path))
+            case ".txt":
+                return any(len(corners) > 2 for _, corners in read_yolo(entry.path, MAX_CLASSES))
+    except InputError:
         return False
-    return any(looks_like_mask(entry.path) for entry in named[:_NAMES_SHOWN])
+    return entry.is_image and looks_like_mask(entry.path)
 
 
 def _possible_splits(layout: Layout, lists: Lists, unused: list[Entry]) -> list[Path]:
@@ -114,10 +133,10 @@ def _possible_splits(layout: Layout, lists: Lists, unused: list[Entry]) -> list[
         name = parse_name(entry.path.stem)
         words = {*name.words, *(w for f in entry.place.folders for w in parse_name(f).words)}
         is_about_splits = not _SPLIT_WORDS.isdisjoint(words)
-        if entry.path in candidates and (name.split in ("val", "test") or not has_held_out):
+        if entry.path in candidates and (name.split in ("val", "dev", "test") or not has_held_out):
             rows = lists.rows_if_list(entry.path)
             listed = {row.sample.name for row in rows} & trained_on
-            is_list = is_about_splits or name.split in ("val", "test")
+            is_list = is_about_splits or name.split in ("val", "dev", "test")
             is_list |= all(row.is_bare for row in rows)
             is_part = listed and (listed != trained_on or has_held_out)
             if (is_list and is_part) or (listed and lists.has_folds(entry.path)):

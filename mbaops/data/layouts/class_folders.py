@@ -1,5 +1,6 @@
 """Classification data: a folder of images for each class."""
 
+import re
 from collections import defaultdict
 
 from mbaops.data.class_files import ClassEntry
@@ -35,6 +36,14 @@ def recognise(inventory: Inventory) -> Layout | None:
     return layout
 
 
+def _has_run_lengths(entry: Entry) -> bool:
+    """Whether this is a table of masks, as Kaggle's competitions have."""
+    if entry.path.suffix.lower() != ".csv" or not entry.path.is_file():
+        return False
+    with entry.path.open("rb") as file:
+        return bool(re.search(rb"(?i)encoded_?pixels|rle|segmentation", file.readline(1000)))
+
+
 def _split_of(entry: Entry) -> str | None:
     is_outermost = entry.place.folders and parse_name(entry.place.folders[0]).split
     return entry.split if is_outermost else None
@@ -54,6 +63,6 @@ def _doubt(inventory: Inventory, by_class: dict[str, list[Entry]], has_splits: b
         return f"{masks[0]} looks like a mask"
     others = [entry for entry in inventory.files.values() if not entry.is_image]
     stems = {entry.stem for entry in entries}
-    if found := [entry for entry in others if entry.stem in stems or entry.role == "mask"]:
+    if found := [e for e in others if e.stem in stems or e.role == "mask" or _has_run_lengths(e)]:
         return f"{found[0].path} may hold labels"
     return None

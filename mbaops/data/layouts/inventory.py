@@ -30,6 +30,7 @@ _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|citation)(\.\w+)?(\.txt)?|thumbs\.db|desktop\.ini|.*\.(md|cache)", re.I
 )
 _BESIDE_ITS_IMAGE = re.compile(r"[_.-](masks?|label|gt|seg)$", re.IGNORECASE)
+LIST_SUFFIXES = (".txt", ".lst", ".csv", ".tsv")
 _LIST_FOLDERS = ("splits", "lists", "imagesets")
 
 
@@ -139,7 +140,9 @@ def take_inventory(data: Path | None, options: DataOptions) -> Inventory:
     roles: dict[Path, str] = {}
     for role in sorted(chosen, key=lambda role: -len(chosen[role])):
         for path, way in chosen[role].items():
-            if role == "mask" or files[path].is_image:
+            # --masks may name the folder in which annotations lie beside the images.
+            is_photo = files[path].is_image and files[path].role == "image" and not options.images
+            if files[path].is_image if role == "image" else not is_photo:
                 files[path] = replace(entry(path, way), role="mask" if role == "mask" else "image")
                 roles[path] = role
     images, labels = [], []
@@ -218,8 +221,9 @@ def _surroundings(folders: list[Path]) -> tuple[Path, list[Path]]:
         return folders[0].parent, []
     paths = [
         path
-        for path in list_images(root, suffixes={".txt", ".csv", ".tsv", ".lst", ".json", ".names"})
-        if _is_class_file(path) or (path.suffix != ".json" and parse_name(path.stem).split)
+        for path in list_images(root, suffixes=None)
+        if _is_class_file(path)
+        or (path.suffix.lower() in LIST_SUFFIXES and not _NOT_DATA.fullmatch(path.name))
     ]
     lists = [path for path in sorted(root.iterdir()) if path.name.lower() in _LIST_FOLDERS]
     return root, paths + [path for folder in lists if folder.is_dir() for path in _files_in(folder)]

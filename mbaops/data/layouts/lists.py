@@ -9,7 +9,7 @@ from pathlib import Path
 from mbaops.data.annotations import MaskFile, Unusable
 from mbaops.data.class_files import FILE_NAMES
 from mbaops.data.images import IMAGE_SUFFIXES
-from mbaops.data.layouts.inventory import Entry, Inventory, given_path
+from mbaops.data.layouts.inventory import LIST_SUFFIXES, Entry, Inventory, given_path
 from mbaops.data.layouts.layout import UNSPLIT, Layout
 from mbaops.data.layouts.lookup import Lookup
 from mbaops.data.layouts.names import (
@@ -23,7 +23,6 @@ from mbaops.data.samples import Sample
 from mbaops.data.tables import read_lines
 from mbaops.errors import InputError
 
-_SUFFIXES = (".txt", ".lst", ".csv", ".tsv")
 _IMAGE_HEADINGS = {"file", "files", "filename", "filenames", "path", "paths", "name", "stem"}
 _OTHER_HEADINGS = {"id", "ids", "split", "subset", "fold"}
 _SUFFIX = "|".join(map(re.escape, sorted(IMAGE_SUFFIXES)))
@@ -69,8 +68,8 @@ class Lists:
                     listed.setdefault(own, {})[row.sample.name] = row.sample
                 elif not row.is_found:
                     labelled[row.sample.name] = row.sample
-            if split and not self.rows(path) and (split != "test" or any(flags.values())):
-                raise InputError(f"{path}: lists no images; fill it, or pass --no-lists")
+            if any(flags.values()) and not self.rows(path):
+                raise InputError(f"{path}: lists no images")
         if chosen:
             self._rearrange(listed, labelled, any("aug" in path.stem.lower() for path in chosen))
 
@@ -80,7 +79,7 @@ class Lists:
         return [
             path
             for path, entry in self.inventory.files.items()
-            if path.suffix.lower() in _SUFFIXES
+            if path.suffix.lower() in LIST_SUFFIXES
             and path.name.lower() not in FILE_NAMES
             and path not in self.layout.sources
             and (entry.stem not in stems or (_is_surely_a_list(entry) and entry.role != "mask"))
@@ -293,7 +292,7 @@ def _has_suffix(text: str) -> bool:
 
 
 def _rank(path: Path) -> int:
-    return _SUFFIXES.index(path.suffix.lower())
+    return LIST_SUFFIXES.index(path.suffix.lower())
 
 
 def _is_surely_a_list(entry: Entry) -> bool:

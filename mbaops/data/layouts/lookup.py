@@ -8,11 +8,16 @@ from mbaops.data.layouts.names import portable, without_image_suffix
 
 
 class Lookup:
+    """Some of an inventory's files, by their stems."""
+
     def __init__(self, inventory: Inventory, entries: Iterable[Entry]) -> None:
         self._folder_names = inventory.folder_names
-        self._by_stem: dict[str, list[Entry]] = defaultdict(list)
+        # Each file is also kept under its folder's name, as thousands of folders may have a 0.png.
+        self._files: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
         for entry in entries:
-            self._by_stem[portable(entry.path.stem)].append(entry)
+            stem = portable(entry.path.stem)
+            self._files[stem,].append(entry)
+            self._files[portable(entry.path.parent.name), stem].append(entry)
 
     def find(
         self,
@@ -29,7 +34,8 @@ class Lookup:
         *folders, name = portable(text.replace("\\", "/")).split("/")
         stems = dict.fromkeys((name, without_image_suffix(name)))
         scores = {}
-        for entry in (entry for stem in stems for entry in self._by_stem.get(stem, ())):
+        found = [e for stem in stems for e in self._files.get((*folders[-1:], stem), ())]
+        for entry in found or [e for stem in stems for e in self._files.get((stem,), ())]:
             own = portable(entry.path.parent.as_posix()).split("/")
             shared = _shared(folders[::-1], own[::-1])
             # The path may start anywhere, but must not lead into another folder of the set.

@@ -12,12 +12,13 @@ from mbaops.errors import readable
 
 Role = Literal["image", "mask"]
 
-# CVAT calls a subset without a name "default", and some sets have both "dev" and "val".
+# CVAT calls a subset without a name "default". "dev" is val in a set that has no other.
 _SPLITS = {
     **dict.fromkeys(("train", "training", "trainaug"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
-    **{word: word for word in ("dev", "default")},
+    **dict.fromkeys(("dev", "eval", "evaluation", "holdout", "heldout"), "dev"),
+    "default": "default",
 }
 # Where two folders have the same role, the one whose word comes first here is read.
 IMAGE_WORDS = (

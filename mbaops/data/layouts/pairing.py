@@ -54,9 +54,9 @@ def pair(images: list[Entry], labels: list[Entry], levels: int = 3) -> Pairs:
                     by_key[label.place.keys[level], of_label(label.stem)][1].append(label)
             for rivals, candidates in by_key.values():
                 found = _match(rivals, candidates, level == 0) if candidates else {}
-                for image in found.keys() - pairs.keys():
-                    pairs[image] = label_found = found[image]
-                    taken |= {label_found} if isinstance(label_found, Entry) else set()
+                for image, match in found.items():
+                    if pairs.setdefault(image, match) is match and isinstance(match, Entry):
+                        taken.add(match)
     return pairs
 
 
