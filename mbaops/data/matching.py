@@ -12,17 +12,32 @@ _NUMBER = re.compile(r"(class_)?\d+")
 _COLOR = re.compile(r"#[0-9a-f]{6}")
 
 
-def in_order_of(model: ModelConfig, scheme: LabelScheme, layout: Layout) -> LabelScheme:
-    """Classes match by name, by colour where that is their name, and by position without one."""
+def class_positions(model: ModelConfig, scheme: LabelScheme) -> list[int | None]:
+    """The model's index of each class, or None where it lacks one.
+
+    Classes match by name, by colour where that is their name, and by position without a name.
+    """
     ours, theirs = scheme.names, model.class_names
-    order: Sequence[int | None] = range(len(ours))
-    if _all(_COLOR, ours) or (_all(_COLOR, theirs) and not _all(_NUMBER, ours)):
+    by_name = _positions([*map(name_key, ours)], [*map(name_key, theirs)])
+    by_position = [index if index < len(theirs) else None for index in range(len(ours))]
+    # The folders that a classifier learnt from are names, even if they are numbers.
+    if None not in by_name or (model.task == "classification" and model.data_record):
+        return by_name
+    if _all(_COLOR, ours) or (_all(_COLOR, theirs) and not is_numbered(ours)):
         is_binary = len(ours) == len(theirs) == 2 and ours[0] == "#000000"
-        order = order if is_binary else _positions(scheme.palette, model.palette)
-    elif not _all(_NUMBER, ours) and not _all(_NUMBER, theirs):
-        order = _positions([*map(name_key, ours)], [*map(name_key, theirs)])
-    elif len(ours) > len(theirs):
-        raise InputError(f"{layout.root} has {len(ours)} classes, and the model {len(theirs)}")
+        return by_position if is_binary else _positions(scheme.palette, model.palette)
+    return by_position if is_numbered(ours) or is_numbered(theirs) else by_name
+
+
+def is_numbered(names: Sequence[str]) -> bool:
+    """Whether these are no real names, but only numbers."""
+    return _all(_NUMBER, names)
+
+
+def in_order_of(model: ModelConfig, scheme: LabelScheme, layout: Layout) -> LabelScheme:
+    """The scheme with the model's class indices. A class that the model lacks is refused."""
+    ours, theirs = scheme.names, model.class_names
+    order = class_positions(model, scheme)
     unknown = [ours[i] for i, place in enumerate(order) if place is None and scheme.scored[i]]
     if unknown:
         spare = [name for index, name in enumerate(theirs) if index not in order]
@@ -32,7 +47,7 @@ def in_order_of(model: ModelConfig, scheme: LabelScheme, layout: Layout) -> Labe
             + ". If only the names differ, use the model's, in the data or in a --class-file"
         )
     classes = {code: i if i == IGNORED else order[i] or 0 for code, i in scheme.classes.items()}
-    if _all(_NUMBER, theirs) and layout.classes:
+    if is_numbered(theirs) and layout.classes and order == [*range(len(ours))]:
         theirs = ours + theirs[len(ours) :]
     return LabelScheme(theirs, model.palette, classes, scheme.ignore)
 
@@ -41,7 +56,7 @@ def _all(form: re.Pattern[str], names: Sequence[str]) -> bool:
     return all(map(form.fullmatch, names))
 
 
-def _positions(ours: Sequence[object], theirs: Sequence[object]) -> Sequence[int | None]:
+def _positions(ours: Sequence[object], theirs: Sequence[object]) -> list[int | None]:
     """A name that the model has twice is matched only where it stands in the same place."""
     return [
         index

@@ -94,6 +94,16 @@ def test_classes_match_by_name_or_are_refused(put, stripes, labels_of, tmp_path)
         scored(tmp_path, model)
 
 
+def test_folders_that_are_numbers_match_by_name(put, labels_of, tmp_path):
+    put("1/a.png")
+    put("3/b.png")
+    model = ModelConfig("googlenet", 4, task="classification", metadata={"data": {"codes": {}}})
+    assert labels_of(scored(tmp_path, model), "b.png") == [3]
+    put("7/c.png")
+    with pytest.raises(InputError, match="no class '7'"):
+        scored(tmp_path, model)
+
+
 def test_colours_without_names_match_the_models(put, stripes, labels_of, tmp_path):
     palette = ((9, 9, 200), (200, 0, 0), (0, 90, 0))
     put("images/a.png", np.zeros((16, 16)))
