@@ -209,9 +209,22 @@ _training = differentiable(
 )
 
 
+def _tracking_forward(settings: Epilogue, *inputs: Any) -> tuple[Tensor, Sequence[Any]]:
+    (out, _, _), saved = _training_forward(settings, *inputs)
+    return out, saved
+
+
+# The usual training step, which costs Python less without the statistics among its outputs.
+_tracking_step = differentiable(
+    "NormAct", _tracking_forward, _training_backward, _training_reference
+)
+
+
 def _on_kernel(parts: list[Tensor], epilogue: Epilogue, residual: Tensor | None) -> Tensor:
     if len(parts) > 1 and (residual is not None or not all([part.shape[1] for part in parts])):
         parts = [torch.cat(parts, 1)]
+    if tracks_in_kernel(epilogue):
+        return _tracking_step(epilogue.with_tensors(), *epilogue.tensors(), residual, *parts)
     if epilogue.batch_statistics or dispatch.needs_grad(*parts, residual, *epilogue.tensors()):
         return apply(_training, epilogue, residual, *parts)
     return forward(parts, epilogue, residual)[0]

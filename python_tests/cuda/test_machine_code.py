@@ -26,6 +26,8 @@ EXPECTED = {
     f"carafe_forward_kernel<{HALF}": [r"LDGSTS\S*\.64", r"LDS\.64", r"STG\.E\.64"],
     "carafe_backward_kernel<float": [COPY_128, STORE_128],
     f"carafe_backward_kernel<{HALF}": [r"LDGSTS\S*\.64", r"STG\.E\.64"],
+    "sum_cells_kernel": [LOAD_128],
+    "(pyramid_avg_pool_backward|resize_concat)_kernel": [LOAD_128, STORE_128],
     "norm_act_(forward|backward)_kernel": [LOAD_128, STORE_128],
     "omrb_kernel": [LOAD_128, STORE_128],
     "mrb_hidden_(forward|backward)_kernel": [COPY_128],

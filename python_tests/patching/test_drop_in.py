@@ -74,6 +74,18 @@ def test_tools_find_a_patched_layer_by_its_class():
     assert type(patched[0]) != nn.Linear and not isinstance(nn.Conv2d(1, 1, 1), type(patched[0]))  # noqa: E721
 
 
+def test_a_counter_that_hooks_layers_by_class_sees_all_of_a_patched_model():
+    """This is how thop and ptflops count operations."""
+    seen = []
+    for model in pair(timm.create_model("test_efficientnet").eval()):
+        seen.append(sizes := [])
+        for layer in model.modules():
+            if type(layer) in {nn.Conv2d, nn.Linear}:
+                layer.register_forward_hook(lambda _, __, out, to=sizes: to.append(out.shape))
+        model(torch.randn(1, 3, 32, 32))
+    assert len(seen[0]) > 10 and seen[0] == seen[1]
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_dynamic_quantisation_converts_a_patched_layer():
     quantization = pytest.importorskip("torch.ao.quantization")
