@@ -3,7 +3,7 @@
 // Toward the grids, a block owns up to 128 bytes of one cell's channels, and adds up the pixels
 // that belong to the cell. Adjacent blocks have the same channels of one image, so that only the
 // first grid reads them from memory and the others find them in the L2 cache. Toward the map, a
-// thread owns 16 bytes of one pixel. Memory bandwidth limits both directions.
+// thread owns packs of one pixel. Memory bandwidth limits both directions.
 #pragma once
 
 #include <vector>

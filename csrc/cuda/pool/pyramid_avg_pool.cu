@@ -29,26 +29,36 @@ struct Windows {
   int size, cells;
 };
 
+// A thread writes this many packs of one pixel, `slots` apart, and so finds its cells only once.
+constexpr int kPacks = 4;
+
 template <class T>
 __global__ void __launch_bounds__(kCellThreads, 2)
-    pyramid_avg_pool_backward_kernel(const __grid_constant__ Pyramid<Windows> p, int64_t batch,
-                                     T* grad_x) {
+    pyramid_avg_pool_backward_kernel(const __grid_constant__ Pyramid<Windows> p,
+                                     const Divisor slots, int64_t batch, T* grad_x) {
   using A = Acc<T>;
+  constexpr int N = kPackSize<T>;
   int64_t image = global_thread();
-  const int channel = p.packs.peel(image) * kPackSize<T>;
+  const int channel = slots.peel(image) * N, step = slots * N;
   T* target = grad_x + image * p.channels + channel;
   const int x = p.width.peel(image), y = p.height.peel(image);
   const int count = image < batch ? p.channels - channel : 0;
-  Pack<A, kPackSize<T>> sum{};
-#pragma unroll 4
+  Pack<Pack<A, N>, kPacks> sums{};
+#pragma unroll 1
   for (int i = 0; i < p.count; ++i) {
     const auto& level = p.levels[i];
     const int row = level.down.window.quotient(y), col = level.across.window.quotient(x);
-    const T* cell = static_cast<const T*>(level.data) + p.offset(level, image, row, col);
-    const A area = level.down.length(row) * level.across.length(col);
-    sum += unpack<T>(load_words(cell + channel, count, p.packed)) * fast_divide(A(1), area);
+    const T* cell = static_cast<const T*>(level.data) + p.offset(level, image, row, col) + channel;
+    const A share = fast_divide(A(1), A(level.down.length(row) * level.across.length(col)));
+    const auto words = generate<kPacks>(
+        [&](int j) { return load_words(cell + j * step, count - j * step, p.packed); });
+#pragma unroll
+    for (int j = 0; j < kPacks; ++j) sums[j] += unpack<T>(words[j]) * share;
   }
-  store_run(target, count, p.packed, downcast<T>(sum));
+#pragma unroll
+  for (int j = 0; j < kPacks; ++j) {
+    store_run(target + j * step, count - j * step, p.packed, downcast<T>(sums[j]));
+  }
 }
 
 template <class Pointer>
@@ -74,8 +84,10 @@ void mbaops::pyramid_avg_pool_backward(const PyramidAvgPool& p,
                                        Device& device) {
   using namespace cuda;
   const auto pyramid = pyramid_of(p, grad_x, grad_grids);
-  const auto grid = Grid::covering(p.batch * p.height * p.width * pyramid.packs, kCellThreads);
+  const Divisor slots(ceil_div(pyramid.packs, kPacks));
+  const auto grid = Grid::covering(p.batch * p.height * p.width * slots, kCellThreads);
   visit_dtype(p.dtype, [&]<class T>(T) {
-    launch(pyramid_avg_pool_backward_kernel<T>, grid, device.stream(), pyramid, p.batch, grad_x);
+    launch(pyramid_avg_pool_backward_kernel<T>, grid, device.stream(), pyramid, slots, p.batch,
+           grad_x);
   });
 }

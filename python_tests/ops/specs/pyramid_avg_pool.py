@@ -22,7 +22,7 @@ SPECS = [
         joined(reference),
         examples=[
             lambda: {"x": randn(2, 3, 5, 7), "windows": (2, 3)},
-            lambda: {"x": randn(1, 20, 1, 2), "windows": (1, 6)},
+            lambda: {"x": randn(1, 40, 1, 2), "windows": (1, 6)},
             lambda: {"x": randn(2, 261, 16, 11), "windows": (7, 9, 11, 15)},
         ],
         draw=draw,
