@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mbaops.fusion.eligibility import computes_as
+from mbaops import fusion
+from mbaops.fusion.eligibility import computes_as, prepared_of
 from mbaops.ops.depthwise import depthwise_conv2d
 
 
@@ -39,6 +40,8 @@ class DepthwiseConv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         if self.padding_mode != "zeros":
             return super().forward(input)
+        if prepared_of(self):  # a frozen layer, whose weight autocast need not cast at each call
+            return fusion.run_conv(self, input)
         return depthwise_conv2d(
             input, self.weight, self.bias, self.stride, self.padding, self.dilation
         )

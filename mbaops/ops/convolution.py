@@ -62,7 +62,7 @@ def grouped(
 ) -> Tensor:
     """A convolution that is neither dense nor depthwise, which stock runs, and its epilogue."""
     weight = autocast_weight(prepared, weight) if prepared else weight
-    return stock_forward(*dispatch.autocast(x), weight, geometry, epilogue, residual)
+    return stock_forward(dispatch.autocast(x)[0], weight, geometry, epilogue, residual)
 
 
 def stock_backward(
@@ -114,7 +114,7 @@ def _backward(passes: Any, wanted: Any, grad: Tensor, x: Tensor, weight: Tensor,
 
 
 def _reference(passes: Passes, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
-    return _conv2d(x, weight, bias, passes.geometry)
+    return _conv2d(x, weight.to(x.dtype), bias, passes.geometry)
 
 
 _training = differentiable("Convolution", _forward, _backward, _reference)
@@ -149,11 +149,19 @@ def _backward_sample(p: Problem, draw: Draw) -> tuple[Any, ...]:
 
 
 class Convolution:
-    """A kind of convolution, with the choices named ``op`` and ``op + "_backward"``."""
+    """A kind of convolution, with the choices named ``op`` and ``op + "_backward"``.
+
+    The candidates named in ``uncast`` take a float32 weight beside a map in a half type.
+    """
 
     def __init__(
-        self, op: str, forward: dict[str, Candidate], backward: dict[str, Candidate]
+        self,
+        op: str,
+        forward: dict[str, Candidate],
+        backward: dict[str, Candidate],
+        uncast: Sequence[str] = (),
     ) -> None:
+        self._uncast = [each[name].run for name in uncast for each in (forward, backward)]
         self.forward_choice = Choice(op, stock_forward, _forward_sample, **forward)
         self.backward_choice = Choice(
             f"{op}_backward", stock_backward, _backward_sample, **backward
@@ -185,22 +193,27 @@ class Convolution:
         residual: Tensor | None = None,
         prepared: Prepared | None = None,
     ) -> Tensor:
-        """``epilogue(conv2d(x, weight), residual)``. The operands are checked, and x is cast.
-
-        Where stock convolves, autocast casts the weight, and does so only once in its block.
-        """
+        """``epilogue(conv2d(x, weight), residual)``. The operands are checked, and x is cast."""
         training = torch.is_grad_enabled() and dispatch.needs_grad(
             x, weight, residual, *epilogue.tensors()
         )
         if not (training or epilogue.batch_statistics):
             forward = self.pick_forward(x, weight, geometry, epilogue, False)
-            if weight.dtype != x.dtype and (prepared or forward is not stock_forward):
-                weight = autocast_weight(prepared, weight)
+            if weight.dtype != x.dtype:
+                weight = self._weight_for([forward], weight, prepared)
             return forward(x, weight, geometry, epilogue, residual, prepared)
         (bias, rest), passes = epilogue.split_bias(), self.passes(x, weight, geometry, training)
-        if weight.dtype != x.dtype and (prepared or passes[:2] != (stock_forward, stock_backward)):
-            weight = autocast_weight(prepared, weight)
+        if weight.dtype != x.dtype:
+            weight = self._weight_for([run for run in passes[:2] if run], weight, prepared)
         return finish(passes.run(x, weight, bias), rest, residual)
+
+    def _weight_for(self, runs: list[Run], weight: Tensor, prepared: Prepared | None) -> Tensor:
+        """The weight as these candidates need it under autocast."""
+        if weight.dtype == torch.float32 and all([run in self._uncast for run in runs]):
+            return weight
+        if prepared is None and all([run in (stock_forward, stock_backward) for run in runs]):
+            return weight  # autocast will cast it, and does so only once in its block
+        return autocast_weight(prepared, weight)
 
     def passes(self, x: Tensor, weight: Tensor, geometry: ConvGeometry, training: bool) -> Passes:
         forward = self.pick_forward(x, weight, geometry, NO_EPILOGUE, training)

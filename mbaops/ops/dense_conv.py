@@ -231,7 +231,7 @@ _CONVOLUTION = Convolution(
 
 
 def _in_half(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    return _CONVOLUTION(*dispatch.autocast(x), weight, *rest)
+    return _CONVOLUTION(dispatch.autocast(x)[0], weight, *rest)
 
 
 def _upcast(

@@ -109,6 +109,7 @@ _CONVOLUTION = Convolution(
     "depthwise",
     {name: _forward_kernel(name) for name in _VARIANTS},
     {name: _backward_kernel(name) for name in _VARIANTS},
+    uncast=("tiled", "plain"),
 )
 
 
@@ -120,7 +121,7 @@ def run(
     prepared: Prepared | None = None,
 ) -> Tensor:
     """The convolution and its epilogue, without checks."""
-    return _CONVOLUTION(*dispatch.autocast(x), weight, geometry, epilogue, None, prepared)
+    return _CONVOLUTION(dispatch.autocast(x)[0], weight, geometry, epilogue, None, prepared)
 
 
 def _pad_by_name(

@@ -12,6 +12,7 @@ from torchvision.models import resnet
 
 import mbaops
 from mbaops.nn.conv_block import ConvBlock
+from mbaops.nn.depthwise import DepthwiseConv2d
 from python_tests.cuda.launches import count
 from python_tests.emulator.library import emulated
 from python_tests.nn.test_norm_act import randomised
@@ -47,6 +48,7 @@ FROZEN = {
         lambda: nn.Sequential(nn.Conv2d(16, 16, 3, 1, 1, groups=16), nn.BatchNorm2d(16)),
         {DEPTHWISE: 1},
     ),
+    "our depthwise": (lambda: DepthwiseConv2d(16, padding=1), {DEPTHWISE: 1}),
     # The second launch of a stock convolution adds its bias.
     "layers left to stock": (
         lambda: nn.Sequential(nn.Conv2d(16, 4, 5), nn.ConvTranspose2d(4, 4, 2, 2), nn.Linear(8, 3)),
@@ -89,6 +91,20 @@ def test_one_autocast_block_casts_an_unfrozen_weight_once():
 
     launches = count(Twice(16, 16), torch.randn(2, 16, 4, 4), "eval", torch.bfloat16)
     assert launches.count("_to_copy") == 1
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_depthwise_layer_trains_under_autocast_without_a_cast(create_graph):
+    stock = nn.Conv2d(16, 16, 3, padding=1, groups=16)
+    mbaops.patch(ours := copy.deepcopy(stock))
+    x, grad = torch.randn(2, 2, 16, 8, 8).bfloat16()
+    assert "_to_copy" not in count(ours, x, "train", torch.bfloat16)
+    expected = torch.autograd.grad(stock(x.float()), [*stock.parameters()], grad.float())
+    with emulated():
+        with torch.autocast("cpu", torch.bfloat16):
+            out = ours(x)
+        found = torch.autograd.grad(out, [*ours.parameters()], grad, create_graph=create_graph)
+    assert all(error(a.detach(), b) < 1e-2 for a, b in zip(found, expected, strict=True))
 
 
 MODELS = {
