@@ -215,5 +215,6 @@ def test_compiled_code_makes_the_same_choices(spec):
                 }
                 # A compiled graph has no op with side effects, and finds batch statistics itself.
                 names -= {"mbaops::norm_act_statistics"}
+                names = {name.replace("_tracking", "_forward") for name in names}
                 kernels.append({name for name in names if "::choose_" not in name})
             assert kernels[0] and kernels[2] == kernels[0]
