@@ -16,7 +16,7 @@ from mbaops.data.images import ValueRange, to_rgb
 from mbaops.data.layouts import FLAGS, known_sets, recognise
 from mbaops.data.layouts.layout import IGNORED, Layout
 from mbaops.data.layouts.names import split_named
-from mbaops.data.matching import in_order_of
+from mbaops.data.matching import in_order_of, is_numbered
 from mbaops.data.options import DataOptions
 from mbaops.data.samples import Reader, Sample
 from mbaops.data.scheme import LabelScheme
@@ -34,7 +34,7 @@ class Dataset:
     """`held_out` holds the validation images, where the data's own files do not name them.
 
     `value_range` holds the stored values of black and white, if any image is not uint8.
-    `has_own_classes` says that the user's options took the place of the classes that the set names.
+    Where the user's options took the place of the classes that the set names, `replaced` has those.
     """
 
     layout: Layout
@@ -47,7 +47,7 @@ class Dataset:
     notes: list[str]
     problems: list[str]
     read: Reader
-    has_own_classes: bool = False
+    replaced: list[str] | None = None
     value_range: ValueRange | None = None
 
     @property
@@ -107,7 +107,8 @@ class Dataset:
             "ignore": self.options.ignore,
             "saw_255": bool(self.survey.holders_of(USUAL_IGNORE)),
             "exif": self.options.exif,
-            "own_classes": self.has_own_classes,
+            "own_classes": self.replaced is not None,
+            "replaced": self.replaced,
             "binary": self.options.binary,
             **held_out.describe(self.held_out),
         }
@@ -140,8 +141,8 @@ def open_for_training(
     samples' names, and then gets the images, the classes and the value range that it had.
     """
     resumed = start if split else None
-    task = "classification" if classifies else "multilabel" if multilabel else None
-    layout = recognise(data, options, resumed.task if resumed else task)  # type: ignore[arg-type]
+    task: Task | None = "classification" if classifies else "multilabel" if multilabel else None
+    layout = recognise(data, options, resumed.task if resumed else task)
     notes = list(layout.notes)
     if split:
         splits, is_drawn = for_resuming(layout, split, notes), False
@@ -155,7 +156,7 @@ def open_for_training(
 
     survey = survey_of(splits)
     is_own = known_sets.forget_wrong_guess(layout, survey, resumed) or bool(options.class_file)
-    fixed = resumed and _scheme_of_training(resumed, layout, options, is_resumed=True)
+    fixed = _scheme_of_training(resumed, layout, options, is_resumed=True) if resumed else None
     splits, deduction, scheme = _deduce(
         splits, Deduction(layout, options, survey), fixed, survey_of
     )
@@ -180,7 +181,7 @@ def open_for_training(
         notes + survey.notes + deduction.notes,
         problems,
         read,
-        is_own or deduction.dropped_names,
+        _names_in(data, options, layout) if is_own or deduction.dropped_names else None,
         resumed.preprocessing.value_range
         if resumed
         else value_range.for_training(survey.ranges, options, start),
@@ -264,6 +265,17 @@ def require_task(layout: Layout, task: Task, architecture: str) -> None:
             f"{layout.root} is laid out as {layout.kind}, which is {layout.task} data, but "
             f"{architecture} here does {task}; {remedy}. docs/data.md lists the layouts"
         )
+
+
+def _names_in(
+    data: str | os.PathLike[str] | None, options: DataOptions, layout: Layout
+) -> list[str]:
+    """The names that a set gives its classes without --class-file."""
+    try:
+        own = recognise(data, replace(options, class_file=None)) if options.class_file else layout
+    except InputError:
+        return []
+    return [entry.name for entry in own.classes or []]
 
 
 def _deduce(
@@ -362,7 +374,15 @@ def _scheme_of_training(
     record = model.data_record
     if "codes" not in record or options.class_file or layout.task != "segmentation":
         return None
-    named = None if record.get("own_classes") else layout.classes
+    named = layout.classes
+    names = [entry.name for entry in named or []]
+    # Older models do not say which names were replaced, but cannot have replaced their own.
+    is_new_to_it = set(names).isdisjoint(model.class_names[1:])
+    was_replaced = names == record["replaced"] if "replaced" in record else is_new_to_it
+    if record.get("own_classes") and (was_replaced or layout.is_guessed or is_resumed):
+        named = None
+    if is_resumed and is_numbered(model.class_names):
+        named = None
     if named and (layout.remap or not _are_classes_of(model, named)):
         return None
     classes = {index: index for index in range(0 if is_resumed else model.num_classes)}

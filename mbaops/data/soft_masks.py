@@ -45,4 +45,4 @@ def _has_ramps(values: np.ndarray, grey: np.ndarray) -> bool:
     if values.ndim == 3 and not (values == grey[..., None]).all():
         return False
     counts = np.bincount(grey.ravel())
-    return np.count_nonzero(counts) >= _FEWEST_SOFT_LEVELS and bool(counts[1:128].any())
+    return bool(np.count_nonzero(counts) >= _FEWEST_SOFT_LEVELS and counts[1:128].any())

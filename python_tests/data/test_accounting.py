@@ -189,6 +189,13 @@ def test_lists_are_followed_in_every_column(put, put_pairs, opened, tmp_path, li
     assert "left out" not in notes(dataset)
 
 
+def test_an_unknown_value_in_a_column_of_splits_is_refused(put, put_pairs, opened):
+    put_pairs("images/{n}.jpg", "masks/{n}.png")
+    put("meta.csv", "0.jpg,train\n1.jpg,train\n2.jpg,val\n3.jpg,val.")
+    with pytest.raises(InputError, match=r"3\.jpg is 'val\.'"):
+        opened()
+
+
 def test_a_lists_mask_outranks_one_of_the_images_name(put, put_pairs, opened, labels_of):
     put_pairs("images/{n}.jpg", "masks/{n}.png", count=2)
     put("train.txt", "images/0.jpg masks/1.png")

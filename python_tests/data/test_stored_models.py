@@ -94,6 +94,20 @@ def test_classes_match_by_name_or_are_refused(put, stripes, labels_of, tmp_path)
         scored(tmp_path, model)
 
 
+def test_a_class_file_replaces_only_the_names_that_it_replaced(
+    put, stripes, opened, labels_of, tmp_path
+):
+    put("set/images/a.png")
+    put("set/masks/a.png", stripes(0, 1, 2))
+    put("set/classes.txt", "x\ny\nz")
+    trained = opened("set", class_file=str(put("better.txt", "ground\ncat\ndog")))
+    names, metadata = trained.scheme.names, {"data": trained.record()}
+    model = ModelConfig("espnet", 3, class_names=names, metadata=metadata)
+    assert labels_of(scored(tmp_path / "set", model))[:3] == [0, 1, 2]
+    put("set/classes.txt", "ground\ndog\ncat")
+    assert labels_of(scored(tmp_path / "set", model))[:3] == [0, 2, 1]
+
+
 def test_folders_that_are_numbers_match_by_name(put, labels_of, tmp_path):
     put("1/a.png")
     put("3/b.png")

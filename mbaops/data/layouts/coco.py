@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mbaops.data.annotations import Annotation, CocoShapes, Unusable
+from mbaops.data.annotations import CocoShapes, Unusable
 from mbaops.data.class_files import ClassEntry
 from mbaops.data.layouts.inventory import Entry, Inventory
 from mbaops.data.layouts.layout import Layout
@@ -61,7 +61,8 @@ def recognise(inventory: Inventory) -> Layout | None:
     background = next((name for name in names if name_key(name) == "background"), "background")
     ids = {name: index for index, name in enumerate(dict.fromkeys([background, *names]))}
     layout.classes = [ClassEntry(name, index) for name, index in ids.items()]
-    lookup, seen = Lookup(inventory, inventory.images), set()
+    lookup = Lookup(inventory, inventory.images)
+    seen: set[tuple[str | None, str]] = set()
     for file, content in contents.items():
         split = parse_name(file.stem).split or file.split
         found = [_sample(layout, lookup, file, split, content, row, ids) for row in content.images]
@@ -88,7 +89,6 @@ def _sample(
 ) -> tuple[str | None, Sample]:
     image_id, name, size = row
     found = lookup.find(name, file, split)
-    label: Annotation
     if len(found) != 1:
         fault = "fits several files" if found else "is not among the images; see --images"
         return split, Sample(name, file.path, Unusable(file.path, f"lists {name!r}, which {fault}"))

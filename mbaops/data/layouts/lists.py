@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +25,7 @@ from mbaops.data.tables import read_lines
 from mbaops.errors import InputError
 
 _IMAGE_HEADINGS = {"file", "files", "filename", "filenames", "path", "paths", "name", "stem"}
-_OTHER_HEADINGS = {"id", "ids", "split", "subset", "fold"}
+_SPLIT_HEADINGS = {"split", "subset", "fold", "kfold"}
 _SUFFIX = "|".join(map(re.escape, sorted(IMAGE_SUFFIXES)))
 _END_OF_NAME = re.compile(rf'({_SUFFIX})"?(\s+|$)', re.IGNORECASE)
 _MOST_TITLE_ROWS = 5
@@ -32,12 +33,12 @@ _MOST_TITLE_ROWS = 5
 
 @dataclass(frozen=True)
 class Row:
-    """A list's entry. `split` is the one that a cell names, and `is_bare` rows only name files."""
+    """A list's entry. `split` is its cell in a column of splits; a bare row names only files."""
 
     sample: Sample
     is_found: bool
     has_mask: bool = False
-    split: str | None = None
+    split: str = ""
     is_bare: bool = True
 
 
@@ -60,16 +61,24 @@ class Lists:
         listed: dict[str, dict[str, Sample]] = {}
         labelled: dict[str, Sample] = {}
         for path, split in chosen.items():
-            self.layout.sources.add(path)
+            if self.rows(path):
+                self.layout.sources.add(path)
+            elif any(flags.values()):
+                raise InputError(f"{path}: lists no images")
+            else:
+                self.layout.reasons[path] = "they list no images"
             for row in self.rows(path):
                 if row.has_mask:
                     labelled[row.sample.name] = row.sample
-                if own := split or row.split:
+                if not split and row.split and not split_named(row.split):
+                    raise InputError(
+                        f"{path}: the split of {row.sample.name} is {row.split!r}, and not train, "
+                        "val or test; correct it, or name lists with --train-list and --val-list"
+                    )
+                if own := split or split_named(row.split):
                     listed.setdefault(own, {})[row.sample.name] = row.sample
                 elif not row.is_found:
                     labelled[row.sample.name] = row.sample
-            if any(flags.values()) and not self.rows(path):
-                raise InputError(f"{path}: lists no images")
         if chosen:
             self._rearrange(listed, labelled, any("aug" in path.stem.lower() for path in chosen))
 
@@ -92,7 +101,10 @@ class Lists:
             top = [i for i, cells in enumerate(table[:_MOST_TITLE_ROWS]) if self._heads(cells)]
             headings = table[top[-1]] if top else []
             body = [cells for cells in table[top[-1] + 1 if top else 0 :] if cells != headings]
-            self._rows[path] = [self._row(path, cells, headings) for cells in body if any(cells)]
+            at = _split_column(headings, body)
+            self._rows[path] = [
+                self._row(path, cells, headings, at) for cells in body if any(cells)
+            ]
         return self._rows[path]
 
     def rows_if_list(self, path: Path) -> list[Row]:
@@ -106,7 +118,7 @@ class Lists:
     def has_folds(self, path: Path) -> bool:
         """Whether a table has a column of splits that cannot be followed, such as fold numbers."""
         heading = parse_name(read_lines(path)[0]).words
-        return not {"fold", "kfold", "split", "subset"}.isdisjoint(heading)
+        return not _SPLIT_HEADINGS.isdisjoint(heading)
 
     @cached_property
     def _images(self) -> Lookup:
@@ -166,7 +178,7 @@ class Lists:
         rows = self.rows_if_list(path)
         lacks_masks = any(isinstance(s.label, Unusable) for s in self._samples.values())
         gives_masks = (lacks_masks or not chosen) and any(row.has_mask for row in rows)
-        gives_splits = not chosen and len({row.split for row in rows} - {None}) > 1
+        gives_splits = not chosen and len({split_named(row.split) for row in rows} - {None}) > 1
         return gives_splits or (gives_masks and not parse_name(path.stem).split)
 
     def _rearrange(
@@ -216,16 +228,16 @@ class Lists:
         if any(_has_suffix(cell) or "/" in cell or self._images.find(cell) for cell in cells):
             return False
         names = [parse_name(cell) for cell in cells if not re.search(r"\d", cell)]
-        known = _IMAGE_HEADINGS | _OTHER_HEADINGS
+        known = {"id", "ids", *_IMAGE_HEADINGS, *_SPLIT_HEADINGS}
         return any(name.role or not known.isdisjoint(name.words) for name in names)
 
-    def _row(self, path: Path, cells: list[str], headings: list[str]) -> Row:
+    def _row(self, path: Path, cells: list[str], headings: list[str], split_at: int | None) -> Row:
         roles = [_column_role(heading) for heading in headings] + [None] * len(cells)
-        split = next(filter(None, map(split_named, cells)), None) if any(cells[1:]) else None
+        split = cells[split_at] if split_at is not None and split_at < len(cells) else ""
         columns = [
-            (cell, role)
-            for cell, role in zip(cells, roles, strict=False)
-            if cell and role != "row" and not (split and split_named(cell))
+            (cell, roles[at])
+            for at, cell in enumerate(cells)
+            if cell and roles[at] != "row" and at != split_at
         ]
         texts = [c for c, role in columns if role == "image"]
         texts = texts or [c for c, role in columns if role != "mask"] or cells
@@ -233,7 +245,7 @@ class Lists:
         files = list(filter(_has_suffix, texts))
         texts = files if files and (headings or texts[0].isdigit()) else [texts[0], *files]
         origin = self.inventory.files.get(path)
-        hint = split or parse_name(path.stem).split
+        hint = split_named(split) or parse_name(path.stem).split
         text, found = next(
             ((t, f) for t in texts if (f := self._images.find(t, origin, hint))), (texts[0], [])
         )
@@ -243,7 +255,8 @@ class Lists:
             return Row(Sample(text, path, label), False, split=split)
         sample = self._samples[found[0].path]
         others = list(columns)
-        others.remove(next((column for column in columns if column[0] == text), others[0]))
+        if own := next((column for column in columns if column[0] == text), None):
+            others.remove(own)
         is_bare = all(_has_suffix(cell) for cell, _ in others)
         mask = self._mask(path, found[0], sample, others, bool(headings))
         if mask is not None:
@@ -280,6 +293,14 @@ class Lists:
         return None
 
 
+def _split_column(headings: list[str], body: list[list[str]]) -> int | None:
+    """The column in which most rows name a split, or else the one that is headed so."""
+    named = Counter(i for cells in body if cells[1:] for i, c in enumerate(cells) if split_named(c))
+    found = [index for index, count in named.items() if 2 * count > len(body)]
+    found += [index for index, heading in enumerate(headings) if heading.lower() in _SPLIT_HEADINGS]
+    return found[0] if found else None
+
+
 def _column_role(heading: str) -> str | None:
     name = parse_name(heading)
     if not heading or heading.startswith("Unnamed"):
@@ -299,7 +320,7 @@ def _is_surely_a_list(entry: Entry) -> bool:
     """A name such as val.txt or train_list.txt."""
     name = parse_name(entry.path.stem)
     is_named = name.is_plain and bool(name.split) and not (name.rest or name.role)
-    return is_named and entry.path.suffix.lower() == ".txt"
+    return is_named and (entry.path.suffix.lower() == ".txt" or name.split == "val")
 
 
 def _is_from_sbd(sample: Sample) -> bool:
