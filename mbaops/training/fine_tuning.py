@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mbaops.data.matching import class_positions, is_numbered
+from mbaops.data.scheme import LabelScheme
 from mbaops.models import ModelConfig
 from mbaops.training.config import TrainConfig
 
@@ -25,30 +27,28 @@ class ClassMatch:
     note: str
 
 
-def match_classes(names: Sequence[str], known: Sequence[str]) -> ClassMatch:
-    """Classes match by name. Equally many match by position where the names say nothing."""
-    ours, theirs = ([name.casefold() for name in side] for side in (names, known))
-    outputs = [theirs.index(name) if name in theirs else None for name in ours]
+def match_classes(scheme: LabelScheme, source: ModelConfig) -> ClassMatch:
+    """As evaluation matches them. Equally many that share no name match by position."""
+    names, known = scheme.names, source.num_classes
+    outputs = class_positions(source, scheme)
     new = [name for name, output in zip(names, outputs, strict=True) if output is None]
-    is_numbered = any(all(name.isdigit() for name in side) for side in (ours, theirs))
-    if len(ours) == len(theirs) and (ours == theirs or is_numbered or len(new) == len(ours)):
-        how = "" if ours == theirs else ", matched by position since their names differ"
-        is_related = ours == theirs or is_numbered
-        return ClassMatch([*range(len(ours))], is_related, f"fine-tuning keeps every class{how}")
-    kept = len(ours) - len(new)
-    note = f"fine-tuning keeps {kept} of the model's {len(theirs)} classes, matched by name"
-    note += f"; new classes: {_listed(new)}" if new else ""
-    return ClassMatch(outputs, kept > 1 and not is_numbered, note)
+    by_position = is_numbered(names) or is_numbered(source.class_names)
+    is_related = len(names) == known if by_position else len(names) - len(new) > 1
+    if len(new) == len(names) == known:
+        outputs, new, by_position = [*range(known)], [], True
+    note = f"fine-tuning keeps {len(names) - len(new)} of the model's {known} classes"
+    note += f", matched by {'position' if by_position else 'name'}"
+    return ClassMatch(outputs, is_related, note + f"; new classes: {_listed(new)}" * bool(new))
 
 
 def gentler_defaults(
-    config: TrainConfig, names: Sequence[str], source: ModelConfig
+    config: TrainConfig, scheme: LabelScheme, source: ModelConfig
 ) -> dict[str, Any]:
     """The defaults for a model that knows most of its task already.
 
     The statistics of a few small crops are not those that its BatchNorm layers were trained with.
     """
-    match = match_classes(names, source.class_names)
+    match = match_classes(scheme, source)
     if not match.is_related or source.options | config.model_options != source.options:
         return {}
     return {"freeze_batchnorm": True, "lr": 3e-4 if None in match.outputs else 1e-4}

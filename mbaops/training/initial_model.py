@@ -60,7 +60,7 @@ def _create(
 def _adapted(source: nn.Module, config: TrainConfig, dataset: Dataset) -> nn.Module:
     """A model for the data's classes that predicts as `source` does, on those that they share."""
     start, names = config_of(source), dataset.scheme.names
-    match = match_classes(names, start.class_names)
+    match = match_classes(dataset.scheme, start)
     outputs = match.outputs
     if dataset.task == "segmentation" and set(outputs) == set(range(start.num_classes)):
         outputs = [*outputs, *range(start.num_classes, start.num_outputs)]

@@ -34,7 +34,7 @@ _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "mpfanet": _ON_A_BACKBONE,
     "googlenet": {"batch": 64, "weight_decay": 0.05, "crop": 32, "scale": (1.0, 1.0), "shift": 4},
 }
-_FINE_TUNING = {"optimizer": "adamw", "lr": 1e-3, "backbone_lr_scale": 0.1}
+_FINE_TUNING = {"optimizer": "adamw", "lr": 1e-3, "backbone_lr_scale": 0.1, "cap_reset": "never"}
 
 
 def recipe_names() -> list[str]:

@@ -163,7 +163,7 @@ def _run(
             dataset = _dataset(config, start, split, trainer, resources, verbose)
             config = _completed(config, dataset)
             if source is not None and given is not None:
-                defaults = gentler_defaults(config, dataset.scheme.names, config_of(source))
+                defaults = gentler_defaults(config, dataset.scheme, config_of(source))
                 config = replace(config, **{k: v for k, v in defaults.items() if k not in given})
             if model is None:
                 model = initial_model(config, dataset, source)

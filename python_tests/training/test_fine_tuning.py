@@ -8,6 +8,7 @@ import mbaops
 from mbaops.data.dataset import open_for_training
 from mbaops.evaluation.evaluate import evaluate
 from mbaops.models import Preprocessing
+from mbaops.nn.cap import CAPConcat
 from mbaops.training.batches import Batches
 from mbaops.training.config import TrainConfig
 from mbaops.training.demo import CLASSES
@@ -108,3 +109,14 @@ def test_a_model_that_knows_the_classes_is_tuned_gently(run, tmp_path, names, gi
     for name, statistic in source.named_buffers():
         assert torch.equal(tuned.get_buffer(name), statistic) == is_frozen
     assert not torch.equal(tuned.stem.norm.weight, source.stem.norm.weight)
+
+
+def test_trained_cap_scales_are_not_reset(run, tmp_path):
+    source = mbaops.create_model("deeplabv3plus", 4, backbone="test_resnet", caps=True)
+    (cap,) = (layer for layer in source.modules() if isinstance(layer, CAPConcat))
+    for weight in cap.parameters():
+        torch.nn.init.uniform_(weight, 0.5, 2)
+    mbaops.save(source, tmp_path / "source")
+    rows = logged(run(init_from=tmp_path / "source", model="deeplabv3plus", options={}, steps=1))
+    scales = [float(rows[-1][f"scale_{branch}"]) for branch in range(1, 6)]
+    assert scales == pytest.approx(cap.scales().tolist(), abs=0.01)
