@@ -7,6 +7,7 @@ from mbaops.nn.dbaspp import DBASPP
 from mbaops.nn.depthwise import DepthwiseConv2d
 from mbaops.nn.esp import ESP
 from mbaops.nn.gridding import GriddingWarning
+from mbaops.nn.loss import UpsampleCrossEntropy
 from mbaops.nn.mpfa import MPFA
 from mbaops.nn.mrb import MRB
 from mbaops.nn.omrb import OMRB
@@ -25,4 +26,5 @@ __all__ = [
     "CARAFEPack",
     "DepthwiseConv2d",
     "GriddingWarning",
+    "UpsampleCrossEntropy",
 ]

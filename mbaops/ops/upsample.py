@@ -1,7 +1,8 @@
 """The loss and the prediction from small logits, without the full-size logits."""
 
 from collections.abc import Sequence
-from typing import Any
+from numbers import Real
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -11,10 +12,13 @@ from mbaops.ops import dispatch
 from mbaops.ops.autograd import differentiable
 from mbaops.ops.checks import FLOATS, check_int, check_map, check_operand, check_pair
 from mbaops.ops.layout import is_nhwc
+from mbaops.reference.upsample import Reduction, upsample_class_sums
 from mbaops.selection.backend import on_cpu
 from mbaops.selection.choice import Candidate, Choice
 from mbaops.selection.problem import Problem
 from mbaops.selection.sample import Draw
+
+__all__ = ["check_loss_options", "upsample_argmax", "upsample_class_sums", "upsample_cross_entropy"]
 
 _LABELS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
@@ -124,8 +128,23 @@ def _check_logits(op: str, logits: Tensor) -> None:
         raise ValueError(f"{op}: logits must have classes and pixels, got {tuple(logits.shape)}")
 
 
+def check_loss_options(op: str, reduction: Any, label_smoothing: Any, align_corners: Any) -> None:
+    """Requires options that `upsample_cross_entropy` takes."""
+    if reduction not in get_args(Reduction):
+        raise ValueError(f"{op}: reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+    if not isinstance(label_smoothing, Real) or not 0 <= float(label_smoothing) <= 1:
+        raise ValueError(f"{op}: label_smoothing must be from 0 to 1, got {label_smoothing!r}")
+
+
 def upsample_cross_entropy(
-    logits: Tensor, target: Tensor, weight: Tensor | None = None, ignore_index: int = 255
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = 255,
+    *,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    align_corners: bool = False,
 ) -> Tensor:
     """``F.cross_entropy(F.interpolate(logits, (H, W), mode="bilinear"), target, ...)``.
 
@@ -149,13 +168,28 @@ def upsample_cross_entropy(
             raise ValueError(f"{op}: weight gets no gradient, but it requires one")
         weight = weight.to(dispatch.accumulator(logits.dtype))
     ignore_index = check_int(op, "ignore_index", ignore_index, -(2**63), 2**63 - 1)
+    check_loss_options(op, reduction, label_smoothing, align_corners)
+    if reduction != "mean" or label_smoothing or align_corners:
+        return reference.upsample_cross_entropy(
+            logits,
+            target,
+            weight,
+            ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+            align_corners=align_corners,
+        )
     chosen = _LOSS.pick(logits, dispatch.needs_grad(logits), to_size=target.shape[1:])
     return chosen(logits, target, weight, ignore_index)
 
 
-def upsample_argmax(logits: Tensor, size: int | Sequence[int]) -> Tensor:
+def upsample_argmax(
+    logits: Tensor, size: int | Sequence[int], *, align_corners: bool = False
+) -> Tensor:
     """``F.interpolate(logits, size, mode="bilinear").argmax(1)``: (N, C, h, w) to (N, H, W)."""
     op = "upsample_argmax"
     _check_logits(op, logits)
     size = check_pair(op, "size", size, 1)
+    if align_corners:
+        return reference.upsample_argmax(logits, size, align_corners=True)
     return _ARGMAX.pick(logits, to_size=size)(logits, size)
