@@ -115,25 +115,86 @@ __device__ __forceinline__ float trade(float first, float second, int bit) {
   return (upper ? second : first) + __shfl_xor_sync(kWholeWarp, upper ? first : second, bit);
 }
 
-// A pixel whose gradients reach a thread: row a and column b of the thread's (K + 1) x K window.
+// A pixel whose gradients reach a thread, as its distance from the thread's upper pixel.
 struct Source {
-  int a, b;
+  int down, right;
 };
 
-// For each source, calls visit(enter(a, b), pixel, tap) for those of the two pixels that it
-// reaches.
-template <int K, class Enter, class Visitor>
-__device__ __forceinline__ void for_each_source(Enter enter, Visitor visit) {
+// Calls visit(prepare(source), pixel, tap) for each source of the (K + 1) x K around a
+// thread's two pixels, and each of the two that it reaches.
+template <int K, class Prepare, class Visitor>
+__device__ __forceinline__ void for_each_source(Prepare prepare, Visitor visit) {
 #pragma unroll
-  for (int source = 0; source < (K + 1) * K; ++source) {
-    const int a = source / K, b = source % K;
-    const auto entered = enter(a, b);
+  for (int index = 0; index < (K + 1) * K; ++index) {
+    const auto prepared = prepare(Source{index / K - K / 2, index % K - K / 2});
 #pragma unroll
     for (int pixel = 0; pixel < 2; ++pixel) {
-      if (within(a - pixel, K)) visit(entered, pixel, K * K - 1 - (source - pixel * K));
+      const int tap = K * K - 1 - (index - pixel * K);
+      if (within(tap, K * K)) visit(prepared, pixel, tap);
     }
   }
 }
+
+// A thread's two pixels and its q. A pixel has s * s lanes, rounded up to a power of two.
+template <int K>
+struct PixelPair : ThreadUnit {
+  using Taps = Pack<Pack<float, K * K>, 2>;  // a number for each tap of each pixel
+
+  __device__ __forceinline__ PixelPair(const CarafeShapes<int>& g, const CarafeTiling& t)
+      : ThreadUnit(g, t, 2, 1), sub_row(lane) {
+    sub_col = g.scale.peel(sub_row);
+    is_spare = sub_row >= g.scale;
+    if (is_spare) sub_row = 0;
+    in_map = row < g.in.height && col < g.in.width && !is_spare;
+    out_row = row * g.scale + sub_row, out_col = col * g.scale + sub_col;
+  }
+
+  __device__ __forceinline__ bool has(const CarafeShapes<int>& g, Source source) const {
+    return in_map && within(row + source.down, g.in.height) &&
+           within(col + source.right, g.in.width);
+  }
+
+  // Returns the index of a source's output pixel in its plane.
+  __device__ __forceinline__ int out_pixel(const CarafeShapes<int>& g, Source source) const {
+    return out_row * g.out.width + out_col + (source.down * g.out.width + source.right) * g.scale;
+  }
+
+  template <class T>
+  __device__ __forceinline__ Taps load_masks(const CarafeShapes<int>& g, const T* all_masks,
+                                             const Softmax<float>* softmaxes) const {
+    Taps masks;
+    all_masks += g.mask_offset(image, group, out_row, out_col);
+    const int step = g.from_logits ? 1 : int{g.scale};
+    auto load_mask = [&](Source source, int pixel, int tap) {
+      const int offset =
+          (source.down * g.masks.row_stride + source.right * g.masks.col_stride) * step;
+      masks[pixel][tap] =
+          upcast(load(all_masks + pinned(offset + tap * g.tap_stride), has(g, source)));
+    };
+    for_each_source<K>([](Source source) { return source; }, load_mask);
+    if (!g.from_logits) return masks;
+    softmaxes += g.mask_pixels.offset(image, group, 0, 0);
+    for_each_source<K>(
+        [&](Source source) { return load(softmaxes + out_pixel(g, source), has(g, source)); },
+        [&](const Softmax<float>& softmax, int pixel, int tap) {
+          masks[pixel][tap] = softmax(masks[pixel][tap]);
+        });
+    return masks;
+  }
+
+  __device__ __forceinline__ void store_sums(const CarafeShapes<int>& g, const Taps& sums,
+                                             float* mask_sums) const {
+    mask_sums += (share * g.mask_pixels.size + g.mask_pixels.offset(image, group, 0, 0)) * (K * K);
+    auto store_sum = [&](Source source, int pixel, int tap) {
+      store(mask_sums + pinned(tap * g.mask_pixels.channel_stride + out_pixel(g, source)),
+            sums[pixel][tap], has(g, source) && row + pixel < g.in.height);
+    };
+    for_each_source<K>([](Source source) { return source; }, store_sum);
+  }
+
+  int sub_row, sub_col, out_row, out_col;
+  bool is_spare, in_map;
+};
 
 // `mask_sums` is (shares of the channels, N, G*k*k, sH, sW). Either gradient may be null.
 template <class T, int K, bool kPlanar>
@@ -141,8 +202,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     carafe_backward_kernel(const CarafeShapes<int> g, const BackwardTiling t, const T* grad_out,
                            const T* x, const T* all_masks, const Softmax<float>* softmaxes,
                            T* grad_x, float* mask_sums) {
-  constexpr int R = K / 2, kTaps = K * K, kColHalo = kPlanar ? kPlanarHalo : R;
-  const ThreadUnit own(g, t, 2, 1);
+  constexpr int R = K / 2, kColHalo = kPlanar ? kPlanarHalo : R;
+  const PixelPair<K> own(g, t);
   T* const shared = shared_memory<T>();
   grad_out += g.out.offset(own.image, own.first_channel, 0, 0);
   const int64_t first_x = g.in.offset(own.image, own.first_channel, 0, 0);
@@ -151,74 +212,41 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   auto refill = [&](T* buffer, int next) {
     const int last = next - 2 * t.buffer_channels;
     const int to_write = last >= 0 && grad_x ? own.channels - last : 0, left = own.channels - next;
-    if (left > 0) {
-      const T* first = grad_out + next * g.out.channel_stride;
-      t.grads.for_each_piece(g.out, own.top - R, own.left - kColHalo,
-                             [&](int offset, int slot, int channel, bool exists, auto width) {
-                               fetch_piece<width()>(buffer + slot, first + offset,
-                                                    exists && channel < left);
-                             });
-    }
-    t.x.for_each_piece(
-        g.in, own.top, own.left, [&](int offset, int slot, int channel, bool exists, auto width) {
-          T* piece = buffer + t.x_start + slot;
-          const bool writes = exists && channel < to_write;
-          store(
-              as_pack<width()>(grad_x + (first_x + (offset + max(last, 0) * g.in.channel_stride))),
-              load_shared(as_pack<width()>(piece), writes), writes);
-          if (left <= 0) return;
-          fetch_piece<width()>(piece, x + (first_x + (offset + next * g.in.channel_stride)),
-                               exists && channel < left);
-        });
+    auto fetch_grad = [&](int offset, int slot, int channel, bool exists, auto width) {
+      const T* piece = grad_out + next * g.out.channel_stride + offset;
+      fetch_piece<width()>(buffer + slot, piece, exists && channel < left);
+    };
+    // One thread does both for a piece, so no barrier is needed in between.
+    auto swap_x = [&](int offset, int slot, int channel, bool exists, auto width) {
+      auto in_map = [&](int first) { return first_x + (first * g.in.channel_stride + offset); };
+      T* piece = buffer + t.x_start + slot;
+      const bool writes = exists && channel < to_write;
+      store(as_pack<width()>(grad_x + in_map(max(last, 0))),
+            load_shared(as_pack<width()>(piece), writes), writes);
+      if (left > 0) fetch_piece<width()>(piece, x + in_map(next), exists && channel < left);
+    };
+    if (left > 0) t.grads.for_each_piece(g.out, own.top - R, own.left - kColHalo, fetch_grad);
+    t.x.for_each_piece(g.in, own.top, own.left, swap_x);
     commit_copies();
   };
   refill(shared, 0);
-
-  // A pixel has s * s lanes, rounded up to a power of two. The spare ones drop their sums.
-  int sub_row = own.lane;
-  const int sub_col = g.scale.peel(sub_row);
-  const bool is_spare = !kPlanar && sub_row >= g.scale;
-  if (is_spare) sub_row = 0;
-  const bool in_map = own.row < g.in.height && own.col < g.in.width && !is_spare;
-  auto has_source = [&](int a, int b) {
-    return in_map && within(own.row + a - R, g.in.height) && within(own.col + b - R, g.in.width);
-  };
-  // Returns how far the output pixel of a source lies from that of the upper pixel.
-  auto distance = [&](int a, int b) { return ((a - R) * g.out.width + b - R) * g.scale; };
-  const int out_row = own.row * g.scale + sub_row, out_col = own.col * g.scale + sub_col;
-
-  Pack<float, kTaps> masks[2], sums[2] = {};
-  all_masks += g.mask_offset(own.image, own.group, out_row, out_col);
-  const int mask_step = g.from_logits ? 1 : int{g.scale};
-  for_each_source<K>(
-      [](int a, int b) { return Source{a, b}; },
-      [&](Source at, int pixel, int tap) {
-        const int offset =
-            ((at.a - R) * g.masks.row_stride + (at.b - R) * g.masks.col_stride) * mask_step;
-        masks[pixel][tap] =
-            upcast(load(all_masks + pinned(offset + tap * g.tap_stride), has_source(at.a, at.b)));
-      });
-  if (g.from_logits) {
-    softmaxes += g.mask_pixels.offset(own.image, own.group, out_row, out_col);
-    for_each_source<K>(
-        [&](int a, int b) { return load(softmaxes + distance(a, b), has_source(a, b)); },
-        [&](const Softmax<float>& softmax, int pixel, int tap) {
-          masks[pixel][tap] = softmax(masks[pixel][tap]);
-        });
-  }
+  const auto masks = own.load_masks(g, all_masks, softmaxes);
+  typename PixelPair<K>::Taps sums{};
 
   const Pitches grad_pitch = kPlanar ? planar_grad_pitches() : t.grads.pitch;
   const Pitches x_pitch = kPlanar ? planar_x_pitches() : t.x.pitch;
   const int row = own.row - own.top, col = own.col - own.left;
-  const int window = pinned(row * grad_pitch.row + sub_row * grad_pitch.sub_row +
-                            (col + kColHalo - R) * grad_pitch.col + sub_col * grad_pitch.sub_col);
+  const int window =
+      pinned(row * grad_pitch.row + own.sub_row * grad_pitch.sub_row +
+             (col + kColHalo - R) * grad_pitch.col + own.sub_col * grad_pitch.sub_col);
   const int centre = pinned(t.x_start + row * x_pitch.row + col * x_pitch.col);
   auto load_pack = [](const T* first, int channel_pitch) {
     if constexpr (!kPlanar) return upcast(load_shared(as_pack<kCarafeChannels>(first)));
     return generate<kCarafeChannels>(
         [&](int c) { return upcast(load_shared(first + c * channel_pitch)); });
   };
-  const bool warp_has_work = __ballot_sync(kWholeWarp, in_map);
+  const bool warp_has_work = __ballot_sync(kWholeWarp, own.in_map),
+             is_spare = !kPlanar && own.is_spare;
 
   // The last turn only writes out what the other buffer holds.
 #pragma unroll 1
@@ -236,9 +264,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
           [&](int pixel) { return load_pack(pixels + pixel * x_pitch.row, x_pitch.channel); });
       ChannelPack<float> results[2] = {};
       for_each_source<K>(
-          [&](int a, int b) {
+          [&](Source source) {
+            const int col_pitch = kPlanar ? grad_pitch.col : kCarafeChannels;  // a constant
             return load_pack(
-                grads + a * grad_pitch.row + b * (kPlanar ? grad_pitch.col : kCarafeChannels),
+                grads + (source.down + R) * grad_pitch.row + (source.right + R) * col_pitch,
                 grad_pitch.channel);
           },
           [&](const ChannelPack<float>& grad, int pixel, int tap) {
@@ -268,22 +297,11 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         store_shared(result + 2 * i * x_pitch.channel, downcast<T>(totals[i]),
-                     kPlanar || own.lane < 4);
+                     kPlanar || (threadIdx.x & (t.lanes - 1)) < 4);
       }
     }
   }
-
-  if (!mask_sums) return;
-  const int plane = g.mask_pixels.channel_stride;
-  mask_sums +=
-      (own.share * g.mask_pixels.size + g.mask_pixels.offset(own.image, own.group, 0, 0)) * kTaps +
-      out_row * g.out.width + out_col;
-  for_each_source<K>([](int a, int b) { return Source{a, b}; },
-                     [&](Source at, int pixel, int tap) {
-                       store(mask_sums + pinned(distance(at.a, at.b) + tap * plane),
-                             sums[pixel][tap],
-                             has_source(at.a, at.b) && own.row + pixel < g.in.height);
-                     });
+  if (mask_sums) PixelPair<K>(g, t).store_sums(g, sums, mask_sums);
 }
 
 // A thread takes the masks of one output pixel. A tap outside x has no sum, and counts as zero.

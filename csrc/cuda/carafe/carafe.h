@@ -83,11 +83,12 @@ struct CarafeTiling {
 };
 
 // A block's tile, and one thread's unit within it. Positions are in pixels, of which a unit has
-// `height` by `width`.
+// `height` by `width`. Each ThreadUnit is computed anew, so a kernel may build it twice to keep it
+// out of registers in between.
 struct ThreadUnit {
   __device__ __forceinline__ ThreadUnit(const CarafeShapes<int>& g, const CarafeTiling& t,
                                         int height, int width)
-      : image(blockIdx.x) {
+      : image(pinned(int(blockIdx.x))) {
     share = t.channels.count.peel(image);
     const int skipped = share * t.channels.size;
     left = t.cols.peel_start(image) * width;
@@ -95,7 +96,7 @@ struct ThreadUnit {
     group = t.groups.peel(image);
     first_channel = group * g.group_channels + skipped;
     channels = min(int{t.channels.size}, g.group_channels - skipped);
-    int unit = threadIdx.x;
+    int unit = pinned(int(threadIdx.x));
     lane = t.lanes.peel(unit);
     col = left + t.cols.size.peel(unit) * width;
     row = top + unit * height;

@@ -22,7 +22,7 @@ namespace {
 
 Tunable tile_bytes("depthwise.nchw_tile_bytes", {8192, 4096, 16384});
 // Teams are large enough that a multiprocessor has shared memory for this many threads.
-Tunable resident_threads("depthwise.nchw_resident_threads", {768, 512, 1536});
+Tunable resident_threads("depthwise.nchw_resident_threads", {512, 768, 1536});
 
 constexpr int kMaxThreads = 128;
 constexpr int kZeroBytes = 16;  // shared memory starts with zeros, which stand for the padding
