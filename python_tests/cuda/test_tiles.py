@@ -233,6 +233,26 @@ def test_carafe_scales(layout, scale):
 
 
 @layouts
+@pytest.mark.parametrize(("architecture", "multiprocessors"), [(75, 1), (86, 1), (90, 132)])
+def test_carafe_gradients_share_one_kernel(layout, architecture, multiprocessors):
+    """Several buffers and shares of the channels, each width of a copy, and each gradient alone."""
+    spec, rng = SPECS["carafe_from_logits"], random.Random(architecture)
+    cases = [((1, 72, 3, 20), 5, 1, 2), ((2, 22, 13, 6), 3, 2, 2), ((1, 18, 5, 17), 5, 1, 2)]
+    cases += [((1, 9, 7, 13), 5, 1, scale) for scale in (1, 5)]
+    with emulated(
+        architecture=architecture, multiprocessors=multiprocessors, reverse=architecture == 86
+    ):
+        for case in cases:
+            dtype = rng.choice([torch.float32, torch.bfloat16])
+            given = prepare(spec, carafe.arguments("logits", *case), dtype, "cpu", layout)
+            only = rng.choice([None, None, "x[0]", "logits[0]"])
+            launched_kernels()
+            results = run(spec, spec.op, given, only=only)
+            assert not any("plain" in kernel for kernel in launched_kernels())
+            assert_accurate(results, exact(spec, given, only=only), dtype)
+
+
+@layouts
 @pytest.mark.parametrize(
     ("shape", "size"),
     [
