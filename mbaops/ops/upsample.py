@@ -42,6 +42,8 @@ _argmax = dispatch.define(
 
 
 def _loss_if_labels_fit(totals: Tensor, target: Tensor, classes: int, ignore_index: int) -> Tensor:
+    if totals.shape != (3,) or not totals.is_floating_point():
+        raise RuntimeError("checked_loss: totals must be those of upsample_cross_entropy")
     if totals.tolist()[2]:
         stray = target[(target != ignore_index) & ((target < 0) | (target >= classes))]
         raise ValueError(
