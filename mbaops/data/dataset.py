@@ -142,7 +142,8 @@ def open_for_training(
     """
     resumed = start if split else None
     task: Task | None = "classification" if classifies else "multilabel" if multilabel else None
-    layout = recognise(data, options, resumed.task if resumed else task)
+    kept = {name for names in (split or {}).values() for name in names}
+    layout = recognise(data, options, resumed.task if resumed else task, kept)
     notes = list(layout.notes)
     if split:
         splits, is_drawn = for_resuming(layout, split, notes), False

@@ -33,7 +33,7 @@ def list_images(
 ) -> list[Path]:
     """The images in a folder, sorted, but for hidden ones and those in the `skipped` folders.
 
-    With None for `suffixes`, files of every kind are listed.
+    With None for `suffixes`, files of every kind are listed, and folders that cannot be opened.
     """
     # Skipping the folders on the way here ends any loop of symbolic links.
     skipped = {*skipped, folder.resolve()}
@@ -43,7 +43,8 @@ def list_images(
         if is_wanted and entry.name[0] != "." and not entry.is_dir():
             found.append(entry)
         elif recursive and is_visible_folder(entry) and entry.resolve() not in skipped:
-            found += list_images(entry, recursive, suffixes, skipped)
+            is_closed = suffixes is None and not os.access(entry, os.R_OK | os.X_OK)
+            found += [entry] if is_closed else list_images(entry, recursive, suffixes, skipped)
     return found
 
 

@@ -81,6 +81,7 @@ def test_a_resumed_run_keeps_its_images_whatever_is_found_now(put, put_set, open
     again = open_for_training(tmp_path, DataOptions(), start=model, split=names)
     assert {split: [s.name for s in found] for split, found in again.splits.items()} == names
     assert (again.problems, again.scheme) == ([], first.scheme)
+    assert not any("in no list" in note for note in again.notes)
 
 
 def test_classes_match_by_name_or_are_refused(put, stripes, labels_of, tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Set
 from pathlib import Path
 
 from mbaops.data.annotations import MaskFile, Unusable
@@ -29,11 +30,15 @@ _FOLDERS_SHOWN = 6
 
 
 def recognise(
-    data: str | os.PathLike[str] | None, options: DataOptions, task: Task | None = None
+    data: str | os.PathLike[str] | None,
+    options: DataOptions,
+    task: Task | None = None,
+    kept: Set[str] = frozenset(),
 ) -> Layout:
     """The layout of a folder, a YAML file or an archive, or of the files that `options` name.
 
-    `task` is that of the model, where there is one.
+    `task` is that of the model, where there is one. The samples that `kept` names are never left
+    out, as a resumed run uses them.
     """
     path = given_path(data) if data else None
     if path is None and not options.images:
@@ -53,6 +58,9 @@ def recognise(
     else:
         Lists(layout, inventory, pairs_masks=False).follow(is_own=False)
     _settle_splits(layout, options)
+    for sample in layout.spare:
+        if sample.name in kept:
+            layout.add("train", sample)
     _apply_class_file(layout, options)
     account(layout, inventory, Lists(layout, inventory, pairs_masks=False), is_described)
     return layout

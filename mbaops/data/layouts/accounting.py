@@ -29,7 +29,8 @@ def account(layout: Layout, inventory: Inventory, lists: Lists, is_described: bo
     Nothing is in doubt where a file of the set `is_described` it, as a YAML file does.
     """
     used = layout.sources | {path for sample in layout.samples for path in sample.files}
-    stems = {_stem(inventory.files[path]) for path in used if path in inventory.files}
+    images = [s.files[0] for s in layout.spare if s.files[0] in layout.reasons]
+    stems = {_stem(inventory.files[path]) for path in (*used, *images) if path in inventory.files}
     runs = {path.parent for path in inventory.files if path.name == "checkpoint.pt"}
     groups: dict[str, dict[object, list[Entry]]] = defaultdict(lambda: defaultdict(list))
     unexplained: dict[object, list[Entry]] = defaultdict(list)

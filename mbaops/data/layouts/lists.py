@@ -41,6 +41,11 @@ class Row:
     split: str = ""
     is_bare: bool = True
 
+    @property
+    def fault(self) -> str:
+        label = self.sample.label
+        return f"{label.path}: {label.reason}" if isinstance(label, Unusable) else ""
+
 
 class Lists:
     """Reads the list files of a data set against the samples that its layout has found."""
@@ -78,7 +83,7 @@ class Lists:
                 if own := split or split_named(row.split):
                     listed.setdefault(own, {})[row.sample.name] = row.sample
                 elif not row.is_found:
-                    labelled[row.sample.name] = row.sample
+                    raise InputError(row.fault)
         if chosen:
             self._rearrange(listed, labelled, any("aug" in path.stem.lower() for path in chosen))
 
@@ -97,7 +102,8 @@ class Lists:
     def rows(self, path: Path) -> list[Row]:
         if path not in self._rows:
             lines = [line for line in read_lines(path) if not line.startswith(("# ", "sep="))]
-            table = [self._cells(line) for line in lines]
+            delimiter = max("\t;,|", key=lambda mark: sum(mark in line for line in lines))
+            table = [self._cells(line, delimiter) for line in lines]
             top = [i for i, cells in enumerate(table[:_MOST_TITLE_ROWS]) if self._heads(cells)]
             headings = table[top[-1]] if top else []
             body = [cells for cells in table[top[-1] + 1 if top else 0 :] if cells != headings]
@@ -202,10 +208,10 @@ class Lists:
                 else:
                     layout.add("train" if split == UNSPLIT and listed else split, sample)
 
-    def _cells(self, line: str) -> list[str]:
+    def _cells(self, line: str, delimiter: str) -> list[str]:
         if self._is_name(line):
             return [line.strip()]
-        if delimiter := next((mark for mark in "\t;,|" if mark in line), None):
+        if delimiter in line:
             try:
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             except csv.Error:
