@@ -5,7 +5,7 @@
 //   out = epilogue(cat(arm0, arm1, arm1 + arm2, arm1 + arm2 + arm3, arm1 + ... + arm4) + residual)
 #pragma once
 
-#include "core/epilogue.h"
+#include "core/narrow_conv.h"
 
 namespace mbaops {
 
@@ -54,5 +54,10 @@ struct EspPyramidBackward {
 void esp_pyramid_forward(const EspPyramid& problem, const EspPyramidForward& data, Device& device);
 void esp_pyramid_backward(const EspPyramid& problem, const EspPyramidBackward& data,
                           Device& device);
+
+// On a GPU's tensor cores, the pyramid of a 1x1 convolution, or of a 3x3 at stride 2 and padding 1.
+// The reduced map is never stored in NCHW, so neither problem has its data.
+void esp_block(const NarrowConv& reduce, const EspPyramid& pyramid, const EspPyramidForward& data,
+               Device& device);
 
 }  // namespace mbaops

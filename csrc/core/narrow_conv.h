@@ -1,8 +1,7 @@
 // A dense convolution for few channels, with zeros outside the input:
 //   out[n,o,y,x] = sum_cij weight[o,c,i,j] * in[n, c, y * stride + i - padding,
 //                                                     x * stride + j - padding]
-// Its transpose is both its input gradient and ConvTranspose2d. Only the CPU has this op: on a GPU
-// cuDNN does the work.
+// Its transpose is both its input gradient and ConvTranspose2d.
 #pragma once
 
 #include <numeric>
@@ -66,5 +65,11 @@ using NarrowConvBackwardKernel = void(const NarrowConv&, const NarrowConvBackwar
 // std::invalid_argument otherwise.
 NarrowConvForwardKernel narrow_conv_forward, narrow_conv_winograd_forward;
 NarrowConvBackwardKernel narrow_conv_backward, narrow_conv_winograd_backward;
+
+// A GPU of sm_80 or later has these instead. They round float32 operands to TF32 and refuse
+// float64. They take a 1x1, a 2x2 at stride 2, or a 3x3 with padding 1, at most eight maps on each
+// side, addends only for a 1x1, and no input epilogue.
+NarrowConvForwardKernel narrow_conv_mma_forward;
+NarrowConvBackwardKernel narrow_conv_mma_backward;
 
 }  // namespace mbaops

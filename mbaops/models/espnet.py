@@ -6,13 +6,12 @@ from torch import Tensor, nn
 
 from mbaops.errors import InputError
 from mbaops.fusion import run_narrow
-from mbaops.nn._fused.networks import halve
+from mbaops.nn._fused.networks import halve, prepare_image
 from mbaops.nn.dbaspp import DBASPP
 from mbaops.nn.esp import ESP, ESPStage
 from mbaops.nn.norm_act import norm_act
 from mbaops.nn.prelu_layers import NORM_EPS, ConvPReLU, NormPReLU
 from mbaops.ops.checks import check_map
-from mbaops.ops.layout import to_nchw
 
 Decoder = Literal["cityscapes", "camvid"]
 Context = Literal["dbaspp", "denseaspp", "densenet", "aspp", "none"]
@@ -77,7 +76,7 @@ class ESPNet(nn.Module):
         if x.shape[1] != 3:
             raise ValueError(f"ESPNet: x must have 3 channels, got shape {tuple(x.shape)}")
         # Each step rebinds `y`, so that inference frees a map as soon as nothing needs it.
-        skip2, skip4, y = self._encode(to_nchw(x))
+        skip2, skip4, y = self._encode(prepare_image(x))
         if self.context is None:
             y = run_narrow(self.score8, [y], self.norm8)
         elif isinstance(self.context, DBASPP):

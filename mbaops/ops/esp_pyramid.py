@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mbaops import _compat
 from mbaops.ops import dispatch, norm_act
 from mbaops.ops.autograd import differentiable
 from mbaops.ops.dispatch import EPILOGUE
 from mbaops.ops.layout import in_layout_of
+from mbaops.ops.tf32 import precision_traits, uses_tf32
+from mbaops.reference.activation import PRELU, SILU
 from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue
 from mbaops.reference.esp_pyramid import RATES
 from mbaops.reference.esp_pyramid import esp_pyramid as reference_pyramid
-from mbaops.selection.backend import on_cpu
 from mbaops.selection.choice import Candidate, Choice
+from mbaops.selection.problem import Problem
+from mbaops.selection.sample import Draw
 
 _OP = "esp_pyramid"
 _ARMS = len(RATES)
@@ -49,24 +51,14 @@ _backward_op = dispatch.define(
 )
 
 
-@_compat.run_while_tracing
-def convolutions_use_tf32() -> bool:
-    """torch's switch, whether set through ``cudnn.allow_tf32`` or through ``fp32_precision``."""
-    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
-
-
-def _uses_tf32(x: Tensor) -> bool:
-    return not on_cpu(x) and convolutions_use_tf32()
-
-
 def forward(x: Tensor, weights: Any, residual: Any, epilogue: Epilogue = NO_EPILOGUE) -> Tensor:
     """The kernel, without checks or autograd."""
-    return _forward_op(x, list(weights), residual, *epilogue.kernel_arguments(), _uses_tf32(x))
+    return _forward_op(x, list(weights), residual, *epilogue.kernel_arguments(), uses_tf32(x))
 
 
 def backward(grad: Tensor, x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
     """The gradient of ``x``, then those of the weights."""
-    return _backward_op(grad, x, list(weights), _uses_tf32(x))
+    return _backward_op(grad, x, list(weights), uses_tf32(x))
 
 
 def reference(x: Tensor, weights: Any, residual: Any, epilogue: Epilogue = NO_EPILOGUE) -> Tensor:
@@ -124,9 +116,36 @@ def _recompute(x: Tensor, weights: Any, residual: Any, epilogue: Epilogue) -> Te
     return in_layout_of(x, norm_act.apply(_recomputing, epilogue, residual, x, *weights))
 
 
+def draw_weights(p: Problem, draw: Draw, channels: int) -> list[Tensor]:
+    """A sample's weights, for arms that read so many channels.
+
+    They are views of one tensor, since a narrow arm's few gradients may be near zero by chance.
+    """
+    first, separable = p.out_channels - (_ARMS - 1) * channels, "separable" in p.traits
+    side = 1 if separable else 3
+    shapes = [(channels if i else first, channels, side, side) for i in range(_ARMS)]
+    shapes += [(channels, 1, 3, 3)] * _ARMS * separable
+    sizes, wide = [math.prod(shape) for shape in shapes], "half_weight" not in p.traits
+    joined = draw.vector(sum(sizes), 0, wide, 1 / 3 if separable else (9 * channels) ** -0.5)
+    with torch.enable_grad():
+        return list(map(Tensor.view, joined.split(sizes), shapes))
+
+
+def draw_epilogue(p: Problem, draw: Draw) -> Epilogue:
+    """In training `norm_act` applies it, and a smooth one keeps rounding out of the gradients."""
+    return draw.epilogue(p.out_channels, SILU if p.training else PRELU)
+
+
+def _sample(p: Problem, draw: Draw) -> tuple[Any, ...]:
+    residual = draw.map(p.out_channels) if "residual" in p.traits else None
+    epilogue = draw_epilogue(p, draw) if "norm" in p.traits else NO_EPILOGUE
+    return draw.map(), draw_weights(p, draw, p.channels), residual, epilogue
+
+
 _CHOICE = Choice(
     _OP,
     _stock,
+    _sample,
     kernel=Candidate(_on_kernel, "esp_pyramid_forward"),
     recompute=Candidate(_recompute, "esp_pyramid_forward", lambda p: p.training),
 )
@@ -143,5 +162,7 @@ def run(
     """
     x, residual = dispatch.autocast(x, residual)
     traits = ("separable",) * (len(weights) > _ARMS) + ("norm",) * epilogue.has_norm()
-    chosen = _CHOICE.pick(x, dispatch.needs_grad(x, residual, *weights), traits=traits)
+    traits += ("residual",) * (residual is not None) + precision_traits(x, weights[0])
+    training = dispatch.needs_grad(x, residual, *weights)
+    chosen = _CHOICE.pick(x, training, out_channels=_output_shape(x, weights)[1], traits=traits)
     return chosen(x, weights, residual, epilogue)

@@ -14,9 +14,9 @@ from mbaops.ops.cast import cast_together
 from mbaops.ops.checks import check_map, check_operand, operand_dtypes
 from mbaops.ops.convolution import Precision, stock_backward, stock_forward
 from mbaops.ops.dense_conv import matmul_backward, matmul_forward
-from mbaops.ops.esp_pyramid import convolutions_use_tf32
 from mbaops.ops.layout import in_layout_of, is_nhwc, to_nchw, to_nhwc
 from mbaops.ops.prepared import Prepared, derived, packed
+from mbaops.ops.tf32 import convolutions_use_tf32
 from mbaops.reference.activation import HARDSWISH, NONE
 from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue, with_bias
 from mbaops.reference.geometry import POINTWISE, ConvGeometry

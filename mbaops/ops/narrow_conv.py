@@ -11,12 +11,19 @@ from mbaops.ops import dispatch, linear, norm_act
 from mbaops.ops.autograd import differentiable
 from mbaops.ops.dispatch import EPILOGUE
 from mbaops.ops.layout import in_layout_of
+from mbaops.ops.tf32 import precision_traits
+from mbaops.reference.activation import PRELU
 from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue
 from mbaops.reference.geometry import POINTWISE, ConvGeometry
 from mbaops.reference.narrow_conv import narrow_conv2d as reference_conv
 from mbaops.reference.norm_act import concatenate
 from mbaops.selection.choice import Candidate, Choice
+from mbaops.selection.defaults.espnet import has_tensor_cores
 from mbaops.selection.problem import Problem
+from mbaops.selection.sample import Draw
+
+#: The most maps that the CUDA kernels read or write.
+MOST_PARTS = 8
 
 
 class Options(NamedTuple):
@@ -68,6 +75,7 @@ def _define(name: str) -> tuple[Any, Any]:
 
 
 direct_forward, direct_backward = _define("narrow_conv")
+mma_forward, mma_backward = _define("narrow_conv_mma")
 #: For a 1x1 of `epilogue(x)`: adds that map's gradient to `total`, and returns that of the filter.
 backward_in_place = dispatch.define(
     "narrow_conv_backward_in_place(Tensor(a!) total, Tensor grad, Tensor x, Tensor filter,"
@@ -142,14 +150,43 @@ def _fits_winograd(p: Problem) -> bool:
 
 
 def _is_product(p: Problem) -> bool:
-    return p.window == (1, 1) and p.geometry == POINTWISE and not p.traits
+    """A matrix product would not use TF32."""
+    return (
+        p.window == (1, 1)
+        and p.geometry == POINTWISE
+        and not [t for t in p.traits if t in ("transposed", "cropped", "tf32")]
+    )
+
+
+def _fits_tensor_cores(p: Problem) -> bool:
+    layer = p.window[0], p.geometry.stride_h, p.geometry.padding_h
+    known = layer in ((1, 1, 0), (2, 2, 0), (3, 1, 1), (3, 2, 1))
+    return known and has_tensor_cores(p) and "many" not in p.traits
+
+
+def _whole_size(x: Tensor, weight: Tensor, geometry: ConvGeometry, transposed: bool) -> list[int]:
+    stride, reach = geometry.stride_h, weight.shape[2] - 2 * geometry.padding_h
+    return [
+        (n - 1) * stride + reach if transposed else (n - reach) // stride + 1 for n in x.shape[2:]
+    ]
+
+
+def _sample(p: Problem, draw: Draw) -> tuple[Any, ...]:
+    transposed = "transposed" in p.traits
+    outs, ins = p.operand[1::-1] if transposed else p.operand[:2]
+    parts = [draw.map(count) for count in (p.channels, ins - p.channels) if count]
+    weight = draw.weight(*p.operand, wide="half_weight" not in p.traits)
+    options = Options(p.geometry, transposed, _whole_size(parts[0], weight, p.geometry, transposed))
+    return parts, weight, options, NO_EPILOGUE if p.training else draw.epilogue(outs, PRELU)
 
 
 _CHOICE = Choice(
     "narrow_conv",
     _stock,
+    _sample,
     direct=_kernels("narrow_conv", direct_forward, direct_backward, _fits_direct),
     winograd=_kernels("narrow_conv_winograd", *_define("narrow_conv_winograd"), _fits_winograd),
+    tensor_cores=_kernels("narrow_conv_mma", mma_forward, mma_backward, _fits_tensor_cores),
     matmul=Candidate(_as_product, "", _is_product),
 )
 
@@ -170,14 +207,13 @@ def run(
     """
     first, *_ = parts = [part for part in dispatch.autocast(*parts) if part.shape[1]]
     geometry = ConvGeometry(stride, stride, padding, padding)
-    traits = ("transposed",) if transposed else () if size is None else ("cropped",)
+    traits: tuple[str, ...] = (
+        ("transposed",) if transposed else () if size is None else ("cropped",)
+    )
+    traits += ("many",) * (len(parts) > MOST_PARTS) + precision_traits(first, weight)
     training = dispatch.needs_grad(weight, *parts)
     chosen = _CHOICE.pick(first, training, operand=weight.shape, geometry=geometry, traits=traits)
     if chosen is not _stock:
-        reach = weight.shape[2] - 2 * padding
-        whole = [
-            (n - 1) * stride + reach if transposed else (n - reach) // stride + 1
-            for n in first.shape[2:]
-        ]
+        whole = _whole_size(first, weight, geometry, transposed)
         size = whole if size is None else (min(size[0], whole[0]), min(size[1], whole[1]))
     return chosen(parts, weight, Options(geometry, transposed, size), epilogue)

@@ -33,7 +33,7 @@ def _stock(grids: Sequence[Tensor], size: Sequence[int]) -> Tensor:
 
 def _as_products(grids: Sequence[Tensor], size: Sequence[int]) -> Tensor:
     first = grids[0]
-    # A trace or a captured CUDA graph has to hold the making of the matrices too.
+    # A trace, or a CUDA graph of a forced call, has to hold the making of the matrices too.
     eager = not torch.compiler.is_compiling() and on_cpu(first) and type(first) is Tensor
     shares, kind = _kept_shares if eager else _shares, (first.dtype, first.device)
     n, channels = first.shape[:2]

@@ -71,7 +71,10 @@ HUGE = {
     "carafe_any": (lambda x, masks: ops.carafe(x, masks, 1), [(64, 4, 4), (1, 8, 8)]),
     "cap_concat": (lambda x: ops.cap_concat([x], x.new_ones(1).float()), [(8, 16, 16)]),
     "norm_act": (lambda x: norm_act(x, Epilogue(activation=RELU)), [(9, 15, 15)]),
-    "pyramid_max_pool": (lambda x: torch.ops.mbaops.pyramid_argmax(x.detach(), [2]), [(2, 32, 32)]),
+    "pyramid_max_pool": (
+        lambda x: torch.ops.mbaops.pyramid_max_pool_forward(x.detach(), [2])[1],
+        [(2, 32, 32)],
+    ),
     "esp_pyramid": (inferred(lambda x, w: esp_pyramid(x, [w] * 5), (16, 16, 3, 3)), [(16, 4, 7)]),
     "argmax_patches": (lambda x: ops.upsample_argmax(x, (18, 18)), [(32, 9, 9)]),
     "argmax": (lambda x: ops.upsample_argmax(x, (3, 3)), [(8, 16, 16)]),

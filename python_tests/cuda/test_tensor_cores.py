@@ -5,7 +5,7 @@ import torch
 
 import mbaops
 from mbaops.benchmarks.tiles import chosen_tile
-from mbaops.ops.esp_pyramid import convolutions_use_tf32
+from mbaops.ops.tf32 import convolutions_use_tf32
 from mbaops.selection import explain, force
 from python_tests.backends import BACKENDS
 from python_tests.cuda.launches import count

@@ -4,7 +4,7 @@ import torch
 from python_tests.ops.contract import check, error, exact, prepare, run
 from python_tests.ops.specs.esp_pyramid import SPECS, add_epilogue, arguments
 
-PLAIN, WITH_EPILOGUE = SPECS
+PLAIN, WITH_EPILOGUE, _ = SPECS
 arms = pytest.mark.parametrize("separable", [False, True], ids=["dense", "separable"])
 
 

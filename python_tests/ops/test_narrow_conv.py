@@ -1,18 +1,26 @@
 import pytest
 import torch
 
+from mbaops import native
 from mbaops.reference.activation import NONE
 from mbaops.selection import explain, force
+from python_tests.backends import use_backend
 from python_tests.ops.contract import check, error, exact, prepare, run
 from python_tests.ops.specs.narrow_conv import SPECS, arguments, narrow_conv2d
 
 (SPEC,) = SPECS
 
 
+@pytest.fixture(params=native.instruction_sets())
+def backend(request):
+    """These tests are of the CPU's kernels. Those of CUDA are in cuda/test_espnet.py."""
+    with use_backend(request.param) as device:
+        yield device
+
+
 @pytest.mark.parametrize(("stride", "transposed"), [(1, False), (2, False), (2, True)])
 @pytest.mark.parametrize("corner", [0, -1])
 def test_a_nan_spreads_through_the_maps_as_in_stock(backend, stride, transposed, corner):
-    SPEC.require_kernel(backend)
     given = arguments((2, 3, 19, 33), 7, 3, stride, 1, transposed)
     given["x"][0, 0, corner, corner] = float("nan")
 
@@ -37,7 +45,6 @@ def test_a_nan_spreads_through_the_maps_as_in_stock(backend, stride, transposed,
     ids=["strided", "pointwise", "transposed"],
 )
 def test_the_networks_widths_over_many_tiles(backend, layer):
-    SPEC.require_kernel(backend)
     check(SPEC, arguments(*layer), torch.float64)
 
 
@@ -51,14 +58,12 @@ def test_the_networks_widths_over_many_tiles(backend, layer):
     ids=["transposed", "cropped", "many strips"],
 )
 def test_winograd_strips_meet_at_their_edges(backend, layer):
-    SPEC.require_kernel(backend)
     with force(narrow_conv="winograd"), explain() as decisions:
         check(SPEC, arguments(kernel=3, padding=1, activation=NONE, **layer), torch.float32)
     assert decisions[0].candidate == "winograd"
 
 
 def test_a_transposed_1x1_makes_both_gradients_from_its_maps_in_place(backend):
-    SPEC.require_kernel(backend)
     check(SPEC, arguments((2, 9, 16, 80), 6, 1, transposed=True, more=(4,)), torch.float64)
 
 

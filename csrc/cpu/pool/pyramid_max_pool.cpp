@@ -1,4 +1,4 @@
-// The argmax of each window of several adaptive poolings of (planes, H, W).
+// Several adaptive max poolings of (planes, H, W), and their gradient.
 //
 // A task owns a plane, which is read from DRAM once and from the cache for the other grids. For a
 // band of rows, vectors find each column's largest value and its row; a scalar scan of the columns
@@ -65,26 +65,27 @@ int64_t best_column(const A* values, const Row* rows, int64_t left, int64_t righ
 }
 
 template <class T>
-void argmax(const PyramidMaxPool& p, const T* x, int64_t* indices, Device& device) {
+void forward(const PyramidMaxPool& p, const T* x, int64_t* indices, Device& device) {
   using A = Acc<T>;
   using Row = Element<Mask<A>>;
-  int64_t windows = 0;
-  for (int64_t bins : p.bins) windows += bins * bins;
   const int64_t area = p.height * p.width, pitch = round_up(p.width, kInFlight * kLanes<T>);
   const int64_t work = p.planes * area * std::ssize(p.bins), bytes = 2 * pitch * sizeof(A);
   parallel(device, p.planes, work, bytes, [&](int64_t begin, int64_t end, void* space) {
     A* values = static_cast<A*>(space);
     Row* rows = reinterpret_cast<Row*>(values + pitch);
-    int64_t* index = indices + begin * windows;
+    int64_t* index = indices + begin * p.cells;
     for (int64_t plane = begin; plane < end; ++plane) {
-      for (int64_t bins : p.bins) {
+      for (size_t grid = 0; grid < p.bins.size(); ++grid) {
+        const int64_t bins = p.bins[grid];
+        T* out = static_cast<T*>(p.grids[grid]) + plane * bins * bins;
         for (int64_t i = 0; i < bins; ++i) {
           const int64_t top = i * p.height / bins, bottom = ceil_div((i + 1) * p.height, bins);
           column_maxima(x + plane * area + top * p.width, bottom - top, p.width, values, rows);
           for (int64_t j = 0; j < bins; ++j) {
             const int64_t left = j * p.width / bins, right = ceil_div((j + 1) * p.width, bins);
             const int64_t column = best_column(values, rows, left, right);
-            *index++ = (top + rows[column]) * p.width + column;
+            *index = (top + rows[column]) * p.width + column;
+            *out++ = x[plane * area + *index++];
           }
         }
       }
@@ -92,12 +93,46 @@ void argmax(const PyramidMaxPool& p, const T* x, int64_t* indices, Device& devic
   });
 }
 
+// Several windows may have the same maximum, so its gradient is summed in a plane of the
+// accumulator type, of which only those entries are touched.
+template <class T>
+void backward(const PyramidMaxPool& p, const int64_t* indices, T* grad_x, Device& device) {
+  const int64_t area = p.height * p.width, bytes = area * sizeof(Acc<T>);
+  parallel(device, p.planes, p.planes * area, bytes, [&](int64_t begin, int64_t end, void* space) {
+    Acc<T>* sums = static_cast<Acc<T>*>(space);
+    for (int64_t plane = begin; plane < end; ++plane) {
+      const auto for_each_window = [&](auto visit) {
+        const int64_t* index = indices + plane * p.cells;
+        for (size_t grid = 0; grid < p.bins.size(); ++grid) {
+          const int64_t cells = p.bins[grid] * p.bins[grid];
+          const T* grads = static_cast<const T*>(p.grids[grid]) + plane * cells;
+          for (int64_t cell = 0; cell < cells; ++cell, ++index) {
+            if (*index >= 0 && *index < area) visit(*index, grads + cell);
+          }
+        }
+      };
+      T* out = grad_x + plane * area;
+      std::memset(static_cast<void*>(out), 0, area * sizeof(T));
+      for_each_window([&](int64_t at, const T*) { sums[at] = 0; });
+      for_each_window([&](int64_t at, const T* grad) { sums[at] += load_scalar(grad); });
+      for_each_window([&](int64_t at, const T*) { store_scalar(out + at, sums[at]); });
+    }
+  });
+}
+
 }  // namespace
 }  // namespace mbaops::cpu
 
-void mbaops::pyramid_argmax(const PyramidMaxPool& problem, const void* x, int64_t* indices,
-                            Device& device) {
+void mbaops::pyramid_max_pool_forward(const PyramidMaxPool& problem, const void* x,
+                                      int64_t* indices, Device& device) {
   cpu::with_type(problem.dtype, [&]<class T>(T) {
-    cpu::argmax(problem, static_cast<const T*>(x), indices, device);
+    cpu::forward(problem, static_cast<const T*>(x), indices, device);
+  });
+}
+
+void mbaops::pyramid_max_pool_backward(const PyramidMaxPool& problem, const int64_t* indices,
+                                       void* grad_x, Device& device) {
+  cpu::with_type(problem.dtype, [&]<class T>(T) {
+    cpu::backward(problem, indices, static_cast<T*>(grad_x), device);
   });
 }

@@ -20,41 +20,26 @@ Tunable block_warps("esp_pyramid.warps", {4, 2});
 
 constexpr int kPrepareThreads = 256, kProductThreads = 128, kWarpPixels = 32;
 
-// The first `map_blocks` blocks lay out a map. The others lay out the weights and the epilogue.
-struct Preparation {
-  EspPyramid problem;
-  PyramidPlan plan;
-  Epilogue epilogue;
-  const void* map;
-  void *operands, *weights, *coefficients;
-  Divisor pixel_blocks, depth, rows;
-  int64_t map_blocks;
-  bool backward;  // the map is grad_out, and the weights are transposed and flipped
+// The NCHW maps to lay out.
+struct Sources {
+  const void *reduced, *grad_out;
+  Divisor pixel_blocks;
+  int reduced_blocks, grad_blocks;
 };
-
-template <class T, bool kTensor, int N>
-__device__ __forceinline__ Pack<Operand<T, kTensor>, N> to_operands(Pack<Acc<T>, N> values) {
-  if constexpr (kTensor && std::is_same_v<T, float>) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = round_to_tf32(values[i]);
-  }
-  return downcast<Operand<T, kTensor>>(values);
-}
 
 // If kArms is 1, the map is the reduced one. Otherwise it is grad_out, and an arm's gradient is the
 // sum of the slices that the arm was added to. Two lanes write 32 adjacent bytes.
 template <class T, bool kTensor, int kArms>
-__device__ __forceinline__ void lay_out_map(const Preparation& job) {
+__device__ __forceinline__ void lay_out_map(const Preparation& job, const Sources& maps, int pair) {
   using U = Operand<T, kTensor>;
   constexpr int N = kPackSize<U>;
   const EspPyramid& p = job.problem;
-  int pair = blockIdx.x;
-  const int pixel = job.pixel_blocks.peel(pair) * (kPrepareThreads / 2) + threadIdx.x / 2;
+  const int pixel = maps.pixel_blocks.peel(pair) * (kPrepareThreads / 2) + threadIdx.x / 2;
   if (pixel >= job.plan.pixels) return;
   const int channel = (2 * pair + threadIdx.x % 2) * N;
   int image = pixel;
   const int64_t plane = job.plan.plane, in_plane = job.plan.plane.peel(image);
-  const T* source = static_cast<const T*>(job.map) + in_plane +
+  const T* source = static_cast<const T*>(kArms == 1 ? maps.reduced : maps.grad_out) + in_plane +
                     (image * (kArms == 1 ? p.channels : p.out_channels()) + channel) * plane;
   Pack<T, N> slices[kArms];
 #pragma unroll
@@ -63,8 +48,8 @@ __device__ __forceinline__ void lay_out_map(const Preparation& job) {
     slices[arm] = gather<N>(source + p.arm_start(arm) * plane, plane, channels - channel);
   }
   const int64_t tile = job.plan.tile, in_tile = channel & (tile - 1);
-  U* target = static_cast<U*>(job.operands) + (channel - in_tile) * job.plan.pixels + pixel * tile +
-              in_tile;
+  U* target = static_cast<U*>(kArms == 1 ? job.reduced : job.arm_grads) +
+              (channel - in_tile) * job.plan.pixels + pixel * tile + in_tile;
   Pack<Acc<T>, N> sum{};
 #pragma unroll
   for (int arm = kArms - 1; arm >= 0; --arm) {
@@ -75,52 +60,16 @@ __device__ __forceinline__ void lay_out_map(const Preparation& job) {
   }
 }
 
-// Returns where a (tile, tile) matrix of weights keeps entry k of row r. For the tensor cores, the
-// matrix is a series of mma fragments, with k in the order in which the lanes load the pixels.
-template <class U, bool kTensor>
-__device__ __forceinline__ int weight_position(int tile, int r, int k) {
-  if constexpr (kTensor) {
-    constexpr int kPerWord = 4 / sizeof(U);
-    const int pair = k / kPerWord / 2;
-    const bool short_loads = tile * sizeof(U) == 32;  // one pair of words for each lane, not two
-    const int t = short_loads ? pair : pair / 2 % 4,
-              product = short_loads ? 0 : pair / 8 * 2 + pair % 2;
-    const int lane = (product * (tile / 16) + r / 16) * kWarpSize + r % 8 * 4 + t;
-    return (lane * 4 + k / kPerWord % 2 * 2 + r / 8 % 2) * kPerWord + k % kPerWord;
-  } else {
-    return r * tile + k;
-  }
-}
-
-// The weights become (row tiles, arms, depth tiles, taps) matrices.
+// The first blocks lay out the reduced map, the next ones any gradient, and the last the weights.
 template <class T, bool kTensor>
 __global__ void __launch_bounds__(kPrepareThreads, 2)
-    esp_pyramid_prepare_kernel(const __grid_constant__ Preparation job) {
-  if (blockIdx.x < job.map_blocks) {
-    return job.backward ? lay_out_map<T, kTensor, kEspArms>(job) : lay_out_map<T, kTensor, 1>(job);
-  }
-  const EspPyramid& p = job.problem;
-  const int index = static_cast<int>(global_thread() - job.map_blocks * kPrepareThreads);
-  int rest = index;
-  const int k = job.depth.peel(rest), row = job.rows.peel(rest), arm = rest / 9;
-  const int64_t out = job.backward ? k : row, in = job.backward ? row : k;
-  const int tap = job.backward ? 8 - rest % 9 : rest % 9;
-  Pack<Acc<T>, 1> weight{};
-  if (out < p.arm_channels(arm) && in < p.channels) {
-    const int64_t pair = out * p.channels + in;
-    weight[0] = read<T>(p.weights[arm], p.separable ? pair : pair * 9 + tap) *
-                read<T>(p.depthwise[arm], in * 9 + tap, 1);
-  }
-  using U = Operand<T, kTensor>;
-  const int tile = job.plan.tile, r = row & (tile - 1), in_tile = k & (tile - 1);
-  const int position = ((row - r) * kEspArms + arm * tile) * job.depth * 9 +
-                       ((k - in_tile) * 9 + rest % 9 * tile) * tile +
-                       weight_position<U, kTensor>(tile, r, in_tile);
-  store(static_cast<U*>(job.weights) + position, to_operands<T, kTensor>(weight)[0]);
-  if (job.coefficients && index < p.out_channels()) {
-    scatter(static_cast<Acc<T>*>(job.coefficients) + 4 * index, 1, 4,
-            bit_cast<Pack<Acc<T>, 4>>(read<T>(job.epilogue, index)));
-  }
+    esp_pyramid_prepare_kernel(const __grid_constant__ Preparation job,
+                               const __grid_constant__ Sources maps) {
+  int block = blockIdx.x;
+  if (block < maps.reduced_blocks) return lay_out_map<T, kTensor, 1>(job, maps, block);
+  block -= maps.reduced_blocks;
+  if (block < maps.grad_blocks) return lay_out_map<T, kTensor, kEspArms>(job, maps, block);
+  lay_out_weights<T, kTensor>(job, (block - maps.grad_blocks) * kPrepareThreads + threadIdx.x);
 }
 
 struct Products {
@@ -331,32 +280,30 @@ PyramidPlan plan_of(const EspPyramid& p) {
   return plan;
 }
 
-// Lays out a map, the weights if they are wanted, and the epilogue if there is one.
-template <class T, bool kTensor>
-Preparation prepare(const EspPyramid& p, const PyramidPlan& plan, const void* map, bool backward,
-                    bool with_weights, const Epilogue* epilogue, Device& device) {
-  using U = Operand<T, kTensor>;
-  Preparation job{p, plan, epilogue ? *epilogue : Epilogue{}, map};
-  job.backward = backward;
-  job.depth = Divisor(backward ? plan.arm_depth : plan.reduced_depth);
-  job.rows = Divisor(backward ? plan.reduced_depth : plan.arm_depth);
-  job.pixel_blocks = Divisor(ceil_div(plan.pixels, kPrepareThreads / 2));
-  job.map_blocks = int64_t{job.pixel_blocks} * (job.depth / (2 * kPackSize<U>));
-  job.operands =
-      device.scratch_array<U>(int64_t{backward ? kEspArms : 1} * plan.pixels * job.depth);
-  const int weights = with_weights ? checked_int(int64_t{kEspArms} * 9 * job.rows * job.depth) : 0;
-  if (with_weights) job.weights = device.scratch_array<U>(weights);
-  if (epilogue) job.coefficients = device.scratch_array<Coefficients<Acc<T>>>(p.out_channels());
-  // The number of weights in a tile is a multiple of the block's size.
-  launch(esp_pyramid_prepare_kernel<T, kTensor>,
-         {job.map_blocks + weights / kPrepareThreads, kPrepareThreads}, device.stream(), job);
-  return job;
+void prepare(const Preparation& job, const void* reduced, const void* grad_out, Device& device) {
+  visit_plan(job.problem.dtype, job.plan, [&]<class T>(T, auto tensor, auto) {
+    const Divisor pixel_blocks(ceil_div(job.plan.pixels, kPrepareThreads / 2));
+    const auto blocks = [&](int64_t depth) {
+      return checked_int(pixel_blocks * depth / (2 * kPackSize<Operand<T, tensor()>>));
+    };
+    const Sources maps{reduced, grad_out, pixel_blocks, blocks(job.plan.reduced_depth),
+                       grad_out ? blocks(job.plan.arm_depth) : 0};
+    launch(esp_pyramid_prepare_kernel<T, tensor()>,
+           {int64_t{maps.reduced_blocks} + maps.grad_blocks + job.weight_count / kPrepareThreads,
+            kPrepareThreads},
+           device.stream(), job, maps);
+  });
 }
 
 template <class T, bool kTensor, int kTile>
 void multiply(const Preparation& job, const void* residual, void* out, Device& device) {
   const EspPyramid& problem = job.problem;
-  Products p{job.operands, job.weights, job.coefficients, residual, out, job.epilogue.activation,
+  Products p{job.backward ? job.arm_grads : job.reduced,
+             job.weights,
+             job.coefficients,
+             residual,
+             out,
+             job.epilogue.activation,
              job.plan};
   p.arm_stride = job.backward ? int64_t{job.plan.pixels} * job.depth : 0;
   p.row_tiles = Divisor(job.rows / kTile);
@@ -377,27 +324,47 @@ void multiply(const Preparation& job, const void* residual, void* out, Device& d
 }
 
 }  // namespace
+
+Preparation::Preparation(const EspPyramid& p, const Epilogue* given, Device& device)
+    : problem(p),
+      plan(plan_of(p)),
+      backward(!given),
+      depth(backward ? plan.arm_depth : plan.reduced_depth),
+      rows(backward ? plan.reduced_depth : plan.arm_depth),
+      weight_count(checked_int(int64_t{kEspArms} * 9 * rows * depth)) {
+  const int64_t sum_bytes = bytes_of(accumulator(p.dtype));
+  const int64_t bytes = plan.tensor ? bytes_of(p.dtype) : sum_bytes;
+  reduced = device.scratch(bytes * plan.pixels * plan.reduced_depth);
+  weights = device.scratch(bytes * weight_count);
+  if (backward) {
+    arm_grads = device.scratch(bytes * plan.pixels * plan.arm_depth * kEspArms);
+  } else {
+    epilogue = *given;
+    coefficients = device.scratch(4 * sum_bytes * p.out_channels());
+  }
+}
+
+void pyramid_products(const Preparation& job, const void* residual, void* out, Device& device) {
+  visit_plan(job.problem.dtype, job.plan, [&]<class T>(T, auto tensor, auto tile) {
+    multiply<T, tensor(), tile()>(job, residual, out, device);
+  });
+}
+
 }  // namespace mbaops::cuda
 
 void mbaops::esp_pyramid_forward(const EspPyramid& p, const EspPyramidForward& data,
                                  Device& device) {
   using namespace cuda;
-  const PyramidPlan plan = plan_of(p);
-  visit_plan(p.dtype, plan, [&]<class T>(T, auto tensor, auto tile) {
-    const auto job =
-        prepare<T, tensor()>(p, plan, data.reduced, false, true, &data.epilogue, device);
-    multiply<T, tensor(), tile()>(job, data.residual, data.out, device);
-  });
+  const Preparation job(p, &data.epilogue, device);
+  prepare(job, data.reduced, nullptr, device);
+  pyramid_products(job, data.residual, data.out, device);
 }
 
 void mbaops::esp_pyramid_backward(const EspPyramid& p, const EspPyramidBackward& data,
                                   Device& device) {
   using namespace cuda;
-  const PyramidPlan plan = plan_of(p);
-  visit_plan(p.dtype, plan, [&]<class T>(T, auto tensor, auto tile) {
-    const auto reduced = prepare<T, tensor()>(p, plan, data.reduced, false, false, nullptr, device);
-    const auto grads = prepare<T, tensor()>(p, plan, data.grad_out, true, true, nullptr, device);
-    multiply<T, tensor(), tile()>(grads, nullptr, data.grad_reduced, device);
-    pyramid_weight_gradients(p, plan, reduced.operands, grads.operands, data, device);
-  });
+  const Preparation job(p, nullptr, device);
+  prepare(job, data.reduced, data.grad_out, device);
+  pyramid_products(job, nullptr, data.grad_reduced, device);
+  pyramid_weight_gradients(p, job.plan, job.reduced, job.arm_grads, data, device);
 }

@@ -1,8 +1,11 @@
-// The positions of adaptive max pooling's maxima, for several grids at once.
+// Adaptive max pooling to several grids at once, and its gradient.
 //
 // A block owns one grid of one plane. It splits into as many teams as the grid has windows, so the
 // whole block reads even for a 1x1 grid. Adjacent blocks have the grids of one plane, so all but
 // the first find the plane in the L2 cache. Comparisons limit the speed.
+//
+// In the backward pass a block owns a plane, and fills it with zeros. A thread then takes a
+// window's maximum, and gathers the gradients of all windows that chose that pixel.
 #include "core/pyramid_max_pool.h"
 
 #include <algorithm>
@@ -13,17 +16,18 @@
 namespace mbaops::cuda {
 namespace {
 
-constexpr int kThreads = 256, kSmallestTeam = 8, kGridsAtOnce = 8;
+constexpr int kThreads = 256, kSmallestTeam = 8, kMostGrids = 8;
 
 struct Grids {
   struct {
     Divisor bins;
     int team;
     int64_t first_cell;
-  } grids[kGridsAtOnce];
+    void* data;
+  } grids[kMostGrids];
   Divisor count;
-  int height, width;
-  int64_t cells;  // of all grids in all launches
+  Divisor height, width;
+  int64_t cells;  // of all grids
 };
 
 template <class A>
@@ -39,15 +43,15 @@ struct Candidate {
   }
 };
 
-// Returns floor(dividend / bins), which is a window's edge.
-__device__ __forceinline__ int edge(const Divisor& bins, int64_t dividend) {
-  bins.peel(dividend);
+// Returns floor(dividend / divisor), which is a window's edge or number.
+__device__ __forceinline__ int edge(const Divisor& divisor, int64_t dividend) {
+  divisor.peel(dividend);
   return static_cast<int>(dividend);
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
-    pyramid_argmax_kernel(const __grid_constant__ Grids p, const T* x, int64_t* indices) {
+    pyramid_max_pool_kernel(const __grid_constant__ Grids p, const T* x, int64_t* indices) {
   using A = Acc<T>;
   int plane = blockIdx.x;
   const auto& grid = p.grids[p.count.peel(plane)];
@@ -92,33 +96,90 @@ __global__ void __launch_bounds__(kThreads, 2)
         best.offer(load_shared(values + warp), load_shared(offsets + warp));
       }
     }
-    store(indices + plane * p.cells + grid.first_cell + cell, int64_t{best.offset},
-          member == 0 && cell < cells);
+    const bool writes = member == 0 && cell < cells;
+    store(indices + plane * p.cells + grid.first_cell + cell, int64_t{best.offset}, writes);
+    store(static_cast<T*>(grid.data) + int64_t{plane} * cells + cell, downcast<T>(best.value),
+          writes);
   }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2)
+    pyramid_max_pool_backward_kernel(const __grid_constant__ Grids p, const int64_t* indices,
+                                     T* grad_x) {
+  constexpr int N = kPackSize<T>;
+  const int64_t plane = blockIdx.x;
+  const int area = p.height * p.width;
+  indices += plane * p.cells;
+  grad_x += plane * area;
+  const bool packed = area % N == 0 && misalignment(grad_x) == 0;
+#pragma unroll 1
+  for (int64_t i = threadIdx.x; i * (packed ? N : 1) < area; i += kThreads) {
+    packed ? store(reinterpret_cast<Words*>(grad_x) + i, Words{})
+           : store(grad_x + i, downcast<T>(0));
+  }
+  __syncthreads();
+
+  // Threads that have the same pixel write the same sum.
+#pragma unroll 1
+  for (int64_t window = threadIdx.x; window < p.cells; window += kThreads) {
+    const int64_t pixel = load(indices + window);
+    if (pixel < 0 || pixel >= area) continue;
+    int row = static_cast<int>(pixel);
+    const int col = p.width.peel(row);
+    Acc<T> sum = 0;
+#pragma unroll 1
+    for (int i = 0; i < p.count; ++i) {
+      const auto& grid = p.grids[i];
+      const int64_t bins = grid.bins;
+      const T* grads = static_cast<const T*>(grid.data) + plane * bins * bins;
+      const int bottom = edge(p.height, (row + 1) * bins - 1),
+                right = edge(p.width, (col + 1) * bins - 1);
+#pragma unroll 1
+      for (int down = edge(p.height, row * bins); down <= bottom; ++down) {
+#pragma unroll 1
+        for (int across = edge(p.width, col * bins); across <= right; ++across) {
+          const int64_t cell = down * bins + across;
+          const Acc<T> grad = upcast(load(grads + cell));
+          if (load(indices + grid.first_cell + cell) == pixel) sum += grad;
+        }
+      }
+    }
+    store(grad_x + pixel, downcast<T>(sum));
+  }
+}
+
+Grids grids_of(const PyramidMaxPool& problem) {
+  if (problem.bins.size() > kMostGrids) throw std::invalid_argument("mbaops: too many grids");
+  Grids p{{}, Divisor(problem.bins.size()), Divisor(problem.height), Divisor(problem.width), 0};
+  checked_int((problem.height + kThreads) * p.width);  // a team may step that far past the plane
+  for (int i = 0; i < p.count; ++i) {
+    const int64_t bins = problem.bins[i];
+    p.grids[i] = {Divisor(bins), kThreads / power_of_two(bins * bins, 1, kThreads / kSmallestTeam),
+                  p.cells, problem.grids[i]};
+    p.cells += bins * bins;
+  }
+  return p;
 }
 
 }  // namespace
 }  // namespace mbaops::cuda
 
-void mbaops::pyramid_argmax(const PyramidMaxPool& problem, const void* x, int64_t* indices,
-                            Device& device) {
+void mbaops::pyramid_max_pool_forward(const PyramidMaxPool& problem, const void* x,
+                                      int64_t* indices, Device& device) {
   using namespace cuda;
-  Grids p{};
-  p.height = checked_int(problem.height), p.width = checked_int(problem.width);
-  checked_int((problem.height + kThreads) * p.width);  // a team may step that far past the plane
-  for (int64_t bins : problem.bins) p.cells += bins * bins;
-  int64_t first_cell = 0;
-  for (size_t first = 0; first < problem.bins.size(); first += kGridsAtOnce) {
-    p.count = Divisor(std::min<size_t>(kGridsAtOnce, problem.bins.size() - first));
-    for (int i = 0; i < p.count; ++i) {
-      const int64_t bins = problem.bins[first + i];
-      p.grids[i] = {Divisor(bins),
-                    kThreads / power_of_two(bins * bins, 1, kThreads / kSmallestTeam), first_cell};
-      first_cell += bins * bins;
-    }
-    const Grid grid{problem.planes * p.count, kThreads, kThreads / kWarpSize * 16};
-    visit_dtype(problem.dtype, [&]<class T>(T) {
-      launch(pyramid_argmax_kernel<T>, grid, device.stream(), p, x, indices);
-    });
-  }
+  const Grids p = grids_of(problem);
+  const Grid grid{problem.planes * p.count, kThreads, kThreads / kWarpSize * 16};
+  visit_dtype(problem.dtype, [&]<class T>(T) {
+    launch(pyramid_max_pool_kernel<T>, grid, device.stream(), p, x, indices);
+  });
+}
+
+void mbaops::pyramid_max_pool_backward(const PyramidMaxPool& problem, const int64_t* indices,
+                                       void* grad_x, Device& device) {
+  using namespace cuda;
+  visit_dtype(problem.dtype, [&]<class T>(T) {
+    launch(pyramid_max_pool_backward_kernel<T>, {problem.planes, kThreads}, device.stream(),
+           grids_of(problem), indices, grad_x);
+  });
 }

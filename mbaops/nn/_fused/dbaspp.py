@@ -8,68 +8,110 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from mbaops._compat import children_of, parameters_of
 from mbaops.fusion import run_after
-from mbaops.fusion.eligibility import is_unmodified, is_unmodified_pointwise
+from mbaops.fusion.eligibility import is_unmodified, is_unmodified_pointwise, prepared_of, takes
 from mbaops.nn import dbaspp as modules
 from mbaops.nn.prelu_layers import ConvPReLU
-from mbaops.ops import dispatch, narrow_conv, norm_act
-from mbaops.ops.layout import in_layout_of, is_nhwc, to_nchw, to_nhwc
+from mbaops.ops import dispatch, narrow_conv
+from mbaops.ops.grid_layers import grid_layers
+from mbaops.ops.join_grids import join_grids
+from mbaops.ops.layout import in_layout_of, to_nchw, to_nhwc
 from mbaops.ops.narrow_fan import fan_out
-from mbaops.ops.resize import resize
-from mbaops.ops.resize_grids import sum_of_resized
-from mbaops.reference.epilogue import NO_EPILOGUE
+from mbaops.ops.prepared import derived
+from mbaops.ops.pyramid_max_pool import pyramid_max_pool
+from mbaops.ops.tf32 import uses_tf32
+from mbaops.selection.backend import on_cpu
 from mbaops.selection.choice import Candidate, Form
 
 
-def _split(module: Any, conv: nn.Conv2d) -> tuple[Tensor, Tensor]:
-    """The columns of the next convolution's weight that read the maps, and those for the grids."""
-    branch = (module.out_channels - module.in_channels) // (len(module.rates) + len(module.bins))
-    width = module.in_channels + len(module.rates) * branch
-    return conv.weight[:, :width], conv.weight[:, width:]
+def _branch_width(module: Any) -> int:
+    return (module.out_channels - module.in_channels) // (len(module.rates) + len(module.bins))
 
 
-def _finish(module: Any, x: Tensor, maps: list[Tensor], conv: Any, projected: Any = None) -> Tensor:
-    """Adds the grids to the maps, or to ``projected``, which is the convolution of the maps."""
-    source, size = maps[0], x.shape[2:]
-    grids = module.grids(source)
+def _columns(module: Any, weight: Tensor, first: int) -> list[Tensor]:
+    """Splits a 1x1's weight into its first columns and then those of each branch."""
+    width = _branch_width(module)
+    widths = [first] + [width] * ((weight.shape[1] - first) // width)
+    return list(weight.split(widths, 1)) if len(widths) > 1 else [weight]
+
+
+def _pool_parameters(module: Any, x: Tensor) -> list[Tensor] | None:
+    """The grids' weights, biases and slopes. None unless their layers are exactly that."""
+    found, width = [], _branch_width(module)
+    for pool in children_of(module.pools).values():
+        if not (is_unmodified(pool, ConvPReLU) and pool.norm is None):
+            return None
+        conv, act = pool.conv, pool.act
+        if not (is_unmodified_pointwise(conv) and is_unmodified(act, nn.PReLU)):
+            return None
+        (weight, bias), slope = parameters_of(conv), act.weight
+        if bias is None or weight.shape[:2] != (width, x.shape[1]) or slope.shape != (width,):
+            return None
+        if not (takes(weight, x) and weight.dtype == bias.dtype == slope.dtype):
+            return None
+        found.append((weight, bias, slope))
+    if not found or len(found) != len(module.bins):
+        return None
+    return [layer[i] for i in range(3) for layer in found]
+
+
+def _grids(module: Any, x: Tensor) -> list[Tensor]:
+    if (parameters := _pool_parameters(module, x)) is None:
+        return module.grids(x)
+    return grid_layers(pyramid_max_pool(x, module.bins), parameters)
+
+
+def _concatenate(module: Any, x: Tensor, maps: list[Tensor]) -> Tensor:
+    source = maps[0]
+    # Under autocast the layers' results take the input's dtype, as in torch.cat.
+    first = source if source.dtype == x.dtype else in_layout_of(source, x)
+    return in_layout_of(x, join_grids([first, *maps[1:]], _grids(module, source)))
+
+
+def _add_grids(module: Any, source: Tensor, projected: Tensor, weights: list[Tensor]) -> Tensor:
+    """Adds the next convolution of the grids, whose ``weights`` these are, to that of the maps."""
+    if not weights:
+        return projected
+    return join_grids([projected], grid_layers(_grids(module, source), weights), summed=True)
+
+
+def _in_turn(module: Any, x: Tensor, source: Tensor, conv: Any) -> Tensor:
+    maps = module.maps(source)
     if conv is None:
-        resized = [resize(g, size) if is_nhwc(source) else sum_of_resized([g], size) for g in grids]
-        # Under autocast the layers' results take the input's dtype, as in torch.cat.
-        first = source if source.dtype == x.dtype else in_layout_of(source, x)
-        parts = [first, *(part.to(x.dtype) for part in (*maps[1:], *resized))]
-        return in_layout_of(x, norm_act.run(parts, NO_EPILOGUE))
-    of_maps, of_grids = _split(module, conv)
-    out = narrow_conv.run(maps, of_maps) if projected is None else projected
-    if grids:
-        weights = of_grids.split([grid.shape[1] for grid in grids], 1)
-        scores = [
-            narrow_conv.run([grid], weight) for grid, weight in zip(grids, weights, strict=True)
-        ]
-        out = out + sum_of_resized(scores, size)
-    return in_layout_of(x, out)
+        return _concatenate(module, x, maps)
+    weight, width = conv.weight, module.in_channels + len(module.rates) * _branch_width(module)
+    of_maps, *of_grids = derived(
+        prepared_of(conv),
+        f"columns after {width}",
+        lambda: [columns.contiguous() for columns in _columns(module, weight, width)],
+        weight,
+    )
+    return in_layout_of(x, _add_grids(module, source, narrow_conv.run(maps, of_maps), of_grids))
 
 
 def _fanning_out(module: Any, x: Tensor, conv: Any) -> Tensor:
     """A 1x1 of a concatenation is a sum of 1x1s of its parts. So as each map is made, one kernel
     adds its term to the sum of every later layer, and one kernel gives its whole gradient."""
-    unread = [layer.reduce.conv.weight for layer in module.layers]
-    unread += [] if conv is None else [_split(module, conv)[0]]
+    readers = [layer.reduce.conv for layer in module.layers] + ([] if conv is None else [conv])
+    columns = [_columns(module, reader.weight, module.in_channels) for reader in readers]
     maps: list[Tensor] = []
     sums: list[Tensor] = []
-    (source,), start = dispatch.autocast(to_nchw(x)), 0
-    for layer in [*module.layers, None]:
+    (source,) = dispatch.autocast(to_nchw(x))
+    for i, layer in enumerate([*module.layers, None]):
         # The readers that have columns for this map are the last ones.
-        end = start + source.shape[1]
-        shares, start = [weight[:, start:end] for weight in unread if weight.shape[1] > start], end
-        if shares:
+        if shares := [weights[i] for weights in columns if len(weights) > i]:
             source, *added = fan_out(source, shares, sums[-len(shares) :])
             sums = sums[: -len(shares)] + added
         maps.append(source)
         if layer is not None:
-            reduce, total, sums, unread = layer.reduce, sums[0], sums[1:], unread[1:]
+            reduce, total, sums = layer.reduce, sums[0], sums[1:]
             reduced = run_after(reduce.conv, total, reduce.norm, reduce.act)
             source = layer.project(layer.depthwise(reduced))
-    return _finish(module, x, maps, conv, *sums)
+    if conv is None:
+        return _concatenate(module, x, maps)
+    of_grids = [weight.contiguous() for weight in columns[-1][len(maps) :]]
+    return in_layout_of(x, _add_grids(module, maps[0], sums[0], of_grids))
 
 
 def _can_fan_out(layer: Any, x: Tensor) -> bool:
@@ -84,9 +126,9 @@ def _can_fan_out(layer: Any, x: Tensor) -> bool:
 _FORM = Form(
     "dbaspp",
     lambda module, x, conv: module.forward(x) if conv is None else module.project(x, conv),
-    nchw=Candidate(lambda module, x, conv: _finish(module, x, module.maps(to_nchw(x)), conv)),
-    nhwc=Candidate(lambda module, x, conv: _finish(module, x, module.maps(to_nhwc(x)), conv)),
-    fan_out=Candidate(_fanning_out, "narrow_conv_forward", lambda p: "unmodified" in p.traits),
+    nchw=Candidate(lambda module, x, conv: _in_turn(module, x, to_nchw(x), conv)),
+    nhwc=Candidate(lambda module, x, conv: _in_turn(module, x, to_nhwc(x), conv)),
+    fan_out=Candidate(_fanning_out, "", lambda p: "unmodified" in p.traits),
 )
 
 
@@ -102,7 +144,8 @@ def dbaspp(module: Any, x: Tensor, conv: Any = None) -> Tensor | None:
     chosen = _FORM.pick(
         x,
         training,
+        dtype=x.dtype if on_cpu(x) else dispatch.compute_dtype(x),
         out_channels=module.out_channels if conv is None else conv.out_channels,
-        traits=("unmodified",) if unmodified else (),
+        traits=("unmodified",) * unmodified + ("tf32",) * uses_tf32(x),
     )
     return chosen(module, x, conv)

@@ -15,16 +15,22 @@ from mbaops.fusion.eligibility import (
     is_unmodified,
     is_unmodified_pointwise,
     settings_of,
+    takes,
 )
 from mbaops.fusion.matcher import Group, match
 from mbaops.nn import esp as modules
-from mbaops.ops import dispatch, esp_pyramid
+from mbaops.ops import dispatch, esp_block, esp_pyramid
 from mbaops.ops.esp_stage import Block, esp_stage
 from mbaops.ops.layout import in_layout_of, to_nchw
 from mbaops.reference.epilogue import NO_EPILOGUE
 from mbaops.reference.esp_pyramid import RATES, arm
 from mbaops.reference.geometry import POINTWISE
 from mbaops.selection.choice import Candidate, Form
+
+_REDUCTIONS = [
+    ((size, size), geometry.stride, geometry.padding, (1, 1), 1, "zeros")
+    for size, geometry in esp_block.GEOMETRIES.items()
+]
 
 
 class FrozenArms(nn.Module):
@@ -89,15 +95,23 @@ def _pick(form: Form, module: Any, x: Tensor, training: bool) -> Any:
     )
 
 
+def _reducing_weight(reduce: Any, x: Tensor) -> Tensor | None:
+    """None unless the first convolution is one of the two that a block is built with."""
+    if not (is_unmodified(reduce, nn.Conv2d) and settings_of(reduce) in _REDUCTIONS):
+        return None
+    weight, bias = parameters_of(reduce)
+    return weight if bias is None and weight.shape[1] == x.shape[1] and takes(weight, x) else None
+
+
 def _in_nchw(module: Any, x: Tensor, weights: list[Tensor]) -> Tensor:
-    nchw = to_nchw(x)
-    reduced = fusion.run_narrow(module.reduce, [nchw])
-    residual, ending = nchw if module.residual else None, _ending(module)
-    if ending is None:
+    nchw, reduce, ending = to_nchw(x), children_of(module)["reduce"], _ending(module)
+    if ending is None or (weight := _reducing_weight(reduce, x)) is None:
+        reduced, residual = fusion.run_narrow(reduce, [nchw]), nchw if module.residual else None
         merged = esp_pyramid.run(reduced, weights, residual, NO_EPILOGUE)
         return in_layout_of(x, fusion.run([module.norm, module.act], merged))
-    epilogue = ending.epilogue(module.out_channels, reduced.numel() // reduced.shape[1])
-    return in_layout_of(x, esp_pyramid.run(reduced, weights, residual, epilogue))
+    height, width = esp_block.GEOMETRIES[reduce.kernel_size[0]].output_size(x.shape, weight.shape)
+    epilogue = ending.epilogue(module.out_channels, x.shape[0] * height * width)
+    return in_layout_of(x, esp_block.run(nchw, weight, weights, module.residual, epilogue))
 
 
 _BLOCK = Form("esp", nchw=Candidate(_in_nchw, "esp_pyramid_forward"))

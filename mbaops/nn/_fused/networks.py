@@ -9,7 +9,8 @@ from torch import Tensor
 from mbaops._compat import is_exporting
 from mbaops.ops import dispatch
 from mbaops.ops.depthwise import depthwise_conv2d
-from mbaops.ops.layout import to_nhwc
+from mbaops.ops.layout import to_nchw, to_nhwc
+from mbaops.selection.backend import backend_of, on_cpu
 from mbaops.selection.choice import Candidate, Choice
 
 _TRUNK = Choice(
@@ -22,6 +23,13 @@ def run_trunk(trunk: Any, x: Tensor) -> Any:
     if x.dim() != 4:
         return trunk(x)
     return _TRUNK.pick(x, torch.is_grad_enabled(), dtype=dispatch.compute_dtype(x))(trunk, x)
+
+
+def prepare_image(x: Tensor) -> Tensor:
+    """The image in NCHW. On a GPU, autocast then casts it once in place of once for each size."""
+    if backend_of(x) and not on_cpu(x) and (dtype := dispatch.compute_dtype(x)) != x.dtype:
+        return x.to(dtype, memory_format=torch.contiguous_format)
+    return to_nchw(x)
 
 
 def _halve_by_convolution(image: Tensor) -> Tensor:

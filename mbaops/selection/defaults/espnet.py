@@ -7,6 +7,25 @@ import torch
 from mbaops.selection.defaults.rule import ONE_PASS, Rule, ceil_div
 from mbaops.selection.problem import Problem
 
+# The multiply-adds that Muon may spend on padding to save one batch, which is about 25 operators.
+MUON_PADDING = {"cpu": 500_000, "gpu": 1_000_000_000}
+# The widest layers that suit our CUDA kernels. Wider ones would read their input several times.
+_NARROW = 64
+
+
+def has_tensor_cores(p: Problem) -> bool:
+    """Whether our convolutions can run on tensor cores."""
+    return p.hardware.architecture >= 80 and (p.half or "tf32" in p.traits)
+
+
+def _pyramid_suits_cudnn(p: Problem) -> Any:
+    if not p.cuda or p.channels > _NARROW:
+        return p.cuda
+    # Without tensor cores, separable arms cost our kernel as much as dense ones, and cuDNN can use
+    # a T4's tensor cores for half types. Launches decide on small maps, and memory on narrow ones.
+    wasteful = not has_tensor_cores(p) and ("separable" in p.traits or p.half)
+    return wasteful and p.channels > 16 and p.pixels > 4096
+
 
 def _narrow_winograd_pays(p: Problem) -> Any:
     """Compares the multiply-adds for four rows."""
@@ -48,17 +67,33 @@ RULES: dict[str, list[Rule]] = {
         Rule(
             "matmul",
             "channels fill the vectors better than these pixels do",
-            lambda p: _has_few_pixels(p) or (p.nhwc and not p.cuda),
+            lambda p: not p.cuda and (_has_few_pixels(p) or p.nhwc),
         ),
         Rule("winograd", "it needs fewer multiplications", _narrow_winograd_pays),
         Rule("direct", "pixels fill the vectors, however few the channels"),
+        Rule(
+            "tensor_cores",
+            "cuDNN would first transpose, pad and concatenate the maps",
+            lambda p: not p.nhwc and min(p.operand[:2]) <= _NARROW,
+        ),
+    ],
+    "narrow_fan": [
+        Rule("direct", "the map's gradient is written once"),
+        Rule("tensor_cores", "the map's gradient is written once"),
+    ],
+    "esp_block": [
+        Rule(
+            "tensor_cores",
+            "the 1x1 and the pyramid share their passes over memory",
+            lambda p: p.operand[0] <= _NARROW,
+        )
     ],
     "esp_pyramid": [
-        Rule("stock", "arms this wide suit cuDNN", lambda p: p.cuda and p.channels > 64),
+        Rule("stock", "cuDNN multiplies less, or faster", _pyramid_suits_cudnn),
         Rule(
             "recompute",
             "separable arms are cheap to compute again, which saves a map",
-            lambda p: "separable" in p.traits and "norm" in p.traits,
+            lambda p: not p.cuda and "separable" in p.traits and "norm" in p.traits,
         ),
         *ONE_PASS,
     ],
@@ -75,7 +110,11 @@ RULES: dict[str, list[Rule]] = {
     ],
     "dbaspp": [
         Rule("nhwc", "the map has too few pixels to fill the vectors", _is_small_map),
-        Rule("fan_out", "each map's gradient is written once"),
+        Rule(
+            "fan_out",
+            "each map's gradient is written once",
+            lambda p: not p.cuda or (has_tensor_cores(p) and p.channels <= 4 * _NARROW),
+        ),
         Rule("nchw", "each layer reads its inputs without concatenating them"),
     ],
     "image_pyramid": [
@@ -85,7 +124,11 @@ RULES: dict[str, list[Rule]] = {
             lambda p: not (p.cuda or p.half),
         )
     ],
-    "resize_grids": [Rule("matmul", "stock spends its time on index arithmetic here")],
+    "resize_grids": [
+        Rule("matmul", "stock spends its time on index arithmetic here", lambda p: not p.cuda)
+    ],
+    "grid_layers": [Rule("kernel", "one launch serves all grids")],
+    "join_grids": [Rule("kernel", "one launch serves all grids")],
     "pyramid_max_pool": [
         Rule("kernel", "it reads the map once for all grids", lambda p: not _is_small_map(p))
     ],

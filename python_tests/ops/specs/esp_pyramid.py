@@ -1,9 +1,11 @@
 import torch
 
+from mbaops.ops import esp_block
 from mbaops.ops import esp_pyramid as op
 from mbaops.reference import activation as codes
 from mbaops.reference.epilogue import NO_EPILOGUE
 from mbaops.reference.esp_pyramid import esp_pyramid as reference
+from mbaops.reference.narrow_conv import narrow_conv2d
 from python_tests.ops.contract import Spec, randn
 from python_tests.ops.specs.norm_act import (
     EPILOGUE_TENSORS,
@@ -38,6 +40,33 @@ def add_epilogue(given, **options):
 def draw(rng):
     shape = (rng.randint(1, 2), rng.choice([2, 4, 7]), rng.randint(2, 20), rng.randint(2, 36))
     return arguments(shape, rng.random() < 0.5, rng.randint(0, 4), rng.random() < 0.5)
+
+
+def block(x, reduce, weights, depthwise, residual, epilogue):
+    return esp_block.run(x, reduce, [*weights, *depthwise], residual, epilogue)
+
+
+def reference_block(x, reduce, weights, depthwise, residual, epilogue):
+    padding = reduce.shape[2] // 2
+    reduced = narrow_conv2d(x, reduce, 1 + padding, padding)
+    return reference(reduced, weights, depthwise, x if residual else None, epilogue)
+
+
+def block_arguments(shape, outs, stride, separable, **options):
+    """A slope near 1 keeps single roundings at the PReLU's kink from deciding the error."""
+    ins, side = shape[1], 2 * stride - 1
+    given = add_epilogue(arguments((1, outs // 5, 1, 1), separable, outs % 5), **options)
+    return given | {
+        "x": randn(*shape),
+        "reduce": randn(outs // 5, ins, side, side) / (side * ins**0.5),
+        "residual": stride == 1 and ins == outs,
+        "slope": 1 + given["slope"] / 100,
+    }
+
+
+def draw_block(rng):
+    shape = rng.randint(1, 2), rng.choice([7, 11]), rng.randint(2, 9), rng.randint(2, 12)
+    return block_arguments(shape, 11, rng.randint(1, 2), rng.random() < 0.5)
 
 
 # A NaN may reach more of a weight's gradient than in stock. test_esp_pyramid.py holds the maps to
@@ -83,6 +112,22 @@ SPECS = [
         wide=EPILOGUE_TENSORS,
         batched=("x", "residual"),
         dtypes=(torch.float32, torch.float64),
+        local=False,
+    ),
+    Spec(
+        "esp_block",
+        "esp_block",
+        with_epilogue(block),
+        with_epilogue(reference_block),
+        examples=[
+            lambda: block_arguments((2, 11, 4, 6), 11, 1, DENSE),
+            lambda: block_arguments((2, 5, 7, 13), 16, 2, SEPARABLE),
+        ],
+        draw=draw_block,
+        # In half types, chance decides the error of these few values' gradients. The specs of the
+        # block's two parts check them, and so does cuda/test_espnet.py.
+        constants=(*EPILOGUE_TENSORS, "reduce", "weights", "depthwise"),
+        wide=EPILOGUE_TENSORS,
         local=False,
     ),
 ]
