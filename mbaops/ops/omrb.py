@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mbaops.ops import dense_conv, dispatch, norm_act
-from mbaops.ops.autograd import differentiable
+from mbaops.ops.autograd import differentiable, needs_reference
 from mbaops.ops.checks import check_batch, check_map, check_operand
 from mbaops.ops.dispatch import EPILOGUE
 from mbaops.ops.layout import is_nhwc, to_nhwc
@@ -143,7 +143,7 @@ def _in_two_steps(
     out = block(normed, layers, vertical, nhwc)
     if not nhwc and out.requires_grad and not (torch.compiler.is_compiling() or on_cpu(out)):
         # The MRB and the paths would otherwise each transpose the gradient.
-        out.register_hook(lambda grad: grad if grad is None else to_nhwc(grad))
+        out.register_hook(lambda g: g if g is None or needs_reference(g) else to_nhwc(g))
     return out
 
 

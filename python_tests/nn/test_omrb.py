@@ -56,6 +56,17 @@ def test_a_later_training_step_leaves_the_gradient_of_an_evaluation_alone():
     torch.testing.assert_close(torch.autograd.grad(out.sum(), x)[0], expected)
 
 
+def test_batched_gradients_of_an_nchw_map(backend):
+    block = OMRB(5, 6, dropout=0).to(backend)
+    x = torch.randn(2, 5, 4, 4, device=backend, requires_grad=True)
+    grads = torch.randn(3, 2, 6, 4, 4, device=backend)
+    found, expected = (
+        torch.autograd.grad(out, x, grads, is_grads_batched=True)
+        for out in (block(x), plain_omrb(block, x))
+    )
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_mrb_saves_under_half_of_stock_activation_memory(dtype):
     block = MRB(16).to(dtype)

@@ -205,24 +205,31 @@ __device__ __forceinline__ void walk_pixels(const Paths<T>& p, int first_channel
     const auto write = [&](T* map, const Values& values) {
       store_run(map + p.pixel(index) * p.channels + channel, count, p.packed, downcast<T>(values));
     };
-    const Values unit = (z - of_pixel(kMean)) * of_pixel(kInverseDeviation), centred = z - mean,
-                 normalised = centred * scale + bias;
+    // LayerNorm's path is finished before the other starts, which saves registers.
+    const auto unit = [&] { return (z - of_pixel(kMean)) * of_pixel(kInverseDeviation); };
+    const auto normalised = [&] { return (z - mean) * scale + bias; };
     if constexpr (kPass == Pass::forward) {
-      write(p.out, unit * weight + ln_bias);
+      write(p.out, unit() * weight + ln_bias);
       write(p.vertical,
-            p.dropped(activate(normalised, Activation::relu, 0), index, channel) + offset);
+            p.dropped(activate(normalised(), Activation::relu, 0), index, channel) + offset);
       continue;
     }
-    const Values of_normed = unpack<T>(packed_normed), of_vertical = unpack<T>(packed_vertical);
-    const Values g =
-        activate_backward(normalised, p.dropped(of_vertical, index, channel), Activation::relu);
+    const Values of_normed = unpack<T>(packed_normed);
+    Values grad{};
     if constexpr (kPass == Pass::sums) {
-      sums[kLnWeight] += of_normed * unit, sums[kLnBias] += of_normed;
-      sums[kNormWeight] += g * centred, sums[kNormBias] += g, sums[kOffset] += of_vertical;
+      sums[kLnWeight] += of_normed * unit(), sums[kLnBias] += of_normed;
+      sums[kOffset] += unpack<T>(packed_vertical);
+    } else {
+      grad = (of_normed * weight - of_pixel(kMeanOfH) - unit() * of_pixel(kMeanOfHUnit)) *
+             of_pixel(kInverseDeviation);
+    }
+    const Values dropped = p.dropped(unpack<T>(packed_vertical), index, channel);
+    const Values g = activate_backward(normalised(), dropped, Activation::relu);
+    if constexpr (kPass == Pass::sums) {
+      sums[kNormWeight] += g * (z - mean), sums[kNormBias] += g;
       continue;
     }
-    const Values h = of_normed * weight - of_pixel(kMeanOfH) - unit * of_pixel(kMeanOfHUnit);
-    const Values grad = h * of_pixel(kInverseDeviation) + (g - level - centred * tilt) * scale;
+    grad += (g - level - (z - mean) * tilt) * scale;
     if (p.pitch) {
       store_shared(p.transposed(index, channel), bit_cast<Words>(downcast<T>(grad)), count > 0);
     } else {
