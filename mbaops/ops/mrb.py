@@ -184,7 +184,7 @@ def _expand_then_fused(x: Tensor, layers: Any, residual: Any, nhwc: bool, want_h
 
 def _stock(x: Tensor, layers: Sequence[FusedConv], residual: Any, nhwc: bool) -> Tensor:
     if is_standard(layers):
-        out = reference_mrb(x, *_operands(layers), residual)
+        out = reference_mrb(x, *[*_operands(layers), residual])
     else:
         expand, depthwise, project = layers
         x = stock_forward(to_nhwc(x), expand.weight, POINTWISE, expand.epilogue)
@@ -293,7 +293,7 @@ def _training_backward(_: Any, wanted: Any, grad: Tensor, x: Tensor, __: Any, *s
 
 
 def _training_reference(_: Any, x: Tensor, residual: Any, *operands: Any) -> Tensor:
-    return reference_mrb(x, *operands, residual)
+    return reference_mrb(x, *[*operands, residual])
 
 
 _training = differentiable("Mrb", _training_forward, _training_backward, _training_reference)

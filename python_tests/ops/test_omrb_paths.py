@@ -26,6 +26,7 @@ def dropped(z, probability=0.25):
         (37, torch.float32, False, 2e-5),
         (259, torch.float32, True, 2e-5),
         (7, torch.float64, True, 1e-11),
+        (40, torch.bfloat16, False, 2**-8),
         (264, torch.float16, True, 2**-11),
     ],
 )

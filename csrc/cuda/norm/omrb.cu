@@ -5,7 +5,7 @@
 //            + scale * (g - level - (z - mean) * tilt)
 // with h = grad_normed * ln_weight, and g the gradient at the ReLU's input. With batch statistics,
 // level = mean_p g and tilt = mean_p(g * (z - mean)) / (variance + eps). Otherwise both are zero.
-// So the backward pass sums the parameters' gradients first, and then makes grad_z.
+// Batch statistics thus make the backward pass read its inputs twice, first for those means.
 //
 // A block owns a run of pixels. First, eight lanes for each pixel find its means. Then each thread
 // takes 16 bytes of channels through the pixels, which are now cached, with its coefficients and
@@ -23,7 +23,8 @@ Tunable summed_pixels("omrb.pixels", {64, 32, 128});
 
 constexpr int kThreads = 256, kPixelLanes = 8, kPixelsAtOnce = kThreads / kPixelLanes;
 
-enum class Pass { forward, sums, gradient };
+// A backward launch makes the parameters' partial sums, or grad_z, or both.
+enum Pass { kForward = 0, kSums = 1, kGradZ = 2, kBoth = kSums | kGradZ };
 
 // After any transposed z, shared memory has one row of each of these for the block's pixels.
 enum SharedRow { kMean, kInverseDeviation, kMeanOfH, kMeanOfHUnit, kSharedRows };
@@ -36,7 +37,7 @@ struct Paths {
   OmrbInputs in;
   Dropout dropout;
   const T *grad_normed, *grad_vertical;
-  const A* batch_sums;  // grad_parameters, if the statistics are the batch's
+  const A* batch_sums;  // grad_parameters
   T *out, *vertical;    // `out` is normed, or grad_z
   A* sums;              // (blocks, kOmrbParameters, channels)
   int64_t pixels;
@@ -181,11 +182,11 @@ __device__ __forceinline__ void walk_pixels(const Paths<T>& p, int first_channel
   const Values mean = p.read(norm.mean, channel), bias = p.read(norm.bias, channel),
                scale = inverse() * p.read(norm.weight, channel, 1);
   Values weight{}, ln_bias{}, offset{}, level{}, tilt{}, sums[kOmrbParameters] = {};
-  if (kPass != Pass::sums) weight = p.read(p.in.ln_weight, channel);
-  if (kPass == Pass::forward) {
+  if (kPass != kSums) weight = p.read(p.in.ln_weight, channel);
+  if (kPass == kForward) {
     ln_bias = p.read(p.in.ln_bias, channel), offset = p.read(p.in.offset, channel);
   }
-  if (kPass == Pass::gradient && p.batch_sums) {
+  if (kPass == kGradZ) {
     const auto average = [&](int64_t row) {
       return load_run<N>(p.batch_sums + row * p.channels + channel, count, p.packed) *
              p.inverse_pixels;
@@ -196,7 +197,7 @@ __device__ __forceinline__ void walk_pixels(const Paths<T>& p, int first_channel
   for (int index = threadIdx.x >> shift_of_lanes; index < pixels;
        index += kThreads >> shift_of_lanes) {
     Words packed_normed{}, packed_vertical{};
-    if (kPass != Pass::forward) {
+    if (kPass != kForward) {
       packed_normed = p.read(p.grad_normed, index, channel, count);
       packed_vertical = p.read(p.grad_vertical, index, channel, count);
     }
@@ -208,7 +209,7 @@ __device__ __forceinline__ void walk_pixels(const Paths<T>& p, int first_channel
     // LayerNorm's path is finished before the other starts, which saves registers.
     const auto unit = [&] { return (z - of_pixel(kMean)) * of_pixel(kInverseDeviation); };
     const auto normalised = [&] { return (z - mean) * scale + bias; };
-    if constexpr (kPass == Pass::forward) {
+    if constexpr (kPass == kForward) {
       write(p.out, unit() * weight + ln_bias);
       write(p.vertical,
             p.dropped(activate(normalised(), Activation::relu, 0), index, channel) + offset);
@@ -216,27 +217,26 @@ __device__ __forceinline__ void walk_pixels(const Paths<T>& p, int first_channel
     }
     const Values of_normed = unpack<T>(packed_normed);
     Values grad{};
-    if constexpr (kPass == Pass::sums) {
+    if constexpr (kPass & kSums) {
       sums[kLnWeight] += of_normed * unit(), sums[kLnBias] += of_normed;
       sums[kOffset] += unpack<T>(packed_vertical);
-    } else {
+    }
+    if constexpr (kPass & kGradZ) {
       grad = (of_normed * weight - of_pixel(kMeanOfH) - unit() * of_pixel(kMeanOfHUnit)) *
              of_pixel(kInverseDeviation);
     }
     const Values dropped = p.dropped(unpack<T>(packed_vertical), index, channel);
     const Values g = activate_backward(normalised(), dropped, Activation::relu);
-    if constexpr (kPass == Pass::sums) {
-      sums[kNormWeight] += g * (z - mean), sums[kNormBias] += g;
-      continue;
-    }
-    grad += (g - level - (z - mean) * tilt) * scale;
+    if constexpr (kPass & kSums) sums[kNormWeight] += g * (z - mean), sums[kNormBias] += g;
+    if constexpr (kPass == kSums) continue;
+    grad += (kPass == kBoth ? g : g - level - (z - mean) * tilt) * scale;
     if (p.pitch) {
       store_shared(p.transposed(index, channel), bit_cast<Words>(downcast<T>(grad)), count > 0);
     } else {
       write(p.out, grad);
     }
   }
-  if constexpr (kPass == Pass::sums) {
+  if constexpr (kPass & kSums) {
     sums[kNormWeight] *= inverse();
     // The loop stays rolled to keep the code short, so the rows take turns in sums[0].
 #pragma unroll 1
@@ -253,7 +253,8 @@ __device__ __forceinline__ void walk_pixels(const Paths<T>& p, int first_channel
 }
 
 template <class T, Pass kPass>
-__global__ void __launch_bounds__(kThreads, 2) omrb_kernel(const __grid_constant__ Paths<T> p) {
+__global__ void __launch_bounds__(kThreads, kPass == kBoth && sizeof(T) == 2 ? 1 : 2)
+    omrb_kernel(const __grid_constant__ Paths<T> p) {
   constexpr int N = kPackSize<T>;
   if (p.pitch) {
     p.for_each_nchw_pack([&](int index, int channel, int64_t at, int count) {
@@ -262,12 +263,12 @@ __global__ void __launch_bounds__(kThreads, 2) omrb_kernel(const __grid_constant
     });
     __syncthreads();
   }
-  find_pixel_means<T, kPass == Pass::gradient>(p);
+  find_pixel_means<T, (kPass & kGradZ) != 0>(p);
 #pragma unroll 1
   for (int first_channel = 0; first_channel < p.channels; first_channel += p.lanes * N) {
     walk_pixels<T, kPass>(p, first_channel);
   }
-  if (kPass == Pass::gradient && p.pitch) {
+  if (kPass & kGradZ && p.pitch) {
     __syncthreads();
     p.for_each_nchw_pack([&](int index, int channel, int64_t at, int count) {
       const auto values = bit_cast<Pack<T, N>>(load_shared(p.transposed(index, channel)));
@@ -285,15 +286,15 @@ PartialSums run(const Omrb& p, const OmrbBackward& data, void* out, void* vertic
     throw std::invalid_argument("omrb: a pixel of an NCHW map has at most 1024 bytes");
   }
   const int64_t pixels = p.batch * p.pixels;
-  const bool takes_more = kPass == Pass::sums && !transposes &&
-                          pixels >= int64_t{summed_pixels} * gpu::multiprocessors();
+  const bool takes_more =
+      kPass & kSums && !transposes && pixels >= int64_t{summed_pixels} * gpu::multiprocessors();
   const int block_pixels = takes_more ? summed_pixels : kPixelsAtOnce;
   PartialSums sums{nullptr, ceil_div(pixels, block_pixels)};
   visit_dtype(p.dtype, [&]<class T>(T) {
     using A = Acc<T>;
     constexpr int N = kPackSize<T>;
     const OmrbInputs& in = data.in;
-    if (kPass == Pass::sums) {
+    if (kPass & kSums) {
       sums.data = device.scratch_array<A>(sums.parts * kOmrbParameters * p.channels);
     }
     const Paths<T> paths{
@@ -301,7 +302,7 @@ PartialSums run(const Omrb& p, const OmrbBackward& data, void* out, void* vertic
         .dropout = p.dropout,
         .grad_normed = static_cast<const T*>(data.grad_normed),
         .grad_vertical = static_cast<const T*>(data.grad_vertical),
-        .batch_sums = data.batch_statistics ? static_cast<A*>(data.grad_parameters) : nullptr,
+        .batch_sums = static_cast<A*>(data.grad_parameters),
         .out = static_cast<T*>(out),
         .vertical = static_cast<T*>(vertical),
         .sums = static_cast<A*>(sums.data),
@@ -332,12 +333,15 @@ PartialSums run(const Omrb& p, const OmrbBackward& data, void* out, void* vertic
 }  // namespace mbaops::cuda
 
 void mbaops::omrb_forward(const Omrb& p, const OmrbForward& data, Device& device) {
-  cuda::run<cuda::Pass::forward>(p, {data.in}, data.normed, data.vertical, device);
+  cuda::run<cuda::kForward>(p, {data.in}, data.normed, data.vertical, device);
 }
 
 void mbaops::omrb_backward(const Omrb& p, const OmrbBackward& data, Device& device) {
   using namespace cuda;
-  sum_tables(run<Pass::sums>(p, data, nullptr, nullptr, device),
-             {accumulator(p.dtype), kOmrbParameters * p.channels, 1, data.grad_parameters}, device);
-  run<Pass::gradient>(p, data, data.grad_z, nullptr, device);
+  const PartialSums sums = data.batch_statistics
+                               ? run<kSums>(p, data, nullptr, nullptr, device)
+                               : run<kBoth>(p, data, data.grad_z, nullptr, device);
+  sum_tables(sums, {accumulator(p.dtype), kOmrbParameters * p.channels, 1, data.grad_parameters},
+             device);
+  if (data.batch_statistics) run<kGradZ>(p, data, data.grad_z, nullptr, device);
 }

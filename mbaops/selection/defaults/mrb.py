@@ -33,6 +33,11 @@ RULES: dict[str, list[Rule]] = {
     "mrb_hidden": ONE_PASS,
     "omrb": [
         Rule("tensor_cores", "both norms and the hidden map stay on the chip"),
+        Rule(
+            "matmul",
+            "before sm_80 only cuBLAS has tensor cores",
+            lambda p: p.half and p.hardware.architecture < 80,
+        ),
         Rule("parts", "both norms take one pass, and the MRB's last product adds the two paths"),
     ],
     "omrb_paths": ONE_PASS,
