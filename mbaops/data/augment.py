@@ -1,4 +1,6 @@
-"""Random zoom, crop, flip and colour change. Only the pixels that are kept are ever resampled."""
+"""Random zoom, crop, flips, turns and colour change. Only the kept pixels are resampled."""
+
+from collections.abc import Sequence
 
 import cv2
 import numpy as np
@@ -6,8 +8,10 @@ import numpy as np
 from mbaops.data.layouts.layout import IGNORED
 from mbaops.data.options import Augmentation
 
-_PADDING = (124, 116, 104)
+_PHOTO_GREY = (124, 116, 104)
 _LUMA = np.array([0.299, 0.587, 0.114])
+# Some of OpenCV's methods of resizing take no more bands.
+_BANDS_AT_ONCE = 4
 
 
 def augment(
@@ -16,57 +20,95 @@ def augment(
     size: tuple[int, int],
     settings: Augmentation,
     random: np.random.Generator,
+    *,
+    centre: tuple[int, int] | None = None,
+    fill: Sequence[float] | None = None,
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """A crop of `size`. Where it reaches past the image, it is grey and its labels are ignored.
+    """A crop of `size` from an image (H, W, bands) on the scale 0 to 255, and its labels.
 
-    Without labels the class belongs to the whole image, which is first resized to `size`.
+    Where the crop reaches past the image, its bands are `fill`, or grey, and its labels are
+    ignored. The pixel `centre` lands in the middle half of the crop, or as near as the image's edge
+    allows. Without labels the class belongs to the whole image, which is first resized to `size`.
     """
-    if labels is None and image.shape[:2] != size:
-        shrinks = image.shape[0] >= size[0] and image.shape[1] >= size[1]
-        method = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
-        image = cv2.resize(image, size[::-1], interpolation=method)
+    turns = int(random.integers(4)) if settings.quarter_turns else 0
+    size = (size[1], size[0]) if turns % 2 else size
+    if labels is None:
+        image, _ = resized(image, None, size)
     scale = random.uniform(*settings.scale)
-    rows, top, bottom = _place(image.shape[0], size[0], scale, settings.shift, random)
-    columns, left, right = _place(image.shape[1], size[1], scale, settings.shift, random)
-    inner = (size[1] - left - right, size[0] - top - bottom)
+    row, column = centre or (None, None)
+    rows, top, bottom = _place(image.shape[0], size[0], scale, settings.shift, row, random)
+    columns, left, right = _place(image.shape[1], size[1], scale, settings.shift, column, random)
+    inner = (size[0] - top - bottom, size[1] - left - right)
     mirrored = settings.flip and random.random() < 0.5
+    upside_down = settings.vertical_flip and random.random() < 0.5
 
-    image = cv2.resize(image[rows, columns], inner, interpolation=cv2.INTER_LINEAR)
+    def arranged(pixels: np.ndarray, padding: int | Sequence[float]) -> np.ndarray:
+        if mirrored:
+            pixels = cv2.flip(pixels, 1).reshape(pixels.shape)
+        if inner != size:
+            padded = np.empty((*size, *pixels.shape[2:]), pixels.dtype)
+            padded[:] = np.full((size[1], *pixels.shape[2:]), padding, pixels.dtype)
+            padded[top : top + inner[0], left : left + inner[1]] = pixels
+            pixels = padded
+        return np.ascontiguousarray(np.rot90(pixels[::-1] if upside_down else pixels, turns))
+
+    image = _resample(image[rows, columns], inner, cv2.INTER_LINEAR)
     if settings.color:
         image = _change_colors(image, *random.uniform(1 - settings.color, 1 + settings.color, 3))
-    if mirrored:
-        image = cv2.flip(image, 1)
-    if inner != size[::-1]:
-        image = cv2.copyMakeBorder(
-            image, top, bottom, left, right, cv2.BORDER_CONSTANT, value=_PADDING
-        )
+    if fill is None:
+        fill = _PHOTO_GREY if image.shape[2] == 3 else _PHOTO_GREY[:1]
+    image = arranged(image, np.rint(fill).tolist() if image.dtype == np.uint8 else fill)
     if labels is None:
         return image, None
+    return image, arranged(_nearest(labels[rows, columns], inner), IGNORED)
 
-    across = _nearest(columns, inner[0])
-    padded = np.full((*size, *labels.shape[2:]), IGNORED, labels.dtype)
-    kept = labels.take(_nearest(rows, inner[1]), 0).take(across[::-1] if mirrored else across, 1)
-    padded[top : top + inner[1], left : left + inner[0]] = kept
-    return image, padded
+
+def resized(
+    image: np.ndarray, labels: np.ndarray | None, size: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """A whole image and its labels at `size`."""
+    if image.shape[:2] == size:
+        return image, labels
+    shrinks = image.shape[0] >= size[0] and image.shape[1] >= size[1]
+    image = _resample(image, size, cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
+    return image, None if labels is None else _nearest(labels, size)
 
 
 def _place(
-    length: int, crop: int, scale: float, shift: int, random: np.random.Generator
+    length: int,
+    crop: int,
+    scale: float,
+    shift: int,
+    centre: int | None,
+    random: np.random.Generator,
 ) -> tuple[slice, int, int]:
     """Along one axis: the source pixels under the crop, and the padding before and after them."""
     scaled = max(1, round(length * scale))
     shift = min(shift, min(scaled, crop) - 1)
-    start = random.integers(min(0, scaled - crop) - shift, max(0, scaled - crop) + shift + 1)
-    first, last = max(0, int(start)), min(scaled, int(start) + crop)
+    least, most = min(0, scaled - crop) - shift, max(0, scaled - crop) + shift
+    if centre is not None:
+        middle = int((centre + 0.5) * scaled / length) - crop // 2
+        least, most = np.clip([middle - crop // 4, middle + crop // 4], least, most)
+    start = int(random.integers(least, most + 1))
+    first, last = max(0, start), min(scaled, start + crop)
     source_first = min(round(first * length / scaled), length - 1)
     source_last = max(round(last * length / scaled), source_first + 1)
-    return slice(source_first, source_last), first - int(start), int(start) + crop - last
+    return slice(source_first, source_last), first - start, start + crop - last
 
 
-def _nearest(source: slice, count: int) -> np.ndarray:
-    """The source pixel under the centre of each of `count` pixels, as bilinear resizing has it."""
-    length = source.stop - source.start
-    return source.start + (2 * np.arange(count) + 1) * length // (2 * count)
+def _resample(image: np.ndarray, size: tuple[int, int], method: int) -> np.ndarray:
+    groups = [
+        cv2.resize(image[..., first : first + _BANDS_AT_ONCE], size[::-1], interpolation=method)
+        for first in range(0, image.shape[2], _BANDS_AT_ONCE)
+    ]
+    return np.atleast_3d(groups[0]) if len(groups) == 1 else np.dstack(groups)
+
+
+def _nearest(labels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """The label under the centre of each new pixel, as bilinear resizing has it."""
+    for axis, count in enumerate(size):
+        labels = labels.take((2 * np.arange(count) + 1) * labels.shape[axis] // (2 * count), axis)
+    return labels
 
 
 def _change_colors(

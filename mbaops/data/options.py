@@ -70,6 +70,9 @@ class Augmentation:
     crop: int | None = option(None, "side of the training crops (default: the images', up to 512)")
     scale: tuple[float, float] = option((0.75, 1.5), "least and greatest random zoom")
     flip: bool = option(True, "mirror half of the samples")
+    vertical_flip: bool = option(False, "turn half of the samples upside down, as in a mirror")
+    quarter_turns: bool = option(False, "rotate the samples by a random multiple of 90 degrees")
+    rare_crops: float = option(0.0, "share of the crops that are centred near a rare class")
     color: float = option(0.2, "greatest relative change of brightness, contrast and saturation")
     shift: int = option(0, "pixels by which a crop may reach past the image's edge")
 
@@ -79,3 +82,8 @@ class Augmentation:
         check_range("the greatest scale", self.scale[1], 0.01, 100)
         check_range("color", self.color, 0, 1)
         check_range("shift", self.shift, 0, 16_384)
+        check_range("rare_crops", self.rare_crops, 0, 1)
+
+    def without_mirrors(self) -> "Augmentation":
+        """These settings for classes that are named for a side, which a mirror would change."""
+        return replace(self, flip=False, vertical_flip=False)

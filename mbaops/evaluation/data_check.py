@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +49,7 @@ def draw_samples(dataset: Dataset, augmentation: Augmentation, path: Path) -> No
     split, samples = next(iter(dataset.splits.items()))
     size = dataset.crop_size(augmentation.crop, split)
     if not dataset.can_mirror:
-        augmentation = replace(augmentation, flip=False)
+        augmentation = augmentation.without_mirrors()
     random = np.random.default_rng(0)
     pictures = []
     for index in np.resize(random.permutation(len(samples)), _SHEET_COLUMNS * _SHEET_ROWS):

@@ -1,7 +1,6 @@
 """The training batch of any step, as a function of the seed and the step alone."""
 
 from collections.abc import Generator
-from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -9,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from mbaops.data.augment import augment
+from mbaops.data.augment import augment, resized
 from mbaops.data.dataset import Dataset
 from mbaops.training.config import TrainConfig
+from mbaops.training.rare_classes import RareClasses, pixel_of
 from mbaops.training.stopping import blocked_signals
 
-_ORDER_STREAM, _AUGMENTATION_STREAM = 0, 1
+_ORDER_STREAM, _AUGMENTATION_STREAM, _RARITY_STREAM = range(3)
 _LARGEST_CROP = 512
 
 
@@ -46,7 +46,8 @@ class Batches(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
                 min(self.input_size[0], _LARGEST_CROP),
                 min(self.input_size[1], _LARGEST_CROP),
             )
-        self.augmentation = replace(config, flip=config.flip and dataset.can_mirror)
+        self.augmentation = config if dataset.can_mirror else config.without_mirrors()
+        self.rare = RareClasses(dataset) if config.rare_crops else None
         self.slots = range(rank, config.batch, world_size)
         self.load = dataset.load
         self._epoch, self._order = -1, np.empty(0, np.int64)
@@ -61,12 +62,18 @@ class Batches(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
         images, targets = [], []
         for slot in self.slots:
             index = self._order[(position * config.batch + slot) % len(self.samples)]
+            wanted, rarity = None, np.random.default_rng([config.seed, _RARITY_STREAM, step, slot])
+            if self.rare and rarity.random() < config.rare_crops:
+                wanted, index = self.rare.draw(index, rarity)
             image, labels = self.load(self.samples[index])
             if self.input_size:
-                image, labels = _resized(image, labels, self.input_size)
+                image, labels = resized(image, labels, self.input_size)
             random = np.random.default_rng([config.seed, _AUGMENTATION_STREAM, step, slot])
             dense = None if self.task == "classification" else labels
-            image, dense = augment(image, dense, self.size, self.augmentation, random)
+            centre = None if wanted is None or dense is None else pixel_of(dense, wanted, rarity)
+            image, dense = augment(
+                image, dense, self.size, self.augmentation, random, centre=centre
+            )
             images.append(cv2.split(image))
             target = labels if dense is None else dense
             targets.append(target.transpose(2, 0, 1) if target.ndim == 3 else target)
@@ -88,13 +95,3 @@ def load_batches(
         # Torch stops the processes in this finaliser, which a traceback can put off for ever.
         if workers:
             iterator.__del__()  # type: ignore[attr-defined]
-
-
-def _resized(
-    image: np.ndarray, labels: np.ndarray, size: tuple[int, int]
-) -> tuple[np.ndarray, np.ndarray]:
-    shrinks = image.shape[0] >= size[0] and image.shape[1] >= size[1]
-    method = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
-    for axis, count in enumerate(size):
-        labels = labels.take((2 * np.arange(count) + 1) * image.shape[axis] // (2 * count), axis)
-    return cv2.resize(image, size[::-1], interpolation=method), labels

@@ -35,6 +35,8 @@ _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "googlenet": {"batch": 64, "weight_decay": 0.05, "crop": 32, "scale": (1.0, 1.0), "shift": 4},
 }
 _FINE_TUNING = {"optimizer": "adamw", "lr": 1e-3, "backbone_lr_scale": 0.1, "cap_reset": "never"}
+# A run whose config.yaml lacks one of these began without it, whatever the default is now.
+_OFF_IN_OLDER_RUNS = {"vertical_flip": False, "quarter_turns": False, "rare_crops": 0.0}
 
 
 def recipe_names() -> list[str]:
@@ -51,6 +53,11 @@ def given_settings(
         settings.pop("epochs", None)
     options = settings.get("options", {}) | overrides.get("options", {})
     return settings | overrides | {"options": options}
+
+
+def stored_config(path: Path, overrides: Mapping[str, Any]) -> TrainConfig:
+    """The config of a run that has begun, under `overrides`."""
+    return resolve(_OFF_IN_OLDER_RUNS | given_settings(path, overrides))
 
 
 def resolve(settings: Mapping[str, Any]) -> TrainConfig:

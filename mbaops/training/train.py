@@ -36,7 +36,7 @@ from mbaops.training.module import TrainingModule
 from mbaops.training.monitor import Monitor
 from mbaops.training.processes import all_processes
 from mbaops.training.run_folder import Progress, RunFolder
-from mbaops.training.settings import given_settings, resolve, typed
+from mbaops.training.settings import given_settings, resolve, stored_config, typed
 from mbaops.training.stopping import Stopped, StopSignals
 from mbaops.training.trainer import (
     adapt_norms,
@@ -103,8 +103,8 @@ def resume(
     run = RunFolder(Path(folder).expanduser())
     if not run.config.is_file():
         raise InputError(f"{run.path} is not a run: it has no {run.config.name}")
-    saved = resolve(given_settings(run.config, {}))
-    config = _with_absolute_paths(resolve(given_settings(run.config, overrides)))
+    saved = stored_config(run.config, {})
+    config = _with_absolute_paths(stored_config(run.config, overrides))
     for name in typed(overrides):
         if name not in _RESUMABLE_SETTINGS and getattr(config, name) != getattr(saved, name):
             remedy = f"to change that, start a new one with --init-from {run.last}"
