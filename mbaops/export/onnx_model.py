@@ -18,12 +18,17 @@ from torch import nn
 from mbaops.atomic import require_absent, write_file
 from mbaops.errors import InputError, explain, readable
 from mbaops.export.deployed import Deployed
+from mbaops.export.verification import (
+    TOLERANCE,
+    error_in_onnxruntime,
+    fault_in_opencv,
+    known_answers,
+)
 from mbaops.extras import import_without_telemetry, require
 from mbaops.models import config_of, load
 from mbaops.selection.backend import use_reference
 
 OPSET = 18
-TOLERANCE = 1e-3
 LARGEST_FIXED_PIXELS = 4096 * 4096
 FALLBACK_SIZE = (512, 512)
 
@@ -117,11 +122,14 @@ def _convert(deployed: Deployed, size: tuple[int, int] | None) -> tuple[bytes, f
     try:
         with _quiet(), use_reference():
             content = _serialize(_trace(deployed, size), deployed)
-        error = _largest_error(content, deployed, [(1, *size)] if size else _CHECKED_SHAPES)
+        answers = known_answers(deployed, [(1, *size)] if size else _CHECKED_SHAPES)
+        error = error_in_onnxruntime(content, answers)
     except Exception as failure:  # The tracer, the converter and the runtime share no error type.
         raise _ExportFailure(str(failure.__cause__ or failure)) from failure
     if not error <= TOLERANCE:
         raise _ExportFailure(f"ONNX Runtime differs from PyTorch by a relative {error:.1e}")
+    if fault := fault_in_opencv(content, answers):
+        warnings.warn(f"OpenCV's DNN module {fault}; use ONNX Runtime", stacklevel=3)
     return content, error
 
 
@@ -181,25 +189,6 @@ def _serialize(proto: Any, deployed: Deployed) -> bytes:
     content = proto.SerializeToString()
     onnx.checker.check_model(content)
     return content
-
-
-@torch.no_grad()
-def _largest_error(content: bytes, deployed: Deployed, shapes: Any) -> float:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-    errors = []
-    for shape in shapes:
-        image = deployed.example(shape)
-        expected = deployed(image)[0].double()
-        actual = torch.from_numpy(session.run(None, {"image": image.numpy()})[0])
-        if actual.shape != expected.shape:
-            raise ValueError(f"logits of shape {tuple(actual.shape)} for an image of {shape}")
-        errors.append((actual - expected).norm() / expected.norm().clamp_min(1e-30))
-    return torch.stack(errors).max().item()
 
 
 @contextmanager

@@ -36,10 +36,16 @@ def _amax(x: Any, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
     return x if keepdim else op.Squeeze(x, axes)
 
 
+def _hardsigmoid(x: Any) -> Any:
+    """OpenCV takes every product with a HardSigmoid for a HardSwish, even that of a gate."""
+    return op.Clip(op.Add(op.Mul(x, 1 / 6), 0.5), 0.0, 1.0)
+
+
 TRANSLATIONS: dict[Any, Any] = {
     torch.ops.aten.floor_divide.default: _floor_divide,
     operator.mod: _size_remainder,
     torch.ops.aten.amax.default: _amax,
+    torch.ops.aten.hardsigmoid.default: _hardsigmoid,
 }
 
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -21,6 +22,8 @@ from mbaops.export import export_onnx
 from mbaops.extras import import_without_telemetry
 from mbaops.models import ModelConfig, Preprocessing
 from mbaops.reference.adaptive_pool import adaptive_max_pool
+
+pytestmark = pytest.mark.filterwarnings("error:OpenCV")
 
 
 class Toy(nn.Conv2d):
@@ -121,10 +124,10 @@ def test_carafe_and_maxima_export_at_a_fixed_size(tmp_path, runtimes):
     assert_same_everywhere(runtimes(report.path), model, random_images(2, 8, 10))
 
 
-def test_pooling_keeps_partial_windows_at_any_size(tmp_path, runtimes):
+def test_gates_and_partial_windows_export_at_any_size(tmp_path, runtimes):
     class Pools(Toy):
         def forward(self, x):
-            y = super().forward(x)
+            y = x * F.hardsigmoid(super().forward(x).mean((2, 3), keepdim=True))
             mean = F.avg_pool2d(y, 7, ceil_mode=True, count_include_pad=False)
             peak = F.max_pool2d(y, 3, 2, 1, ceil_mode=True)
             return y + sum(F.interpolate(z, x.shape[2:], mode="bilinear") for z in (mean, peak))
@@ -182,6 +185,19 @@ def test_a_file_that_fails_the_check_is_not_written(tmp_path):
     with pytest.raises(InputError, match="differs from PyTorch"):
         export_onnx(ExportsWrongly(), tmp_path / "model.onnx", size=(8, 8))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_file_that_opencv_gets_wrong_is_named(tmp_path, monkeypatch):
+    network = SimpleNamespace(setInput=id, forward=lambda _: np.zeros((1, 3, 4, 4)))
+    monkeypatch.setattr(cv2.dnn, "readNetFromONNX", lambda _: network)
+    with pytest.warns(UserWarning, match="OpenCV's DNN module gets wrong results"):
+        export_onnx(Toy(), tmp_path / "model.onnx", size=(4, 4))
+
+
+def test_a_network_with_a_smallest_size_stays_dynamic(tmp_path):
+    model = Toy()
+    model.padding = (0, 0)
+    assert export_onnx(model, tmp_path / "model.onnx").size is None
 
 
 def test_a_link_is_followed_and_a_full_disk_keeps_the_old_file(tmp_path, file_size_limit):
