@@ -73,7 +73,9 @@ def test_private_names_of_torch_stand_in_one_file():
         for node in ast.walk(ast.parse(path.read_text())) if path.name != "_compat.py" else ():
             if isinstance(node, ast.Attribute) and re.match(r"_[^_]", node.attr):
                 owner = ast.unparse(node.value)
-                is_ours = owner in ("self", "cls") or (node.attr in own and owner != "torch")
+                is_ours = owner in ("self", "cls", "super()") or (
+                    node.attr in own and owner != "torch"
+                )
                 assert is_ours and node.attr not in vars(torch.nn.Module()), f"{path}: {node.attr}"
         private = [name for name in imports(path) if re.match(r"(torch|timm)\b.*\._", name)]
         assert path.name == "_compat.py" or not private, path

@@ -64,7 +64,8 @@ def state_equal_sizes(model: Any) -> None:
         return
     if not survey.is_complete:
         return
-    nodes, renamed = _Nodes("equal_sizes"), {}
+    nodes = _Nodes("equal_sizes")
+    renamed: dict[str, str] = {}
 
     def read(side: _Side) -> str:
         if isinstance(side, int):

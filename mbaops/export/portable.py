@@ -9,7 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from onnxscript import opset18 as op
+from onnxscript import opset18
+
+# The operators' annotations do not allow for Python's numbers, which they take as constants.
+op: Any = opset18
 
 
 def _floor_divide(x: Any, y: Any) -> Any:

@@ -58,5 +58,5 @@ def _largest_error(run: Callable[[np.ndarray], np.ndarray], answers: Answers) ->
         actual = run(images)
         if actual.shape != expected.shape:
             raise ValueError(f"logits of shape {actual.shape} for images of {images.shape}")
-        errors.append(np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30))
+        errors.append(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) + 1e-30))
     return float(np.max(errors))

@@ -4,6 +4,7 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Hashable
+from itertools import chain
 from operator import is_
 from typing import Any
 
@@ -33,7 +34,7 @@ class Replays:
         self._graphs: dict[Hashable, Function] = {}
         self._bytes = 0
         self._recent: deque[Hashable] = deque(maxlen=_REMEMBERED)
-        self._state = _State([])
+        self._state: _State | None = None
         self._calls_since_replay = 0
         self._has_failed = False
 
@@ -61,18 +62,17 @@ class Replays:
         return function(x)
 
     def _replay(self, function: Function, x: Tensor, model: nn.Module) -> Tensor | None:
-        state = _State(list(model.modules()))
-        if not state.equals(self._state):
+        if self._state is None or not self._state.holds_for(model):
             self._drop_graphs()
             self._recent.clear()
-            self._state = state
+            self._state = _State(model)
         key = function.__name__, x.shape, x.dtype, backend_of(x) is None
         if key in self._graphs:
             self._calls_since_replay = 0
             return self._graphs[key](x)
         self._calls_since_replay += 1
         self._recent.append(key)
-        if self._has_failed or self._recent.count(key) < _REPEATS or not state.can_be_captured():
+        if self._has_failed or self._recent.count(key) < _REPEATS or not self._state.is_known:
             return None
         if len(self._graphs) == MOST_GRAPHS or self._bytes > self._recorder.budget:
             # Graphs that are in use keep their place, or sizes would evict each other forever.
@@ -109,28 +109,35 @@ class Replays:
 class _State:
     """What a graph takes for constant: the layers, their attributes and hooks, and the weights."""
 
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self.modules = modules
-        self.is_hooked = any(map(_compat.is_hooked, modules))
-        self.objects = [value for module in modules for value in (module, *vars(module).values())]
-        self.versions: list[tuple[int, object]] = []
-        for module in modules:
-            for tensor in (*_compat.own_parameters(module), *module.buffers(recurse=False)):
-                if tensor is not None:
-                    self.objects.append(tensor)
-                    self.versions.append((tensor.data_ptr(), _compat.version_of(tensor)))
+    def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        self._model, self._is_hooked = model, _compat.is_hooked(model)
+        self.is_known = all(
+            stock_type(module).__module__.startswith(_KNOWN_CODE) and not _compat.is_hooked(module)
+            for module in modules
+        )
+        # A module keeps its children, parameters and hooks in dicts. Rereading those at each call
+        # is several times faster than walking the model.
+        self._dicts = [vars(module) for module in modules]
+        self._dicts += [value for value in self._read_values() if isinstance(value, dict)]
+        self._values = self._read_values()
+        self._tensors = [*model.parameters(), *model.buffers()]
+        self._versions = self._read_versions()
 
-    def equals(self, other: "_State") -> bool:
+    def holds_for(self, model: nn.Module) -> bool:
+        values = self._read_values()
         return (
-            (self.is_hooked, self.versions) == (other.is_hooked, other.versions)
-            and len(self.objects) == len(other.objects)
-            and all(map(is_, self.objects, other.objects))
+            (model, _compat.is_hooked(model)) == (self._model, self._is_hooked)
+            and len(values) == len(self._values)
+            and all(map(is_, values, self._values))
+            and self._read_versions() == self._versions
         )
 
-    def can_be_captured(self) -> bool:
-        return not self.is_hooked and all(
-            stock_type(module).__module__.startswith(_KNOWN_CODE) for module in self.modules
-        )
+    def _read_values(self) -> list[Any]:
+        return list(chain.from_iterable(map(dict.values, filter(None, self._dicts))))
+
+    def _read_versions(self) -> list[tuple[int, object]]:
+        return [(tensor.data_ptr(), _compat.version_of(tensor)) for tensor in self._tensors]
 
 
 def _agree(replayed: Tensor, expected: Tensor) -> bool:
