@@ -6,8 +6,11 @@ import pytest
 import torch
 
 from mbaops import ops
+from mbaops.ops import narrow_conv
+from mbaops.ops.join_grids import join_grids
 from mbaops.ops.mrb import mrb_hidden
 from mbaops.ops.omrb import omrb_paths
+from mbaops.ops.pyramid_max_pool import pyramid_max_pool
 from mbaops.reference.activation import RELU
 from mbaops.reference.epilogue import Epilogue
 from mbaops.reference.omrb import Paths
@@ -71,11 +74,10 @@ HUGE = {
     "carafe_any": (lambda x, masks: ops.carafe(x, masks, 1), [(64, 4, 4), (1, 8, 8)]),
     "cap_concat": (lambda x: ops.cap_concat([x], x.new_ones(1).float()), [(8, 16, 16)]),
     "norm_act": (lambda x: norm_act(x, Epilogue(activation=RELU)), [(9, 15, 15)]),
-    "pyramid_max_pool": (
-        lambda x: torch.ops.mbaops.pyramid_max_pool_forward(x.detach(), [2])[1],
-        [(2, 32, 32)],
-    ),
+    "pyramid_max_pool": (lambda x: pyramid_max_pool(x, [2])[0], [(2, 32, 32)]),
     "esp_pyramid": (inferred(lambda x, w: esp_pyramid(x, [w] * 5), (16, 16, 3, 3)), [(16, 4, 7)]),
+    "narrow_conv": (inferred(lambda x, w: narrow_conv.run([x], w), (16, 16, 1, 1)), [(16, 8, 16)]),
+    "join_grids": (lambda x, grid: join_grids([x], [grid], True), [(8, 16, 16), (8, 2, 2)]),
     "argmax_patches": (lambda x: ops.upsample_argmax(x, (18, 18)), [(32, 9, 9)]),
     "argmax": (lambda x: ops.upsample_argmax(x, (3, 3)), [(8, 16, 16)]),
     "omrb": (
@@ -90,7 +92,7 @@ HUGE = {
 }
 #: These ops copy a map of the other layout first.
 ONLY_LAYOUT = dict.fromkeys(["omrb", "mrb_hidden", "mrb"], "nhwc") | dict.fromkeys(
-    ["esp_pyramid", "pyramid_max_pool"], "nchw"
+    ["esp_pyramid", "pyramid_max_pool", "narrow_conv", "join_grids"], "nchw"
 )
 
 

@@ -36,6 +36,8 @@ EXPECTED = {
     "esp_pyramid_kernel<float, true": [LOAD_128, MMA_TF32, STORE_128],
     f"esp_pyramid_taps_kernel<{HALF}, true": [MMA_HALF],
     "esp_pyramid_taps_kernel<float, true": [MMA_TF32],
+    f"(narrow_conv|narrow_weight|esp_reduce)_kernel<{HALF}": [r"LDG\.E\.64", MMA_HALF],
+    "(narrow_conv|narrow_weight|esp_reduce)_kernel<float": [LOAD_128, MMA_TF32],
     "depthwise_stride2_vector_kernel": [LOAD_128, r"STG\.E\.64"],
     "depthwise_stride2_vector_backward_kernel": [LOAD_128, STORE_128],
     "upsample_patch_(argmax|loss)_kernel": [LOAD_128, r"LDS\.128"],

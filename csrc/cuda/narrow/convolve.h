@@ -17,7 +17,7 @@ template <class W>
 constexpr int kTiles = W::size == 1 ? 2 : 1;
 // The blocks that fit a multiprocessor's registers.
 template <class W>
-constexpr int kResident = kTiles<W> == 2 ? 2 : 3;
+constexpr int kResident = kTiles<W> == 2 || (W::size == 3 && W::stride == 2) ? 2 : 3;
 // The channels of the output map in a tile, and of the input in one mma.
 template <class W>
 constexpr int kTileChannels = W::shuffled ? 8 : 32;

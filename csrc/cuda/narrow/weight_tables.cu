@@ -46,17 +46,19 @@ __global__ void __launch_bounds__(kNarrowThreads, 3)
     const Place place = p.runs[run + t];
     const auto small = p.small.from(first_row, place.image);
     const auto large = p.large.from(first_column, place.image);
+    const int channel = pinned(g);  // each line's offset would otherwise be kept in registers
     Line<T, Pointwise> rows[4];
     Line<T, W> columns[kGroups][W::size];
     visit_flag(p.small.packed && p.large.packed, [&](auto packed) {
 #pragma unroll
       for (int r = 0; r < 4; ++r) {
-        rows[r].template fetch<packed()>(p.small, small, 8 * r + g, place, 0);
+        rows[r].template fetch<packed()>(p.small, small, 8 * r + channel, place, 0);
       }
 #pragma unroll
       for (int i = 0; i < kGroups * W::size; ++i) {
         const int group = i / W::size, down = i % W::size;
-        columns[group][down].template fetch<packed()>(p.large, large, 8 * group + g, place, down);
+        columns[group][down].template fetch<packed()>(p.large, large, 8 * group + channel, place,
+                                                      down);
       }
     });
 #pragma unroll
