@@ -8,13 +8,18 @@ from pkgutil import extend_path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mbaops import nn, ops, reference, selection
+    from mbaops import models, nn, ops, reference, selection
+    from mbaops.evaluation.evaluate import evaluate
+    from mbaops.export import export_onnx
     from mbaops.inference import Predictor
     from mbaops.models import create_model, load, save
     from mbaops.patching import patch, unpatch
     from mbaops.patching.freezing import freeze
     from mbaops.selection.backend import use_reference
     from mbaops.selection.tuning import tune
+    from mbaops.training.train import train
+
+    __version__: str
 
 # Run from a checkout, the sources shadow the installed package, which holds the compiled kernels.
 __path__ = extend_path(__path__, __name__)
@@ -22,14 +27,18 @@ __path__ = extend_path(__path__, __name__)
 __all__ = [
     "Predictor",
     "create_model",
+    "evaluate",
+    "export_onnx",
     "freeze",
     "load",
+    "models",
     "nn",
     "ops",
     "patch",
     "reference",
     "save",
     "selection",
+    "train",
     "tune",
     "unpatch",
     "use_reference",
@@ -38,10 +47,13 @@ __all__ = [
 _HOMES = {
     "Predictor": "inference",
     "create_model": "models",
+    "evaluate": "evaluation.evaluate",
+    "export_onnx": "export",
     "freeze": "patching.freezing",
     "load": "models",
     "patch": "patching",
     "save": "models",
+    "train": "training.train",
     "tune": "selection.tuning",
     "unpatch": "patching",
     "use_reference": "selection.backend",

@@ -1,7 +1,8 @@
 """Feature extractors from timm, at a chosen output stride."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from mbaops import extras
 from mbaops.errors import InputError
-from mbaops.models.importers.checkpoint import read_checkpoint
+from mbaops.models.weight_files import read_checkpoint
 from mbaops.nn._fused.networks import run_trunk
 from mbaops.patching import patch
 
@@ -19,7 +20,7 @@ _SUITABLE = "Families that work include resnet, resnext, regnet, efficientnet an
 
 
 def create_backbone(
-    name: str, strides: Sequence[int], pretrained: bool | str | Path = False
+    name: str, strides: Sequence[int], pretrained: bool | str | Path = False, in_channels: int = 3
 ) -> tuple[nn.Module, list[int]]:
     """Builds a timm trunk whose forward gives one feature map for each of `strides`.
 
@@ -53,10 +54,11 @@ def create_backbone(
         )
     options["out_indices"] = tuple(deepest[stride] for stride in strides)
 
+    create = partial(timm.create_model, name, in_chans=in_channels, **options)
     trunk: Any = (
-        _create_pretrained(name, pretrained, options)
+        create_pretrained(name, pretrained, partial(create, pretrained=True))
         if pretrained
-        else timm.create_model(name, **options)
+        else create()
     )
     patch(trunk)
     return trunk, trunk.feature_info.channels()
@@ -80,35 +82,51 @@ def trunk_features(trunk: Any, x: Tensor) -> list[Tensor]:
             norm.training = True
 
 
-def _create_pretrained(name: str, source: bool | str | Path, options: dict[str, Any]) -> nn.Module:
-    import timm
+def create_pretrained(
+    name: str,
+    source: bool | str | Path,
+    create: Callable[..., nn.Module],
+    trunk_of: Callable[[Any], Any] = lambda model: model,
+) -> nn.Module:
+    """Calls `create`, which passes its keywords on to timm and has timm load weights.
 
-    if source is True:
-        failure = (
-            f"could not download pretrained weights for backbone {name!r}. Check the network, or "
-            "set --pretrained (pretrained_backbone in create_model) to a local weights file, "
-            "or to false to start from scratch"
-        )
-    else:
-        if not Path(str(source)).expanduser().is_file():
-            raise InputError(f"pretrained_backbone: no such file: {source}")
-        overlay = {"state_dict": read_checkpoint(str(source)), "custom_load": False}
-        options = {**options, "pretrained_cfg_overlay": overlay}
-        failure = (
-            f"{source} does not hold weights for backbone {name!r}. "
-            "Give a timm checkpoint of that model, or name the backbone that the file is for"
-        )
+    They are downloaded if `source` is True. Otherwise it is a file, which must fit the trunk.
+    """
+    options = {}
+    if source is not True:
+        overlay = {"state_dict": read_pretrained(source), "custom_load": False}
+        options["pretrained_cfg_overlay"] = overlay
     try:
         with _recorded_loads() as loads:
-            trunk: Any = timm.create_model(name, pretrained=True, **options)
+            model = create(**options)
     except Exception as error:
         # timm passes on whatever the hub, the network or a file reader raised.
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(f"{failure}. Cause: {type(error).__name__}: {cause}") from error
-    trunk.pretrained_cfg.pop("state_dict", None)
-    if source is not True and (misfit := _misfit(trunk, *loads[-1])):
-        raise InputError(f"{failure}. Cause: {misfit}")
-    return trunk
+        raise pretrained_failure(name, source, error) from error
+    trunk_of(model).pretrained_cfg.pop("state_dict", None)
+    if source is not True and (misfit := _misfit(trunk_of(model), *loads[-1])):
+        raise pretrained_failure(name, source, misfit)
+    return model
+
+
+def read_pretrained(path: Any) -> dict[str, Tensor]:
+    if not Path(path).expanduser().is_file():
+        raise InputError(f"pretrained_backbone: no such file: {path}")
+    return read_checkpoint(str(path))
+
+
+def pretrained_failure(name: str, source: bool | str | Path, cause: Exception | str) -> InputError:
+    if isinstance(cause, Exception):
+        cause = f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}"
+    if source is True:
+        return InputError(
+            f"could not download pretrained weights for backbone {name!r}. Check the network, or "
+            "set --pretrained (pretrained_backbone in create_model) to a local weights file, "
+            f"or to false to start from scratch. Cause: {cause}"
+        )
+    return InputError(
+        f"{source} does not hold weights for backbone {name!r}. Give a checkpoint of that model, "
+        f"or name the backbone that the file is for. Cause: {cause}"
+    )
 
 
 @contextmanager

@@ -3,18 +3,28 @@
 import math
 import re
 import types
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from torch import nn
 
 from mbaops.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_OUTPUTS = 65_535
-# The keys that a config.json may lack.
-_OPTIONAL = {"value_range"}
+MAX_CHANNELS = 4096
+#: Starts the architecture of a model that only the user's own code can build.
+CUSTOM = "custom/"
+# Every config.json has these keys. The others came with format 2, and are written only when set.
+_FORMAT_1_KEYS = {
+    *("architecture", "num_outputs", "options", "task", "class_names", "palette"),
+    *("preprocessing", "ignore_index", "metadata", "mean", "std", "channel_order", "size"),
+}
+#: The options that came with format 2. They too are recorded only when set.
+FORMAT_2_OPTIONS = {"decoder_width"}
+# Where a module keeps its config. The second is for modules that have a `config` of their own.
+_ATTRIBUTES = ("config", "mbaops_config")
 
 Task = Literal["segmentation", "multilabel", "classification"]
 Color = tuple[int, int, int]
@@ -25,25 +35,49 @@ class Preprocessing:
     """How an image becomes the model's input.
 
     The image is scaled to [0, 1], resized to `size` (height, width) if there is one, put in
-    `channel_order`, and normalised by `mean` and `std`, which are given in that same order.
+    `channel_order`, and normalised by `mean` and `std`, which have one entry for each band, in
+    that same order.
     `value_range` holds the stored values that are black and white in images of more than 8 bits.
     Without it, white is 65535, or 1 in floating point.
     """
 
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
     channel_order: Literal["rgb", "bgr"] = "rgb"
     size: tuple[int, int] | None = None
     value_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         _check_fields(self)
+        if not 1 <= len(self.mean) == len(self.std) <= MAX_CHANNELS:
+            raise InputError(
+                f"mean and std need one entry a band, got {len(self.mean)} and {len(self.std)}"
+            )
+        if self.channel_order == "bgr" and len(self.mean) != 3:
+            raise InputError(f"channel_order bgr needs 3 bands, got {len(self.mean)}")
         if not all(map(math.isfinite, self.mean + self.std)) or min(self.std) <= 0:
             raise InputError(f"mean must be finite and std positive, got {self.mean}, {self.std}")
         if self.size is not None and min(self.size) < 1:
             raise InputError(f"size must be positive, got {self.size}")
         if self.value_range and not 0 < self.value_range[1] - self.value_range[0] < math.inf:
             raise InputError(f"value_range must be finite and rising, got {self.value_range}")
+
+    def with_channels(self, count: int) -> "Preprocessing":
+        """For `count` bands, as a pretrained first layer is adapted to them.
+
+        One band gets the average of the statistics, and several get them in turn.
+        """
+        if not (matches(count, int) and 1 <= count <= MAX_CHANNELS):
+            raise InputError(f"in_channels must be from 1 to {MAX_CHANNELS}, got {count!r}")
+        if count == len(self.mean):
+            return self
+
+        def spread(values: tuple[float, ...]) -> tuple[float, ...]:
+            return (
+                (round(sum(values) / len(values), 6),) if count == 1 else (values * count)[:count]
+            )
+
+        return replace(self, mean=spread(self.mean), std=spread(self.std), channel_order="rgb")
 
 
 @dataclass(frozen=True)
@@ -54,6 +88,9 @@ class ModelConfig:
     them as misses and prediction writes `ignore_index` for them. Without names the classes are
     numbered, and without a palette they get PASCAL VOC's colours. `metadata` holds any other JSON
     values, such as the way that training mapped mask values to classes.
+
+    A network from elsewhere may take only sides that divide by `size_multiple`, or only the one
+    `fixed_size` (height, width). Its inputs are then padded or resized for it.
     """
 
     architecture: str
@@ -65,11 +102,15 @@ class ModelConfig:
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     ignore_index: int | None = 255
     metadata: dict[str, Any] = field(default_factory=dict)
+    size_multiple: int = 1
+    fixed_size: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         _check_fields(self)
         if not 1 <= self.num_outputs <= MAX_OUTPUTS:
             raise InputError(f"a model has 1 to {MAX_OUTPUTS} classes, got {self.num_outputs}")
+        if min(self.size_multiple, *(self.fixed_size or (1,))) < 1:
+            raise InputError("size_multiple and fixed_size must be positive")
         if not self.class_names:
             object.__setattr__(self, "class_names", tuple(map(str, range(self.num_outputs))))
         if not self.palette:
@@ -84,6 +125,15 @@ class ModelConfig:
     @property
     def num_classes(self) -> int:
         return len(self.class_names)
+
+    @property
+    def in_channels(self) -> int:
+        return len(self.preprocessing.mean)
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether only the user's own code can build the model."""
+        return self.architecture.startswith(CUSTOM)
 
     @property
     def void_id(self) -> int | None:
@@ -105,10 +155,15 @@ class ModelConfig:
         return self.metadata["data"] if is_ours else {}
 
     def to_json(self) -> dict[str, Any]:
-        content: dict[str, Any] = {"format_version": FORMAT_VERSION, **asdict(self)}
-        if self.preprocessing.value_range is None:
-            del content["preprocessing"]["value_range"]
-        return content
+        """In the earliest format that describes the model, so that earlier releases can open it."""
+        content = _stored_fields(self) | {"preprocessing": _stored_fields(self.preprocessing)}
+        is_format_1 = (
+            {*content, *content["preprocessing"]} == _FORMAT_1_KEYS
+            and self.in_channels == 3
+            and not (self.is_custom or ":" in self.architecture)
+            and FORMAT_2_OPTIONS.isdisjoint(self.options)
+        )
+        return {"format_version": 1 if is_format_1 else FORMAT_VERSION, **content}
 
     @classmethod
     def from_json(cls, content: Any) -> "ModelConfig":
@@ -126,15 +181,33 @@ class ModelConfig:
         return cls(**{**values, "preprocessing": Preprocessing(**values["preprocessing"])})
 
 
+def attached_config(model: nn.Module) -> ModelConfig | None:
+    """The config that `model` carries, if any."""
+    found = (getattr(model, name, None) for name in _ATTRIBUTES)
+    return next((config for config in found if isinstance(config, ModelConfig)), None)
+
+
 def config_of(model: nn.Module) -> ModelConfig:
-    """The config that `create_model` or `load` gave to `model`."""
-    config = getattr(model, "config", None)
-    if not isinstance(config, ModelConfig):
+    """The config that `create_model`, `load`, `train` or `as_network` gave to `model`."""
+    config = attached_config(model)
+    if config is None:
         raise InputError(
             f"this {type(model).__name__} has no mbaops config; "
-            "pass a model from mbaops.create_model or mbaops.load"
+            "mbaops.models.as_network(model) finds one for it"
         )
     return config
+
+
+def set_config(model: nn.Module, config: ModelConfig) -> None:
+    """Attaches `config` as `model.config`, or as `model.mbaops_config` if that name is taken."""
+    usual, other = _ATTRIBUTES
+    is_free = isinstance(getattr(model, usual, config), ModelConfig)
+    setattr(model, usual if is_free else other, config)
+
+
+def default_ignore_index(task: Task, num_outputs: int) -> int | None:
+    """255, unless that is a class or the model has no masks."""
+    return 255 if num_outputs <= 255 and task != "classification" else None
 
 
 def default_palette(count: int) -> tuple[Color, ...]:
@@ -153,7 +226,7 @@ def matches(value: Any, annotation: Any) -> bool:
         return value in arguments
     if origin in (Union, types.UnionType):
         return any(matches(value, choice) for choice in arguments)
-    if origin in (tuple, list, Sequence):
+    if origin in (tuple, list, Sequence, Iterable):
         if not isinstance(value, tuple | list):
             return False
         if origin is tuple and arguments[-1] is not ...:
@@ -173,6 +246,15 @@ def describe(annotation: Any) -> str:
     return str(annotation).replace("typing.", "").replace("collections.abc.", "")
 
 
+def _stored_fields(instance: Any) -> dict[str, Any]:
+    values = asdict(instance)
+    return {
+        item.name: values[item.name]
+        for item in fields(instance)
+        if item.name in _FORMAT_1_KEYS or values[item.name] != item.default
+    }
+
+
 def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value
 
@@ -188,6 +270,9 @@ def _check_fields(instance: Any) -> None:
 def _check_keys(cls: Any, values: Any) -> None:
     expected = {item.name for item in fields(cls)}
     given = set(values) if isinstance(values, dict) else set()
-    for fault, keys in (("missing", expected - given - _OPTIONAL), ("unknown", given - expected)):
+    for fault, keys in (
+        ("missing", (expected & _FORMAT_1_KEYS) - given),
+        ("unknown", given - expected),
+    ):
         if keys:
             raise InputError(f"{fault} keys: {', '.join(sorted(keys))}")

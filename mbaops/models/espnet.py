@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from mbaops.errors import InputError
 from mbaops.fusion import run_narrow
+from mbaops.models.network import Network
 from mbaops.nn._fused.networks import halve, prepare_image
 from mbaops.nn.dbaspp import DBASPP
 from mbaops.nn.esp import ESP, ESPStage
@@ -25,7 +26,7 @@ CONTEXTS: dict[str, dict[str, Any]] = {
 }
 
 
-class ESPNet(nn.Module):
+class ESPNet(Network):
     """The encoder and decoder. A child's name ends in the stride of the map that it works on."""
 
     def __init__(
@@ -37,6 +38,7 @@ class ESPNet(nn.Module):
         separable: bool = False,
         context: DBASPP | None = None,
         decoder_width: int | None = None,
+        in_channels: int = 3,
     ) -> None:
         super().__init__()
         if min(num_classes, p, q) < 1:
@@ -45,25 +47,25 @@ class ESPNet(nn.Module):
             )
         if decoder not in ("cityscapes", "camvid"):
             raise InputError(f"ESPNet: decoder must be cityscapes or camvid, got {decoder!r}")
-        self.decoder = decoder
+        self.decoder, self.in_channels = decoder, in_channels
 
-        self.stem = ConvPReLU(nn.Conv2d(3, 16, 3, stride=2, padding=1, bias=False))
-        self.fuse2 = NormPReLU(16 + 3)
-        self.down4 = ESP(19, 64, stride=2, separable=separable)
+        self.stem = ConvPReLU(nn.Conv2d(in_channels, 16, 3, stride=2, padding=1, bias=False))
+        self.fuse2 = NormPReLU(16 + in_channels)
+        self.down4 = ESP(16 + in_channels, 64, stride=2, separable=separable)
         self.blocks4 = ESPStage(*(ESP(64, separable=separable) for _ in range(p)))
-        self.fuse4 = NormPReLU(64 + 64 + 3)
-        self.down8 = ESP(131, 128, stride=2, separable=separable)
+        self.fuse4 = NormPReLU(64 + 64 + in_channels)
+        self.down8 = ESP(128 + in_channels, 128, stride=2, separable=separable)
         self.blocks8 = ESPStage(*(ESP(128, separable=separable) for _ in range(q)))
         self.fuse8 = NormPReLU(128 + 128)
         self.context: nn.Module | None = context
 
         # An ESP block has five arms.
         self.decoder_width = width = max(decoder_width or num_classes, 5)
-        skip_channels = 16 if decoder == "cityscapes" else 19
+        skip_channels = 16 if decoder == "cityscapes" else 16 + in_channels
         self.score8 = nn.Conv2d(context.out_channels if context else 256, width, 1, bias=False)
         self.norm8 = nn.BatchNorm2d(width, eps=NORM_EPS)
         self.up8 = _doubling(width, width)
-        self.score4 = nn.Conv2d(131, width, 1, bias=False)
+        self.score4 = nn.Conv2d(128 + in_channels, width, 1, bias=False)
         self.merge4 = NormPReLU(2 * width)
         self.refine4 = ESP(2 * width, width, separable=separable)
         self.up4 = ConvPReLU(_doubling(width, width))
@@ -73,8 +75,10 @@ class ESPNet(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Logits at the size of `x`, in NCHW whatever its memory format."""
         check_map("ESPNet", "x", x)
-        if x.shape[1] != 3:
-            raise ValueError(f"ESPNet: x must have 3 channels, got shape {tuple(x.shape)}")
+        if x.shape[1] != self.in_channels:
+            raise ValueError(
+                f"ESPNet: x must have {self.in_channels} channels, got shape {tuple(x.shape)}"
+            )
         # Each step rebinds `y`, so that inference frees a map as soon as nothing needs it.
         skip2, skip4, y = self._encode(prepare_image(x))
         if self.context is None:
@@ -102,10 +106,6 @@ class ESPNet(nn.Module):
         y = self.down8(y)
         return skip2, skip4, self.fuse8(y, self.blocks8(y))
 
-    def logits(self, x: Tensor) -> Tensor:
-        """The same as `forward`: this decoder ends at the input's size."""
-        return self(x)
-
 
 def espnet(
     num_classes: int,
@@ -114,6 +114,7 @@ def espnet(
     q: int = 8,
     decoder: Decoder = "cityscapes",
     decoder_width: int | None = None,
+    in_channels: int = 3,
 ) -> ESPNet:
     """The original ESPNet.
 
@@ -125,9 +126,10 @@ def espnet(
         decoder: which of the authors' two decoders. The last skip of "cityscapes" is the stem's 16
             channels; that of "camvid" has the half-size image too.
         decoder_width: channels of the decoder, at least 5. By default it has one for each class.
+        in_channels: bands of the images.
     """
     _refuse_pretrained("espnet", pretrained_backbone)
-    return ESPNet(num_classes, p, q, decoder, decoder_width=decoder_width)
+    return ESPNet(num_classes, p, q, decoder, decoder_width=decoder_width, in_channels=in_channels)
 
 
 def espnet_dbaspp(
@@ -140,6 +142,7 @@ def espnet_dbaspp(
     context_norm: bool | None = None,
     rates: list[int] | None = None,
     decoder_width: int | None = None,
+    in_channels: int = 3,
 ) -> ESPNet:
     """ESPNet with separable arms and a context module. `espnet` describes the other options.
 
@@ -152,7 +155,15 @@ def espnet_dbaspp(
     if context == "none":
         if context_norm is not None or rates is not None:
             raise InputError("espnet_dbaspp: context_norm and rates need a context other than none")
-        return ESPNet(num_classes, p, q, decoder, separable=True, decoder_width=decoder_width)
+        return ESPNet(
+            num_classes,
+            p,
+            q,
+            decoder,
+            separable=True,
+            decoder_width=decoder_width,
+            in_channels=in_channels,
+        )
     if context not in CONTEXTS:
         raise InputError(
             f"espnet_dbaspp: context must be {', '.join(CONTEXTS)} or none, got {context!r}"
@@ -166,7 +177,14 @@ def espnet_dbaspp(
         options["rates"] = rates
     module = DBASPP(256, **options)
     return ESPNet(
-        num_classes, p, q, decoder, separable=True, context=module, decoder_width=decoder_width
+        num_classes,
+        p,
+        q,
+        decoder,
+        separable=True,
+        context=module,
+        decoder_width=decoder_width,
+        in_channels=in_channels,
     )
 
 

@@ -6,7 +6,6 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,47 +13,47 @@ from torch import Tensor, nn
 from mbaops.atomic import atomic_write
 from mbaops.errors import InputError
 from mbaops.extras import require
-from mbaops.models.config import ModelConfig, config_of
+from mbaops.models.config import ModelConfig, set_config
+from mbaops.models.custom import adapted, as_network, build_module, is_custom_name, unwrapped
 from mbaops.models.integrity import checksum, first_changed_layer, first_difference, first_nonfinite
+from mbaops.models.network import Network
 from mbaops.models.registry import check_options, create_model
+from mbaops.models.weight_files import CHECKSUM, read_header, read_safetensors
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
-_CHECKSUM = "mbaops_crc32"
 _HUB_ID = re.compile(
     r"(?P<scheme>hf://)?(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?"
 )
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Writes a model from `create_model` or `load` to `folder`, with its `config`.
+    """Writes any module that returns logits to `folder`, with its config.
 
+    A module without a config gets the one that `as_network` finds, and `load` needs it again.
     An earlier mbaops model in the folder is replaced, but only once the new one is on the disk.
     """
     require("train", "safetensors")
     import safetensors.torch
 
-    model = _unwrapped(model)
-    config, folder = config_of(model), Path(folder).expanduser()
+    model = as_network(model)
+    config, folder = model.config, Path(folder).expanduser()
+    state = model.state_dict()
+    if other := next((key for key in state if not isinstance(state[key], Tensor)), None):
+        raise InputError(f"a model folder holds only tensors, and {other} is not one")
     weights = {
         key: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for key, tensor in model.state_dict().items()
+        for key, tensor in state.items()
     }
-    with torch.device("meta"):
-        outline = _build(config)
-    difference = first_difference(weights, outline.state_dict())
-    if difference := difference or first_changed_layer(model, outline):
-        raise InputError(
-            f"this model could not be loaded again as {config.architecture}: {difference}. "
-            "Save it before freezing it or changing its layers."
-        )
+    if not config.is_custom:
+        _require_rebuildable(model, weights)
     if fault := first_nonfinite(weights):
         raise InputError(f"not saving a model that has diverged: {fault}")
 
     previous = _replaced_config(folder)
     if previous is None:
         _protect_other_weights(folder / WEIGHTS_FILE, weights)
-    text, metadata = _render(config), {"format": "pt", _CHECKSUM: checksum(weights)}
+    text, metadata = _render(config), {"format": "pt", CHECKSUM: checksum(weights)}
     with atomic_write(folder / CONFIG_FILE) as config_draft:
         config_draft.write_text(text, encoding="utf-8", errors="backslashreplace")
         with atomic_write(folder / WEIGHTS_FILE) as weights_draft:
@@ -64,33 +63,22 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
                 (folder / CONFIG_FILE).unlink()
 
 
-def load(folder_or_hub_id: str | os.PathLike[str]) -> nn.Module:
+def load(
+    folder_or_hub_id: str | os.PathLike[str], model: nn.Module | str | None = None
+) -> nn.Module:
     """The model in a folder, or in the Hub repository "hf://owner/name[@revision]", in eval mode.
 
-    The model is on the CPU, in float32. Loading a folder downloads nothing.
+    The model is on the CPU, in float32. Loading a folder downloads nothing, and runs no code that
+    the folder names. So a network of your own is given as `model`: a module, which is filled and
+    returned with the folder's config attached, or the "package.module:function" that builds one.
     """
     folder = _locate(folder_or_hub_id)
     config, weights = read_config(folder), read_safetensors(folder / WEIGHTS_FILE)
     try:
-        return assemble(config, weights)
+        filled = _filled(config, weights, model)
     except InputError as error:
         raise InputError(f"cannot load {folder}: {error}") from error
-
-
-def read_safetensors(path: Path) -> dict[str, Tensor]:
-    """The tensors of a file, checked against its checksum if `save` recorded one."""
-    require("train", "safetensors")
-    import safetensors.torch
-
-    try:
-        # Python reads the file, because safetensors refuses a path that is not UTF-8.
-        weights = safetensors.torch.load(path.read_bytes())
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"{path} is missing or damaged: {error}") from error
-    recorded = (_header(path).get("__metadata__") or {}).get(_CHECKSUM)
-    if recorded and recorded != checksum(weights):
-        raise InputError(f"{path} is damaged: its weights do not match their checksum")
-    return weights
+    return model.eval() if isinstance(model, nn.Module) else filled
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -106,33 +94,60 @@ def read_config(folder: Path) -> ModelConfig:
         raise InputError(f"cannot read {path}: {error}") from error
 
 
-def assemble(config: ModelConfig, weights: Mapping[str, Tensor]) -> nn.Module:
-    """The model that `config` describes, holding `weights`, in eval mode."""
-    model = _build(config)
-    difference = first_difference(weights, model.state_dict())
-    if difference:
-        raise InputError(f"the weights do not fit {config.architecture}: {difference}")
+def assemble(
+    config: ModelConfig, weights: Mapping[str, Tensor], model: nn.Module | str | None = None
+) -> Network:
+    """The network that `config` describes, holding `weights`. `model` is as in `load`."""
+    return adapted(_filled(config, weights, model), config)
+
+
+def _filled(
+    config: ModelConfig, weights: Mapping[str, Tensor], model: nn.Module | str | None
+) -> nn.Module:
+    name = config.architecture
+    if isinstance(model, nn.Module):
+        model, name = unwrapped(model), f"this {type(model).__name__}"
+    elif model is None or (model == name and not is_custom_name(name)):
+        model = _build(config)
+    elif isinstance(model, str):
+        options, name = config.options if config.is_custom else {}, model
+        with torch.random.fork_rng(devices=[]):
+            model = build_module(model, config.num_outputs, config.in_channels, options)
+    else:
+        raise InputError(f"model is a module or a package.module:function, got {model!r:.80}")
+    # A lazy layer takes its shape from the weights.
+    expected = {
+        key: weights.get(key, tensor) if nn.parameter.is_lazy(tensor) else tensor
+        for key, tensor in model.state_dict().items()
+    }
+    if difference := first_difference(weights, expected):
+        raise InputError(f"the weights do not fit {name}: {difference}")
     if fault := first_nonfinite(weights):
         raise InputError(f"the weights are damaged, or have diverged: {fault}")
-    model.load_state_dict(weights)
+    model.load_state_dict(dict(weights))
+    set_config(model, config)
     return model.eval()
 
 
-def _build(config: ModelConfig) -> nn.Module:
+def _build(config: ModelConfig) -> Network:
     # An option named as one of create_model's own arguments would be taken for it.
     check_options(config.architecture, config.options)
     with torch.random.fork_rng(devices=[]):
-        model = create_model(config.architecture, config.num_outputs, **config.options)
-    model.config = config  # type: ignore[assignment]
-    return model
+        return create_model(
+            config.architecture, config.num_outputs, config.in_channels, **config.options
+        )
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside the wrappers of torch.compile and data parallelism."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(model.module)
-    compiled = dict(model.named_children()).get("_orig_mod")
-    return model if compiled is None else _unwrapped(compiled)
+def _require_rebuildable(model: Network, weights: Mapping[str, Tensor]) -> None:
+    with torch.device("meta"):
+        outline = _build(model.config)
+    difference = first_difference(weights, outline.state_dict())
+    if difference := difference or first_changed_layer(model, outline):
+        raise InputError(
+            f"this model could not be loaded again as {model.config.architecture}: {difference}. "
+            "Save it before freezing it or changing its layers. To keep changed layers, first "
+            "`del model.config`, and later pass such a module to load(folder, model=...)"
+        )
 
 
 def _replaced_config(folder: Path) -> ModelConfig | None:
@@ -152,16 +167,9 @@ def _protect_other_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
     if not path.exists():
         return
     with suppress(ValueError, TypeError):
-        if set(_header(path)) - {"__metadata__"} == set(weights):
+        if set(read_header(path)) - {"__metadata__"} == set(weights):
             return
     raise InputError(f"not overwriting {path}, which is not this model's; save to another folder")
-
-
-def _header(path: Path) -> dict[str, Any]:
-    """A safetensors file starts with the length of a JSON object that lists its tensors."""
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        return json.loads(file.read(min(length, path.stat().st_size)))
 
 
 def _render(config: ModelConfig) -> str:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mbaops.errors import InputError
+from mbaops.models.network import Network
 from mbaops.nn.aggregators import create_aggregator
 from mbaops.nn.conv_block import ConvBlock
 from mbaops.ops.layout import to_nhwc
@@ -52,14 +53,14 @@ class Inception(nn.Module):
         return self.aggregator(torch.cat([path(x) for path in paths], 1))
 
 
-class GoogLeNet(nn.Module):
+class GoogLeNet(Network):
     """Three 3x3 convolutions, three stages of Inception blocks, and a linear classifier."""
 
-    def __init__(self, num_classes: int, aggregator: str) -> None:
+    def __init__(self, num_classes: int, aggregator: str, in_channels: int = 3) -> None:
         super().__init__()
         channels = 192
         self.stem = nn.Sequential(
-            ConvBlock(3, 64, 3), ConvBlock(64, 64, 3), ConvBlock(64, channels, 3)
+            ConvBlock(in_channels, 64, 3), ConvBlock(64, 64, 3), ConvBlock(64, channels, 3)
         )
         self.stages = nn.Sequential()
         for blocks in _STAGES:
@@ -82,8 +83,9 @@ def googlenet(
     num_classes: int,
     pretrained_backbone: bool | str = False,
     aggregator: Literal["conv", "mrb", "overlap_cnn", "omrb", "none"] = "omrb",
-) -> nn.Module:
+    in_channels: int = 3,
+) -> GoogLeNet:
     """GoogLeNet, an image classifier; `aggregator` merges the paths of each Inception block."""
     if pretrained_backbone:
         raise InputError("googlenet has no pretrained backbone; set pretrained_backbone to false")
-    return GoogLeNet(num_classes, aggregator)
+    return GoogLeNet(num_classes, aggregator, in_channels)

@@ -2,16 +2,17 @@
 
 from typing import Literal
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from mbaops.models.backbone import create_backbone, trunk_features
+from mbaops.models.network import Network
 from mbaops.nn.dense_conv import DenseConv2d
 from mbaops.nn.mpfa import MPFA
 from mbaops.ops.layout import in_layout_of
 from mbaops.ops.resize import resize
 
 
-class MPFANet(nn.Module):
+class MPFANet(Network):
     """The network of `mpfanet`."""
 
     def __init__(
@@ -21,9 +22,12 @@ class MPFANet(nn.Module):
         pretrained_backbone: bool | str,
         output_stride: int,
         width: int,
+        in_channels: int = 3,
     ) -> None:
         super().__init__()
-        self.backbone, (channels,) = create_backbone(backbone, [output_stride], pretrained_backbone)
+        self.backbone, (channels,) = create_backbone(
+            backbone, [output_stride], pretrained_backbone, in_channels
+        )
         self.mpfa = MPFA(channels, width)
         self.classifier = DenseConv2d(width, num_classes, 1)
 
@@ -43,6 +47,7 @@ def mpfanet(
     backbone: str = "resnet50",
     output_stride: Literal[8, 16] = 8,
     width: int = 512,
-) -> nn.Module:
+    in_channels: int = 3,
+) -> MPFANet:
     """MPFANet. `width` is that of the aggregated map: a multiple of 16, such as 128 or 256."""
-    return MPFANet(num_classes, backbone, pretrained_backbone, output_stride, width)
+    return MPFANet(num_classes, backbone, pretrained_backbone, output_stride, width, in_channels)

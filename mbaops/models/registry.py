@@ -10,10 +10,19 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Any, get_type_hints
 
-from torch import nn
-
 from mbaops.errors import InputError
-from mbaops.models.config import ModelConfig, Preprocessing, Task, describe, matches
+from mbaops.models import smp
+from mbaops.models.config import (
+    FORMAT_2_OPTIONS,
+    ModelConfig,
+    Preprocessing,
+    Task,
+    default_ignore_index,
+    describe,
+    matches,
+)
+from mbaops.models.custom import is_custom_name, needs_its_code
+from mbaops.models.network import Network
 
 # Each model's builder has the model's name. Its module is imported on first use, since some
 # families need timm and others only torch.
@@ -27,39 +36,56 @@ _FAMILIES = {
     "googlenet": "googlenet",
 }
 MODEL_NAMES = tuple(_FAMILIES)
+_NOT_OPTIONS = ("num_classes", "in_channels", "pretrained_backbone")
 
 
 def create_model(
     name: str,
     num_classes: int,
+    in_channels: int = 3,
     pretrained_backbone: bool | str | os.PathLike[str] = False,
     **options: Any,
-) -> nn.Module:
-    """Builds the network `name`, with its `ModelConfig` as the attribute `config`.
+) -> Network:
+    """Builds a network, with its `ModelConfig` as the attribute `config`.
 
-    `pretrained_backbone` is True to download the backbone's ImageNet weights, or the path of a
-    file that holds them. `config.preprocessing` has the mean and deviation that the backbone
-    expects. `model_options(name)` lists the options.
+    Args:
+        name: one of `MODEL_NAMES`, or "smp:" and an architecture of segmentation_models.pytorch,
+            such as "smp:Unet", whose encoder is the option `backbone`.
+        num_classes: channels of the logits.
+        in_channels: bands of the images. A pretrained first layer is summed for one band, and
+            repeated and scaled for several.
+        pretrained_backbone: True to download the backbone's ImageNet weights, or the path of a
+            file that holds them. `config.preprocessing` has the mean and deviation that they need.
+        options: those that `model_options(name)` lists.
     """
+    if isinstance(in_channels, bool | str | os.PathLike) and pretrained_backbone is False:
+        # Programs for release 0.1 give `pretrained_backbone` in the third place.
+        in_channels, pretrained_backbone = 3, in_channels
+    if isinstance(pretrained_backbone, os.PathLike):
+        pretrained_backbone = os.fspath(pretrained_backbone)
+    name, task = _canonical(name), model_task(name)
+    num_classes, in_channels = operator.index(num_classes), operator.index(in_channels)
     check_options(name, options)
     # Defaults are recorded too, so that a saved model outlives a change of default.
     recorded = json.loads(json.dumps(model_options(name) | options))
-    num_classes = operator.index(num_classes)
-    if model_task(name) == "classification":
-        cifar = Preprocessing(size=(32, 32))
-        config = ModelConfig(
-            name, num_classes, recorded, "classification", preprocessing=cifar, ignore_index=None
-        )
-    else:
-        ignore_index = 255 if num_classes <= 255 else None
-        config = ModelConfig(name, num_classes, recorded, ignore_index=ignore_index)
+    recorded = {k: v for k, v in recorded.items() if v is not None or k not in FORMAT_2_OPTIONS}
+    size = (32, 32) if task == "classification" else None
+    config = ModelConfig(
+        name,
+        num_classes,
+        recorded,
+        task,
+        preprocessing=Preprocessing(size=size).with_channels(in_channels),
+        ignore_index=default_ignore_index(task, num_classes),
+    )
+    if name.startswith(smp.PREFIX):
+        return smp.create(config, pretrained_backbone)
 
-    if isinstance(pretrained_backbone, os.PathLike):
-        pretrained_backbone = os.fspath(pretrained_backbone)
-    model = _builder(name)(num_classes, pretrained_backbone=pretrained_backbone, **options)
-    if (backbone := getattr(model, "backbone", None)) is not None:
+    model = _builder(name)(num_classes, pretrained_backbone, in_channels=in_channels, **options)
+    if (backbone := model.backbone_module()) is not None:
         trained_with = {name: backbone.pretrained_cfg[name] for name in ("mean", "std")}
-        config = replace(config, preprocessing=Preprocessing(**trained_with))
+        preprocessing = Preprocessing(**trained_with).with_channels(in_channels)
+        config = replace(config, preprocessing=preprocessing)
     model.config = config
     return model
 
@@ -71,28 +97,47 @@ def model_task(name: str) -> Task:
 
 def model_options(name: str) -> dict[str, Any]:
     """The options that `create_model` takes for `name`, with their defaults."""
-    parameters = inspect.signature(_builder(name)).parameters
-    return {
-        option: parameter.default
-        for option, parameter in parameters.items()
-        if option not in ("num_classes", "pretrained_backbone")
-    }
+    return {option: default for option, (default, _) in _options(name).items()}
 
 
 def check_options(name: str, options: Mapping[str, Any]) -> None:
     """Refuses an unknown model, an option that it lacks, and a value of the wrong type."""
-    known, annotations = model_options(name), get_type_hints(_builder(name))
+    known = _options(name)
     for option, value in options.items():
         if option not in known:
             raise InputError(f"{name} has no option {option!r}{_choices(option, known)}")
-        if not matches(value, annotations[option]):
-            expected = describe(annotations[option])
-            raise InputError(f"{name}: {option} must be {expected}, got {value!r}")
+        if not matches(value, annotation := known[option][1]):
+            raise InputError(f"{name}: {option} must be {describe(annotation)}, got {value!r}")
+
+
+def _options(name: str) -> dict[str, tuple[Any, Any]]:
+    """The default and the type of each option."""
+    if (name := _canonical(name)).startswith(smp.PREFIX):
+        return smp.options_of(name)
+    annotations = get_type_hints(_builder(name))
+    return {
+        option: (parameter.default, annotations[option])
+        for option, parameter in inspect.signature(_builder(name)).parameters.items()
+        if option not in _NOT_OPTIONS
+    }
+
+
+def _canonical(name: str) -> str:
+    """A known model's name. Those of smp may be given in any case, as smp allows."""
+    if name in _FAMILIES:
+        return name
+    if is_custom_name(name):
+        raise needs_its_code(name)
+    if not name.startswith(smp.PREFIX):
+        others = "; or smp:Unet and smp's other architectures, or package.module:function"
+        raise InputError(f"there is no model {name!r}{_choices(name, MODEL_NAMES)}{others}")
+    known = {known.lower(): known for known in smp.architectures()}
+    if name.lower() not in known:
+        raise InputError(f"there is no model {name!r}{_choices(name, known.values())}")
+    return known[name.lower()]
 
 
 def _builder(name: str) -> Callable[..., Any]:
-    if name not in _FAMILIES:
-        raise InputError(f"there is no model {name!r}{_choices(name, MODEL_NAMES)}")
     return getattr(import_module(f"mbaops.models.{_FAMILIES[name]}"), name)
 
 

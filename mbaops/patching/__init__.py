@@ -1,6 +1,6 @@
 """Running a model from another library on the kernels, in place."""
 
 from mbaops.patching.report import PatchReport
-from mbaops.patching.swap import patch, unpatch
+from mbaops.patching.swap import patch, patched, unpatch
 
-__all__ = ["PatchReport", "patch", "unpatch"]
+__all__ = ["PatchReport", "patch", "patched", "unpatch"]

@@ -1,5 +1,7 @@
 """Finds the layers of a model that can be patched, and swaps their classes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -43,16 +45,33 @@ def unpatch(model: nn.Module) -> nn.Module:
     """Undoes `patch` in place, so that the model runs and unpickles without mbaops. Returns it."""
     _require_module(model)
     for module in model.modules():
-        cls = type(module)
-        for name in (PLAN, PREPARED):
-            vars(module).pop(name, None)
-        if "unpatched_class" in vars(cls):
-            module.__class__ = vars(cls)["unpatched_class"]
-        elif issubclass(cls, Patch):
-            # Parametrising a patched layer has put one more generated class on top.
-            bases = tuple(getattr(base, "unpatched_class", base) for base in cls.__bases__)
-            module.__class__ = type(cls.__name__, bases, dict(vars(cls)))
+        _unpatch_layer(module)
     return model
+
+
+@contextmanager
+def patched(model: nn.Module) -> Iterator[PatchReport]:
+    """Patches `model` for the length of a `with` block. What was patched before it stays so."""
+    _require_module(model)
+    before = {module for module in model.modules() if isinstance(module, Patch)}
+    try:
+        yield patch(model)
+    finally:
+        for module in model.modules():
+            if isinstance(module, Patch) and module not in before:
+                _unpatch_layer(module)
+
+
+def _unpatch_layer(module: nn.Module) -> None:
+    cls = type(module)
+    for name in (PLAN, PREPARED):
+        vars(module).pop(name, None)
+    if "unpatched_class" in vars(cls):
+        module.__class__ = vars(cls)["unpatched_class"]
+    elif issubclass(cls, Patch):
+        # Parametrising a patched layer has put one more generated class on top.
+        bases = tuple(getattr(base, "unpatched_class", base) for base in cls.__bases__)
+        module.__class__ = type(cls.__name__, bases, dict(vars(cls)))
 
 
 def is_ours(module: nn.Module) -> bool:
@@ -62,10 +81,10 @@ def is_ours(module: nn.Module) -> bool:
 def _patch_tree(name: str, module: nn.Module, report: PatchReport, seen: set[nn.Module]) -> None:
     """Children come first, since what a container can fuse depends on them."""
     seen.add(module)
-    # Our own modules fuse their layers themselves; only a network's trunk comes from elsewhere.
+    # Our own modules fuse their layers themselves; a trunk or an adapted module is foreign.
     ours = is_ours(module)
     for child_name, child in module.named_children():
-        if child not in seen and (not ours or child_name == "backbone"):
+        if child not in seen and (not ours or child_name in ("backbone", "module")):
             _patch_tree(f"{name}.{child_name}" if name else child_name, child, report, seen)
     if ours or isinstance(module, Patch):
         report.skipped[name] = "an mbaops module" if ours else "already patched"

@@ -51,7 +51,7 @@ def _create(
 ) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        model = create_model(config.model, outputs, pretrained, **options)
+        model = create_model(config.model, outputs, pretrained_backbone=pretrained, **options)
     if "classification" in (config_of(model).task, dataset.task):
         require_task(dataset.layout, config_of(model).task, config.model)
     return model

@@ -143,7 +143,7 @@ def test_a_config_saved_on_windows_opens(folder):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 1', '"format_version": 2', "format 2.*upgrade mbaops"),
+        ('"format_version": 1', '"format_version": 3', "format 3.*upgrade mbaops"),
         ('"format_version": 1,', "", "no valid format_version"),
         ('"task"', '"tusk"', "missing keys: task"),
         ('"segmentation"', '"detection"', "task must be one of"),
@@ -193,8 +193,8 @@ def test_what_could_not_be_loaded_is_not_saved(folder):
     model.classifier = torch.nn.ConvTranspose2d(5, 9, 2, bias=False)
     with pytest.raises(InputError, match=r"classifier\.weight has shape"):
         save(model, folder)
-    with pytest.raises(InputError, match="no mbaops config"):
-        save(torch.nn.Conv2d(3, 3, 1), folder)
+    with pytest.raises(InputError, match="Linear fails on images of 3 channels"):
+        save(torch.nn.Linear(3, 3), folder)
     assert contents(folder) == before
 
 

@@ -7,7 +7,7 @@ from mbaops.models import create_model
 
 def test_the_config_records_every_option():
     config = create_model("espnet", 3, q=1).config
-    assert config.options == {"p": 2, "q": 1, "decoder": "cityscapes", "decoder_width": None}
+    assert config.options == {"p": 2, "q": 1, "decoder": "cityscapes"}
     assert (config.task, config.class_names) == ("segmentation", ("0", "1", "2"))
 
 

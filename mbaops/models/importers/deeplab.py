@@ -15,10 +15,10 @@ from mbaops.models.importers.checkpoint import (
     check_unused,
     fill,
     look_up,
-    read_checkpoint,
     size_of,
 )
 from mbaops.models.registry import create_model
+from mbaops.models.weight_files import read_checkpoint
 
 _PRESETS = {"voc": labels.VOC, "cityscapes": labels.CITYSCAPES}
 
@@ -71,7 +71,7 @@ def import_deeplabv3plus(
     fill(model, weights, _RENAMES)
     palette = tuple(palette if class_names else classes.values())
     config = replace(config_of(model), class_names=names, palette=palette)
-    model.config = config  # type: ignore[assignment]
+    model.config = config
     save(model, out)
     return config
 

@@ -16,10 +16,10 @@ from mbaops.models.importers.checkpoint import (
     check_unused,
     fill,
     look_up,
-    read_checkpoint,
     size_of,
 )
 from mbaops.models.registry import create_model
+from mbaops.models.weight_files import read_checkpoint
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ def import_espnet(
         config = replace(config, class_names=names, palette=colors, ignore_index=known.ignore_index)
     if class_names:
         config = replace(config, class_names=tuple(class_names), palette=tuple(palette))
-    model.config = config  # type: ignore[assignment]
+    model.config = config
     save(model, out)
     return config
 

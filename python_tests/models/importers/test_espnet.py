@@ -8,7 +8,7 @@ import mbaops
 from mbaops.data.images import list_images, read_mask
 from mbaops.errors import InputError
 from mbaops.models.importers import import_espnet
-from mbaops.models.importers.checkpoint import read_checkpoint
+from mbaops.models.weight_files import read_checkpoint
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mbaops.errors import InputError
-from mbaops.models.importers.checkpoint import read_checkpoint
+from mbaops.models.weight_files import read_checkpoint
 
 
 def save_legacy(content, path):
