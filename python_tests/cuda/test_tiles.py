@@ -124,6 +124,7 @@ def test_depthwise_tiles_take_any_padding_and_size(layout, architecture):
         same_size((1, 5, 14, 14), 7, (1, 1)),
         same_size((1, 40, 9, 56), 7, (1, 1)),
         same_size((5, 4, 1, 2), 3, (1, 1)),
+        same_size((17, 164, 1, 1), 7, (1, 1)),  # many tables, of many columns
         same_size((1, 1, 50, 600), 7, (1, 85)),
         depthwise.arguments((1, 2, 70, 150), 3, 1, 0, 4),
     ]

@@ -3,8 +3,12 @@
 namespace mbaops::cuda {
 namespace {
 
-// With at most this many tables, one thread adds up a whole column.
-constexpr int kFewParts = 16;
+constexpr int kPartsAtOnce = 16;
+
+// One thread adds up a whole column if the tables are few, or if the columns alone fill the GPU.
+__host__ __device__ bool has_thread_for_each_column(int64_t parts, int64_t columns) {
+  return parts <= (columns < 8192 ? kPartsAtOnce : 4 * kPartsAtOnce);
+}
 
 // `inner` is the length of a table's rows.
 template <class T>
@@ -14,11 +18,14 @@ __global__ void __launch_bounds__(ColumnTotals::kThreads, 1)
   const auto* matrix = static_cast<const Acc<T>*>(tables.data);
   Acc<T> total = 0;
   int64_t row = global_thread();
-  if (tables.parts <= kFewParts) {
+  if (has_thread_for_each_column(tables.parts, columns)) {
     if (row >= columns) return;
+#pragma unroll 1
+    for (int first = 0; first < tables.parts; first += kPartsAtOnce) {
 #pragma unroll
-    for (int part = 0; part < kFewParts; ++part) {
-      total += load(matrix + part * columns + row, part < tables.parts);
+      for (int i = 0; i < kPartsAtOnce; ++i) {
+        total += load(matrix + (first + i) * columns + row, first + i < tables.parts);
+      }
     }
   } else {
     total = ColumnTotals::sum(matrix, tables.parts, columns);
@@ -38,8 +45,9 @@ void sum_tables(const PartialSums& tables, const ParameterGradients& grads, Devi
   const int64_t entries = grads.taps + !!grads.bias + !!grads.extra,
                 columns = entries * grads.channels;
   visit_dtype(grads.dtype, [&]<class T>(T) {
-    const Grid grid = tables.parts <= kFewParts ? Grid::covering(columns, ColumnTotals::kThreads)
-                                                : ColumnTotals::grid<Acc<T>>(columns);
+    const Grid grid = has_thread_for_each_column(tables.parts, columns)
+                          ? Grid::covering(columns, ColumnTotals::kThreads)
+                          : ColumnTotals::grid<Acc<T>>(columns);
     launch(sum_tables_kernel<T>, grid, device.stream(), tables, grads, columns,
            Divisor(tables.tap_major ? grads.channels : entries));
   });
