@@ -12,11 +12,9 @@ Tensor resize(const Tensor& x, int64_t height, int64_t width, bool align_corners
   const float* from = floats(call, "x", x, shape_of(x), Layout::nhwc);
   Tensor out = call.output({n, c, height, width}, Layout::nhwc);
   auto axis = [&](int64_t given, int64_t wanted) {
-    return transposed ? ResizeAxis{wanted, given} : ResizeAxis{given, wanted};
+    return ResizeAxis{transposed ? wanted : given, transposed ? given : wanted, align_corners};
   };
-  mbaops::resize(
-      {n, c, axis(h, height), axis(w, width), align_corners, transposed, from, floats_of(out)},
-      call);
+  mbaops::resize({n, c, axis(h, height), axis(w, width), transposed, from, floats_of(out)}, call);
   return out;
 }
 

@@ -10,7 +10,7 @@ namespace mbaops {
 struct Resize {
   int64_t batch, channels;
   ResizeAxis rows, cols;
-  bool align_corners, transposed;
+  bool transposed;
   const float* from;
   float* to;
 };

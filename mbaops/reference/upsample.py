@@ -50,19 +50,21 @@ def class_sums(probabilities: Tensor, truth: Tensor, counted: Tensor) -> Tensor:
 
     ``truth`` marks the pixels of each class, and ``counted`` those to sum. The result is (3, C).
     """
-    probabilities, truth = probabilities * counted, truth & counted
-    maps = probabilities, probabilities * truth, truth
+    probabilities, truth = probabilities.where(counted, 0), truth & counted
+    maps = probabilities, probabilities.where(truth, 0), truth
     return torch.stack([values.sum((0, 2, 3), dtype=probabilities.dtype) for values in maps])
 
 
 def upsample_class_sums(
     logits: Tensor, target: Tensor, ignore_index: int = 255, *, align_corners: bool = False
 ) -> Tensor:
-    """The `class_sums` of the softmax of the resized logits."""
+    """The `class_sums` of the resized logits' softmax. A label that is no class makes them NaN."""
     probabilities = resize_logits(logits, target.shape[1:], align_corners).softmax(1)
     classes = torch.arange(logits.shape[1], device=logits.device)[:, None, None]
     labels = target.long()[:, None]
-    return class_sums(probabilities, labels == classes, labels != ignore_index)
+    truth, counted = labels == classes, labels != ignore_index
+    has_stray = (counted & ((labels < 0) | (labels >= logits.shape[1]))).any()
+    return class_sums(probabilities, truth, counted) * torch.where(has_stray, torch.nan, 1)
 
 
 def upsample_argmax(

@@ -54,6 +54,11 @@ LARGE = {
         lambda: upsample.loss_arguments((1, 5, 30, 21), (117, 81)),
         lambda: upsample.loss_arguments((1, 4, 31, 30), (62, 60)),
     ],
+    "upsample_pixel_losses": [
+        lambda: upsample.loss_arguments(
+            (2, 41, 20, 35), (50, 45), reduction="none", label_smoothing=0.1, align_corners=True
+        ),
+    ],
     "upsample_argmax": [
         lambda: upsample.argmax_arguments((1, 5, 30, 21), (117, 81)),
         lambda: upsample.argmax_arguments((1, 4, 31, 30), (62, 60)),

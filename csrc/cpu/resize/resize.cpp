@@ -19,18 +19,12 @@ struct SampleTerm {
 };
 using SampleTerms = std::vector<SampleTerm>;
 
-Blend<float> blend_aligned(ResizeAxis axis, int64_t position) {
-  const float source = axis.out > 1 ? (axis.in - 1.f) / (axis.out - 1.f) * position : 0.f;
-  const int64_t low = std::min(static_cast<int64_t>(source), axis.in - 1);
-  return {low, low + (low < axis.in - 1), source - low};
-}
-
 // Returns the terms that each position of the result sums along one axis, whose sources lie `step`
 // apart.
 std::vector<SampleTerms> terms_of(const Resize& p, ResizeAxis axis, int64_t step) {
   std::vector<SampleTerms> terms(p.transposed ? axis.in : axis.out);
   for (int64_t out = 0; out < axis.out; ++out) {
-    const Blend<float> b = p.align_corners ? blend_aligned(axis, out) : axis.blend<float>(out);
+    const Blend<float> b = axis.blend<float>(out);
     auto add = [&](int64_t in, float share) {
       terms[p.transposed ? in : out].push_back({(p.transposed ? out : in) * step, share});
     };

@@ -1,14 +1,11 @@
-// Cross-entropy and argmax over bilinearly resized logits, vectorised along output rows.
-//
-// An output row's gradient is added to two gradient lines, which are resized back when they are
-// complete. A task owns a band of source rows of one image; the gradient of the row below the band
-// is added afterwards, in order. The exponentials bound the loss, and writing the labels bounds
-// argmax.
+// Cross-entropy and argmax over bilinearly resized logits, vectorised along output rows. The
+// exponentials bound the loss, and writing the labels bounds argmax.
 #include "core/upsample.h"
 
+#include <numeric>
 #include <vector>
 
-#include "cpu/resize/upsample_lines.h"
+#include "cpu/resize/upsample_softmax.h"
 
 namespace mbaops::cpu {
 namespace {
@@ -50,163 +47,55 @@ void argmax(const Upsample& p, const void* logits, int64_t* out, Device& device)
       });
 }
 
-struct LossTotals {
-  double loss = 0, weight = 0;
-  int64_t invalid = 0;  // the number of labels that are out of range
-};
-
-template <class A>
-class Loss {
- public:
-  static constexpr int L = kLanes<A>;
+// The sums of the pixels' losses and of their labels' weights.
+template <class A, bool Smoothed>
+struct CrossEntropyTerm {
   using V = Vec<A>;
+  static constexpr int64_t sums = 2;
 
-  Loss(const Plan<A>& plan, const UpsampleCrossEntropy& data, Arena& arena)
-      : plan_(plan),
-        data_(data),
-        lines_(plan, arena),
-        scores_(arena.take<V>(plan.p.classes)),
-        labels_(arena.take<Element<Mask<A>>>(plan.vectors * L)),
-        weights_(arena.take<A>(plan.vectors * L)),
-        upper_grad_(arena.take<V>(plan.line_size())),
-        lower_grad_(arena.take<V>(plan.line_size())) {}
+  MBAOPS_INLINE void operator()(auto& pixels, V* totals) const {
+    V others{};
+    pixels.softmax([&](int64_t c, Mask<A>, V shifted, V) MBAOPS_LAMBDA {
+      if constexpr (Smoothed) others -= spread[c] * shifted;
+    });
+    // Of q, `own` is the part on the label alone, and `mass` is the sum over all classes.
+    const V own = Smoothed ? pixels.weight * kept : pixels.weight;
+    const V mass = Smoothed ? own + spread_sum : own;
+    const V factor = factors ? load(factors + pixels.index, pixels.count) : splat<A>(1);
+    const V loss = pixels.counted(
+        factor * (mass * log(pixels.total) + own * (pixels.largest - pixels.chosen) + others));
+    if (losses) store(losses + pixels.index, loss, pixels.count);
+    totals[0] += loss, totals[1] += pixels.weight;
 
-  // `below` receives the band's share of the gradient of the next band's first row, as a matrix of
-  // classes by columns.
-  LossTotals run(int64_t task, A* below) {
-    LossTotals totals;
-    A* grad = static_cast<A*>(data_.grad_sum);
-    const int64_t size = grad ? plan_.line_size() : 0;
-    std::fill_n(upper_grad_, size, V{});
-    std::fill_n(lower_grad_, size, V{});
-    lines_.sweep(
-        task, data_.logits,
-        [&](int64_t row, A share, const V* upper, const V* lower) {
-          read_labels(row, totals);
-          grad ? add_row<true>(share, upper, lower, totals)
-               : add_row<false>(share, upper, lower, totals);
-        },
-        [&](int64_t n, int64_t y) {
-          if (!grad) return;
-          // The last row is its own lower neighbour.
-          for (int64_t i = 0; y == plan_.p.rows.in - 1 && i < size; ++i)
-            upper_grad_[i] += lower_grad_[i];
-          lines_.resize_backward(upper_grad_, grad + plan_.row_offset(n, y), plan_.class_step,
-                                 plan_.pixel_step);
-          std::swap(upper_grad_, lower_grad_);
-          std::fill_n(lower_grad_, size, V{});
-        });
-    if (below) lines_.resize_backward(upper_grad_, below, plan_.p.cols.in, 1);
-    return totals;
+    const V scale = factor * mass / pixels.total, on_label = factor * own;
+    pixels.add_gradient([&](int64_t c, Mask<A> distance) MBAOPS_LAMBDA {
+      const V g = pixels.scores[c] * scale - (distance == 0 ? on_label : V{});
+      return Smoothed ? g - factor * spread[c] : g;
+    });
   }
 
- private:
-  // A pixel that does not count gets the label -1 and the weight 0.
-  void read_labels(int64_t row, LossTotals& totals) {
-    using Labels = typename VectorOf<int64_t, 8 * L>::type;
-    const int64_t width = plan_.p.cols.out, ignored = data_.ignore_index;
-    const A* class_weights = static_cast<const A*>(data_.weight);
-    const int64_t* target = data_.target + row * width;
-    Mask<A> invalid{};
-    for (int64_t x = 0; x < width; x += L) {
-      Labels labels = Labels{} + ignored;
-      x + L <= width ? std::memcpy(&labels, target + x, sizeof labels)
-                     : std::memcpy(&labels, target + x, 8 * (width - x));
-      // The labels are compared as two 32-bit halves, because few instruction sets compare 64-bit
-      // lanes well.
-      auto low = [](Labels v) { return __builtin_convertvector(v, Mask<A>); };
-      const Mask<A> label = low(labels),
-                    difference = low(labels ^ ignored) | low((labels ^ ignored) >> 32);
-      const Mask<A> beyond =
-          low(labels >> 32) | (label >> 31) | (label >= static_cast<int>(plan_.p.classes));
-      const Mask<A> counted = difference == 0 ? Mask<A>{} - 1 : beyond == 0 ? label : Mask<A>{} - 1;
-      invalid += difference == 0 ? Mask<A>{} : beyond == 0 ? Mask<A>{} : Mask<A>{} + 1;
-      std::memcpy(labels_ + x, &counted, sizeof counted);
-      store(weights_ + x, counted < 0 ? V{} : splat<A>(1));
-    }
-    for (int i = 0; i < L; ++i) totals.invalid += invalid[i];
-    for (int64_t x = 0; class_weights && x < width; ++x) {
-      weights_[x] *= class_weights[std::max<int64_t>(labels_[x], 0)];
-    }
-  }
-
-  template <bool Gradient>
-  void add_row(A share, const V* upper, const V* lower, LossTotals& totals) {
-    const int64_t classes = plan_.p.classes, vectors = plan_.vectors;
-    V *scores = scores_, *upper_grad = upper_grad_, *lower_grad = lower_grad_;
-    V loss{}, weight_sum{};
-    for (int64_t v = 0, first = 0; v < vectors; ++v, first += classes) {
-      const Mask<A> label = reinterpret_cast<const Mask<A>*>(labels_)[v];
-      const V weight = load(weights_ + v * L);
-      V largest = splat(-std::numeric_limits<A>::infinity()), chosen{}, total{};
-      Mask<A> distance = label;
-      for (int64_t c = 0; c < classes; ++c, distance -= 1) {
-        const V z = scores[c] = mix(upper[first + c], lower[first + c], share);
-        largest = max(largest, z);
-        chosen = distance == 0 ? z : chosen;
-      }
-      for (int64_t c = 0; c < classes; ++c) total += scores[c] = exp(scores[c] - largest);
-      loss += label < 0 ? V{} : weight * (log(total) + (largest - chosen));
-      weight_sum += weight;
-      if (!Gradient) continue;
-      const V scale = weight / total;
-      distance = label;
-      for (int64_t c = 0; c < classes; ++c, distance -= 1) {
-        const V g = label < 0 ? V{} : scores[c] * scale - (distance == 0 ? weight : V{});
-        upper_grad[first + c] += g * (1 - share);
-        lower_grad[first + c] += g * share;
-      }
-    }
-    totals.loss += sum(loss);
-    totals.weight += sum(weight_sum);
-  }
-
-  const Plan<A>& plan_;
-  const UpsampleCrossEntropy& data_;
-  Lines<A> lines_;
-  V* scores_;
-  Element<Mask<A>>* labels_;
-  A* weights_;
-  V *upper_grad_, *lower_grad_;
+  A kept, spread_sum;
+  const A *spread, *factors;  // smoothing * weight[c] / C for each class; see pixel_factors
+  A* losses;
 };
 
 template <class A>
 void cross_entropy(const Upsample& p, const UpsampleCrossEntropy& data, Device& device) {
-  const Plan<A> plan(p);
-  const int64_t row_size = p.classes * p.cols.in;
-  A* grad = static_cast<A*>(data.grad_sum);
-  A* seams = grad ? device.scratch_array<A>(plan.tasks() * row_size) : nullptr;
-  auto seam = [&](int64_t task) {
-    return seams && (task + 1) % plan.bands ? seams + task * row_size : nullptr;
+  const A* weight = static_cast<const A*>(data.weight);
+  std::vector<A> spread(p.classes, data.smoothing / p.classes);
+  for (int64_t c = 0; weight && c < p.classes; ++c) spread[c] *= weight[c];
+  A *loss = static_cast<A*>(data.loss), *totals = static_cast<A*>(data.totals);
+  const bool per_pixel = data.reduction == Reduction::none;
+  auto run = [&]<bool Smoothed>(std::bool_constant<Smoothed>) {
+    const CrossEntropyTerm<A, Smoothed> term{
+        A(1 - data.smoothing), A(std::accumulate(spread.begin(), spread.end(), 0.)), spread.data(),
+        static_cast<const A*>(data.pixel_factors), per_pixel ? loss : nullptr};
+    return sum_term<A>(p, data, term, device);
   };
-  std::vector<LossTotals> partial(plan.tasks());
-  parallel(
-      device, plan.tasks(), 4 * plan.work(),
-      [&](Arena& arena) { return Loss<A>(plan, data, arena); },
-      [&](int64_t begin, int64_t end, Loss<A>& loss) {
-        for (int64_t task = begin; task < end; ++task) partial[task] = loss.run(task, seam(task));
-      });
-  parallel(
-      device, grad ? plan.tasks() : 0, plan.tasks() * row_size, [&](int64_t begin, int64_t end) {
-        for (int64_t task = begin; task < end; ++task) {
-          const A* below = seam(task);
-          if (!below) continue;
-          A* row = grad + plan.row_offset(task / plan.bands, (task % plan.bands + 1) * plan.band);
-          for (int64_t c = 0; c < p.classes; ++c) {
-            for (int64_t x = 0; x < p.cols.in; ++x)
-              row[c * plan.class_step + x * plan.pixel_step] += *below++;
-          }
-        }
-      });
-
-  LossTotals all;
-  for (const LossTotals& t : partial)
-    all.loss += t.loss, all.weight += t.weight, all.invalid += t.invalid;
-  const double inverse = all.weight == 0 ? 0 : 1 / all.weight;
-  A* totals = static_cast<A*>(data.totals);
-  totals[0] = all.invalid ? std::numeric_limits<A>::quiet_NaN() : all.loss * inverse;
-  totals[1] = all.invalid ? totals[0] : inverse;
-  totals[2] = all.invalid;
+  const auto sums = data.smoothing ? run(std::true_type{}) : run(std::false_type{});
+  const double factor = loss_factor(data.reduction, sums[1], sums[2]);
+  if (!per_pixel) *loss = sums[0] * factor;
+  totals[0] = factor, totals[1] = sums[2];
 }
 
 }  // namespace

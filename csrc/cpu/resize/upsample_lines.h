@@ -36,6 +36,7 @@ struct Plan {
       first_output[y] = std::min(first_output[y], first_output[y + 1]);
   }
 
+  bool resizes() const { return p.rows.in != p.rows.out || p.cols.in != p.cols.out; }
   int64_t tasks() const { return p.batch * bands; }
   // A pixel's label and logarithm count as four more classes.
   int64_t work() const {

@@ -29,12 +29,13 @@ struct LerpAxis {
   explicit LerpAxis(const ResizeAxis& axis)
       : in(static_cast<int>(axis.in)),
         out(static_cast<int>(axis.out)),
-        ratio(A(axis.in) / A(axis.out)),
-        inverse(1 / ratio),
-        shift(in == out ? 0 : -0.5) {}
+        ratio(in == out ? 1 : axis.ratio<A>()),
+        inverse(ratio > 0 ? 1 / ratio : 0),
+        centre(axis.align_corners && in != out ? 0 : 0.5),
+        shift(in == out ? 0 : -centre) {}
 
   __device__ __forceinline__ A source(int position) const {
-    return fmax(fma(ratio, position + A(0.5), shift), A(0));
+    return fmax(fma(ratio, position + centre, shift), A(0));
   }
 
   __device__ __forceinline__ int cell(int position) const {
@@ -60,7 +61,7 @@ struct LerpAxis {
   }
 
   int in, out;
-  A ratio, inverse, shift;
+  A ratio, inverse, centre, shift;
 };
 
 template <class A>
@@ -142,12 +143,32 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
 }
 
-// The factor of each of `softmaxes` includes the label's weight.
+// What has_options() tests for. Kernels without kOptions are compiled without any of it.
+template <class A>
+struct Options {
+  Options(const Upsample& p, const UpsampleCrossEntropy& data)
+      : kept(1 - data.smoothing),
+        spread(data.smoothing / p.classes),
+        factors(static_cast<const A*>(data.pixel_factors)),
+        losses(data.reduction == Reduction::none ? static_cast<A*>(data.loss) : nullptr) {}
 
-template <class T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 5)
+  __device__ __forceinline__ A factor(int64_t pixel, bool active = true) const {
+    return factors ? load(factors + pixel, active) : 1;
+  }
+
+  A kept, spread;  // q[c] = weight[c] * ((c == label) * kept + spread)
+  const A* factors;
+  A* losses;
+};
+
+// The factor of each of `softmaxes` includes the sum of q, and the pixel's own factor.
+template <class T, bool kOptions>
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2
+                                            : kOptions     ? 4
+                                                           : 5)
     upsample_loss_kernel(const Resizing<Acc<T>> g, const T* logits, const Labels<Acc<T>> labels,
-                         Softmax<Acc<T>>* softmaxes, Acc<T>* block_totals) {
+                         const Options<Acc<T>> options, Softmax<Acc<T>>* softmaxes,
+                         Acc<T>* block_totals) {
   using A = Acc<T>;
   constexpr int kClassesAtOnce = sizeof(A) == 4 ? 4 : 1;  // between rescalings of the sum of exps
   Pack<A, kLossSums> totals{};
@@ -159,6 +180,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 5)
       return load(labels.target + column.pixel(g, r), column.row + r < column.end);
     });
     LogSumExp<A> exps[kColumnRows];
+    // The part of q that smoothing spreads: its sum, and that of its products with the edges.
+    A spread_sum = 0;
+    Pack<A, 2> spread_edges{};
 #pragma unroll 1
     for (int first = 0; first < labels.classes; first += kClassesAtOnce) {
       const auto edges = generate<kClassesAtOnce>(
@@ -169,19 +193,39 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 5)
           return first + k < labels.classes ? down[r].mix(edges[k][0], edges[k][1]) : -INFINITY;
         }));
       }
+#pragma unroll
+      for (int k = 0; k < kClassesAtOnce; ++k) {
+        if (!kOptions || options.spread == 0) break;
+        const A spread = options.spread * labels.weight(first + k, first + k < labels.classes);
+        spread_sum += spread;
+        if (first + k < labels.classes) spread_edges += edges[k] * spread;
+      }
     }
 #pragma unroll
     for (int r = 0; r < kColumnRows; ++r) {
       const bool exists = column.row + r < column.end, counts = exists && labels.counts(label[r]);
       const A weight = labels.weight(label[r], counts);
       const Pack<A, 2> edges = column.edges(g, counts ? label[r] : 0);
-      const A loss = exps[r].largest - down[r].mix(edges[0], edges[1]) + log(exps[r].sum);
-      totals[0] += counts ? weight * loss : 0;
+      const bool stray = exists && !counts && label[r] != labels.ignore_index;
+      const A log_sum = log(exps[r].sum);
+      A loss = weight * (exps[r].largest - down[r].mix(edges[0], edges[1]) + log_sum);
+      A mass = weight;
+      if constexpr (kOptions) {
+        const A factor = options.factor(column.pixel(g, r), exists);
+        const A others =
+            fma(spread_sum, exps[r].largest, -down[r].mix(spread_edges[0], spread_edges[1]));
+        loss = factor * (options.kept * loss + (spread_sum * log_sum + others));
+        mass = factor * (options.kept * weight + spread_sum);
+        if (options.losses) {
+          store(options.losses + column.pixel(g, r), counts ? loss : stray ? A(NAN) : 0, exists);
+        }
+      }
+      totals[0] += counts ? loss : 0;
       totals[1] += weight;
-      totals[2] += exists && !counts && label[r] != labels.ignore_index;
+      totals[2] += stray;
       if (softmaxes) {
         store(softmaxes + column.pixel(g, r),
-              Softmax<A>{exps[r].largest, counts ? weight / exps[r].sum : 0}, exists);
+              Softmax<A>{exps[r].largest, counts ? mass / exps[r].sum : 0}, exists);
       }
     }
   }
@@ -190,7 +234,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 5)
 
 template <class A>
 __global__ void __launch_bounds__(1024)
-    upsample_totals_kernel(const A* block_totals, int64_t blocks, A* out) {
+    upsample_totals_kernel(const A* block_totals, int64_t blocks, Reduction reduction, A* loss,
+                           A* out) {
   Pack<double, kLossSums> totals{};
 #pragma unroll 2
   for (int64_t block = threadIdx.x; block < blocks; block += blockDim.x) {
@@ -199,11 +244,10 @@ __global__ void __launch_bounds__(1024)
 #pragma unroll
   for (int k = 0; k < kLossSums; ++k) totals[k] = block_sum(totals[k], shared_memory<double>());
   if (threadIdx.x != 0) return;
-  const double loss = totals[1] == 0 ? 0 : totals[0] / totals[1];
-  const double inverse = totals[1] == 0 ? 0 : 1 / totals[1];
-  store(out, static_cast<A>(totals[2] > 0 ? NAN : loss));
-  store(out + 1, static_cast<A>(totals[2] > 0 ? NAN : inverse));
-  store(out + 2, static_cast<A>(totals[2]));
+  const double factor = loss_factor(reduction, totals[1], totals[2]);
+  store(loss, static_cast<A>(totals[0] * factor), reduction != Reduction::none);
+  store(out, static_cast<A>(factor));
+  store(out + 1, static_cast<A>(totals[2]));
 }
 
 struct GradientPlan {
@@ -212,11 +256,11 @@ struct GradientPlan {
 };
 
 // threadIdx.y picks the group of classes, so that a block's warps share the labels in the cache.
-template <class T>
-__global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, sizeof(T) == 8 ? 2 : 3)
+template <class T, bool kOptions>
+__global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, sizeof(T) == 8 || kOptions ? 2 : 3)
     upsample_gradient_kernel(const Resizing<Acc<T>> g, const GradientPlan plan, const T* logits,
-                             const Labels<Acc<T>> labels, const Softmax<Acc<T>>* softmaxes,
-                             Acc<T>* grad_sum) {
+                             const Labels<Acc<T>> labels, const Options<Acc<T>> options,
+                             const Softmax<Acc<T>>* softmaxes, Acc<T>* grad_sum) {
   using A = Acc<T>;
   constexpr int C = kGroupClasses<T>;
   int warp = blockIdx.x;
@@ -245,11 +289,13 @@ __global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, sizeof(T) == 8 ? 2
       corners[i][j] = upcast(gather<C>(at, g.logits.channel_stride, has_cell ? classes : 0));
     }
     const int row_begin = g.rows.start(top), row_end = has_cell ? g.rows.start(top + 1) : 0;
+    Pack<A, 2> factor_sums[2] = {};  // the pixels' factors, summed into the left and right corners
 
 #pragma unroll 1
     for (int col = begin; col < end && has_cell; ++col) {
       const Lerp<A> across = g.cols.lerp(col, left);
       Pack<A, C> edges[2], column_sums[2] = {};
+      Pack<A, 2> column_factors{};
 #pragma unroll
       for (int c = 0; c < C; ++c) {
         edges[0][c] = pinned(across.mix(corners[0][0][c], corners[0][1][c]));
@@ -261,8 +307,13 @@ __global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, sizeof(T) == 8 ? 2
         const int label = static_cast<int>(load(labels.target + pixel));
         const Softmax<A> softmax = load(softmaxes + pixel);
         if (softmax.factor == 0) continue;  // the label is ignored, or has no weight
-        const A weight = labels.weight(label);
+        A weight = labels.weight(label);
         const Lerp<A> down = g.rows.lerp(row, top);
+        if constexpr (kOptions) {
+          const A factor = options.factor(pixel);
+          weight *= options.kept * factor;
+          column_factors += Pack<A, 2>{{down.low, down.high}} * factor;
+        }
         const auto grad = generate<C>([&](int c) {
           const A probability = softmax(down.mix(edges[0][c], edges[1][c]));
           return c == label - first_class ? probability - weight : probability;
@@ -271,6 +322,16 @@ __global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, sizeof(T) == 8 ? 2
       }
       sums[0][0] += column_sums[0] * across.low, sums[0][1] += column_sums[0] * across.high;
       sums[1][0] += column_sums[1] * across.low, sums[1][1] += column_sums[1] * across.high;
+      factor_sums[0] += column_factors * across.low, factor_sums[1] += column_factors * across.high;
+    }
+    // What smoothing spreads is the same at each pixel but for its factor, so it comes off at once.
+#pragma unroll
+    for (int c = 0; kOptions && c < C; ++c) {
+      const A spread = options.spread * labels.weight(first_class + c, c < classes);
+#pragma unroll
+      for (int corner = 0; corner < 4; ++corner) {
+        sums[corner / 2][corner % 2][c] -= spread * factor_sums[corner % 2][corner / 2];
+      }
     }
 
     // A cell on the map's edge, or of an axis that keeps its size, has coinciding corners.
@@ -308,17 +369,18 @@ __global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, sizeof(T) == 8 ? 2
   }
 }
 
-template <class T>
+template <class T, bool kOptions>
 void loss_in_columns(const Upsample& p, const UpsampleCrossEntropy& data, Device& device) {
   using A = Acc<T>;
   const Resizing<A> g(p);
   const Labels<A> labels(p, data);
+  const Options<A> options(p, data);
   const int64_t blocks = ceil_div(g.threads, kThreads);
   A* totals = device.scratch_array<A>(kLossSums * blocks);
   auto* softmaxes = data.grad_sum ? device.scratch_array<Softmax<A>>(g.pixels.size) : nullptr;
-  launch(upsample_loss_kernel<T>, {blocks, kThreads, kWarpSize * sizeof(A)}, device.stream(), g,
-         data.logits, labels, softmaxes, totals);
-  finish_loss(totals, blocks, data.totals, device);
+  launch(upsample_loss_kernel<T, kOptions>, {blocks, kThreads, kWarpSize * sizeof(A)},
+         device.stream(), g, data.logits, labels, options, softmaxes, totals);
+  finish_loss(totals, blocks, data, device);
   if (!data.grad_sum) return;
 
   // Each strip recomputes the row of cells above it, so strips are shortened only to fill the GPU.
@@ -331,25 +393,30 @@ void loss_in_columns(const Upsample& p, const UpsampleCrossEntropy& data, Device
   const Grid grid{ceil_div(plan.threads, kOwnLanes) * plan.class_groups.count,
                   dim3(kWarpSize, warps),
                   warps * kWarpSize * (kGroupClasses<T> + 1) * int{sizeof(A)}};
-  launch(upsample_gradient_kernel<T>, grid, device.stream(), g, plan, data.logits, labels,
-         softmaxes, data.grad_sum);
+  launch(upsample_gradient_kernel<T, kOptions>, grid, device.stream(), g, plan, data.logits, labels,
+         options, softmaxes, data.grad_sum);
 }
 
 }  // namespace
 
 template <class A>
-void finish_loss(const A* block_totals, int64_t blocks, void* out, Device& device) {
+void finish_loss(const A* block_totals, int64_t blocks, const UpsampleCrossEntropy& data,
+                 Device& device) {
   const Grid grid{1, power_of_two(blocks / 2, kWarpSize, 1024), kWarpSize * sizeof(double)};
-  launch(upsample_totals_kernel<A>, grid, device.stream(), block_totals, blocks, out);
+  launch(upsample_totals_kernel<A>, grid, device.stream(), block_totals, blocks, data.reduction,
+         data.loss, data.totals);
 }
-template void finish_loss(const float*, int64_t, void*, Device&);
+template void finish_loss(const float*, int64_t, const UpsampleCrossEntropy&, Device&);
 
 }  // namespace mbaops::cuda
 
 void mbaops::upsample_cross_entropy(const Upsample& p, const UpsampleCrossEntropy& data,
                                     Device& device) {
   if (cuda::loss_in_patches(p, data, device)) return;
-  cuda::visit_dtype(p.dtype, [&]<class T>(T) { cuda::loss_in_columns<T>(p, data, device); });
+  cuda::visit_dtype(p.dtype, [&]<class T>(T) {
+    cuda::has_options(data) ? cuda::loss_in_columns<T, true>(p, data, device)
+                            : cuda::loss_in_columns<T, false>(p, data, device);
+  });
 }
 
 void mbaops::upsample_argmax(const Upsample& p, const void* logits, int64_t* out, Device& device) {

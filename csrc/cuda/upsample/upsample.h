@@ -88,9 +88,15 @@ __device__ __forceinline__ void store_block_totals(const Pack<A, kLossSums>& tot
   }
 }
 
-// Adds up such an array, and writes the `totals` of UpsampleCrossEntropy.
+// Adds up such an array, and writes the `totals` and, unless it is each pixel's, the `loss`.
 template <class A>
-void finish_loss(const A* block_totals, int64_t blocks, void* out, Device& device);
+void finish_loss(const A* block_totals, int64_t blocks, const UpsampleCrossEntropy& data,
+                 Device& device);
+
+// Whether the loss is more than a sum over the pixels of their labels' terms.
+inline bool has_options(const UpsampleCrossEntropy& data) {
+  return data.smoothing != 0 || data.pixel_factors || data.reduction == Reduction::none;
+}
 
 // The kernels of upsample_patch.cu. Each returns false, and launches nothing, if it does not suit.
 bool argmax_in_patches(const Upsample&, const void* logits, int64_t* out, Device&);

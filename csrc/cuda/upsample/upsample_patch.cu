@@ -1,4 +1,6 @@
 // The argmax and cross-entropy of upsample.h where the logits grow by about 2, 4 or 8 times.
+// They leave aligned corners, smoothing and each pixel's own loss to upsample.cu, since a patch
+// already fills a thread's registers.
 //
 // A block keeps a tile of logits, with all their classes, in shared memory. A thread owns a patch
 // of P x P resized pixels within one cell, so that four 128-bit loads give 4 * P * P values of z.
@@ -216,7 +218,9 @@ struct PatchPlan {
 // Returns nothing if under 60% of the patches' pixels would be used, because the patch kernels then
 // issue more instructions than those for any size.
 std::optional<PatchPlan> plan(const Upsample& p, const void* logits, int overlap) {
-  auto suits = [](const ResizeAxis& axis) { return axis.in < axis.out && axis.out <= 1 << 14; };
+  auto suits = [](const ResizeAxis& axis) {
+    return !axis.align_corners && axis.in < axis.out && axis.out <= 1 << 14;
+  };
   if (p.dtype == DType::f64 || !suits(p.rows) || !suits(p.cols) ||
       p.classes > INT32_MAX / 2 / p.rows.in / p.cols.in) {
     return {};
@@ -264,12 +268,12 @@ bool argmax_in_patches(const Upsample& p, const void* logits, int64_t* out, Devi
 
 bool loss_in_patches(const Upsample& p, const UpsampleCrossEntropy& data, Device& device) {
   const auto found = plan(p, data.logits, 1);
-  if (!found) return false;
+  if (!found || has_options(data)) return false;
   float* totals = device.scratch_array<float>(kLossSums * found->grid.blocks);
   launch(found->patch == 2 ? upsample_patch_loss_kernel<2> : upsample_patch_loss_kernel<4>,
          found->grid, device.stream(), found->tiling, data.logits, Labels<float>(p, data), totals,
          data.grad_sum);
-  finish_loss(totals, found->grid.blocks, data.totals, device);
+  finish_loss(totals, found->grid.blocks, data, device);
   return true;
 }
 

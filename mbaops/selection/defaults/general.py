@@ -36,6 +36,7 @@ RULES: dict[str, list[Rule]] = {
     "change_layout": [Rule("kernel", "it transposes in registers", lambda p: p.values >= 1 << 15)],
     "resize": [Rule("kernel", "channels fill the vectors", lambda p: p.channels >= 8)],
     "upsample_cross_entropy": ONE_PASS,
+    "upsample_class_sums": ONE_PASS,
     "upsample_argmax": ONE_PASS,
     "trunk": [Rule("nhwc", "the trunk's convolutions are faster in NHWC", _trunk_prefers_nhwc)],
     "inverted_residual": [
