@@ -19,6 +19,6 @@ def uses_tf32(x: Tensor) -> bool:
 
 def precision_traits(x: Tensor, weight: Tensor) -> tuple[str, ...]:
     """What selects code in a GPU's convolution of ``x``, besides the dtype of ``x``."""
-    if weight.dtype.itemsize == 2:
-        return () if on_cpu(x) else ("half_weight",)
-    return ("tf32",) if uses_tf32(x) else ()
+    if on_cpu(x):
+        return ()
+    return ("half_weight",) if weight.dtype.itemsize == 2 else ("tf32",) * uses_tf32(x)

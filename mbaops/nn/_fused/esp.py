@@ -25,6 +25,7 @@ from mbaops.ops.layout import in_layout_of, to_nchw
 from mbaops.reference.epilogue import NO_EPILOGUE
 from mbaops.reference.esp_pyramid import RATES, arm
 from mbaops.reference.geometry import POINTWISE
+from mbaops.selection.backend import on_cpu
 from mbaops.selection.choice import Candidate, Form
 
 _REDUCTIONS = [
@@ -105,13 +106,20 @@ def _reducing_weight(reduce: Any, x: Tensor) -> Tensor | None:
 
 def _in_nchw(module: Any, x: Tensor, weights: list[Tensor]) -> Tensor:
     nchw, reduce, ending = to_nchw(x), children_of(module)["reduce"], _ending(module)
-    if ending is None or (weight := _reducing_weight(reduce, x)) is None:
-        reduced, residual = fusion.run_narrow(reduce, [nchw]), nchw if module.residual else None
+    # On the CPU the block's op has no kernel of its own, and asking it would cost small maps time.
+    weight = None if on_cpu(x) else _reducing_weight(reduce, x)
+    if ending is not None and weight is not None:
+        rows, columns = esp_block.GEOMETRIES[reduce.kernel_size[0]].output_size(
+            x.shape, weight.shape
+        )
+        epilogue = ending.epilogue(module.out_channels, x.shape[0] * rows * columns)
+        return in_layout_of(x, esp_block.run(nchw, weight, weights, module.residual, epilogue))
+    reduced, residual = fusion.run_narrow(reduce, [nchw]), nchw if module.residual else None
+    if ending is None:
         merged = esp_pyramid.run(reduced, weights, residual, NO_EPILOGUE)
         return in_layout_of(x, fusion.run([module.norm, module.act], merged))
-    height, width = esp_block.GEOMETRIES[reduce.kernel_size[0]].output_size(x.shape, weight.shape)
-    epilogue = ending.epilogue(module.out_channels, x.shape[0] * height * width)
-    return in_layout_of(x, esp_block.run(nchw, weight, weights, module.residual, epilogue))
+    epilogue = ending.epilogue(module.out_channels, reduced.numel() // reduced.shape[1])
+    return in_layout_of(x, esp_pyramid.run(reduced, weights, residual, epilogue))
 
 
 _BLOCK = Form("esp", nchw=Candidate(_in_nchw, "esp_pyramid_forward"))
