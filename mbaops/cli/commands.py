@@ -73,7 +73,10 @@ def tune(arguments: Namespace) -> None:
         for mode in arguments.modes:
             print_lines(f"Tuning {model} ({mode})")
             options = arguments.size, arguments.batch, arguments.device, arguments.dtype
-            print_lines(tune_model(model, mode == "train", *options))
+            report = tune_model(model, mode == "train", *options)
+            print_lines(report)
+            if report.timings and not report.files:
+                raise InputError("the choices could not be saved; set MBAOPS_TUNING_DIR")
 
 
 def check(arguments: Namespace) -> int:

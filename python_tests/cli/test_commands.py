@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -125,6 +126,13 @@ def test_output_that_cannot_be_printed_is_an_error():
         command = [sys.executable, "-m", "mbaops", "info"]
         done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
     assert (done.returncode, done.stderr.count("No space")) == (1, 1)
+
+
+def test_tuning_that_cannot_be_saved_is_an_error(call, monkeypatch):
+    report = MagicMock(timings=["one"], files=[])
+    monkeypatch.setattr("mbaops.benchmarks.tuning.tune_model", lambda *_: report)
+    code, _, error = call("tune", "espnet")
+    assert code == 1 and "could not be saved" in error
 
 
 def test_sigterm_leaves_no_draft_of_a_prediction(call, tmp_path, monkeypatch):
