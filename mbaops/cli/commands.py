@@ -89,6 +89,7 @@ def check(arguments: Namespace) -> int:
         arguments.data,
         DataOptions(**_settings(arguments, DataOptions)),
         Augmentation(**_settings(arguments, Augmentation)),
+        multilabel=arguments.multilabel,
         sheet=arguments.out,
         overwrite=arguments.overwrite,
         progress=True,

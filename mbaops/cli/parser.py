@@ -13,7 +13,8 @@ from mbaops.training.config import TrainConfig
 _MODEL = "model folder, or hf://owner/name"
 _DATA = "a folder, an Ultralytics YAML or the CIFAR-100 archive"
 _DTYPES = ("float32", "bfloat16", "float16")
-_SPLIT_FLAGS = ("val_fraction", "split_seed")
+# A trained model has settled these.
+_TRAINING_FLAGS = ("val_fraction", "split_seed", "in_channels", "size")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -80,6 +81,7 @@ def _tune_flags(parser: argparse.ArgumentParser) -> None:
 def _check_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", nargs="?", metavar="DATA", help=_DATA)
     parser.add_argument("--out", metavar="FILE", help="sheet of samples (default: a temporary one)")
+    parser.add_argument("--multilabel", action="store_true", help="read a mask for each class")
     _overwrite_flag(parser)
     _setting_flags(parser, "data", DataOptions)
     _setting_flags(parser, "augmentation", Augmentation)
@@ -113,7 +115,7 @@ def _eval_flags(parser: argparse.ArgumentParser) -> None:
     add("--flip", dest="mirror", action="store_true", help="average with the mirrored image")
     add("--scales", type=float, nargs="+", default=[1.0], help="average over these scales")
     _predictor_flags(parser)
-    _setting_flags(parser, "data", DataOptions, lambda name: name not in _SPLIT_FLAGS)
+    _setting_flags(parser, "data", DataOptions, lambda name: name not in _TRAINING_FLAGS)
 
 
 def _predict_flags(parser: argparse.ArgumentParser) -> None:
@@ -189,6 +191,8 @@ def _setting_flags(
 def _form(item: Field[Any]) -> dict[str, Any]:
     if item.type is bool:
         return {"action": argparse.BooleanOptionalAction}
+    if item.name == "size":
+        return {"nargs": 2, "metavar": ("H", "W")}
     forms: dict[Any, dict[str, Any]] = {
         Literal: {"choices": get_args(item.type)},
         tuple: {"nargs": len(get_args(item.type)), "metavar": "X"},

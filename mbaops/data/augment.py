@@ -23,12 +23,14 @@ def augment(
     *,
     centre: tuple[int, int] | None = None,
     fill: Sequence[float] | None = None,
+    spread: Sequence[float] | None = None,
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """A crop of `size` from an image (H, W, bands) on the scale 0 to 255, and its labels.
 
     Where the crop reaches past the image, its bands are `fill`, or grey, and its labels are
     ignored. The pixel `centre` lands in the middle half of the crop, or as near as the image's edge
     allows. Without labels the class belongs to the whole image, which is first resized to `size`.
+    Images that are not photos come with `spread`, each band's deviation around its `fill`.
     """
     turns = int(random.integers(4)) if settings.quarter_turns else 0
     size = (size[1], size[0]) if turns % 2 else size
@@ -53,10 +55,16 @@ def augment(
         return np.ascontiguousarray(np.rot90(pixels[::-1] if upside_down else pixels, turns))
 
     image = _resample(image[rows, columns], inner, cv2.INTER_LINEAR)
-    if settings.color:
-        image = _change_colors(image, *random.uniform(1 - settings.color, 1 + settings.color, 3))
     if fill is None:
         fill = _PHOTO_GREY if image.shape[2] == 3 else _PHOTO_GREY[:1]
+    if settings.color:
+        factors = random.uniform(1 - settings.color, 1 + settings.color, 3)
+        if spread is None and image.shape[2] == 3:
+            image = _change_colors(image, *factors)
+        else:
+            image = _change_bands(
+                image, factors[0], factors[1], fill, fill if spread is None else spread
+            )
     image = arranged(image, np.rint(fill).tolist() if image.dtype == np.uint8 else fill)
     if labels is None:
         return image, None
@@ -121,3 +129,16 @@ def _change_colors(
     matrix[:, 3] = brightness * (1 - contrast) * grey
     changed = cv2.transform(image, matrix)
     return changed if changed.dtype == np.uint8 else changed.clip(0, 255)
+
+
+def _change_bands(
+    image: np.ndarray,
+    brightness: float,
+    contrast: float,
+    mean: Sequence[float],
+    spread: Sequence[float],
+) -> np.ndarray:
+    """Measurements, such as 280 to 290 kelvin, change only in proportion to their deviation."""
+    shift = (1 - contrast) * np.array(mean) + (brightness - 1) * np.array(spread)
+    changed = (image * np.float32(contrast) + shift.astype(np.float32)).clip(0, 255)
+    return changed.round().astype(np.uint8) if image.dtype == np.uint8 else changed

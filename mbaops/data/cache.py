@@ -1,12 +1,15 @@
 """Decoded samples kept in an unnamed temporary file, since decoding costs more than all else."""
 
+import pickle
 import shutil
 import tempfile
 import threading
+from contextlib import suppress
 
 import numpy as np
 
 from mbaops.data.options import ExifPolicy
+from mbaops.data.rasters import Raster
 from mbaops.data.samples import Sample
 
 MAX_BYTES = 2 * 2**30
@@ -23,37 +26,32 @@ class DecodedCache:
         self._lock = threading.Lock()
         self._limit = min(MAX_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 10)
         self._end = 0
-        self._places: dict[Sample, tuple[int, list[tuple[tuple[int, ...], np.dtype]]]] = {}
+        self._places: dict[Sample, tuple[int, int]] = {}
 
-    def read(self, sample: Sample, exif: ExifPolicy) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, sample: Sample, exif: ExifPolicy) -> tuple[Raster, np.ndarray]:
         """As `Sample.read`."""
         if sample not in self._places:
-            arrays = sample.read(exif)
-            with self._lock:
-                self._store(sample, arrays)
-            return arrays
-        offset, forms = self._places[sample]
-        image, values = (np.empty(shape, dtype) for shape, dtype in forms)
+            decoded = sample.read(exif)
+            if self._end < self._limit:
+                with self._lock:
+                    self._store(sample, pickle.dumps(decoded, protocol=5))
+            return decoded
+        offset, size = self._places[sample]
         with self._lock:
             self._file.seek(offset)
-            for array in (image, values):
-                self._file.readinto(array.data)
-        return image, values
+            content = self._file.read(size)
+        return pickle.loads(content)  # the file has no name, so only this object wrote to it
 
     def close(self) -> None:
         self._file.close()
 
-    def _store(self, sample: Sample, arrays: tuple[np.ndarray, np.ndarray]) -> None:
-        size = sum(array.nbytes for array in arrays)
-        if self._end + size > self._limit:
-            return
-        try:
+    def _store(self, sample: Sample, content: bytes) -> None:
+        with suppress(OSError):
             self._file.seek(self._end)
-            written = sum(self._file.write(np.ascontiguousarray(array).data) for array in arrays)
-        except OSError:
-            written = 0
-        if written == size:
-            self._places[sample] = self._end, [(array.shape, array.dtype) for array in arrays]
-            self._end += size
-        else:
-            self._limit = 0
+            if self._end + len(content) <= self._limit and self._file.write(content) == len(
+                content
+            ):
+                self._places[sample] = self._end, len(content)
+                self._end += len(content)
+                return
+        self._limit = 0

@@ -3,27 +3,28 @@
 import os
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from mbaops.data import codes, held_out, value_range
+from mbaops.data import bands, codes, held_out
 from mbaops.data.annotations import UNLABELLED, MaskFile
 from mbaops.data.class_files import VOID_NAMES, ClassEntry
 from mbaops.data.deduction import USUAL_IGNORE, VOID_NAMES_AT_THE_END, Deduction
-from mbaops.data.images import ValueRange, to_rgb
 from mbaops.data.layouts import FLAGS, known_sets, recognise
 from mbaops.data.layouts.layout import IGNORED, Layout
 from mbaops.data.layouts.names import split_named
 from mbaops.data.matching import in_order_of, is_numbered
 from mbaops.data.options import DataOptions
+from mbaops.data.pixels import is_strict, mean_pixel, pixels_of
+from mbaops.data.resizing import resize_sample
 from mbaops.data.samples import Reader, Sample
 from mbaops.data.scheme import LabelScheme
 from mbaops.data.splits import Splits, for_resuming, for_scoring, for_training
 from mbaops.data.survey import Survey, take_survey
 from mbaops.errors import InputError
-from mbaops.models.config import ModelConfig, Task
+from mbaops.models.config import ModelConfig, Preprocessing, Task
 
 _PROBLEMS_SHOWN = 100
 _LARGEST_DEFAULT_CROP = {"segmentation": 512, "multilabel": 512, "classification": 64}
@@ -33,7 +34,8 @@ _LARGEST_DEFAULT_CROP = {"segmentation": 512, "multilabel": 512, "classification
 class Dataset:
     """`held_out` holds the validation images, where the data's own files do not name them.
 
-    `value_range` holds the stored values of black and white, if any image is not uint8.
+    `preprocessing` says how images are read. If `awaits_backbone`, they are ordinary photos, whose
+    mean and deviation `for_model` supplies.
     Where the user's options took the place of the classes that the set names, `replaced` has those.
     """
 
@@ -48,37 +50,69 @@ class Dataset:
     problems: list[str]
     read: Reader
     replaced: list[str] | None = None
-    value_range: ValueRange | None = None
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    awaits_backbone: bool = False
 
     @property
     def can_mirror(self) -> bool:
         """False where a class is named for a side, so that a mirrored label would be wrong."""
         return not self.scheme.sided
 
+    @property
+    def band_statistics(self) -> dict[str, Any]:
+        """The `fill` and `spread` that `augment` takes for these images."""
+        preprocessing = self.preprocessing
+        are_photos = preprocessing.in_channels == 3 and preprocessing.value_range is None
+        deviation = 255 * np.array(preprocessing.std)
+        deviation = deviation[::-1] if preprocessing.channel_order == "bgr" else deviation
+        return {"fill": mean_pixel(preprocessing), "spread": None if are_photos else deviation}
+
+    def for_model(self, own: Preprocessing) -> "Dataset":
+        """This set for a new model, whose `own` preprocessing is what its backbone expects."""
+        if not self.awaits_backbone:
+            return self
+        kept = {"mean": own.mean, "std": own.std, "channel_order": own.channel_order}
+        return replace(self, preprocessing=replace(self.preprocessing, **kept))  # type: ignore[arg-type]
+
     def load(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
-        """The image, and labels in which `IGNORED` marks what is left out.
+        """The pixels, and labels in which `IGNORED` marks what is left out or has no data.
 
         They are (H, W) class indices, (H, W, classes) of 0 and 1 for the multi-label task,
         or (1, 1) for classification.
         """
-        bands, values = self.read(sample, self.options.exif)
-        image = to_rgb(bands, self.value_range)
+        image, values = self.read(sample, self.options.exif)
+        pixels, missing = pixels_of(image, self.preprocessing)
+        labels = self._encode(values, sample)
+        if missing is not None and self.task != "classification":
+            labels[missing] = IGNORED
+        return pixels, labels
+
+    def load_resized(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+        """As `load`, at the working size if there is one. A whole image's label stays (1, 1)."""
+        pixels, labels = self.load(sample)
+        if self.preprocessing.size is None:
+            return pixels, labels
+        pixels, resized = resize_sample(pixels, labels, self.preprocessing.size)
+        return pixels, labels if self.task == "classification" else resized
+
+    def _encode(self, values: np.ndarray, sample: Sample) -> np.ndarray:
         if self.layout.task == "multilabel":
             labels = np.full((*values.shape[:2], len(self.scheme.names)), IGNORED, np.int8)
             planes = np.where(values == UNLABELLED, np.int8(IGNORED), values.view(np.int8))
             labels[..., list(self.scheme.classes.values())] = planes
-            return image, labels
+            return labels
         labels = self.scheme.encode(values, sample.label_source)
         if self.task == "multilabel":
             planes = (labels[..., None] == np.arange(len(self.scheme.names))).view(np.int8)
             planes[labels == IGNORED] = IGNORED
-            return image, planes
-        return image, labels
+            return planes
+        return labels
 
     def class_counts(self, split: str) -> np.ndarray:
         """Labelled pixels of each class, or images for classification."""
         counts = np.zeros(len(self.scheme.names), np.int64)
-        for code, pixels in self.survey.pixels[split].items():
+        hidden = self.survey.hidden[split] if is_strict(self.preprocessing) else Counter()
+        for code, pixels in (self.survey.pixels[split] - hidden).items():
             if (index := self.scheme.classes.get(code, IGNORED)) != IGNORED:
                 counts[index] += pixels
         return counts
@@ -93,10 +127,13 @@ class Dataset:
         return sum(height * width * n for (height, width), n in self.survey.sizes[split].items())
 
     def crop_size(self, crop: int | None, split: str = "train") -> tuple[int, int]:
-        """`crop` a side, or else the median size of the images, up to `_LARGEST_DEFAULT_CROP`."""
+        """`crop` a side, or else the working or the median size, up to `_LARGEST_DEFAULT_CROP`."""
+        if self.task == "classification" and self.options.size:
+            return self.options.size
         if crop is not None:
             return crop, crop
-        sides = np.median(list(self.survey.sizes[split].elements()), axis=0)
+        size = None if self.task == "classification" else self.preprocessing.size
+        sides = size or np.median(list(self.survey.sizes[split].elements()), axis=0)
         height, width = (min(int(side), _LARGEST_DEFAULT_CROP[self.task]) for side in sides)
         return height, width
 
@@ -110,6 +147,7 @@ class Dataset:
             "own_classes": self.replaced is not None,
             "replaced": self.replaced,
             "binary": self.options.binary,
+            "max_bands": self.preprocessing.max_bands,
             **held_out.describe(self.held_out),
         }
 
@@ -138,7 +176,7 @@ def open_for_training(
     """Reads and checks the train and val splits. Faults in single files become `problems`.
 
     `start` is the model that training starts from. A resumed run also gives its `split` by the
-    samples' names, and then gets the images, the classes and the value range that it had.
+    samples' names, and then gets the images, the classes and the preprocessing that it had.
     """
     resumed = start if split else None
     task: Task | None = "classification" if classifies else "multilabel" if multilabel else None
@@ -152,8 +190,12 @@ def open_for_training(
     if not with_test and (test := splits.pop("test", None)):
         notes.append(f"the test split is not used in training: {len(test)} images")
 
+    kept_input = start.preprocessing if start else None
+    asked = replace(options, in_channels=bands.channels_asked(options, kept_input))
+
     def survey_of(splits: Splits) -> Survey:
-        return take_survey(splits, layout.task, options.exif, read, progress, not split)
+        model = resumed.preprocessing if resumed else None
+        return take_survey(splits, layout.task, asked, read, progress, not split, model)
 
     survey = survey_of(splits)
     is_own = known_sets.forget_wrong_guess(layout, survey, resumed) or bool(options.class_file)
@@ -171,6 +213,12 @@ def open_for_training(
     problems = ([] if split else layout.doubts) + survey.problems + deduction.problems
     if resumed and scheme.names != resumed.class_names:
         problems.append(f"{layout.root}: its classes have changed since the run began")
+    if resumed:
+        preprocessing, awaits_backbone = resumed.preprocessing, False
+    else:
+        preprocessing, awaits_backbone = bands.for_training(
+            survey.bands, asked, kept_input, problems
+        )
     dataset = Dataset(
         layout,
         options,
@@ -183,17 +231,12 @@ def open_for_training(
         problems,
         read,
         _names_in(data, options, layout) if is_own or deduction.dropped_names else None,
-        resumed.preprocessing.value_range
-        if resumed
-        else value_range.for_training(survey.ranges, options, start),
+        preprocessing,
+        awaits_backbone,
     )
     _note_how_it_is_read(dataset)
     if not dataset.can_mirror:
         dataset.notes.append(f"samples are never mirrored, as {scheme.sided[0]!r} names a side")
-    if len(survey.ranges) > 1 and not split:
-        problems.append(
-            f"{layout.root}: has images of whole and of floating-point numbers; save all one way"
-        )
     if not problems:
         _check_there_is_something_to_learn(dataset)
     return dataset
@@ -218,7 +261,9 @@ def open_for_scoring(
         options = replace(options, exif=record.get("exif", "auto"))
 
     def survey_of(splits: Splits) -> Survey:
-        return take_survey(splits, layout.task, options.exif, Sample.read, progress)
+        return take_survey(
+            splits, layout.task, options, Sample.read, progress, model=model.preprocessing
+        )
 
     survey = survey_of(splits)
     known_sets.forget_wrong_guess(layout, survey, model)
@@ -251,7 +296,7 @@ def open_for_scoring(
         notes,
         problems,
         Sample.read,
-        value_range=value_range.for_scoring(survey.ranges, options, model, notes, problems),
+        preprocessing=bands.for_scoring(survey.bands, options, model, notes, problems),
     )
     _note_how_it_is_read(dataset)
     return dataset
@@ -322,14 +367,12 @@ def _note_how_it_is_read(dataset: Dataset) -> None:
         share = sum(pixels[code] for code in ignored) / pixels.total()
         named = f". The class {names[0]!r} is ignored for its name" if names else ""
         notes.append(f"ignored in the loss and the scores: {shown}, {share:.2%} of pixels{named}")
-    if survey.ranges and dataset.value_range:
-        low, high = dataset.value_range
-        notes.append(f"in images of more than 8 bits, {low:g} is black and {high:g} is white")
-    if extra := survey.with_more_bands:
+    if (missing := survey.missing.total()) and is_strict(dataset.preprocessing):
+        share = missing / sum(map(dataset.pixels, dataset.splits))
         notes.append(
-            f"models take 3 bands, so any further band is left out: {len(set(extra))} images, "
-            f"such as {extra[0].name}"
+            f"ignored, as the images have no data or are transparent: {share:.2%} of pixels"
         )
+    notes += bands.describe(survey.bands, dataset.preprocessing)
 
 
 def _is_dropped(entry: ClassEntry, dataset: Dataset) -> bool:

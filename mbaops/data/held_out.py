@@ -13,6 +13,7 @@ import cv2
 import numpy as np
 
 from mbaops.data.layouts.names import portable, without_image_suffix
+from mbaops.data.pixels import real_bands
 from mbaops.data.samples import Sample
 from mbaops.errors import InputError
 
@@ -68,7 +69,9 @@ def _first_format(sample: Sample) -> str:
 
 def _look(sample: Sample) -> int:
     """On which side of each of some fixed, arbitrary planes a grey thumbnail lies."""
-    grey = sample.read_bands()[0][..., :3].mean(axis=2, dtype=np.float32)
+    bands, gaps = real_bands(sample.read_image(), None)
+    bands = bands if gaps is None else np.where(gaps, 0, bands)
+    grey = bands[..., :3].mean(axis=2, dtype=np.float32)
     thumbnail = cv2.resize(grey, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA).ravel()
     noise = np.frombuffer(hashlib.shake_128(b"planes").digest(_BITS * _SIDE**2), np.int8)
     sides = noise.reshape(_BITS, -1) @ (thumbnail - thumbnail.mean()) > 0

@@ -1,17 +1,15 @@
 """Finding image files, and reading them as pictures or as masks."""
 
 import os
-import warnings
 from collections.abc import Set
+from dataclasses import replace
 from pathlib import Path
 
-import cv2
 import numpy as np
-from PIL import Image
 
 from mbaops.data import codes
 from mbaops.data.rasters import MAX_PIXELS as MAX_PIXELS
-from mbaops.data.rasters import Raster, naming, raster_of, read_raster
+from mbaops.data.rasters import Raster, naming, read_raster
 from mbaops.data.soft_masks import sharpened
 from mbaops.errors import InputError
 
@@ -20,9 +18,6 @@ IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".mpo"}
     | {".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
 )
-
-# The stored values of black and of white, in images that are not uint8.
-ValueRange = tuple[float, float]
 
 
 def list_images(
@@ -58,48 +53,27 @@ def is_visible_folder(path: Path) -> bool:
     return not path.name.startswith(".") and path.name != "__MACOSX" and path.is_dir()
 
 
-def read_image(
-    source: str | Path | Image.Image, value_range: ValueRange | None = None
-) -> np.ndarray:
-    """An upright RGB array (H, W, 3) on the scale 0 to 255, as `to_rgb` makes it."""
-    if isinstance(source, Image.Image):
-        raster = raster_of(source)
-        return to_rgb(turn(_picture(raster), raster.orientation), value_range)
-    bands = turn(*read_stored_image(Path(source)))
-    if bands.shape[2] > 3:
-        warnings.warn(f"of images with {bands.shape[2]} bands, the first 3 are used", stacklevel=2)
-    with naming(Path(source)):
-        return to_rgb(bands, value_range)
+def read_picture(path: Path) -> Raster:
+    """An image's bands in the file's own type and order."""
+    return as_picture(read_raster(path))
 
 
-def read_stored_image(path: Path) -> tuple[np.ndarray, int]:
-    """All bands (H, W, bands) in the file's own type and order, and the EXIF orientation.
+def as_picture(raster: Raster) -> Raster:
+    """Applies a palette, and stretches values that have a stated maximum to their type's range."""
+    bands = raster.bands
+    if raster.palette is not None:
+        colors = raster.palette.take(bands[..., 0], 0, mode="clip")
+        valid = raster.valid if raster.no_data is None else bands[..., 0] != raster.no_data
+        return Raster(colors, raster.orientation, valid=valid)
+    if raster.maximum:
+        bands = np.rint(bands * (np.iinfo(bands.dtype).max / raster.maximum)).astype(bands.dtype)
+    return replace(raster, bands=bands, maximum=None)
 
-    A palette is applied, pixels without data are 0, and alpha is left out if it is only on or off.
-    """
-    raster = read_raster(path)
-    return _picture(raster), raster.orientation
 
-
-def to_rgb(bands: np.ndarray, value_range: ValueRange | None = None) -> np.ndarray:
-    """The first three bands of (H, W) or (H, W, bands), as (H, W, 3) on the scale 0 to 255.
-
-    uint8 stays as it is. Any other type becomes float32, and is clipped to `value_range`. Without
-    one, whole numbers must lie between 0 and 65535, and floating-point numbers between 0 and 1.
-    """
-    pixels = np.atleast_3d(bands)[..., :3]
-    if pixels.dtype != np.uint8:
-        low, high = value_range or (0, 1 if pixels.dtype.kind == "f" else 65535)
-        if value_range is None and not 0 <= pixels.min() <= pixels.max() <= high:
-            raise InputError(
-                f"values run from {pixels.min():g} to {pixels.max():g}, and the model takes "
-                f"{pixels.dtype} from 0 to {high}; rescale them"
-            )
-        pixels = (np.nan_to_num(pixels.astype(np.float32)) - low) / np.float32((high - low) / 255)
-        pixels = pixels.clip(0, 255)
-    if pixels.shape[2] == 1:
-        return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
-    return np.ascontiguousarray(pixels if pixels.shape[2] == 3 else pixels[..., [0, 1, 1]])
+def upright(raster: Raster) -> Raster:
+    bands = turn(raster.bands, raster.orientation)
+    valid = None if raster.valid is None else turn(raster.valid, raster.orientation)
+    return replace(raster, bands=bands, valid=valid, orientation=1)
 
 
 def read_mask(path: str | Path) -> np.ndarray:
@@ -149,29 +123,6 @@ def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
     if orientation in (3, 4, 7, 8):
         pixels = pixels[::-1]
     return np.ascontiguousarray(pixels)
-
-
-def _picture(raster: Raster) -> np.ndarray:
-    bands = raster.bands
-    if raster.palette is not None:
-        return raster.palette.take(bands[..., 0], 0, mode="clip")
-    if raster.has_alpha:
-        # GDAL calls the fourth of four 8-bit bands alpha, whatever it holds.
-        alpha = bands[..., -1]
-        if ((alpha == 0) | (alpha == alpha.max())).all():
-            bands = bands[..., :-1]
-        elif bands.shape[2] == 2:
-            bands = bands[..., [0, 0, 0, 1]]
-    if raster.maximum:
-        return np.rint(bands * (np.iinfo(bands.dtype).max / raster.maximum)).astype(bands.dtype)
-    if bands.dtype.kind == "f":
-        bands = np.where(np.abs(bands) < np.finfo(bands.dtype).max / 2, bands, 0)
-    if raster.no_data is not None and bands.dtype != np.uint8:
-        # A negative value cannot be mistaken for data, but 65535 in one band may be a highlight.
-        is_missing = bands == raster.no_data
-        is_missing = is_missing if raster.no_data < 0 else is_missing.all(2, keepdims=True)
-        bands = np.where(is_missing, 0, bands)
-    return bands
 
 
 def _mask_values(raster: Raster) -> np.ndarray:

@@ -41,6 +41,8 @@ class DataOptions:
     exif: Literal["auto", "upright", "stored"] = option(
         "auto", "whether masks match rotated photos upright or as stored"
     )
+    in_channels: int | None = option(None, "bands that the model takes (default: all of them)")
+    size: tuple[int, int] | None = option(None, "height and width at which the model sees images")
     white_level: float | None = option(
         None, "value of white in images of more than 8 bits (default: from their range)"
     )
@@ -49,6 +51,9 @@ class DataOptions:
 
     def __post_init__(self) -> None:
         check_range("classes", self.classes, 1, MAX_CLASSES)
+        check_range("in_channels", self.in_channels, 1, 4096)
+        for side in self.size or ():
+            check_range("size", side, 1, 16_384)
         check_range("white_level", self.white_level, 1e-30, 1e30)
         check_range("val_fraction", self.val_fraction, 0.001, 0.9)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,10 +14,12 @@ from mbaops.errors import InputError
 from mbaops.extras import MissingExtraError, require
 
 MAX_PIXELS = 170_000_000
+# GDAL may keep the mask band of x.tif in x.tif.msk.
+MASK_BAND_SUFFIX = ".msk"
 _TOO_LARGE = f"over the limit of {MAX_PIXELS:,} pixels; cut it into tiles"
 _STACK = "is a stack of several images; save each as a file of its own"
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_GDAL_NODATA = 42113
+GDAL_NODATA = 42113
 _MOST_BANDS = 16
 
 
@@ -28,6 +30,7 @@ class Raster:
     Where there is a `palette` (colours, 3), the first band holds its indices. `has_alpha` says
     that the file calls its last band alpha. `maximum` is the value of white where the file states
     one that its type does not imply, and `no_data` is the value that marks missing pixels.
+    `valid` (H, W) is GDAL's mask band, which is false at missing pixels.
     """
 
     bands: np.ndarray
@@ -37,13 +40,20 @@ class Raster:
     maximum: int | None = None
     no_data: float | None = None
     is_lossy: bool = False
+    valid: np.ndarray | None = None
 
 
 def read_raster(path: Path) -> Raster:
     """Any failure is an `InputError` that names the file."""
     with naming(path), path.open("rb") as file:
-        if _is_tiff(file):
-            return _read_tiff(file)
+        if is_tiff(file):
+            raster, sidecar = _read_tiff(file), path.with_name(path.name + MASK_BAND_SUFFIX)
+            if not sidecar.is_file():
+                return raster
+            valid = read_raster(sidecar).bands.any(2)
+            if valid.shape != raster.bands.shape[:2]:
+                raise InputError(f"has another size than its mask band, {sidecar.name}")
+            return replace(raster, valid=valid)
         with Image.open(file) as image:
             _check_size(image.height, image.width)
             # A phone's JPEG (MPO) has further views, but one main image.
@@ -68,8 +78,8 @@ def raster_of(image: Image.Image) -> Raster:
 def read_palette(path: Path) -> np.ndarray | None:
     """As `read_raster(path).palette`, from the file's header alone."""
     with naming(path), path.open("rb") as file:
-        if _is_tiff(file):
-            with _open_tiff(file) as tiff:
+        if is_tiff(file):
+            with open_tiff(file) as tiff:
                 return _tiff_palette(tiff.pages.first)
         with Image.open(file) as image:
             return _pillow_palette(image)
@@ -127,13 +137,13 @@ def _read_with_pillow(image: Any, path: Path) -> Raster:
     return raster
 
 
-def _is_tiff(file: BinaryIO) -> bool:
+def is_tiff(file: BinaryIO) -> bool:
     signature = file.read(4)
     file.seek(0)
     return signature in _TIFF_SIGNATURES
 
 
-def _open_tiff(file: BinaryIO) -> Any:
+def open_tiff(file: BinaryIO) -> Any:
     require("train", "tifffile", "imagecodecs")
     import tifffile
 
@@ -141,7 +151,7 @@ def _open_tiff(file: BinaryIO) -> Any:
 
 
 def _read_tiff(file: BinaryIO) -> Raster:
-    with _open_tiff(file) as tiff:
+    with open_tiff(file) as tiff:
         series = tiff.series[0]
         page = series.keyframe
         # Smaller pages are previews, and GDAL may add a page that masks the first.
@@ -151,8 +161,10 @@ def _read_tiff(file: BinaryIO) -> Raster:
         _check_size(*(series.shape[axis] for axis in order[:3]))
         bands = series.asarray().transpose(order)
         bands = bands.reshape(*bands.shape[:2], -1)
+        masks = (s.keyframe for s in tiff.series[1:] if s.keyframe.is_mask)
+        valid = next((mask.asarray() > 0 for mask in masks if mask.shape == bands.shape[:2]), None)
         palette = _tiff_palette(page)
-        orientation, no_data = map(page.tags.valueof, (ExifTags.Base.Orientation, _GDAL_NODATA))
+        orientation, no_data = map(page.tags.valueof, (ExifTags.Base.Orientation, GDAL_NODATA))
 
     if bands.dtype.kind not in "buif":
         raise InputError(f"holds {bands.dtype} values")
@@ -176,11 +188,12 @@ def _read_tiff(file: BinaryIO) -> Raster:
     return Raster(
         bands,
         _orientation(orientation),
-        has_alpha=bands.shape[2] in (2, 4) and any(page.extrasamples[-1:]),
+        has_alpha=bands.shape[2] > 1 and any(page.extrasamples[-1:]),
         palette=palette,
         maximum=maximum,
         no_data=None if no_data is None else float(no_data),
         is_lossy=page.compression.name in ("JPEG", "OJPEG"),
+        valid=valid,
     )
 
 

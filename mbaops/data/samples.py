@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from mbaops.data.annotations import Annotation
-from mbaops.data.images import read_stored_image, turn
+from mbaops.data.images import read_picture, turn, upright
 from mbaops.data.options import ExifPolicy
+from mbaops.data.rasters import Raster
 from mbaops.errors import InputError
 
 
@@ -20,17 +21,18 @@ class Sample:
     image: Path | np.ndarray
     label: Annotation | int
 
-    def read(self, exif: ExifPolicy = "auto") -> tuple[np.ndarray, np.ndarray]:
-        """The image's upright bands and its labels' stored values, (1, 1) for a class index."""
-        stored, orientation = self.read_bands()
-        image = turn(stored, orientation)
+    def read(self, exif: ExifPolicy = "auto") -> tuple[Raster, np.ndarray]:
+        """The upright image and its labels' stored values, (1, 1) for a class index."""
+        stored = self.read_image()
+        image, orientation = upright(stored), stored.orientation
+        height, width = image.bands.shape[:2]
         if isinstance(self.label, int):
             return image, np.full((1, 1), self.label, np.int32)
 
-        mask = self.label.read(*image.shape[:2])
+        mask = self.label.read(height, width)
         mask_orientation = mask.orientation
         if mask_orientation is None:
-            fits = [mask.values.shape[:2] == pixels.shape[:2] for pixels in (image, stored)]
+            fits = [mask.values.shape[:2] == each.bands.shape[:2] for each in (image, stored)]
             if all(fits) and orientation != 1 and exif == "auto":
                 raise InputError(
                     f"{self.image}: has an EXIF rotation, and its mask fits it either way; pass "
@@ -40,16 +42,18 @@ class Sample:
             drawn_as_stored = fits[1] and (exif == "stored" or not fits[0])
             mask_orientation = orientation if drawn_as_stored else 1
         values = turn(mask.values, mask_orientation)
-        if values.shape[:2] != image.shape[:2]:
+        if values.shape[:2] != (height, width):
             raise InputError(
                 f"{self.label.path}: the mask is {values.shape[1]}x{values.shape[0]}, "
-                f"but {self.image} is {image.shape[1]}x{image.shape[0]}"
+                f"but {self.image} is {width}x{height}"
             )
         return image, values
 
-    def read_bands(self) -> tuple[np.ndarray, int]:
-        """As `read_stored_image`."""
-        return read_stored_image(self.image) if isinstance(self.image, Path) else (self.image, 1)
+    def read_image(self) -> Raster:
+        """The image as it is stored."""
+        if isinstance(self.image, Path):
+            return read_picture(self.image)
+        return Raster(np.atleast_3d(self.image))
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -63,4 +67,4 @@ class Sample:
         return self.name if isinstance(self.label, int) else str(self.label.path)
 
 
-Reader = Callable[[Sample, ExifPolicy], tuple[np.ndarray, np.ndarray]]
+Reader = Callable[[Sample, ExifPolicy], tuple[Raster, np.ndarray]]

@@ -3,21 +3,22 @@
 import hashlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
 from mbaops.data import codes
 from mbaops.data.annotations import MaskFile, Unusable
-from mbaops.data.images import ValueRange
+from mbaops.data.bands import BandCensus, Measure, measure, require_bands
 from mbaops.data.lookahead import read_ahead
-from mbaops.data.options import MAX_CLASSES, ExifPolicy
+from mbaops.data.options import MAX_CLASSES, DataOptions
 from mbaops.data.palettes import Palettes
-from mbaops.data.rasters import read_palette
+from mbaops.data.pixels import all_missing, real_bands
+from mbaops.data.rasters import Raster, naming, read_palette
 from mbaops.data.samples import Reader, Sample
-from mbaops.data.value_range import Extremes, extremes
 from mbaops.errors import InputError
 from mbaops.extras import MissingExtraError
-from mbaops.models.config import Color, Task
+from mbaops.models.config import Color, Preprocessing, Task
 from mbaops.progress import track
 
 MAX_COLORS = 1024
@@ -27,9 +28,9 @@ MAX_COLORS = 1024
 class Survey:
     """Pixels by split and code, and for each code its files and its largest area in one of them.
 
-    For a mask per class, the codes are the class indices. `ranges` holds the extremes of the images
-    that are not uint8, by whether they are floating point. `copies` are the training images that
-    repeat a validation image; nothing of them is counted.
+    For a mask per class, the codes are the class indices. `hidden` counts those of the pixels
+    at which the image has no data, and `missing` all such pixels. `copies` are the training images
+    that repeat a validation image; nothing of them is counted.
     """
 
     pixels: dict[str, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
@@ -37,8 +38,9 @@ class Survey:
     holders: dict[int, list[Sample]] = field(default_factory=lambda: defaultdict(list))
     largest_area: Counter[int] = field(default_factory=Counter)
     largest_in: dict[int, Sample] = field(default_factory=dict)
-    ranges: Extremes = field(default_factory=dict)
-    with_more_bands: list[Sample] = field(default_factory=list)
+    hidden: dict[str, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
+    missing: Counter[str] = field(default_factory=Counter)
+    bands: BandCensus = field(default_factory=BandCensus)
     copies: list[Sample] = field(default_factory=list)
     palettes: Palettes = field(default_factory=Palettes)
     problems: list[str] = field(default_factory=list)
@@ -55,26 +57,32 @@ class _Finding:
     digest: bytes
     counts: dict[int, int]
     palette: list[Color]
+    hidden: dict[int, int]
+    missing: int
     bands: int
-    is_float: bool
-    extremes: ValueRange | None
+    has_spare_band: bool
+    measure: Measure
 
 
 def take_survey(
     splits: dict[str, list[Sample]],
     task: Task,
-    exif: ExifPolicy,
+    options: DataOptions,
     read: Reader,
     progress: bool,
     finds_copies: bool = False,
+    model: Preprocessing | None = None,
 ) -> Survey:
-    """Reads every sample of `splits`; a file that cannot be used becomes one of the problems."""
+    """Reads every sample of `splits`; a file that cannot be used becomes one of the problems.
+
+    So does an image whose bands do not suit `model`, the preprocessing of a trained model.
+    """
 
     def inspect(sample: Sample) -> _Finding | str:
         try:
             if isinstance(sample.label, Unusable):
                 sample.label.read(0, 0)
-            return _inspect(sample, *read(sample, exif), task)
+            return _inspect(sample, *read(sample, options.exif), task, options, model)
         except MissingExtraError:
             raise
         except InputError as error:
@@ -119,19 +127,29 @@ def _count(survey: Survey, split: str, sample: Sample, finding: _Finding) -> Non
         survey.holders[code].append(sample)
         if area > survey.largest_area[code]:
             survey.largest_area[code], survey.largest_in[code] = area, sample
-    if finding.bands > 3:
-        survey.with_more_bands.append(sample)
-    if finding.extremes:
-        values = (*finding.extremes, *survey.ranges.get(finding.is_float, ()))
-        survey.ranges[finding.is_float] = min(values), max(values)
+    survey.hidden[split].update(finding.hidden)
+    survey.missing[split] += finding.missing
+    survey.bands.add(
+        sample.name, finding.bands, finding.has_spare_band, finding.measure, split == "train"
+    )
 
 
-def _inspect(sample: Sample, image: np.ndarray, values: np.ndarray, task: Task) -> _Finding:
-    if task == "multilabel":
-        areas = (values == 1).sum(axis=(0, 1)).tolist()
-        counts = {index: area for index, area in enumerate(areas) if area}
-    else:
-        counts = codes.count(values)
+def _tally(values: np.ndarray, task: Task) -> dict[int, int]:
+    if task != "multilabel":
+        return codes.count(values)
+    areas = (values == 1).sum(axis=(0, 1)).tolist()
+    return {index: area for index, area in enumerate(areas) if area}
+
+
+def _inspect(
+    sample: Sample,
+    image: Raster,
+    values: np.ndarray,
+    task: Task,
+    options: DataOptions,
+    model: Preprocessing | None,
+) -> _Finding:
+    counts = _tally(values, task)
     if values.ndim == 3 and task != "multilabel" and len(counts) > MAX_COLORS:
         raise InputError(
             f"{sample.label_source}: has {len(counts):,} colours; it is a photo, "
@@ -142,16 +160,24 @@ def _inspect(sample: Sample, image: np.ndarray, values: np.ndarray, task: Task) 
             f"{sample.label_source}: has {len(counts):,} values, over the limit of "
             f"{MAX_CLASSES:,} classes; it is a picture or a depth map, not a mask"
         )
-    digest = hashlib.sha1(np.ascontiguousarray(image).data, usedforsecurity=False).digest()
+    channels = model.in_channels if model else options.in_channels
+    bands, gaps = real_bands(image, channels)
+    if model:
+        with naming(sample.image if isinstance(sample.image, Path) else Path(sample.name)):
+            require_bands(bands, model)
+    missing = None if task == "classification" else all_missing(gaps)
+    digest = hashlib.sha1(np.ascontiguousarray(bands).data, usedforsecurity=False).digest()
     label = sample.label
     is_by_index = isinstance(label, MaskFile) and not label.ids and values.ndim == 2
     palette = read_palette(sample.files[1]) if is_by_index else None
     return _Finding(
-        (image.shape[0], image.shape[1]),
+        (bands.shape[0], bands.shape[1]),
         digest,
         counts,
         [] if palette is None else list(map(tuple, palette.tolist())),
-        image.shape[2],
-        image.dtype.kind == "f",
-        None if image.dtype == np.uint8 else extremes(image),
+        {} if missing is None else _tally(values[missing][None], task),
+        0 if missing is None else int(missing.sum()),
+        bands.shape[2],
+        real_bands(image, bands.shape[2] + 1)[0].shape != bands.shape if image.has_alpha else False,
+        measure(bands, gaps, channels, options.white_level),
     )

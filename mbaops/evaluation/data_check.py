@@ -11,9 +11,9 @@ from mbaops.data.augment import augment
 from mbaops.data.dataset import Dataset, open_for_training
 from mbaops.data.options import Augmentation, DataOptions
 from mbaops.errors import InputError
-from mbaops.evaluation.pictures import painted, save_sheet
+from mbaops.evaluation.pictures import Sheet, as_mask
 
-_SHEET_COLUMNS, _SHEET_ROWS = 4, 3
+_SAMPLES = 12
 
 
 def check(
@@ -23,6 +23,7 @@ def check(
     *,
     images: str | os.PathLike[str] | None = None,
     masks: str | os.PathLike[str] | None = None,
+    multilabel: bool = False,
     sheet: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     progress: bool = False,
@@ -36,7 +37,9 @@ def check(
         raise InputError(f"the sheet is a .jpg or .png file, got {path}")
     require_absent([path] if path else [], overwrite)
     options = (options or DataOptions()).with_folders(images, masks)
-    dataset = open_for_training(data, options, with_test=True, progress=progress)
+    dataset = open_for_training(
+        data, options, multilabel=multilabel, with_test=True, progress=progress
+    )
     if dataset.problems:
         return dataset, None
     path = path or Path(tempfile.mkdtemp(prefix="mbaops-check-")) / "samples.jpg"
@@ -51,10 +54,22 @@ def draw_samples(dataset: Dataset, augmentation: Augmentation, path: Path) -> No
     if not dataset.can_mirror:
         augmentation = augmentation.without_mirrors()
     random = np.random.default_rng(0)
-    pictures = []
-    for index in np.resize(random.permutation(len(samples)), _SHEET_COLUMNS * _SHEET_ROWS):
-        image, labels = dataset.load(samples[index])
-        dense = None if dataset.task == "classification" else labels
-        crop = augment(image, dense, size, augmentation, random)
-        pictures.append(painted(*crop, dataset.scheme.palette))
-    save_sheet(pictures, _SHEET_COLUMNS, path, follow=True)
+    classifies = dataset.task == "classification"
+    titles, across = (("image",), 4) if classifies else (("image", "labels"), 3)
+    sheet = Sheet(dataset.scheme, titles, across)
+    for index in np.resize(random.permutation(len(samples)), _SAMPLES):
+        sample = samples[index]
+        image, labels = dataset.load_resized(sample)
+        image, dense = augment(
+            image,
+            None if classifies else labels,
+            size,
+            augmentation,
+            random,
+            **dataset.band_statistics,
+        )
+        if dense is None:
+            sheet.add([sample.name, f"label: {dataset.scheme.names[labels.item()]}"], image)
+        else:
+            sheet.add([sample.name], image, as_mask(dense))
+    sheet.save(path, follow=True)

@@ -20,7 +20,7 @@ from mbaops.data.options import DataOptions
 from mbaops.data.tables import text_cell
 from mbaops.errors import InputError, readable
 from mbaops.evaluation.ensemble import ViewEnsemble
-from mbaops.evaluation.pictures import comparison, save_confusion, save_sheet
+from mbaops.evaluation.pictures import save_comparisons, save_confusion
 from mbaops.evaluation.scoring import Result, is_distributed, score_split
 from mbaops.inference.predictor import Predictor
 from mbaops.models.config import Task
@@ -129,7 +129,6 @@ def _write_report(
     evaluation: Evaluation, predictor: Predictor, dataset: Dataset, folder: Path
 ) -> None:
     """The files replace an earlier report only once all of them are written."""
-    rows = [comparison(predictor, dataset, sample) for sample, _ in evaluation.result.worst]
     with ExitStack() as drafts:
         scores_file, table_file, confusion_file = (
             drafts.enter_context(atomic_write(folder / name)) for name in _REPORT_FILES[:-1]
@@ -143,7 +142,8 @@ def _write_report(
                 writer.writerow([text_cell(readable(name)), *cells, support])
         save_confusion(evaluation.result.counts, evaluation.class_names, confusion_file)
         worst_file = folder / _REPORT_FILES[-1]
-        if rows:
-            save_sheet([panel for row in rows for panel in row], len(rows[0]), worst_file)
+        if worst := evaluation.result.worst:
+            captions = [f"{sample.name}: {error:.1%} wrong" for sample, error in worst]
+            save_comparisons(predictor, dataset, [s for s, _ in worst], worst_file, captions)
         else:
             worst_file.unlink(missing_ok=True)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -47,7 +48,8 @@ class ExportReport:
     size: tuple[int, int] | None
     error: float
     reason: str | None = None
-    value_range: tuple[float, float] | None = None
+    value_range: tuple[Any, ...] | None = None
+    in_channels: int = 3
 
     def __str__(self) -> str:
         height, width = self.size or ("height", "width")
@@ -56,12 +58,13 @@ class ExportReport:
             sizes = f"The size is fixed at height {height} and width {width}."
         if self.reason is not None:
             sizes += f" Choose another with --size. No dynamic size was possible: {self.reason}"
-        values = "RGB uint8"
+        values = "RGB " * (self.in_channels == 3) + "uint8"
         if self.value_range is not None:
-            values = "RGB float32 as stored, from {:g} to {:g}".format(*self.value_range)
+            ranges = ", ".join(f"{a:g} to {b:g}" for a, b in np.reshape(self.value_range, (-1, 2)))
+            values = values.replace("uint8", f"float32 as stored, from {ranges}")
         return (
             f"Wrote {self.path}\n"
-            f"Input: image, {values} (batch, {height}, {width}, 3). "
+            f"Input: image, {values} (batch, {height}, {width}, {self.in_channels}). "
             f"Outputs: {' and '.join(self.outputs)}.\n{sizes}\n"
             f"ONNX Runtime agrees with PyTorch to a relative error of {self.error:.1e}."
         )
@@ -108,7 +111,9 @@ def export_onnx(
         write_file(out, content, follow=True)
     except OSError as failure:
         raise InputError(f"cannot write {explain(failure)}") from failure
-    return ExportReport(out, deployed.outputs, size, error, reason, value_range)
+    return ExportReport(
+        out, deployed.outputs, size, error, reason, value_range, deployed.config.in_channels
+    )
 
 
 class _ExportFailure(InputError):

@@ -17,8 +17,8 @@ import torch
 from rich.progress import Progress
 from torch import nn
 
-from mbaops.data.images import read_image
 from mbaops.data.lookahead import started_ahead
+from mbaops.data.pixels import read_pixels
 from mbaops.errors import InputError, explain
 from mbaops.extras import require
 from mbaops.inference.overlay import overlay
@@ -113,7 +113,7 @@ class _Run:
         self.predictor, self.results, self.bar = predictor, results, bar
         self.report = PredictReport(results.root)
         self._classifies = predictor.config.task == "classification"
-        self._value_range = predictor.config.preprocessing.value_range
+        self._preprocessing = predictor.config.preprocessing
         self._rows: list[Row] = []
 
     def predict_all(self, sources: Sequence[Source]) -> None:
@@ -132,11 +132,13 @@ class _Run:
         # One thread keeps up with a model on the CPU; a GPU outruns several.
         threads = 1 if self.predictor.device.type == "cpu" else 4
         with _Background(threads) as readers, _Background(threads) as writers:
-            decoded = readers.ahead(partial(read_image, s.path, self._value_range) for s in sources)
+            decoded = readers.ahead(
+                partial(read_pixels, s.path, self._preprocessing) for s in sources
+            )
             task = self.bar.add_task("Images", total=len(sources))
             for source, future in zip(sources, decoded, strict=True):
                 try:
-                    pixels = future.result()
+                    pixels = future.result().values
                 except InputError as error:
                     self.report.failures.append(str(error))
                 else:
@@ -159,7 +161,7 @@ class _Run:
 
         replaces, rows, count = self.results.has_results(source), [], 0
         with ExitStack() as stack:
-            video = stack.enter_context(VideoReader(source.path, self._value_range))
+            video = stack.enter_context(VideoReader(source.path, self._preprocessing))
             if not self._classifies:
                 write_mask = stack.enter_context(self.results.frames(source))
             if self.results.overlays:

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
+from mbaops.data.pixels import to_picture
 from mbaops.models.config import Color
 
 
 def overlay(image: np.ndarray, mask: np.ndarray, palette: Sequence[Color]) -> np.ndarray:
     """Half image and half class colour, as RGB uint8.
 
-    `image` is RGB (H, W, 3) on the scale 0 to 255. `mask` is (H, W) class ids, of which those
+    `image` is (H, W, C) on the scale 0 to 255. `mask` is (H, W) class ids, of which those
     outside the palette stay unpainted, or (classes, H, W) booleans, which are painted in turn.
     """
-    if image.dtype != np.uint8:
-        image = cv2.convertScaleAbs(image)
+    image = to_picture(image)
     if mask.ndim == 3:
         for present, color in zip(mask, palette, strict=True):
             image = overlay(image, np.logical_not(present).view(np.uint8), [color])

@@ -2,16 +2,14 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor, nn
 
-from mbaops.data.images import MAX_PIXELS, read_image, to_rgb
+from mbaops.data.pixels import ImageLike, read_pixels
 from mbaops.errors import InputError
 from mbaops.inference.overlay import overlay
 from mbaops.inference.precision import Autocast, choose_dtype
@@ -21,8 +19,6 @@ from mbaops.inference.tiling import blended_tiles
 from mbaops.models import config_of, load
 from mbaops.ops.upsample import upsample_argmax
 from mbaops.patching.freezing import freeze
-
-ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
 
 WHOLE_IMAGE_PIXELS = 2048 * 1024
 DEFAULT_TILE = 1024
@@ -74,7 +70,7 @@ class Predictor:
 
     @torch.inference_mode()
     def predict_pixels(self, pixels: np.ndarray) -> np.ndarray:
-        """As calling the predictor, for an array in the form that `read_image` returns."""
+        """As calling the predictor, for an array in the form that `read_pixels` returns."""
         tile = self._tile_for(*pixels.shape[:2])
         if tile is None:
             prediction = self._to_array(self._run(self._predict_whole, pixels))
@@ -92,7 +88,7 @@ class Predictor:
         return overlay(pixels, mask, self.config.palette)
 
     def _pixels(self, image: ImageLike) -> np.ndarray:
-        return as_pixels(image, self.config.preprocessing.value_range)
+        return read_pixels(image, self.config.preprocessing).values
 
     def _tile_for(self, height: int, width: int) -> int | None:
         if self.config.preprocessing.size is not None or self.config.task == "classification":
@@ -162,24 +158,3 @@ def choose_device(device: str | torch.device) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0]
         raise InputError(f"cannot use the device {device!r}: {reason}") from error
-
-
-def as_pixels(image: ImageLike, value_range: tuple[float, float] | None = None) -> np.ndarray:
-    """RGB (H, W, 3) on the scale 0 to 255. An array is scaled as a file of its type would be."""
-    if isinstance(image, str | os.PathLike):
-        return read_image(Path(image), value_range)
-    if isinstance(image, Image.Image):
-        return read_image(image, value_range)
-    if not isinstance(image, np.ndarray):
-        raise InputError(f"expected a path, a PIL image or an array, got {type(image).__name__}")
-
-    pixels = image[..., None] if image.ndim == 2 else image
-    if pixels.ndim != 3 or pixels.shape[2] > 4 or pixels.size == 0:
-        raise InputError(f"an image array is (H, W) or (H, W, 1 to 4), got {image.shape}")
-    if pixels.shape[0] * pixels.shape[1] > MAX_PIXELS:
-        raise InputError(f"an image of {image.shape} is over the limit of {MAX_PIXELS:,} pixels")
-    # NumPy's default integers, which likely hold 8-bit values, would pass for 16-bit ones.
-    is_known = pixels.dtype in (np.uint8, np.uint16) or pixels.dtype.kind == "f"
-    if not (is_known or (value_range and pixels.dtype.kind in "iu" and pixels.itemsize < 8)):
-        raise InputError(f"an image array is uint8, uint16 or floating point, got {pixels.dtype}")
-    return to_rgb(pixels, value_range)

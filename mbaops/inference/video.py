@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,12 @@ import av
 import numpy as np
 
 from mbaops.atomic import atomic_write
-from mbaops.data.images import MAX_PIXELS, to_rgb
+from mbaops.data.images import MAX_PIXELS
+from mbaops.data.pixels import read_pixels
+from mbaops.data.rasters import naming
 from mbaops.errors import InputError
 from mbaops.inference.containers import is_cut_short
+from mbaops.models.config import Preprocessing
 
 _PYAV = int(av.__version__.partition(".")[0])
 # A playlist under a video's name would have FFmpeg open other files or URLs.
@@ -40,8 +43,8 @@ class Frame:
 class VideoReader:
     """The frames of a local file. After the last, `damage` says why others are missing, if any."""
 
-    def __init__(self, path: Path, value_range: tuple[float, float] | None = None) -> None:
-        self.path, self._value_range = path, value_range
+    def __init__(self, path: Path, preprocessing: Preprocessing | None = None) -> None:
+        self.path, self._preprocessing = path, preprocessing or Preprocessing()
         self.damage: str | None = None
         options = {"protocol_whitelist": "file", "format_whitelist": _FORMATS}
         try:
@@ -109,14 +112,15 @@ class VideoReader:
     def _pixels(self, frame: Any) -> np.ndarray:
         """Deep grey and RGB video holds measurements, which are scaled as images are."""
         bits, is_grey = frame.format.components[0].bits, len(frame.format.components) == 1
-        if 8 < bits <= 16 and is_grey:
-            return to_rgb(frame.to_ndarray(format="gray16le") >> (16 - bits), self._range(bits))
-        if 8 < bits <= 16 and frame.format.is_rgb:
-            return to_rgb(frame.to_ndarray(format="rgb48le") >> (16 - bits), self._range(bits))
-        return frame.to_ndarray(format="rgb24")
-
-    def _range(self, bits: int) -> tuple[float, float]:
-        return self._value_range or (0, 2**bits - 1)
+        preprocessing = self._preprocessing
+        if 8 < bits <= 16 and (is_grey or frame.format.is_rgb):
+            stored = frame.to_ndarray(format="gray16le" if is_grey else "rgb48le") >> (16 - bits)
+            value_range = preprocessing.value_range or (0, 2**bits - 1)
+            preprocessing = replace(preprocessing, value_range=value_range)
+        else:
+            stored = frame.to_ndarray(format="rgb24")
+        with naming(self.path):
+            return read_pixels(stored, preprocessing).values
 
 
 class VideoWriter:

@@ -37,15 +37,18 @@ class Preprocessing:
     The image is scaled to [0, 1], resized to `size` (height, width) if there is one, put in
     `channel_order`, and normalised by `mean` and `std`, which have one entry for each band, in
     that same order.
-    `value_range` holds the stored values that are black and white in images of more than 8 bits.
-    Without it, white is 65535, or 1 in floating point.
+    `value_range` holds the stored values that are black and white in images of more than 8 bits,
+    as one pair or a pair for each band. Without it, white is 65535, or 1 in floating point.
+    An image may have up to `max_bands`, of which the first are used. An RGB model without that
+    limit takes the first three bands of any image, and does not treat missing pixels apart.
     """
 
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     channel_order: Literal["rgb", "bgr"] = "rgb"
     size: tuple[int, int] | None = None
-    value_range: tuple[float, float] | None = None
+    value_range: tuple[float, float] | tuple[tuple[float, float], ...] | None = None
+    max_bands: int | None = None
 
     def __post_init__(self) -> None:
         _check_fields(self)
@@ -59,8 +62,18 @@ class Preprocessing:
             raise InputError(f"mean must be finite and std positive, got {self.mean}, {self.std}")
         if self.size is not None and min(self.size) < 1:
             raise InputError(f"size must be positive, got {self.size}")
-        if self.value_range and not 0 < self.value_range[1] - self.value_range[0] < math.inf:
+        ranges: Any = ((0, 1),) if self.value_range is None else self.value_range
+        ranges = ranges if matches(ranges, tuple[tuple[float, float], ...]) else (ranges,)
+        if len(ranges) not in (1, self.in_channels):
+            raise InputError(f"value_range has {len(ranges)} pairs for {self.in_channels} bands")
+        if not all(0 < high - low < math.inf for low, high in ranges):
             raise InputError(f"value_range must be finite and rising, got {self.value_range}")
+        if self.max_bands is not None and self.max_bands < self.in_channels:
+            raise InputError(f"max_bands must be at least {self.in_channels}, got {self.max_bands}")
+
+    @property
+    def in_channels(self) -> int:
+        return len(self.mean)
 
     def with_channels(self, count: int) -> "Preprocessing":
         """For `count` bands, as a pretrained first layer is adapted to them.
@@ -157,6 +170,9 @@ class ModelConfig:
     def to_json(self) -> dict[str, Any]:
         """In the earliest format that describes the model, so that earlier releases can open it."""
         content = _stored_fields(self) | {"preprocessing": _stored_fields(self.preprocessing)}
+        # Format 1 has no such key, so a model that was trained on RGB keeps it in its record.
+        if self.preprocessing.max_bands == self.data_record.get("max_bands") == 3:
+            del content["preprocessing"]["max_bands"]
         is_format_1 = (
             {*content, *content["preprocessing"]} == _FORMAT_1_KEYS
             and self.in_channels == 3
@@ -178,7 +194,13 @@ class ModelConfig:
         values = {key: value for key, value in content.items() if key != "format_version"}
         _check_keys(cls, values)
         _check_keys(Preprocessing, values["preprocessing"])
-        return cls(**{**values, "preprocessing": Preprocessing(**values["preprocessing"])})
+        config = cls(**{**values, "preprocessing": Preprocessing(**values["preprocessing"])})
+        if (
+            config.preprocessing.max_bands is None
+            and config.data_record.get("max_bands") == 3 == config.in_channels
+        ):
+            return replace(config, preprocessing=replace(config.preprocessing, max_bands=3))
+        return config
 
 
 def attached_config(model: nn.Module) -> ModelConfig | None:

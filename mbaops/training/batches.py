@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from mbaops.data.augment import augment, resized
+from mbaops.data.augment import augment
 from mbaops.data.dataset import Dataset
 from mbaops.training.config import TrainConfig
 from mbaops.training.rare_classes import RareClasses, pixel_of
 from mbaops.training.stopping import blocked_signals
 
 _ORDER_STREAM, _AUGMENTATION_STREAM, _RARITY_STREAM = range(3)
-_LARGEST_CROP = 512
 
 
 def steps_per_epoch(images: int, batch: int) -> int:
@@ -24,10 +23,10 @@ def steps_per_epoch(images: int, batch: int) -> int:
 
 
 class Batches(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
-    """`batches[step]` is this process's share of that step's images (N, 3, H, W) and labels.
+    """`batches[step]` is this process's share of that step's images (N, C, H, W) and labels.
 
     So a resumed run reads nothing that it skips, and the data does not depend on the number of
-    processes. With `input_size`, a segmentation model's images are resized before they are cropped.
+    processes. Images are resized to the model's working size, if any, before they are cropped.
     """
 
     def __init__(
@@ -36,20 +35,13 @@ class Batches(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
         config: TrainConfig,
         rank: int = 0,
         world_size: int = 1,
-        input_size: tuple[int, int] | None = None,
     ) -> None:
         self.config, self.task, self.samples = config, dataset.task, dataset.splits["train"]
-        self.input_size = None if self.task == "classification" else input_size
         self.size = dataset.crop_size(config.crop)
-        if self.input_size and not config.crop:
-            self.size = (
-                min(self.input_size[0], _LARGEST_CROP),
-                min(self.input_size[1], _LARGEST_CROP),
-            )
         self.augmentation = config if dataset.can_mirror else config.without_mirrors()
         self.rare = RareClasses(dataset) if config.rare_crops else None
         self.slots = range(rank, config.batch, world_size)
-        self.load = dataset.load
+        self.load, self.statistics = dataset.load_resized, dataset.band_statistics
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
     def __getitem__(self, step: int) -> tuple[Tensor, Tensor]:
@@ -66,13 +58,11 @@ class Batches(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
             if self.rare and rarity.random() < config.rare_crops:
                 wanted, index = self.rare.draw(index, rarity)
             image, labels = self.load(self.samples[index])
-            if self.input_size:
-                image, labels = resized(image, labels, self.input_size)
             random = np.random.default_rng([config.seed, _AUGMENTATION_STREAM, step, slot])
             dense = None if self.task == "classification" else labels
             centre = None if wanted is None or dense is None else pixel_of(dense, wanted, rarity)
             image, dense = augment(
-                image, dense, self.size, self.augmentation, random, centre=centre
+                image, dense, self.size, self.augmentation, random, centre=centre, **self.statistics
             )
             images.append(cv2.split(image))
             target = labels if dense is None else dense

@@ -25,9 +25,8 @@ def initial_model(config: TrainConfig, dataset: Dataset, source: nn.Module | Non
     else:
         model = _adapted(source, config, dataset)
 
-    preprocessing = config_of(model).preprocessing
-    if dataset.value_range:
-        preprocessing = replace(preprocessing, value_range=dataset.value_range)
+    own = config_of(model).preprocessing
+    preprocessing = replace(dataset.for_model(own).preprocessing, size=config.size or own.size)
     if dataset.task == "classification":
         preprocessing = replace(preprocessing, size=dataset.crop_size(config.crop))
     model.config = replace(  # type: ignore[assignment]
@@ -51,7 +50,13 @@ def _create(
 ) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        model = create_model(config.model, outputs, pretrained_backbone=pretrained, **options)
+        model = create_model(
+            config.model,
+            outputs,
+            dataset.preprocessing.in_channels,
+            pretrained_backbone=pretrained,
+            **options,
+        )
     if "classification" in (config_of(model).task, dataset.task):
         require_task(dataset.layout, config_of(model).task, config.model)
     return model
@@ -78,7 +83,7 @@ def _adapted(source: nn.Module, config: TrainConfig, dataset: Dataset) -> nn.Mod
     preprocessing = replace(start.preprocessing, size=size)
     model.config = replace(config_of(model), preprocessing=preprocessing)  # type: ignore[assignment]
     dataset.notes.append(match.note)
-    if start.preprocessing.size and dataset.task != "classification":
+    if start.preprocessing.size and not config.size and dataset.task != "classification":
         height, width = start.preprocessing.size
         how = "are resized" if size else "keep their size, and are no longer resized"
         dataset.notes.append(f"images {how} to the model's {width}x{height}")

@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from mbaops.data.dataset import Dataset
 from mbaops.errors import InputError
-from mbaops.evaluation.pictures import comparison, save_sheet
+from mbaops.evaluation.pictures import save_comparisons
 from mbaops.evaluation.scoring import score_split
 from mbaops.inference.predictor import Predictor
 from mbaops.models import save
@@ -146,8 +146,8 @@ class Monitor(Callback):
         if self.logs and self.dataset.task != "classification":
             samples = self.dataset.splits["val"]
             fixed = samples[:: max(1, len(samples) // _OVERLAYS)][:_OVERLAYS]
-            panels = [panel for s in fixed for panel in comparison(predictor, self.dataset, s)]
-            save_sheet(panels, 3, self.run.path / "overlays" / f"step-{self.progress.step:07d}.jpg")
+            path = self.run.path / "overlays" / f"step-{self.progress.step:07d}.jpg"
+            save_comparisons(predictor, self.dataset, fixed, path)
         return {name: getattr(scores, name) for name in SCORES}
 
     def _report(self, row: Row) -> None:

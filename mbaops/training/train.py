@@ -169,6 +169,7 @@ def _run(
                 model = initial_model(config, dataset, source)
             else:
                 _require_same_labels(dataset, config_of(model))
+            dataset = replace(dataset, preprocessing=config_of(model).preprocessing)
             module = _module(model, config, dataset, progress, checkpoint, trainer)
             is_untrained = checkpoint is None
             del source, start, checkpoint
@@ -341,9 +342,9 @@ def _announce(config: TrainConfig, dataset: Dataset, module: TrainingModule) -> 
 
 
 def _fit(trainer: Trainer, module: TrainingModule, dataset: Dataset, stop: StopSignals) -> None:
-    config, input_size = module.config, config_of(module.model).preprocessing.size
+    config = module.config
     batches = load_batches(
-        Batches(dataset, config, trainer.global_rank, trainer.world_size, input_size),
+        Batches(dataset, config, trainer.global_rank, trainer.world_size),
         range(module.progress.step, config.steps),
         loading_processes(config, trainer),
         pin_memory=trainer.strategy.root_device.type == "cuda",

@@ -259,3 +259,18 @@ def test_a_copy_of_a_validation_image_is_not_trained_on(put, put_pairs, opened, 
     put_pairs("images/val/v{n}.png", "masks/val/v{n}.png", count=1)
     put("images/train/1.png", (tmp_path / "images/val/v0.png").read_bytes())
     assert [sample.name for sample in opened().splits["train"]] == ["images/train/0.png"]
+
+
+@pytest.mark.parametrize(
+    ("names", "second"), [(("anna", "bob"), (1, 1, 1, 0)), (("rater_1", "rater_2"), (0, 0, 1, 0))]
+)
+def test_two_versions_of_the_labels_are_not_two_classes(
+    put, stripes, opened, tmp_path, names, second
+):
+    put("images/a.png")
+    put(f"masks/{names[0]}/a.png", stripes(1, 1, 0, 0))
+    put(f"masks/{names[1]}/a.png", stripes(*second))
+    with pytest.raises(InputError, match=rf"--masks .*{names[0]}, or pass --multilabel"):
+        opened()
+    assert opened(multilabel=True).scheme.names == names
+    assert opened(masks=str(tmp_path / "masks" / names[1])).task == "segmentation"

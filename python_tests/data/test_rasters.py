@@ -6,14 +6,19 @@ import pytest
 import tifffile
 
 from mbaops.data.dataset import open_for_scoring
-from mbaops.data.images import read_image, read_mask, read_stored_image
+from mbaops.data.images import read_mask, read_picture
 from mbaops.data.layouts.layout import IGNORED
 from mbaops.data.options import DataOptions
+from mbaops.data.pixels import read_pixels
 from mbaops.errors import InputError
 from mbaops.models import ModelConfig, Preprocessing
 
 VALUES = np.random.default_rng(0).integers(1, 200, (20, 24, 13))
 MASK = (VALUES[..., 0] > 100).astype(np.uint8)
+
+
+def read_image(path, preprocessing=None):
+    return read_pixels(path, preprocessing or Preprocessing()).values
 
 
 def no_data(value):
@@ -40,7 +45,7 @@ def test_a_tiff_gives_its_bands_and_values(put_tiff, planar, bands, dtype, compr
     stored = values.transpose(2, 0, 1) if planar == "separate" else values
     options = {"planarconfig": planar, "compression": compression, "tile": (16, 16)}
     path = put_tiff("a.tif", stored, photometric="minisblack", **options)
-    assert np.array_equal(read_stored_image(path)[0], values)
+    assert np.array_equal(read_picture(path).bands, values)
 
 
 @pytest.mark.parametrize(
@@ -57,14 +62,14 @@ def test_a_tiff_gives_its_bands_and_values(put_tiff, planar, bands, dtype, compr
     ],
 )
 def test_other_kinds_of_tiff(put_tiff, stored, options, expected):
-    bands, _ = read_stored_image(put_tiff("a.tif", stored.astype(np.uint8), **options))
+    bands = read_picture(put_tiff("a.tif", stored.astype(np.uint8), **options)).bands
     assert np.abs(bands.astype(int) - expected).max() <= 2 * ("compression" in options)
 
 
 def test_a_fourth_band_is_never_dropped_in_silence(put, put_tiff, opened):
     put("masks/a.png", MASK)
     path = put_tiff("images/a.tif", VALUES[..., :4].astype(np.uint8), extrasamples=["unassalpha"])
-    assert any("further band is left out: 1 images" in note for note in opened().notes)
+    assert "the model takes 4 bands" in opened().notes
     with pytest.warns(UserWarning, match="4 bands"):
         assert np.array_equal(read_image(path), VALUES[..., :3])
 
@@ -93,10 +98,12 @@ def test_deep_images_are_scaled_by_their_real_range(put, put_tiff, opened, value
     put("masks/a.png", [[0, 1, 0]])
     dataset = opened()
     image, _ = dataset.load(dataset.splits["train"][0])
-    assert dataset.value_range == expected
-    scaled = np.interp(np.nan_to_num(values), expected, (0, 255))
+    assert dataset.preprocessing.value_range == expected
+    scaled = np.interp(values, expected, (0, 255))
+    is_real = values > -9999
+    scaled[~is_real] = scaled[is_real].mean()
     np.testing.assert_allclose(image[0, :, 0], scaled, 1e-5)
-    assert np.array_equal(read_image(path, dataset.value_range), image)
+    assert np.array_equal(read_image(path, dataset.preprocessing), image)
 
 
 def test_scoring_keeps_the_models_range(put, put_tiff, tmp_path):

@@ -11,6 +11,7 @@ from PIL import Image
 from mbaops.errors import InputError
 from mbaops.inference import predict
 from mbaops.inference.video import VideoReader
+from mbaops.models import Preprocessing
 
 FORMATS = {
     "mp4": ("mpeg4", {"movflags": "faststart"}),
@@ -158,7 +159,10 @@ def write_frame(path, frame, codec, **settings):
 def test_deep_video_keeps_its_levels(tmp_path):
     levels = np.array([[0, 1, 2000, 4095]] * 4, np.uint16)
     frame = av.VideoFrame.from_ndarray(levels, format="gray12le")
-    (frame,), _ = read_clip(write_frame(tmp_path / "a.mkv", frame, "ffv1"), value_range=(0, 4095))
+    (frame,), _ = read_clip(
+        write_frame(tmp_path / "a.mkv", frame, "ffv1"),
+        preprocessing=Preprocessing(value_range=(0, 4095)),
+    )
     np.testing.assert_allclose(frame.pixels[..., 0] / 255 * 4095, levels, atol=0.01)
 
 

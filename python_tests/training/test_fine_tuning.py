@@ -84,7 +84,8 @@ def test_a_model_with_an_input_size_trains_at_that_size(data):
     config = TrainConfig(batch=1, scale=(1.0, 1.0), flip=False, color=0)
     dataset = open_for_training(data, config)
     (image, labels), (large, doubled) = (
-        Batches(dataset, config, input_size=size)[0] for size in (None, (32, 64))
+        Batches(replace(dataset, preprocessing=Preprocessing(size=size)), config)[0]
+        for size in (None, (32, 64))
     )
     assert large.shape == (1, 3, 32, 64)
     assert torch.equal(doubled, labels.repeat_interleave(2, -1))

@@ -13,6 +13,7 @@ from mbaops.data.layouts.layout import UNSPLIT, Layout
 from mbaops.data.layouts.lists import Lists
 from mbaops.data.layouts.names import parse_name, without_image_ending, without_mask_ending
 from mbaops.data.options import MAX_CLASSES
+from mbaops.data.rasters import MASK_BAND_SUFFIX
 from mbaops.errors import InputError
 
 # Other forms of the labels of VOC and of Cityscapes.
@@ -29,6 +30,11 @@ def account(layout: Layout, inventory: Inventory, lists: Lists, is_described: bo
     Nothing is in doubt where a file of the set `is_described` it, as a YAML file does.
     """
     used = layout.sources | {path for sample in layout.samples for path in sample.files}
+    used |= {
+        path
+        for path in inventory.files
+        if path.suffix == MASK_BAND_SUFFIX and path.with_suffix("") in used
+    }
     images = [s.files[0] for s in layout.spare if s.files[0] in layout.reasons]
     stems = {_stem(inventory.files[path]) for path in (*used, *images) if path in inventory.files}
     runs = {path.parent for path in inventory.files if path.name == "checkpoint.pt"}

@@ -1,16 +1,31 @@
 """Images with mask files, in folders of their own or side by side, or with a mask per class."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+
+import cv2
+import numpy as np
 
 from mbaops.data.annotations import Annotation, ClassMasks, MaskFile, Unusable
 from mbaops.data.class_files import ClassEntry
+from mbaops.data.images import read_mask
 from mbaops.data.layouts.inventory import Entry, Inventory
 from mbaops.data.layouts.layout import Layout
-from mbaops.data.layouts.names import parse_name, parse_place, split_named
+from mbaops.data.layouts.names import parse_name, parse_place, portable, split_named
 from mbaops.data.layouts.pairing import Pairs, add_samples, main_images, pair
+from mbaops.errors import InputError
 
 KIND = "images and masks"
+_VERSION_NAME = re.compile(
+    r"(annotator|labell?er|rater|observer|expert|version|round|v)[ _-]?(\d+|[ _-].+)"
+    r"|old|new|final|backup|corrected|\d(st|nd|rd)_manual",
+    re.IGNORECASE,
+)
+_IMAGES_COMPARED, _SIDE_COMPARED = 8, 128
+_LEAST_AGREEMENT = 0.5
 
 
 def recognise(inventory: Inventory, is_multilabel: bool) -> Layout:
@@ -23,6 +38,12 @@ def recognise(inventory: Inventory, is_multilabel: bool) -> Layout:
     if len(by_class) > (not is_multilabel) and not pair(images, masks, levels=2):
         found = {name: pair(images, by_class[name]) for name in sorted(by_class)}
         labels = _masks_of_classes(layout, images, found)
+        if not is_multilabel and (alike := _versions(found)):
+            first, second = (_folder_of(by_class[name][0], name) for name in alike)
+            layout.doubts.append(
+                f"{first} and {second} could be two versions of the same labels. Choose one, as in "
+                f"--masks {first}, or pass --multilabel if each folder is a class"
+            )
     else:
         labels = {image: _annotation(found) for image, found in pair(images, masks).items()}
     add_samples(layout, inventory, labels, lambda image: Unusable(image.path, "has no mask"))
@@ -47,6 +68,41 @@ def _class_folders(images: list[Entry], masks: list[Entry]) -> dict[str, list[En
             by_class[folders[at]].append(replace(mask, place=place, split=split))
     # A folder "train" is the class of trains only among other classes.
     return {} if all(map(split_named, by_class)) else by_class
+
+
+def _folder_of(mask: Entry, name: str) -> Path:
+    return next((path for path in mask.path.parents if portable(path.name) == name), mask.path)
+
+
+def _versions(found: dict[str, Pairs]) -> tuple[str, str] | None:
+    """Two folders that are named as versions are, or whose masks mark mostly the same pixels."""
+    names = list(found)
+    if len(named := list(filter(_VERSION_NAME.fullmatch, names))) > 1:
+        return named[0], named[1]
+    holders = Counter(image for pairs in found.values() for image in pairs)
+    shared = [image for image, count in holders.items() if count > 1]
+    both, either = np.zeros((2, len(names), len(names)))
+    for image in shared[:: max(1, len(shared) // _IMAGES_COMPARED)]:
+        marks = {index: _marks(found[name].get(image)) for index, name in enumerate(names)}
+        present = [index for index, marked in marks.items() if marked is not None]
+        planes = np.array([marks[index] for index in present], np.float32).reshape(
+            -1, _SIDE_COMPARED**2
+        )
+        common, areas = planes @ planes.T, planes.sum(1)
+        both[np.ix_(present, present)] += common
+        either[np.ix_(present, present)] += areas[:, None] + areas - common
+    agreement = np.triu(both / either.clip(min=1), 1)
+    first, second = divmod(int(agreement.argmax()), len(names))
+    return (names[first], names[second]) if agreement.max() >= _LEAST_AGREEMENT else None
+
+
+def _marks(mask: Entry | Unusable | None) -> np.ndarray | None:
+    """A small square picture of where a mask is not 0. A damaged file is reported later."""
+    with suppress(InputError):
+        if isinstance(mask, Entry):
+            marked = np.atleast_3d(read_mask(mask.path)).any(2).view(np.uint8)
+            return cv2.resize(marked, (_SIDE_COMPARED,) * 2, interpolation=cv2.INTER_NEAREST)
+    return None
 
 
 def _masks_of_classes(
