@@ -1,12 +1,21 @@
 """The errors that commands print without a traceback, and how their messages are printed."""
 
+import difflib
 import re
 import sys
+from collections.abc import Collection
 from typing import TextIO
 
 
 class InputError(ValueError):
     """A file, folder or option that the user gave cannot be used; the message says why."""
+
+
+def choices(given: str, known: Collection[str]) -> str:
+    """The end of a message about an unknown name."""
+    closest = difflib.get_close_matches(str(given), known, n=1)
+    hint = f" (did you mean {closest[0]!r}?)" if closest else ""
+    return f"{hint}; choose from: {', '.join(known)}"
 
 
 def is_out_of_memory(error: BaseException) -> bool:

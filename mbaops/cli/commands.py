@@ -189,7 +189,7 @@ def import_checkpoint(arguments: Namespace) -> None:
     """Turn another project's checkpoint into a model folder."""
     require("train", *_READING)
     from mbaops.data.class_files import read_outputs
-    from mbaops.models.importers import import_deeplabv3plus, import_espnet
+    from mbaops.models.importers import import_deeplabv3plus, import_espnet, import_smp
 
     shared = {name: getattr(arguments, name) for name in ("preset", "class_names", "overwrite")}
     if arguments.class_file:
@@ -197,9 +197,17 @@ def import_checkpoint(arguments: Namespace) -> None:
     files = arguments.file, arguments.out
     if arguments.format == "espnet":
         config = import_espnet(*files, mean=arguments.mean, std=arguments.std, **shared)
+    elif arguments.format == "smp":
+        shared |= {name: getattr(arguments, name) for name in ("mean", "std", "size", "multilabel")}
+        config = import_smp(*files, **shared)
     else:
         config = import_deeplabv3plus(*files, output_stride=arguments.output_stride, **shared)
     print_lines(f"Wrote {config.architecture} with {config.num_classes} classes to {arguments.out}")
+    if arguments.format == "smp":
+        how = config.preprocessing
+        mean, std = (" ".join(f"{value:.4g}" for value in values) for values in (how.mean, how.std))
+        size = "are resized to {1}x{0}".format(*how.size) if how.size else "keep their size"
+        print_lines(f"Its task is {config.task}. Images {size}; mean {mean}, std {std}")
 
 
 def _settings(arguments: Namespace, settings: Any) -> dict[str, Any]:

@@ -140,9 +140,14 @@ def _import_flags(parser: argparse.ArgumentParser) -> None:
     formats = parser.add_subparsers(title="formats", dest="format", required=True)
     espnet = formats.add_parser("espnet", help="the ESPNet authors' weights")
     deeplab = formats.add_parser("deeplabv3plus", help="a checkpoint of DeepLabV3Plus-Pytorch")
-    for each, presets in ((espnet, ("camvid", "cityscapes")), (deeplab, ("voc", "cityscapes"))):
+    smp = formats.add_parser("smp", help="a saved model of segmentation_models.pytorch")
+    for each, source, presets in (
+        (espnet, "FILE", ("camvid", "cityscapes")),
+        (deeplab, "FILE", ("voc", "cityscapes")),
+        (smp, "FOLDER_OR_HUB_ID", ("camvid", "cityscapes", "voc")),
+    ):
         add = each.add_argument
-        add("file", metavar="FILE")
+        add("file", metavar=source)
         add("--out", required=True, metavar="MODEL", help="model folder to write")
         add("--preset", choices=presets, help="data set that the weights were trained on")
         names = each.add_mutually_exclusive_group().add_argument
@@ -152,6 +157,10 @@ def _import_flags(parser: argparse.ArgumentParser) -> None:
     for name in ("mean", "std"):
         description = f"the training set's {name}, on the scale 0 to 255"
         espnet.add_argument(f"--{name}", type=float, nargs=3, metavar=(*"BGR",), help=description)
+        description = f"each band's {name} from 0 to 1, in place of the folder's preprocessing"
+        smp.add_argument(f"--{name}", type=float, nargs="+", metavar="X", help=description)
+    smp.add_argument("--size", type=int, nargs=2, metavar=(*"HW",), help="resize images to this")
+    smp.add_argument("--multilabel", action="store_true", help="each output is a mask of its own")
     deeplab.add_argument(
         *_spellings("output_stride"), type=int, choices=(8, 16), help="as in training"
     )

@@ -70,13 +70,22 @@ def trunk_features(trunk: Any, x: Tensor) -> list[Tensor]:
     A lone small image shrinks to one value per channel, which has no variance. The norms then use
     their running statistics, even in training.
     """
-    if not trunk.training or x.shape[0] != 1 or max(x.shape[2:]) > _LARGEST_STRIDE:
+    is_lone = trunk.training and x.shape[0] == 1 and max(x.shape[2:]) <= _LARGEST_STRIDE
+    if not is_lone:
         return run_trunk(trunk, x)
-    norms = [m for m in trunk.modules() if isinstance(m, nn.BatchNorm2d) and m.training]
+    with running_statistics([trunk]):
+        return run_trunk(trunk, x)
+
+
+@contextmanager
+def running_statistics(parts: Sequence[nn.Module]) -> Iterator[None]:
+    """Meanwhile the BatchNorm layers inside `parts` act as in evaluation."""
+    layers = (layer for part in parts for layer in part.modules())
+    norms = [layer for layer in layers if isinstance(layer, nn.BatchNorm2d) and layer.training]
     try:
         for norm in norms:
             norm.training = False
-        return run_trunk(trunk, x)
+        yield
     finally:
         for norm in norms:
             norm.training = True

@@ -184,6 +184,8 @@ class ModelConfig:
     @classmethod
     def from_json(cls, content: Any) -> "ModelConfig":
         version = content.get("format_version") if isinstance(content, dict) else None
+        if version is None and isinstance(content, dict) and "_model_class" in content:
+            raise InputError("smp wrote it; `mbaops import smp` makes a model folder from that one")
         if type(version) is not int or version < 1:
             raise InputError("it has no valid format_version, so mbaops did not write it")
         if version > FORMAT_VERSION:

@@ -72,7 +72,7 @@ def load(
     the folder names. So a network of your own is given as `model`: a module, which is filled and
     returned with the folder's config attached, or the "package.module:function" that builds one.
     """
-    folder = _locate(folder_or_hub_id)
+    folder = locate(folder_or_hub_id, [CONFIG_FILE, WEIGHTS_FILE])
     config, weights = read_config(folder), read_safetensors(folder / WEIGHTS_FILE)
     try:
         filled = _filled(config, weights, model)
@@ -184,7 +184,8 @@ def _render(config: ModelConfig) -> str:
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
-def _locate(source: str | os.PathLike[str]) -> Path:
+def locate(source: str | os.PathLike[str], files: list[str], bare_id_is_hub: bool = False) -> Path:
+    """The folder `source`, or one that holds the `files` of that repository on the Hub."""
     path = Path(source).expanduser()
     if path.is_dir():
         return path
@@ -194,7 +195,7 @@ def _locate(source: str | os.PathLike[str]) -> Path:
     if hub_id is None or (not hub_id["scheme"] and Path(hub_id["owner"]).exists()):
         raise InputError(f"there is no model folder {source}")
     # A bare "run/model" is a path that does not exist here, and never a stranger's repository.
-    if not (hub_id["scheme"] or hub_id["revision"]):
+    if not (hub_id["scheme"] or hub_id["revision"] or bare_id_is_hub):
         raise InputError(
             f"there is no model folder {source} in {Path.cwd()}; "
             f"for the Hugging Face Hub's repository of that name, write hf://{source}"
@@ -205,7 +206,7 @@ def _locate(source: str | os.PathLike[str]) -> Path:
 
     try:
         snapshot = huggingface_hub.snapshot_download(
-            hub_id["repo"], revision=hub_id["revision"], allow_patterns=[CONFIG_FILE, WEIGHTS_FILE]
+            hub_id["repo"], revision=hub_id["revision"], allow_patterns=files
         )
     except Exception as error:  # The types depend on the HTTP library of the hub's version.
         reason = str(error).strip().partition("\n")[0]

@@ -1,16 +1,15 @@
 """Builds any of the networks by name."""
 
-import difflib
 import inspect
 import json
 import operator
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib import import_module
 from typing import Any, get_type_hints
 
-from mbaops.errors import InputError
+from mbaops.errors import InputError, choices
 from mbaops.models import smp
 from mbaops.models.config import (
     FORMAT_2_OPTIONS,
@@ -105,7 +104,7 @@ def check_options(name: str, options: Mapping[str, Any]) -> None:
     known = _options(name)
     for option, value in options.items():
         if option not in known:
-            raise InputError(f"{name} has no option {option!r}{_choices(option, known)}")
+            raise InputError(f"{name} has no option {option!r}{choices(option, known)}")
         if not matches(value, annotation := known[option][1]):
             raise InputError(f"{name}: {option} must be {describe(annotation)}, got {value!r}")
 
@@ -123,25 +122,16 @@ def _options(name: str) -> dict[str, tuple[Any, Any]]:
 
 
 def _canonical(name: str) -> str:
-    """A known model's name. Those of smp may be given in any case, as smp allows."""
+    """A known model's name."""
     if name in _FAMILIES:
         return name
     if is_custom_name(name):
         raise needs_its_code(name)
-    if not name.startswith(smp.PREFIX):
-        others = "; or smp:Unet and smp's other architectures, or package.module:function"
-        raise InputError(f"there is no model {name!r}{_choices(name, MODEL_NAMES)}{others}")
-    known = {known.lower(): known for known in smp.architectures()}
-    if name.lower() not in known:
-        raise InputError(f"there is no model {name!r}{_choices(name, known.values())}")
-    return known[name.lower()]
+    if name.startswith(smp.PREFIX):
+        return smp.canonical(name)
+    others = "; or smp:Unet and smp's other architectures, or package.module:function"
+    raise InputError(f"there is no model {name!r}{choices(name, MODEL_NAMES)}{others}")
 
 
 def _builder(name: str) -> Callable[..., Any]:
     return getattr(import_module(f"mbaops.models.{_FAMILIES[name]}"), name)
-
-
-def _choices(given: str, known: Iterable[str]) -> str:
-    closest = difflib.get_close_matches(str(given), known, n=1)
-    hint = f" (did you mean {closest[0]!r}?)" if closest else ""
-    return f"{hint}; choose from: {', '.join(known)}"

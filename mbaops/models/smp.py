@@ -15,9 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from mbaops import _compat, extras
-from mbaops.errors import InputError, is_out_of_memory
+from mbaops.errors import InputError, choices, is_out_of_memory
 from mbaops.fusion.eligibility import stock_type
-from mbaops.models.backbone import create_pretrained, pretrained_failure, read_pretrained
+from mbaops.models.backbone import (
+    create_pretrained,
+    pretrained_failure,
+    read_pretrained,
+    running_statistics,
+)
 from mbaops.models.config import CUSTOM, ModelConfig, Preprocessing, default_ignore_index, matches
 from mbaops.models.integrity import first_changed_layer, first_difference
 from mbaops.models.network import Adapter
@@ -27,8 +32,8 @@ from mbaops.patching import patch
 PREFIX = "smp:"
 _PACKAGE = "segmentation_models_pytorch"
 _TIMM = "tu-"
-#: smp's arguments that are not options: `create_model` sets them, or they would not leave logits.
-NOT_OPTIONS = (
+# smp's arguments that are not options: `create_model` sets them, or they would not leave logits.
+_NOT_OPTIONS = (
     "encoder_name",
     "encoder_weights",
     "in_channels",
@@ -63,10 +68,12 @@ class SmpAdapter(Adapter):
 
     def run(self, x: Tensor) -> Tensor:
         model: Any = self.module
-        features = run_trunk(model.encoder, x)
-        if type(model).__name__ == "DPT":
-            return model.segmentation_head.head(model.decoder(*features))
-        return model.segmentation_head[0](model.decoder(features))
+        # One image that is pooled to one pixel has no variance.
+        with running_statistics(_pooled_parts(model) if model.training and len(x) == 1 else []):
+            features = run_trunk(model.encoder, x)
+            if type(model).__name__ == "DPT":
+                return model.segmentation_head.head(model.decoder(*features))
+            return model.segmentation_head[0](model.decoder(features))
 
     def output_layer(self) -> tuple[str, nn.Module] | None:
         layers = self.module.get_submodule("segmentation_head").named_modules(
@@ -91,6 +98,14 @@ def architectures() -> dict[str, Any]:
     return {PREFIX + cls.__name__: cls for cls in classes}
 
 
+def canonical(name: str) -> str:
+    """An architecture's name, which smp lets be written in any case."""
+    known = {known.lower(): known for known in architectures()}
+    if name.lower() not in known:
+        raise InputError(f"there is no model {name!r}{choices(name, known.values())}")
+    return known[name.lower()]
+
+
 def options_of(name: str) -> dict[str, tuple[Any, Any]]:
     """The default and the type of each option."""
     constructor = architectures()[name].__init__
@@ -99,14 +114,15 @@ def options_of(name: str) -> dict[str, tuple[Any, Any]]:
     types = get_type_hints(constructor)
     return {
         "backbone": (defaults["encoder_name"], str),
-        **{key: (value, types[key]) for key, value in defaults.items() if key not in NOT_OPTIONS},
+        **{key: (value, types[key]) for key, value in defaults.items() if key not in _NOT_OPTIONS},
         **{key: (None, annotation) for key, annotation in _TIMM_OPTIONS.items()},
     }
 
 
 def create(config: ModelConfig, pretrained: bool | str) -> SmpAdapter:
     """A patched model, whose config is completed by what its encoder needs."""
-    module = _build(config, pretrained)
+    # Some of smp's decoders fall back to NCHW maps unless their weights ask for NHWC.
+    module = _build(config, pretrained).to(memory_format=torch.channels_last)
     patch(module)
     config = _completed(config, module)
     if pretrained is True and not module.config["encoder_name"].startswith(_TIMM):
@@ -146,11 +162,19 @@ def options_in(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """Our options for the arguments that one of smp's classes was given."""
     known = options_of(name)
     given = {"backbone" if key == "encoder_name" else key: arguments[key] for key in arguments}
-    given = {key: value for key, value in given.items() if key not in NOT_OPTIONS}
+    given = {key: value for key, value in given.items() if key not in _NOT_OPTIONS}
     for key, value in given.items():
         if key not in known or not matches(value, known[key][1]):
             raise InputError(f"mbaops does not pass {key}={value!r:.80} to {name}")
     return json.loads(json.dumps({key: default for key, (default, _) in known.items()} | given))
+
+
+def _pooled_parts(model: nn.Module) -> list[nn.Module]:
+    """The sequences that begin by pooling a map to one pixel."""
+    firsts = (
+        (part, part[0]) for part in model.modules() if isinstance(part, nn.Sequential) and part
+    )
+    return [part for part, first in firsts if getattr(first, "output_size", None) in (1, (1, 1))]
 
 
 def _library() -> Any:
