@@ -1,11 +1,14 @@
 """Fused CPU and CUDA kernels for semantic segmentation in PyTorch.
 
-Names load on first use, so that the command line can answer without importing torch.
+Names load on first use, so that the command line can answer without importing torch, and only
+those who use an extra need it.
 """
 
 from importlib import import_module
 from pkgutil import extend_path
 from typing import TYPE_CHECKING, Any
+
+from mbaops.lazy import import_with_extra, submodules_of
 
 if TYPE_CHECKING:
     from mbaops import models, nn, ops, reference, selection
@@ -17,7 +20,7 @@ if TYPE_CHECKING:
     from mbaops.patching.freezing import freeze
     from mbaops.selection.backend import use_reference
     from mbaops.selection.tuning import tune
-    from mbaops.training.train import train
+    from mbaops.training.train import resume, train
 
     __version__: str
 
@@ -36,6 +39,7 @@ __all__ = [
     "ops",
     "patch",
     "reference",
+    "resume",
     "save",
     "selection",
     "train",
@@ -52,6 +56,7 @@ _HOMES = {
     "freeze": "patching.freezing",
     "load": "models",
     "patch": "patching",
+    "resume": "training.train",
     "save": "models",
     "train": "training.train",
     "tune": "selection.tuning",
@@ -63,10 +68,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("mbaops")
-    if name not in __all__:
-        raise AttributeError(f"module 'mbaops' has no attribute {name!r}")
-    module = import_module(f"mbaops.{_HOMES.get(name, name)}")
-    globals()[name] = getattr(module, name) if name in _HOMES else module
+    if name not in _HOMES:
+        return submodules_of(__name__)(name)
+    globals()[name] = getattr(import_with_extra(f"mbaops.{_HOMES[name]}"), name)
     return globals()[name]
 
 

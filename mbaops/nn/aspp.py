@@ -59,9 +59,18 @@ class Pyramid(nn.Module):
 
 
 class ASPP(Pyramid):
-    """DeepLabV3's pyramid: a 1x1 convolution, a dilated 3x3 for each rate, and image pooling.
+    """DeepLabV3's atrous spatial pyramid pooling: a 1x1, dilated 3x3s and image pooling, merged.
 
-    Gives `out_channels` at the input's size. `caps` and `aggregator` add the parts of MBA-ASPP.
+    It maps (N, in_channels, H, W) to (N, out_channels, H, W).
+
+    Args:
+        in_channels: width of the input.
+        out_channels: width of the output.
+        rates: dilation of each 3x3 branch.
+        branch_channels: width of every branch.
+        caps: scale the branches by cascaded adaptive parameters (`CAPConcat`).
+        aggregator: what merges the branches: "conv" is a 1x1 convolution, "omrb" an overlap
+            MobileNetV2 residual block (`OMRB`), and "mrb" and "overlap_cnn" the paper's ablations.
     """
 
     def __init__(
@@ -79,11 +88,24 @@ class ASPP(Pyramid):
 
 
 class MASPP(Pyramid):
-    """Ten branches: 1x1, three atrous, three CARAFE poolings, three pooling transformers.
+    """Multi-branch atrous spatial pyramid pooling, with ten branches by default.
 
-    Gives `out_channels` at the input's size. `branches` picks among the last six, which keep their
-    order. `pool_size` is the kernel size of `carafe_conv`, and `transformer_channels` the width of
-    the transformers' 8 heads together.
+    They are a 1x1 convolution, three dilated 3x3s, three global poolings that are upsampled by
+    content-aware reassembly of features (CARAFE), and three pyramid pooling transformers (PPT).
+    It maps (N, in_channels, H, W) to (N, out_channels, H, W).
+
+    Args:
+        in_channels: width of the input.
+        out_channels: width of the output.
+        rates: dilation of each 3x3 branch.
+        branch_channels: width of every branch.
+        caps: scale the branches by cascaded adaptive parameters (`CAPConcat`).
+        aggregator: what merges the branches: "conv" is a 1x1 convolution, "omrb" an overlap
+            MobileNetV2 residual block (`OMRB`), and "mrb" and "overlap_cnn" the paper's ablations.
+        branches: which of "carafe_avg", "carafe_max", "carafe_conv", "ppt_avg", "ppt_max" and
+            "ppt_conv" to have. They keep this order.
+        pool_size: kernel size of the pooling in "carafe_conv".
+        transformer_channels: width of each pooling transformer's 8 heads together.
     """
 
     def __init__(
@@ -115,11 +137,27 @@ class MASPP(Pyramid):
 
 
 class MBAASPP(MASPP):
-    """Multi-branch aggregation ASPP, which maps (N, in_channels, H, W) to (N, out_channels, H, W).
+    """Multi-branch aggregation atrous spatial pyramid pooling (MBA-ASPP).
 
-    It is `MASPP`, with the same arguments and two other defaults. Cascaded adaptive parameters
-    (`CAPConcat`) scale the branches, and an overlap MobileNetV2 residual block (`OMRB`) merges
-    them.
+    It is `MASPP` with `caps` and the "omrb" aggregator as defaults.
+    It maps (N, in_channels, H, W) to (N, out_channels, H, W).
+
+    Args:
+        in_channels: width of the input.
+        out_channels: width of the output.
+        rates: dilation of each 3x3 branch.
+        branch_channels: width of every branch.
+        caps: scale the branches by cascaded adaptive parameters (`CAPConcat`).
+        aggregator: what merges the branches: "conv" is a 1x1 convolution, "omrb" an overlap
+            MobileNetV2 residual block (`OMRB`), and "mrb" and "overlap_cnn" the paper's ablations.
+        branches: which of "carafe_avg", "carafe_max", "carafe_conv", "ppt_avg", "ppt_max" and
+            "ppt_conv" to have. They keep this order.
+        pool_size: kernel size of the pooling in "carafe_conv".
+        transformer_channels: width of each pooling transformer's 8 heads together.
+
+    Example::
+
+        out = MBAASPP(512)(torch.randn(2, 512, 33, 33))  # (2, 256, 33, 33)
     """
 
     def __init__(

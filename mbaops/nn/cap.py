@@ -13,7 +13,14 @@ CAPStrategy = Literal["never", "every_epoch", "powers_of_two"]
 
 
 class CAPConcat(nn.Module):
-    """Concatenates n branches over channels, the i-th scaled by `n * softmax(weights)[i]`."""
+    """Concatenation with cascaded adaptive parameters (CAPs), a learned scale for each branch.
+
+    It takes n maps (N, C, H, W), multiplies the i-th by `n * softmax(weights)[i]`, and joins them
+    over channels.
+
+    Args:
+        num_branches: n, the number of maps.
+    """
 
     def __init__(self, num_branches: int) -> None:
         super().__init__()
@@ -37,9 +44,10 @@ class CAPConcat(nn.Module):
 
 
 class CAPSchedule:
-    """The periodic coefficient strategy: resets the CAPs of `model` as certain epochs begin.
+    """Resets a model's cascaded adaptive parameters (CAPs) to 1 as certain epochs begin.
 
-    It keeps no state, so a resumed loop needs only the epoch's number::
+    This is the paper's periodic coefficient strategy. It keeps no state, so a resumed loop needs
+    only the epoch's number::
 
         schedule = CAPSchedule(model)
         for epoch in range(1, epochs + 1):
@@ -47,6 +55,10 @@ class CAPSchedule:
             ...
 
     The optimiser's momentum is left alone.
+
+    Args:
+        model: any module that holds `CAPConcat` layers.
+        strategy: "powers_of_two" (epochs 2, 4, 8 and so on), "every_epoch" or "never".
     """
 
     def __init__(self, model: nn.Module, strategy: str = "powers_of_two") -> None:

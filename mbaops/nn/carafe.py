@@ -7,9 +7,20 @@ from mbaops.ops.checks import check_int
 
 
 class CARAFEPack(nn.Module):
-    """Upsamples (N, C, H, W) by ``scale_factor``, with masks predicted from the input.
+    """Upsampling by content-aware reassembly of features (CARAFE).
 
-    The arguments and the state dict are those of ``mmcv.ops.CARAFEPack``.
+    Each new pixel is a weighted sum of a window of the input, with weights predicted from the
+    input. It maps (N, channels, H, W) to (N, channels, H * scale_factor, W * scale_factor). The
+    arguments and the state dict are those of ``mmcv.ops.CARAFEPack``.
+
+    Args:
+        channels: width of the input and the output.
+        scale_factor: whole factor by which both sides grow.
+        up_kernel: odd side of the window.
+        up_group: groups of channels, each with weights of its own.
+        encoder_kernel: odd kernel size of the convolution that predicts the weights.
+        encoder_dilation: that convolution's dilation.
+        compressed_channels: width of that convolution's input.
     """
 
     def __init__(

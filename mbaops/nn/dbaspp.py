@@ -30,15 +30,18 @@ class AtrousLayer(nn.Module):
 
 
 class DBASPP(nn.Module):
-    """Densely linked atrous layers beside a max-pooling pyramid.
+    """Atrous spatial pyramid pooling with its BatchNorm deleted (DB-ASPP).
+
+    It has densely linked dilated layers beside a max-pooling pyramid, and maps
+    (N, in_channels, H, W) to (N, out_channels, H, W).
 
     The output concatenates the input, each layer and each pooled grid resized to the input:
     `out_channels` in all, three times `in_channels` by default.
 
     Args:
         in_channels: width of the input.
-        rates: dilation of each layer. Linked layers whose rates break the HDC rule raise a
-            `GriddingWarning`.
+        rates: dilation of each layer. Linked layers whose rates break the rule of hybrid dilated
+            convolution (HDC) raise a `GriddingWarning`.
         bins: side of each pooled grid.
         width: channels of each layer and grid. By default a quarter of the input's.
         dense: each layer reads the input and all earlier layers; otherwise the input alone.

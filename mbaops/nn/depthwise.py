@@ -11,7 +11,14 @@ from mbaops.ops.depthwise import depthwise_conv2d
 
 @computes_as(nn.Conv2d)
 class DepthwiseConv2d(nn.Conv2d):
-    """``nn.Conv2d(channels, channels, ..., groups=channels)``, with the same state dict."""
+    """``nn.Conv2d(channels, channels, ..., groups=channels)``, with the same state dict.
+
+    It maps (N, channels, H, W) to (N, channels, H', W'), with one filter for each channel.
+
+    Args:
+        channels: width of the input and the output.
+        kernel_size, stride, padding, dilation, bias, device, dtype: as in `nn.Conv2d`.
+    """
 
     def __init__(
         self,

@@ -15,7 +15,11 @@ from mbaops.reference.esp_pyramid import RATES
 
 
 class ESP(nn.Module):
-    """Reduce to a fifth of the width, five dilated 3x3 arms, running sums, BatchNorm, PReLU.
+    """ESPNet's efficient spatial pyramid (ESP) of dilated convolutions.
+
+    It reduces to a fifth of the width, and applies five dilated 3x3 arms, running sums, BatchNorm
+    and PReLU. It maps (N, in_channels, H, W) to (N, out_channels, H / stride, W / stride), with
+    the sides rounded up.
 
     The output is `cat([a1, a2, a2+a4, a2+a4+a8, a2+a4+a8+a16])`, where `ad` is the arm of dilation
     d. The first arm takes the channels left over when `out_channels` does not divide by five.

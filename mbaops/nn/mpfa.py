@@ -51,7 +51,9 @@ class InvertedResidual(nn.Module):
 
 
 class MPFA(nn.Module):
-    """Four paths of `width / 4` channels on one map, concatenated.
+    """Multiple path feature aggregation (MPFA): four paths of `width / 4` channels, joined.
+
+    It maps (N, in_channels, H, W) to (N, width, H, W).
 
     In order: dilated 3x3 convolutions, inverted residuals, average pools, and a 1x1 projection.
     The first three split their channels evenly among their branches.

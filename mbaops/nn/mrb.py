@@ -10,9 +10,15 @@ from mbaops.reference.activation import HARDSWISH
 
 
 class MRB(nn.Module):
-    """1x1, Hardswish, depthwise 3x3, Hardswish, 1x1, each convolution with a bias.
+    """MobileNetV2 residual block (MRB): 1x1, Hardswish, depthwise 3x3, Hardswish, 1x1.
 
-    `out_channels` defaults to `in_channels`, and `hidden_channels` to four times that.
+    Each convolution has a bias, and the input is not added.
+    It maps (N, in_channels, H, W) to (N, out_channels, H, W).
+
+    Args:
+        in_channels: width of the input.
+        hidden_channels: width of the depthwise convolution. By default four times the input's.
+        out_channels: width of the output. By default that of the input.
     """
 
     def __init__(

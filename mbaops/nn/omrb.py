@@ -11,9 +11,16 @@ from mbaops.reference.activation import RELU
 
 
 class OMRB(nn.Module):
-    """With z = conv1x1(x): `dropout(relu(batch_norm(z))) + mrb(layer_norm(z))`.
+    """Overlap MobileNetV2 residual block (OMRB), which merges concatenated branches.
 
-    `out_channels` defaults to `in_channels`; the MRB is `expansion` times as wide inside.
+    With z = conv1x1(x), it computes `dropout(relu(batch_norm(z))) + mrb(layer_norm(z))`.
+    It maps (N, in_channels, H, W) to (N, out_channels, H, W).
+
+    Args:
+        in_channels: width of the input.
+        out_channels: width of z and of the output. By default that of the input.
+        expansion: how many times wider than z the `MRB` is inside.
+        dropout: the probability of the dropout.
     """
 
     def __init__(

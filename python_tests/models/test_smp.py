@@ -38,7 +38,8 @@ def create(name, classes=3, in_channels=3, **options):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_each_architecture_equals_smps_at_any_size_and_opens_again(name, tmp_path):
     model, x = create(name, in_channels=4), torch.randn(1, 4, 128, 128)
-    model.logits(x).sum().backward()
+    # In training, PAN needs a second image or one of 256 pixels a side.
+    model.logits(torch.cat([x, -x]) if name == "PAN" else x).sum().backward()
     mbaops.save(model, tmp_path)
     loaded, plain = mbaops.load(tmp_path), getattr(smp, name)(**model.module.config).eval()
     plain.load_state_dict(loaded.state_dict())
@@ -57,9 +58,7 @@ def test_the_logits_are_those_before_the_heads_upsampling_and_the_layers_are_pat
 
 
 def test_an_encoder_brings_its_own_statistics():
-    preprocessing = create(
-        "FPN", in_channels=1, backbone="tu-test_efficientnet"
-    ).config.preprocessing
+    preprocessing = create("FPN", in_channels=1, backbone="tu-test_resnet").config.preprocessing
     assert (preprocessing.mean, preprocessing.std) == ((0.5,), (0.5,))
 
 

@@ -103,7 +103,7 @@ def _fill(module: Any, path: Path, name: str) -> None:
     try:
         module.load_state_dict(weights)  # smp's own method knows its earlier keys.
     except RuntimeError as error:
-        cause = " ".join(str(error).split()[5:])[:300]
+        cause = " ".join(str(error).partition("\n")[2].split())[:300]
         raise InputError(f"{path} does not fit {name}: {cause}") from error
 
 

@@ -70,7 +70,7 @@ def test_steps_are_chained_and_those_that_cannot_be_followed_are_named(tmp_path)
     with pytest.warns(UserWarning, match="no LongestMaxSize"):
         import_smp(tmp_path, tmp_path / "b")
     write_steps(tmp_path, {"__class_fullname__": "Lambda"})
-    with pytest.raises(InputError, match="no step like its Lambda. Give --mean"):
+    with pytest.raises(InputError, match=r"no step like its Lambda\. Give --mean"):
         import_smp(tmp_path, tmp_path / "c")
     config = import_smp(tmp_path, tmp_path / "c", mean=[0] * 3, std=[1] * 3, size=[8, 16])
     assert (config.preprocessing.std, config.preprocessing.size) == ((1, 1, 1), (8, 16))
