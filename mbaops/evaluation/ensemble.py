@@ -14,6 +14,9 @@ from mbaops.models.config import Task
 class ViewEnsemble(nn.Module):
     """Stands in for `model`: it returns the logits of the mean probabilities, at input size."""
 
+    # Its logits have the input's size, so there is nothing to align.
+    align_corners = False
+
     def __init__(self, model: nn.Module, task: Task, scales: Sequence[float], flip: bool) -> None:
         super().__init__()
         if not scales or not all(0.1 <= scale <= 4 for scale in scales):

@@ -18,12 +18,12 @@ from rich.progress import Progress
 from torch import nn
 
 from mbaops.data.lookahead import started_ahead
-from mbaops.data.pixels import read_pixels
+from mbaops.data.pixels import Pixels, read_pixels
 from mbaops.errors import InputError, explain
 from mbaops.extras import require
 from mbaops.inference.overlay import overlay
 from mbaops.inference.plan import Source, find_sources
-from mbaops.inference.predictor import Predictor
+from mbaops.inference.predictor import Prediction, Predictor
 from mbaops.inference.results import ResultFolder, Row
 from mbaops.progress import progress_bar
 
@@ -54,12 +54,15 @@ def predict(
     device: str = "auto",
     tile: int | None = None,
     dtype: str | torch.dtype = "float32",
+    threshold: float | None = None,
+    probabilities: bool = False,
     overlays: bool = True,
     overwrite: bool = False,
     progress: bool = True,
 ) -> PredictReport:
     """Predicts every image and video in `inputs`, and writes masks and overlays below `out`.
 
+    With `probabilities` it writes those too. A GeoTIFF's results keep its georeference.
     A file that cannot be read is listed in the report, and the others go on. Results of an earlier
     run are replaced only with `overwrite`. The model and its options are as for `Predictor`.
     """
@@ -67,8 +70,8 @@ def predict(
     sources = find_sources([inputs] if isinstance(inputs, str | os.PathLike) else inputs, out)
     if any(source.is_video for source in sources):
         require("train", "av")
-    predictor = Predictor(model, device, tile, dtype)
-    results = ResultFolder(out, predictor.config, overlays)
+    predictor = Predictor(model, device, tile, dtype, threshold)
+    results = ResultFolder(out, predictor.config, overlays, probabilities)
     started = time.perf_counter()
     try:
         results.claim(sources, overwrite)
@@ -138,15 +141,17 @@ class _Run:
             task = self.bar.add_task("Images", total=len(sources))
             for source, future in zip(sources, decoded, strict=True):
                 try:
-                    pixels = future.result().values
+                    pixels = future.result()
                 except InputError as error:
                     self.report.failures.append(str(error))
                 else:
                     prediction = self._predict(pixels)
                     if self._classifies:
-                        self._rows.append(_row(source, None, prediction))
+                        self._rows.append((source.path, None, prediction.mask))
                     else:
-                        writers.submit(partial(self._write_image, source, pixels, prediction))
+                        writers.submit(
+                            partial(self._write_image, source, pixels.values, prediction)
+                        )
                     self.report.images += 1
                 self.bar.advance(task)
 
@@ -154,16 +159,16 @@ class _Run:
         """The frames before a damaged one are kept, unless they would replace earlier results."""
         from mbaops.inference.video import Frame, VideoReader, write_video
 
-        def write(index: int, frame: Frame, mask: np.ndarray) -> None:
-            write_mask(index, mask)
+        def write(index: int, frame: Frame, prediction: Prediction) -> None:
+            write_results(index, prediction)
             if self.results.overlays:
-                encoder.write(overlay(frame.pixels, mask, self.predictor.config.palette), frame)
+                encoder.write(self._overlay(frame.pixels, prediction), frame)
 
         replaces, rows, count = self.results.has_results(source), [], 0
         with ExitStack() as stack:
             video = stack.enter_context(VideoReader(source.path, self._preprocessing))
             if not self._classifies:
-                write_mask = stack.enter_context(self.results.frames(source))
+                write_results = stack.enter_context(self.results.frames(source))
             if self.results.overlays:
                 encoder = stack.enter_context(write_video(self.results.overlay_path(source), video))
             # Frames are decoded and encoded in order, so each side has one thread.
@@ -173,9 +178,9 @@ class _Run:
             for future in reader.ahead(itertools.repeat(video.read)):
                 if (frame := future.result()) is None:
                     break
-                prediction = self._predict(frame.pixels)
+                prediction = self._predict(Pixels(frame.pixels, None))
                 if self._classifies:
-                    rows.append(_row(source, count, prediction))
+                    rows.append((source.path, count, prediction.mask))
                 else:
                     writer.submit(partial(write, count, frame, prediction))
                 count += 1
@@ -190,18 +195,16 @@ class _Run:
         if video.damage:
             raise InputError(failure)
 
-    def _predict(self, pixels: np.ndarray) -> np.ndarray:
+    def _predict(self, pixels: Pixels) -> Prediction:
         started = time.perf_counter()
-        prediction = self.predictor.predict_pixels(pixels)
+        (prediction,) = self.predictor.predict_group([pixels], self.results.probabilities)
         self.report.model_seconds += time.perf_counter() - started
         return prediction
 
-    def _write_image(self, source: Source, pixels: np.ndarray, mask: np.ndarray) -> None:
-        self.results.write_mask(source, mask)
+    def _write_image(self, source: Source, pixels: np.ndarray, prediction: Prediction) -> None:
+        self.results.write(source, prediction)
         if self.results.overlays:
-            self.results.write_overlay(source, overlay(pixels, mask, self.predictor.config.palette))
+            self.results.write_overlay(source, self._overlay(pixels, prediction))
 
-
-def _row(source: Source, frame: int | None, probabilities: np.ndarray) -> Row:
-    best = int(probabilities.argmax())
-    return source.path, frame, best, float(probabilities[best])
+    def _overlay(self, pixels: np.ndarray, prediction: Prediction) -> np.ndarray:
+        return overlay(pixels, prediction.mask, self.predictor.config.palette)

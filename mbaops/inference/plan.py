@@ -4,9 +4,11 @@ import os
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from mbaops.data.geotiff import Georeference, read_georeference
 from mbaops.data.images import IMAGE_SUFFIXES, absolute, list_images
 from mbaops.errors import InputError
 
@@ -15,6 +17,7 @@ VIDEO_SUFFIXES = frozenset(
     | {".3gp", ".flv", ".m2ts", ".ogv"}
 )
 
+_RESULT_FOLDERS = ("masks", "overlays", "probabilities")
 # File systems allow 255 bytes, of which a result's suffix takes four.
 _LONGEST_NAME = 251
 
@@ -25,6 +28,7 @@ class Source:
 
     path: Path
     name: str
+    georeference: Georeference | None = None
 
     @property
     def is_video(self) -> bool:
@@ -37,7 +41,7 @@ def find_sources(inputs: Sequence[str | os.PathLike[str]], out: Path) -> list[So
     Results are named after the file's stem, below its subfolders. Files that would share a name
     keep their suffix, and as many parent folders as tell them apart.
     """
-    results = {Path(os.path.realpath(out / name)) for name in ("masks", "overlays")}
+    results = {Path(os.path.realpath(out / name)) for name in _RESULT_FOLDERS}
     found: dict[Path, Source] = {}
     for given in map(Path, inputs):
         root, paths = given.parent, [given]
@@ -54,7 +58,7 @@ def find_sources(inputs: Sequence[str | os.PathLike[str]], out: Path) -> list[So
     for path in found:
         if not results.isdisjoint(Path(os.path.realpath(path)).parents):
             raise InputError(f"the input {path} lies among the results; choose another --out")
-    return _with_distinct_names(list(found.values()))
+    return list(map(_georeferenced, _with_distinct_names(list(found.values()))))
 
 
 def shortened(name: str) -> str:
@@ -66,6 +70,14 @@ def shortened(name: str) -> str:
     while len(os.fsencode(last + checksum)) > _LONGEST_NAME:
         last = last[:-1]
     return folder + slash + last + checksum
+
+
+def _georeferenced(source: Source) -> Source:
+    """A file that cannot be read is reported when its turn comes."""
+    if source.path.is_file() and not source.is_video:
+        with suppress(InputError, OSError):
+            return replace(source, georeference=read_georeference(source.path))
+    return source
 
 
 def _with_distinct_names(sources: list[Source]) -> list[Source]:

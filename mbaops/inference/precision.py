@@ -23,6 +23,7 @@ class Autocast(nn.Module):
     def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self.config, self.dtype = model, model.config, dtype
+        self.align_corners = model.align_corners
         # A flag on the device, since reading a result here would prevent a CUDA graph.
         self.overflowed = torch.zeros((), dtype=torch.bool, device=device)
 

@@ -18,9 +18,6 @@ class BrightestChannel(nn.Module):
     def forward(self, x):
         return x.mean((2, 3)) if self.config.task == "classification" else x.clone()
 
-    def logits(self, x):
-        return self(x)
-
 
 @pytest.fixture
 def toy():

@@ -33,6 +33,8 @@ def test_every_form_of_an_image_gives_the_same_mask(toy, scene, tmp_path):
         np.dstack([image, mask]),
         image.astype(np.uint16) * 257,
         image / 255,
+        torch.from_numpy(image).permute(2, 0, 1),
+        (torch.from_numpy(image).permute(2, 0, 1) / 255).bfloat16().requires_grad_(),
     ]
     predictor = Predictor(toy(), "cpu")
     for form in forms:
@@ -46,7 +48,11 @@ def test_every_form_of_an_image_gives_the_same_mask(toy, scene, tmp_path):
         (np.full((8, 8, 3), 200.0), "from 200 to 200"),
         (np.full((8, 8, 3), 200), "got int64"),
         (np.zeros((0, 8), np.uint8), r"got \(0, 8\)"),
-        (torch.zeros(3, 8, 8), "got Tensor"),
+        (torch.zeros(8, 8, 3), r"is \(H, W\) or \(bands, H, W\).*got \(8, 8, 3\)"),
+        (torch.full((3, 8, 8), -1.5), "from -1.5 to -1.5"),
+        (torch.zeros(0, 3, 8, 8), "holds no image"),
+        (np.zeros((2, 3, 8, 8), np.uint8), r"is \(H, W\) or \(H, W, bands\)"),
+        (5, "got int"),
         ("absent.png", "absent.png"),
     ],
 )
@@ -77,8 +83,6 @@ class Scales(nn.Conv2d):
         type(self).computed_in = y.dtype
         return y.mean((2, 3)) if self.config.task == "classification" else y
 
-    logits = forward
-
 
 @pytest.mark.parametrize("dtype", ["bfloat16", torch.float16])
 @pytest.mark.parametrize("task", ["segmentation", "multilabel", "classification"])
@@ -101,7 +105,7 @@ def test_an_overflow_of_float16_is_refused():
 def test_ids_past_the_range_of_int16_survive(toy):
     model = toy()
     model.config = replace(model.config, num_outputs=40_000, class_names=(), palette=())
-    model.logits = lambda x: torch.arange(40_000.0).view(1, -1, 1, 1)
+    model.forward = lambda x: torch.arange(40_000.0).view(1, -1, 1, 1)
     mask = Predictor(model, "cpu")(np.zeros((1, 2), np.uint8))
     np.testing.assert_array_equal(mask, np.full((1, 2), 39_999, np.uint16), strict=True)
 
