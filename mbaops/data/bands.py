@@ -30,10 +30,10 @@ class Measure:
     extremes: np.ndarray
     sums: np.ndarray
 
-    def __add__(self, other: "Measure") -> "Measure":
-        both = np.stack([self.extremes, other.extremes])
-        extremes = np.stack([both[:, 0].min(0), both[:, 1].max(0)])
-        return Measure(self.kind, extremes, self.sums + other.sums)
+    def merge(self, other: "Measure") -> None:
+        np.minimum(self.extremes[0], other.extremes[0], out=self.extremes[0])
+        np.maximum(self.extremes[1], other.extremes[1], out=self.extremes[1])
+        np.add(self.sums, other.sums, out=self.sums)
 
     def widened(self, channels: int) -> "Measure":
         """Grey stands for three equal bands. Of any other band that is absent, nothing is known."""
@@ -85,7 +85,8 @@ class BandCensus:
         self.names[bands, has_spare].append(name)
         found = found if trains else replace(found, sums=np.zeros_like(found.sums))
         key = found.kind, found.sums.shape[1]
-        self.measures[key] = self.measures[key] + found if key in self.measures else found
+        if self.measures.setdefault(key, found) is not found:
+            self.measures[key].merge(found)
 
     @property
     def most_bands(self) -> int:
@@ -95,7 +96,8 @@ class BandCensus:
         totals: dict[str, Measure] = {}
         for (kind, _), found in self.measures.items():
             found = found.widened(channels)
-            totals[kind] = totals[kind] + found if kind in totals else found
+            if totals.setdefault(kind, found) is not found:
+                totals[kind].merge(found)
         return totals
 
     def are_photos(self, channels: int) -> bool:
@@ -185,6 +187,15 @@ def for_scoring(
         problems.append(misfit)
     elif ratio * _MISFIT <= 1:
         (notes if may_be_its_own else problems).append(misfit)
+    elif len(taken[0]) > 1 and "float" in measures:
+        # One band in other units, or in another place, would hide behind a wider one.
+        is_beyond = _excess(measures["float"].extremes, taken) > 1
+        if is_beyond.any():
+            low, high = taken[:, is_beyond.argmax()]
+            notes.append(
+                f"band {is_beyond.argmax() + 1} reaches far beyond the model's "
+                f"{low:g} to {high:g}, and is clipped"
+            )
     return preprocessing
 
 
@@ -235,11 +246,14 @@ def _range_of(model: Preprocessing, measures: dict[str, Measure]) -> np.ndarray:
     return np.array(pairs, float).T.reshape(2, -1)
 
 
+def _excess(own: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """How far each band's values reach past a model's range, in units of that range."""
+    return np.maximum(kept[0] - own[0], own[1] - kept[1]) / (kept[1] - kept[0])
+
+
 def _lies_within(own: np.ndarray, kept: np.ndarray) -> bool:
     """Whether `kept` suits the images. Floating-point extremes vary a little between sets."""
-    span = kept[1] - kept[0]
-    reach = np.maximum(kept[0] - own[0], own[1] - kept[1])
-    return bool((reach <= span / _MISFIT).all() and np.ptp(own) * _MISFIT > np.ptp(kept))
+    return bool(_excess(own, kept).max() <= 1 / _MISFIT < np.ptp(own) / np.ptp(kept))
 
 
 def _as_setting(bounds: np.ndarray) -> Any:

@@ -23,6 +23,7 @@ from mbaops.data.samples import Reader, Sample
 from mbaops.data.scheme import LabelScheme
 from mbaops.data.splits import Splits, for_resuming, for_scoring, for_training
 from mbaops.data.survey import Survey, take_survey
+from mbaops.data.tables import first_few
 from mbaops.errors import InputError
 from mbaops.models.config import ModelConfig, Preprocessing, Task
 
@@ -363,7 +364,7 @@ def _note_how_it_is_read(dataset: Dataset) -> None:
     names = [e.name for e in dataset.layout.classes or [] if e.name.lower() in VOID_NAMES]
     names += [e.name for e in (dataset.layout.classes or [])[-1:] if _is_dropped(e, dataset)]
     if ignored:
-        shown = ", ".join(map(codes.describe, ignored[:5])) + ", ..." * (len(ignored) > 5)
+        shown = first_few(list(map(codes.describe, ignored)))
         share = sum(pixels[code] for code in ignored) / pixels.total()
         named = f". The class {names[0]!r} is ignored for its name" if names else ""
         notes.append(f"ignored in the loss and the scores: {shown}, {share:.2%} of pixels{named}")
@@ -396,7 +397,7 @@ def _check_there_is_something_to_learn(dataset: Dataset) -> None:
             dataset.problems.append(f"{root}: nothing in the {split} split is labelled")
     absent = np.flatnonzero(scored & (dataset.class_counts("train") == 0))
     if "train" in dataset.splits and absent.size:
-        shown = ", ".join(names[index] for index in absent[:5]) + ", ..." * (absent.size > 5)
+        shown = first_few([names[index] for index in absent])
         dataset.notes.append(f"classes with no training labels: {absent.size} ({shown})")
 
 

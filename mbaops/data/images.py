@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Set
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from mbaops.data import codes
+from mbaops.data.pixels import ImageLike, read_pixels
 from mbaops.data.rasters import MAX_PIXELS as MAX_PIXELS
-from mbaops.data.rasters import Raster, naming, read_raster
+from mbaops.data.rasters import Raster, naming, read_raster, turn
 from mbaops.data.soft_masks import sharpened
 from mbaops.errors import InputError
+from mbaops.models.config import Preprocessing
 
 # Pillow cannot read HEIF by itself. Such photos are listed so that they are reported, not missed.
 IMAGE_SUFFIXES = frozenset(
@@ -53,27 +54,9 @@ def is_visible_folder(path: Path) -> bool:
     return not path.name.startswith(".") and path.name != "__MACOSX" and path.is_dir()
 
 
-def read_picture(path: Path) -> Raster:
-    """An image's bands in the file's own type and order."""
-    return as_picture(read_raster(path))
-
-
-def as_picture(raster: Raster) -> Raster:
-    """Applies a palette, and stretches values that have a stated maximum to their type's range."""
-    bands = raster.bands
-    if raster.palette is not None:
-        colors = raster.palette.take(bands[..., 0], 0, mode="clip")
-        valid = raster.valid if raster.no_data is None else bands[..., 0] != raster.no_data
-        return Raster(colors, raster.orientation, valid=valid)
-    if raster.maximum:
-        bands = np.rint(bands * (np.iinfo(bands.dtype).max / raster.maximum)).astype(bands.dtype)
-    return replace(raster, bands=bands, maximum=None)
-
-
-def upright(raster: Raster) -> Raster:
-    bands = turn(raster.bands, raster.orientation)
-    valid = None if raster.valid is None else turn(raster.valid, raster.orientation)
-    return replace(raster, bands=bands, valid=valid, orientation=1)
+def read_image(source: ImageLike) -> np.ndarray:
+    """An upright RGB array (H, W, 3) on the scale 0 to 255. `read_pixels` reads for any model."""
+    return read_pixels(source, Preprocessing()).values
 
 
 def read_mask(path: str | Path) -> np.ndarray:
@@ -112,17 +95,6 @@ def looks_like_mask(path: Path) -> bool:
         return False
     found, lengths = codes.runs(values)
     return lengths.mean() >= 8 or len(np.unique(found)) <= min(32, lengths.sum() / 8)
-
-
-def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    """Applies an EXIF orientation (1 to 8) to an array whose first axes are rows and columns."""
-    if orientation >= 5:
-        pixels = pixels.swapaxes(0, 1)
-    if orientation in (2, 3, 6, 7):
-        pixels = pixels[:, ::-1]
-    if orientation in (3, 4, 7, 8):
-        pixels = pixels[::-1]
-    return np.ascontiguousarray(pixels)
 
 
 def _mask_values(raster: Raster) -> np.ndarray:

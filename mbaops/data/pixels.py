@@ -12,8 +12,15 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from mbaops.data.images import MAX_PIXELS, as_picture, read_picture, upright
-from mbaops.data.rasters import Raster, naming, raster_of
+from mbaops.data.rasters import (
+    MAX_PIXELS,
+    Raster,
+    as_picture,
+    naming,
+    raster_of,
+    read_picture,
+    upright,
+)
 from mbaops.errors import InputError
 from mbaops.models.config import Preprocessing
 
@@ -96,9 +103,11 @@ def real_bands(raster: Raster, channels: int | None) -> tuple[np.ndarray, np.nda
     if raster.has_alpha:
         alpha = bands[..., -1:]
         is_clear, is_opaque = alpha == 0, alpha == _opaque(alpha)
-        if is_opaque.all():
+        is_needed = channels == bands.shape[2]
+        # A tile that is white in every band does not show what its last band is.
+        if is_opaque.all() and not (is_needed and (bands == alpha).all()):
             bands = bands[..., :-1]
-        elif channels != bands.shape[2] and not _looks_like_a_band(alpha, is_clear, is_opaque):
+        elif not is_needed and not _looks_like_a_band(alpha, is_clear, is_opaque):
             bands = bands[..., :-1]
             # Some programs leave the alpha of a whole picture at 0.
             gaps += [] if is_clear.all() and bands.any() else [is_clear]

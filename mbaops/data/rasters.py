@@ -75,6 +75,40 @@ def raster_of(image: Image.Image) -> Raster:
     )
 
 
+def read_picture(path: Path) -> Raster:
+    """An image's bands in the file's own type and order."""
+    return as_picture(read_raster(path))
+
+
+def as_picture(raster: Raster) -> Raster:
+    """Applies a palette, and stretches values that have a stated maximum to their type's range."""
+    bands = raster.bands
+    if raster.palette is not None:
+        colors = raster.palette.take(bands[..., 0], 0, mode="clip")
+        valid = raster.valid if raster.no_data is None else bands[..., 0] != raster.no_data
+        return Raster(colors, raster.orientation, valid=valid)
+    if raster.maximum:
+        bands = np.rint(bands * (np.iinfo(bands.dtype).max / raster.maximum)).astype(bands.dtype)
+    return replace(raster, bands=bands, maximum=None)
+
+
+def upright(raster: Raster) -> Raster:
+    bands = turn(raster.bands, raster.orientation)
+    valid = None if raster.valid is None else turn(raster.valid, raster.orientation)
+    return replace(raster, bands=bands, valid=valid, orientation=1)
+
+
+def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Applies an EXIF orientation (1 to 8) to an array whose first axes are rows and columns."""
+    if orientation >= 5:
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return np.ascontiguousarray(pixels)
+
+
 def read_palette(path: Path) -> np.ndarray | None:
     """As `read_raster(path).palette`, from the file's header alone."""
     with naming(path), path.open("rb") as file:

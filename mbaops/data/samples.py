@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from mbaops.data.annotations import Annotation
-from mbaops.data.images import read_picture, turn, upright
 from mbaops.data.options import ExifPolicy
-from mbaops.data.rasters import Raster
+from mbaops.data.rasters import Raster, read_picture, turn, upright
 from mbaops.errors import InputError
 
 

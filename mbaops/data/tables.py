@@ -1,5 +1,6 @@
 """Text files that users write, and CSV files that they open in a spreadsheet."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from mbaops.errors import InputError
@@ -30,3 +31,8 @@ def read_lines(path: Path) -> list[str]:
 def text_cell(text: str) -> str:
     """A CSV cell that a spreadsheet shows as text and never runs as a formula."""
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def first_few(names: Sequence[str], count: int = 5) -> str:
+    """The start of a list, for a message."""
+    return ", ".join(names[:count]) + ", ..." * (len(names) > count)

@@ -212,3 +212,29 @@ def test_a_geotiff_keeps_the_georeference_and_nothing_else(put_sample, tmp_path,
             assert (tiff.asarray() == LEVELS[..., 0]).all()
     assert read_georeference(put_sample(MASK)) is None
     assert read_georeference(tmp_path / "train/masks/a.png") is None
+
+
+def test_a_white_tile_belongs_to_a_set_of_four_bands(put, opened):
+    for name, values in (("a", LEVELS[..., :4]), ("b", np.full((12, 16, 4), 255))):
+        put(f"images/{name}.png", values)
+        put(f"masks/{name}.png", MASK)
+    dataset = opened()
+    assert {dataset.load(sample)[0].shape[2] for sample in dataset.layout.samples} == {4}
+
+
+def test_a_band_in_other_units_is_noticed(put_sample, tmp_path):
+    put_sample(LEVELS[..., :2].astype(np.float32))
+    own = Preprocessing((0.5,) * 2, (0.2,) * 2, value_range=((0, 250), (0, 1)))
+    model = ModelConfig("espnet", 2, preprocessing=own)
+    notes = open_for_scoring(tmp_path, "all", model, DataOptions()).notes
+    assert any(note.startswith("band 2 reaches far beyond") for note in notes)
+
+
+@pytest.mark.parametrize(("bands", "version"), [(3, 1), (5, 2)])
+def test_the_bands_are_stored_with_the_model(put_sample, opened, bands, version):
+    put_sample(LEVELS[..., :bands].astype(np.uint8))
+    dataset = opened(in_channels=3)
+    record = {"data": dataset.record()}
+    model = ModelConfig("espnet", 2, preprocessing=dataset.preprocessing, metadata=record)
+    assert model.to_json()["format_version"] == version
+    assert ModelConfig.from_json(model.to_json()).preprocessing.max_bands == bands

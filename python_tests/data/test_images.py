@@ -6,16 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from mbaops.data.images import list_images, read_mask
-from mbaops.data.pixels import read_pixels
+from mbaops.data.images import list_images, read_image, read_mask
 from mbaops.errors import InputError
-from mbaops.models import Preprocessing
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 7, 3), dtype=np.uint8)
-
-
-def read_image(path):
-    return read_pixels(path, Preprocessing()).values
 
 
 @pytest.mark.parametrize("suffix", ["png", "jpg", "tif"])

@@ -6,19 +6,16 @@ import pytest
 import tifffile
 
 from mbaops.data.dataset import open_for_scoring
-from mbaops.data.images import read_mask, read_picture
+from mbaops.data.images import read_image, read_mask
 from mbaops.data.layouts.layout import IGNORED
 from mbaops.data.options import DataOptions
 from mbaops.data.pixels import read_pixels
+from mbaops.data.rasters import read_picture
 from mbaops.errors import InputError
 from mbaops.models import ModelConfig, Preprocessing
 
 VALUES = np.random.default_rng(0).integers(1, 200, (20, 24, 13))
 MASK = (VALUES[..., 0] > 100).astype(np.uint8)
-
-
-def read_image(path, preprocessing=None):
-    return read_pixels(path, preprocessing or Preprocessing()).values
 
 
 def no_data(value):
@@ -103,7 +100,7 @@ def test_deep_images_are_scaled_by_their_real_range(put, put_tiff, opened, value
     is_real = values > -9999
     scaled[~is_real] = scaled[is_real].mean()
     np.testing.assert_allclose(image[0, :, 0], scaled, 1e-5)
-    assert np.array_equal(read_image(path, dataset.preprocessing), image)
+    assert np.array_equal(read_pixels(path, dataset.preprocessing).values, image)
 
 
 def test_scoring_keeps_the_models_range(put, put_tiff, tmp_path):

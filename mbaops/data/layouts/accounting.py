@@ -14,6 +14,7 @@ from mbaops.data.layouts.lists import Lists
 from mbaops.data.layouts.names import parse_name, without_image_ending, without_mask_ending
 from mbaops.data.options import MAX_CLASSES
 from mbaops.data.rasters import MASK_BAND_SUFFIX
+from mbaops.data.tables import first_few
 from mbaops.errors import InputError
 
 # Other forms of the labels of VOC and of Cityscapes.
@@ -100,8 +101,8 @@ def _describe(entries: list[Entry]) -> str:
     kinds = set(map(_kind, entries))
     kind = kinds.pop() if len(kinds) == 1 else "file"
     folder = Path(os.path.commonpath([entry.path.parent for entry in entries]))
-    names = [str(entry.path.relative_to(folder)) for entry in entries[:_NAMES_SHOWN]]
-    shown = ", ".join(names + ["..."] * (len(entries) > _NAMES_SHOWN))
+    names = [str(entry.path.relative_to(folder)) for entry in entries[: _NAMES_SHOWN + 1]]
+    shown = first_few(names, _NAMES_SHOWN)
     return f"{len(entries):,} {kind}{'s' * (len(entries) > 1)} in {folder} ({shown})"
 
 
