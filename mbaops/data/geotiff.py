@@ -79,5 +79,7 @@ def write_geotiff(
     # Through memory, so that a full disk is noticed.
     buffer = io.BytesIO()
     options |= {"compression": "zlib", "tile": (256, 256), "bigtiff": values.nbytes > 2**31}
-    tifffile.imwrite(buffer, values, extratags=tags, metadata=None, **options)
+    tifffile.imwrite(
+        buffer, values, extratags=[(*tag, True) for tag in tags], metadata=None, **options
+    )
     write_file(path, buffer.getbuffer(), durable=False)

@@ -129,7 +129,7 @@ def real_bands(raster: Raster, channels: int | None) -> tuple[np.ndarray, np.nda
 
 def all_missing(gaps: np.ndarray | None) -> np.ndarray | None:
     """The pixels (H, W) that lack every band, or None if there are none."""
-    missing = None if gaps is None else gaps.all(2)
+    missing = None if gaps is None else gaps.min(2)
     return missing if missing is not None and missing.any() else None
 
 
@@ -157,7 +157,7 @@ def select(
     if count == channels:
         return bands, gaps
     if channels == 1 and count in (3, 4):
-        gaps = None if gaps is None else gaps[..., :3].any(2, keepdims=True)
+        gaps = None if gaps is None else gaps[..., :3].max(2, keepdims=True)
         grey = (bands[..., :3] if gaps is None else np.where(gaps, 0, bands[..., :3])) @ _LUMA
         return (grey if bands.dtype.kind == "f" else grey.round()).astype(bands.dtype)[
             ..., None
@@ -214,7 +214,7 @@ def _opaque(alpha: np.ndarray) -> float:
 def _looks_like_a_band(alpha: np.ndarray, is_clear: np.ndarray, is_opaque: np.ndarray) -> bool:
     """Real alpha is the same everywhere, or opaque in most pixels that are not clear."""
     is_even = alpha.min() == alpha.max()
-    return not is_even and 2 * np.count_nonzero(is_opaque) < np.count_nonzero(~is_clear)
+    return not is_even and bool(2 * np.count_nonzero(is_opaque) < np.count_nonzero(~is_clear))
 
 
 def _scaled(bands: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:

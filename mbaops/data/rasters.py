@@ -50,7 +50,7 @@ def read_raster(path: Path) -> Raster:
             raster, sidecar = _read_tiff(file), path.with_name(path.name + MASK_BAND_SUFFIX)
             if not sidecar.is_file():
                 return raster
-            valid = read_raster(sidecar).bands.any(2)
+            valid = read_raster(sidecar).bands.max(2) > 0
             if valid.shape != raster.bands.shape[:2]:
                 raise InputError(f"has another size than its mask band, {sidecar.name}")
             return replace(raster, valid=valid)

@@ -100,7 +100,7 @@ def _marks(mask: Entry | Unusable | None) -> np.ndarray | None:
     """A small square picture of where a mask is not 0. A damaged file is reported later."""
     with suppress(InputError):
         if isinstance(mask, Entry):
-            marked = np.atleast_3d(read_mask(mask.path)).any(2).view(np.uint8)
+            marked = np.atleast_3d(read_mask(mask.path) != 0).max(2).view(np.uint8)
             return cv2.resize(marked, (_SIDE_COMPARED,) * 2, interpolation=cv2.INTER_NEAREST)
     return None
 
