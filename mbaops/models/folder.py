@@ -15,7 +15,7 @@ from mbaops.errors import InputError
 from mbaops.extras import require
 from mbaops.models.config import ModelConfig, set_config
 from mbaops.models.custom import adapted, as_network, build_module, is_custom_name, unwrapped
-from mbaops.models.integrity import checksum, first_changed_layer, first_difference, first_nonfinite
+from mbaops.models.integrity import checksum, first_change, first_difference, first_nonfinite
 from mbaops.models.network import Network
 from mbaops.models.registry import check_options, create_model
 from mbaops.models.weight_files import CHECKSUM, read_header, read_safetensors
@@ -46,7 +46,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         for key, tensor in state.items()
     }
     if not config.is_custom:
-        _require_rebuildable(model, weights)
+        _require_rebuildable(model)
     if fault := first_nonfinite(weights):
         raise InputError(f"not saving a model that has diverged: {fault}")
 
@@ -138,11 +138,8 @@ def _build(config: ModelConfig) -> Network:
         )
 
 
-def _require_rebuildable(model: Network, weights: Mapping[str, Tensor]) -> None:
-    with torch.device("meta"):
-        outline = _build(model.config)
-    difference = first_difference(weights, outline.state_dict())
-    if difference := difference or first_changed_layer(model, outline):
+def _require_rebuildable(model: Network) -> None:
+    if difference := first_change(model, lambda: _build(model.config)):
         raise InputError(
             f"this model could not be loaded again as {model.config.architecture}: {difference}. "
             "Save it before freezing it or changing its layers. To keep changed layers, first "

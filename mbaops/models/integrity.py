@@ -2,13 +2,14 @@
 
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from mbaops import _compat
+from mbaops.errors import InputError
 from mbaops.nn.dense_conv import DenseConv2d
 from mbaops.nn.depthwise import DepthwiseConv2d
 
@@ -27,7 +28,19 @@ def first_difference(given: Mapping[str, Tensor], expected: Mapping[str, Tensor]
     return next((f"{key} is not expected" for key in given if key not in expected), None)
 
 
-def first_changed_layer(given: nn.Module, expected: nn.Module) -> str | None:
+def first_change(model: nn.Module, build: Callable[[], nn.Module]) -> str | None:
+    """Names the first way, other than its weights' values, in which `model` is not as built."""
+    with torch.random.fork_rng(devices=[]):
+        try:
+            with torch.device("meta"):
+                outline = build()
+        except InputError:  # Some networks read a tensor's values while they are built.
+            outline = build()
+    difference = first_difference(model.state_dict(), outline.state_dict())
+    return difference or _first_changed_layer(model, outline)
+
+
+def _first_changed_layer(given: nn.Module, expected: nn.Module) -> str | None:
     """Names the first layer that was swapped, added, removed or given other settings."""
     ours, theirs = (dict(m.named_modules(remove_duplicate=False)) for m in (given, expected))
     for name, original in theirs.items():

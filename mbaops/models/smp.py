@@ -24,7 +24,7 @@ from mbaops.models.backbone import (
     running_statistics,
 )
 from mbaops.models.config import CUSTOM, ModelConfig, Preprocessing, default_ignore_index, matches
-from mbaops.models.integrity import first_changed_layer, first_difference
+from mbaops.models.integrity import first_change
 from mbaops.models.network import Adapter
 from mbaops.nn._fused.networks import run_trunk
 from mbaops.patching import patch
@@ -63,8 +63,10 @@ class SmpAdapter(Adapter):
     def __init__(self, module: Any, config: ModelConfig) -> None:
         super().__init__(module, config)
         self.align_corners = True
-        if type(module).__name__ == "PAN":  # Its attention halves the deepest map three times.
-            self.smallest_side = 8 * module.encoder.output_stride
+        # PAN's attention halves the deepest map three times.
+        self.smallest_side = module.encoder.output_stride * (
+            8 if type(module).__name__ == "PAN" else 1
+        )
 
     def run(self, x: Tensor) -> Tensor:
         model: Any = self.module
@@ -76,10 +78,7 @@ class SmpAdapter(Adapter):
             return model.segmentation_head[0](model.decoder(features))
 
     def output_layer(self) -> tuple[str, nn.Module] | None:
-        layers = self.module.get_submodule("segmentation_head").named_modules(
-            prefix="segmentation_head"
-        )
-        return [(name, layer) for name, layer in layers if isinstance(layer, nn.Conv2d)][-1]
+        return _output_layer(self.module)
 
 
 def is_plain_smp(module: Any) -> bool:
@@ -134,11 +133,9 @@ def create(config: ModelConfig, pretrained: bool | str) -> SmpAdapter:
 def describe(module: Any, name: str) -> ModelConfig:
     """The config of a model that the user built with smp. It is custom if we cannot rebuild it."""
     given, architecture = module.config, PREFIX + type(module).__name__
-    convolutions = (
-        part for part in module.segmentation_head.modules() if isinstance(part, nn.Conv2d)
-    )
-    outputs = [*convolutions][-1].out_channels
-    task: Any = "multilabel" if outputs == 1 else "segmentation"
+    outputs = _output_layer(module)[1].out_channels
+    is_multilabel = outputs == 1 or given.get("activation") == "sigmoid"
+    task: Any = "multilabel" if is_multilabel else "segmentation"
     config = ModelConfig(
         CUSTOM + name,
         outputs,
@@ -147,13 +144,9 @@ def describe(module: Any, name: str) -> ModelConfig:
         ignore_index=default_ignore_index(task, outputs),
     )
     config = _completed(config, module)
-    with suppress(InputError), torch.device("meta"):
+    with suppress(InputError):
         ours = replace(config, architecture=architecture, options=options_in(architecture, given))
-        outline = _build(ours, False)
-        if not (
-            first_difference(module.state_dict(), outline.state_dict())
-            or first_changed_layer(module, outline)
-        ):
+        if first_change(module, lambda: _build(ours, False)) is None:
             return ours
     return config
 
@@ -167,6 +160,11 @@ def options_in(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
         if key not in known or not matches(value, known[key][1]):
             raise InputError(f"mbaops does not pass {key}={value!r:.80} to {name}")
     return json.loads(json.dumps({key: default for key, (default, _) in known.items()} | given))
+
+
+def _output_layer(model: Any) -> tuple[str, nn.Conv2d]:
+    layers = model.segmentation_head.named_modules(prefix="segmentation_head")
+    return [(name, layer) for name, layer in layers if isinstance(layer, nn.Conv2d)][-1]
 
 
 def _pooled_parts(model: nn.Module) -> list[nn.Module]:

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import safetensors.torch
 import segmentation_models_pytorch as smp
 import torch
 import torch.nn.functional as F
@@ -80,6 +81,26 @@ def test_a_pretrained_first_layer_is_adapted(backbone, tmp_path):
     torch.save(dict(list(weights.items())[1:]), file)
     with pytest.raises(InputError, match="does not hold weights"):
         create("Linknet", backbone=backbone, pretrained_backbone=file)
+
+
+def test_a_downloaded_encoder_brings_its_published_statistics(tmp_path, monkeypatch):
+    weights = smp.encoders.get_encoder("mobilenet_v2").state_dict()
+    safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
+    published = {"input_range": [0, 255], "mean": [51, 102, 153], "std": [51] * 3}
+    (tmp_path / "config.json").write_text(json.dumps(published))
+    monkeypatch.setattr(
+        smp.encoders, "hf_hub_download", lambda _, filename, **__: tmp_path / filename
+    )
+    model = create("Linknet", in_channels=1, backbone="mobilenet_v2", pretrained_backbone=True)
+    assert (model.config.preprocessing.mean, model.config.preprocessing.std) == ((0.4,), (0.2,))
+    summed = next(iter(weights.values())).sum(1, keepdim=True)
+    torch.testing.assert_close(next(model.parameters()), summed)
+
+
+def test_an_encoder_that_needs_real_tensors_to_be_built_is_saved(tmp_path):
+    model = create("Segformer", backbone="mit_b0")
+    mbaops.save(model, tmp_path)
+    torch.testing.assert_close(mbaops.load(tmp_path).state_dict(), model.state_dict())
 
 
 def test_the_users_own_smp_model_is_rebuilt_if_it_can_be(tmp_path):
