@@ -8,9 +8,12 @@ from torch import Tensor
 from mbaops._compat import is_exporting
 
 
-def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
-    """Antialiased bilinear resizing of (N, C, H, W), as float32."""
-    images = images.float()
+def resize(images: Tensor, size: tuple[int, int], keep_uint8: bool = False) -> Tensor:
+    """Antialiased bilinear resizing of (N, C, H, W), as float32.
+
+    `keep_uint8` computes such images in whole levels, which is much faster on the CPU.
+    """
+    images = images if keep_uint8 and images.dtype == torch.uint8 else images.float()
     if not is_exporting():
         return F.interpolate(images, size, mode="bilinear", antialias=True)
     # Only ONNX Runtime honours the antialiasing of a Resize.
@@ -23,8 +26,8 @@ def resize_sample(
     """Pixels (H, W, C) keep their type. A label is that under the new pixel's centre."""
     if pixels.shape[:2] == size:
         return pixels, labels
-    resized = resize(torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)[None], size)
-    resized = resized.round_() if pixels.dtype == np.uint8 else resized
+    image = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
+    resized = resize(image, size, keep_uint8=True)
     for axis, count in enumerate(size):
         labels = labels.take((2 * np.arange(count) + 1) * labels.shape[axis] // (2 * count), axis)
     return np.ascontiguousarray(resized[0].permute(1, 2, 0).numpy(), pixels.dtype), labels

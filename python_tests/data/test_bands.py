@@ -180,13 +180,16 @@ def test_fine_tuning_keeps_what_suits_the_images(put_sample, tmp_path):
     assert tuned(replace(own, mean=(0.1,) * 4)).mean == (0.1,) * 4
 
 
-def test_training_and_prediction_resize_alike(put_sample, opened):
-    put_sample(LEVELS.astype(np.float32))
+@pytest.mark.parametrize(("dtype", "bands"), [("f4", 13), ("u1", 13), ("u1", 3), ("u1", 1)])
+def test_training_and_prediction_resize_alike(put_sample, opened, dtype, bands):
+    put_sample(LEVELS[..., :bands].squeeze().astype(dtype))
     dataset = opened(size=(4, 32))
     pixels, labels = dataset.load_resized(dataset.splits["train"][0])
     whole = torch.from_numpy(first_of(dataset)[0]).permute(2, 0, 1)[None]
     expected = preprocess(whole, dataset.preprocessing)[0]
-    np.testing.assert_allclose(as_input(pixels, dataset.preprocessing), expected, atol=1e-5)
+    one_level = 1 / (255 * min(dataset.preprocessing.std))
+    tolerance = one_level if dtype == "u1" else 1e-5
+    np.testing.assert_allclose(as_input(pixels, dataset.preprocessing), expected, atol=tolerance)
     assert np.array_equal(labels, Image.fromarray(MASK).resize((32, 4), Image.Resampling.NEAREST))
     assert dataset.crop_size(None) == (4, 32)
 
