@@ -176,8 +176,9 @@ class Band {
     }
   }
 
+  // Inlined into the sweep, its loops would run out of registers.
   template <bool Resized>
-  void add_row(int64_t row, A share, const V* upper, const V* lower) {
+  [[gnu::noinline]] void add_row(int64_t row, A share, const V* upper, const V* lower) {
     const int64_t classes = plan_.p.classes, width = plan_.p.cols.out;
     const int64_t origin = plan_.row_offset(row / plan_.p.rows.in, row % plan_.p.rows.in);
     const Term term = term_;  // no store can change a copy, so it stays in registers
