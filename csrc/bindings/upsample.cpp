@@ -68,18 +68,13 @@ Tensor upsample_argmax(const Tensor& logits, int64_t height, int64_t width, bool
   return out;
 }
 
-MBAOPS_KERNEL(upsample_cross_entropy);
-MBAOPS_KERNEL(upsample_argmax);
-
-#ifdef MBAOPS_FOR_CPU
-
 std::tuple<Tensor, Tensor> upsample_class_sums(const Tensor& logits, const Tensor& target,
                                                int64_t ignore_index, bool align_corners,
                                                bool nhwc) {
   Labelled op("upsample_class_sums", logits, target, ignore_index, align_corners, nhwc, false);
-  Tensor sums = op.output({3, op.problem.classes}), strays = op.output({1});
-  mbaops::upsample_class_sums(op.problem, op.data, data_of(sums), data_of(strays), op.call);
-  return {sums, strays};
+  Tensor sums = op.output({3, op.problem.classes}), totals = op.output({2});
+  mbaops::upsample_class_sums(op.problem, op.data, data_of(sums), data_of(totals), op.call);
+  return {sums, totals};
 }
 
 Tensor upsample_class_sums_backward(const Tensor& logits, const Tensor& target, const Tensor& grad,
@@ -91,10 +86,10 @@ Tensor upsample_class_sums_backward(const Tensor& logits, const Tensor& target, 
   return *op.grad_sum;
 }
 
+MBAOPS_KERNEL(upsample_cross_entropy);
+MBAOPS_KERNEL(upsample_argmax);
 MBAOPS_KERNEL(upsample_class_sums);
 MBAOPS_KERNEL(upsample_class_sums_backward);
-
-#endif
 
 }  // namespace
 }  // namespace mbaops::bindings

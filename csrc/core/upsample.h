@@ -85,9 +85,9 @@ void upsample_cross_entropy(const Upsample& problem, const UpsampleCrossEntropy&
                             Device& device);
 void upsample_argmax(const Upsample& problem, const void* logits, int64_t* out, Device& device);
 
-// Only the CPU has these two. `sums` and its `grad` are (3, C), and `strays` is one value.
+// `sums` and its `grad` are (3, C). `totals` is as above, and the sums include its factor.
 void upsample_class_sums(const Upsample& problem, const LabelledLogits& data, void* sums,
-                         void* strays, Device& device);
+                         void* totals, Device& device);
 void upsample_class_sums_backward(const Upsample& problem, const LabelledLogits& data,
                                   const void* grad, Device& device);
 

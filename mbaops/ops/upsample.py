@@ -43,7 +43,7 @@ _cross_entropy = dispatch.define(
 _class_sums = dispatch.define(
     "upsample_class_sums(Tensor logits, Tensor target, int ignore_index, bool align_corners,"
     " bool nhwc) -> (Tensor, Tensor)",
-    lambda logits, *_: (_new_wide(logits, 3, logits.shape[1]), _new_wide(logits, 1)),
+    lambda logits, *_: (_new_wide(logits, 3, logits.shape[1]), _new_wide(logits, 2)),
 )
 _class_sums_backward = dispatch.define(
     "upsample_class_sums_backward(Tensor logits, Tensor target, Tensor grad, int ignore_index,"
@@ -81,6 +81,15 @@ _checked_labels = dispatch.define(
 )
 
 
+def _checked(
+    op: str, result: Tensor, totals: Tensor, logits: Tensor, target: Tensor, ignore_index: int
+) -> Tensor:
+    """Reading the count of stray labels would stall a GPU. There they make the results NaN."""
+    if not on_cpu(totals):
+        return result
+    return _checked_labels(result, totals, target, logits.shape[1], ignore_index, op)
+
+
 def _loss_forward(
     options: _Options, logits: Tensor, target: Tensor, weight: Any, training: bool = True
 ) -> Any:
@@ -90,10 +99,7 @@ def _loss_forward(
     loss, totals, grad_sum = _cross_entropy(
         logits, target, weight, None, *settings, training and reduction != "none"
     )
-    # Reading the count of stray labels would stall a GPU. There they make the results NaN.
-    if on_cpu(totals):
-        op = "upsample_cross_entropy"
-        loss = _checked_labels(loss, totals, target, logits.shape[1], ignore_index, op)
+    loss = _checked("upsample_cross_entropy", loss, totals, logits, target, ignore_index)
     return loss, (logits, target, weight, totals, grad_sum)
 
 
@@ -134,8 +140,8 @@ def _loss_on_kernel(options: _Options, logits: Tensor, target: Tensor, weight: A
 
 
 def _sums_forward(options: tuple[int, bool], logits: Tensor, target: Tensor) -> Any:
-    sums, strays = _class_sums(logits, target, *options, is_nhwc(logits))
-    sums = _checked_labels(sums, strays, target, logits.shape[1], options[0], "upsample_class_sums")
+    sums, totals = _class_sums(logits, target, *options, is_nhwc(logits))
+    sums = _checked("upsample_class_sums", sums, totals, logits, target, options[0])
     return sums, (logits, target)
 
 
@@ -161,6 +167,10 @@ def _loss_sample(p: Problem, draw: Draw) -> tuple[Any, ...]:
     return options, draw.map(), draw.labels(p.channels + 1, p.to_size), weight
 
 
+def _sums_sample(p: Problem, draw: Draw) -> tuple[Any, ...]:
+    return (p.channels, "aligned" in p.traits), draw.map(), draw.labels(p.channels + 1, p.to_size)
+
+
 _LOSS = Choice(
     "upsample_cross_entropy",
     _loss_on_stock,
@@ -170,6 +180,7 @@ _LOSS = Choice(
 _CLASS_SUMS = Choice(
     "upsample_class_sums",
     _sums_on_stock,
+    _sums_sample,
     kernel=Candidate(
         differentiable("UpsampleClassSums", _sums_forward, _sums_backward, _sums_on_stock),
         "upsample_class_sums",
@@ -266,7 +277,10 @@ def upsample_class_sums(
     op = "upsample_class_sums"
     ignore_index = _check_labelled(op, logits, target, ignore_index)
     _check_align_corners(op, align_corners)
-    chosen = _CLASS_SUMS.pick(logits, dispatch.needs_grad(logits), to_size=target.shape[1:])
+    traits = ("aligned",) if align_corners else ()
+    chosen = _CLASS_SUMS.pick(
+        logits, dispatch.needs_grad(logits), to_size=target.shape[1:], traits=traits
+    )
     return chosen((ignore_index, align_corners), logits, target.long())
 
 

@@ -59,6 +59,7 @@ LARGE = {
             (2, 41, 20, 35), (50, 45), reduction="none", label_smoothing=0.1, align_corners=True
         ),
     ],
+    "upsample_class_sums": [lambda: upsample.sums_arguments((2, 41, 20, 35), (100, 45))],
     "upsample_argmax": [
         lambda: upsample.argmax_arguments((1, 5, 30, 21), (117, 81)),
         lambda: upsample.argmax_arguments((1, 4, 31, 30), (62, 60)),

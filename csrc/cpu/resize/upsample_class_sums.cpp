@@ -49,12 +49,13 @@ struct ClassSumsGradientTerm {
 }  // namespace mbaops::cpu
 
 void mbaops::upsample_class_sums(const Upsample& problem, const LabelledLogits& data, void* sums,
-                                 void* strays, Device& device) {
+                                 void* totals, Device& device) {
   cpu::with_accumulator(problem.dtype, [&]<class A>(A) {
     const cpu::ClassSumsTerm<A> term{3 * problem.classes};
-    const auto totals = cpu::upsample::sum_term<A>(problem, data, term, device);
-    std::copy_n(totals.begin(), term.sums, static_cast<A*>(sums));
-    *static_cast<A*>(strays) = totals.back();
+    const auto found = cpu::upsample::sum_term<A>(problem, data, term, device);
+    const double factor = loss_factor(Reduction::sum, 0, found.back());
+    for (int64_t k = 0; k < term.sums; ++k) static_cast<A*>(sums)[k] = found[k] * factor;
+    static_cast<A*>(totals)[0] = factor, static_cast<A*>(totals)[1] = found.back();
   });
 }
 

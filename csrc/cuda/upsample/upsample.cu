@@ -1,19 +1,17 @@
 // The argmax and cross-entropy of upsample.h: the choice of kernel, and the kernels for any sizes.
 //
-// For the argmax and the loss, a thread owns up to four rows of one column of a cell, so that four
-// loads give four z. The loss saves each pixel's Softmax for the gradient. For the gradient, a
-// thread owns eight classes of a few cells, one below the other. It sums each cell's pixels into
-// the four corners, and gets the left neighbour's part by a shuffle, so each logit's gradient has
-// one writer. Arithmetic limits the speed, above all one exp for each pixel and class.
+// The argmax and the loss work in the columns of upsample_columns.h. The loss saves each pixel's
+// Softmax for the gradient. For the gradient, a thread owns eight classes of a few cells, one below
+// the other. It sums each cell's pixels into the four corners, and gets the left neighbour's part
+// by a shuffle, so each logit's gradient has one writer. Arithmetic limits the speed, above all one
+// exp for each pixel and class.
 #include <algorithm>
 
-#include "cuda/upsample/upsample.h"
+#include "cuda/upsample/upsample_columns.h"
 
 namespace mbaops::cuda {
 namespace {
 
-constexpr int kThreads = 128;
-constexpr int kColumnRows = 4;            // the rows that share one thread's loads
 constexpr int kOwnLanes = kWarpSize - 1;  // lane 0 repeats the previous warp's last cell
 constexpr int kStripRows = 8;             // the most cells for a thread of the gradient
 constexpr int kMaxClassGroups = 4;        // in a block of the gradient
@@ -21,107 +19,8 @@ constexpr int kMaxClassGroups = 4;        // in a block of the gradient
 template <class T>
 constexpr int kGroupClasses = sizeof(Acc<T>) == 4 ? 8 : 4;
 
-// This is ResizeAxis::blend in 32 bits and without its division. An axis that keeps its size blends
-// each position with itself in equal parts, which is exact, even for infinities, and spreads no
-// NaN.
-template <class A>
-struct LerpAxis {
-  explicit LerpAxis(const ResizeAxis& axis)
-      : in(static_cast<int>(axis.in)),
-        out(static_cast<int>(axis.out)),
-        ratio(in == out ? 1 : axis.ratio<A>()),
-        inverse(ratio > 0 ? 1 / ratio : 0),
-        centre(axis.align_corners && in != out ? 0 : 0.5),
-        shift(in == out ? 0 : -centre) {}
-
-  __device__ __forceinline__ A source(int position) const {
-    return fmax(fma(ratio, position + centre, shift), A(0));
-  }
-
-  __device__ __forceinline__ int cell(int position) const {
-    return in == out ? position : min(static_cast<int>(source(position)), in - 1);
-  }
-
-  __device__ __forceinline__ int high(int cell) const {
-    return cell + (in != out && cell + 1 < in);
-  }
-
-  __device__ __forceinline__ Lerp<A> lerp(int position, int cell) const {
-    const A share = source(position) - cell;
-    return {1 - share, share};
-  }
-
-  // Returns the first resized position of a cell, or of the next one that has any.
-  __device__ __forceinline__ int start(int first_cell) const {
-    if (first_cell <= 0 || first_cell >= in) return first_cell <= 0 ? 0 : out;
-    int position = min(static_cast<int>((first_cell - shift) * inverse + A(0.5)), out);
-    while (position > 0 && cell(position - 1) >= first_cell) --position;
-    while (position < out && cell(position) < first_cell) ++position;
-    return position;
-  }
-
-  int in, out;
-  A ratio, inverse, centre, shift;
-};
-
-template <class A>
-struct Resizing {
-  explicit Resizing(const Upsample& p)
-      : logits(p.layout, p.batch, p.classes, p.rows.in, p.cols.in),
-        pixels(Layout::nchw, p.batch, 1, p.rows.out, p.cols.out),
-        rows(p.rows),
-        cols(p.cols),
-        row_groups(ceil_div(ceil_div(p.rows.out, p.rows.in), kColumnRows)),
-        threads(p.batch * p.rows.in * row_groups * p.cols.out) {}
-
-  Map<> logits, pixels;
-  LerpAxis<A> rows, cols;
-  Divisor row_groups;  // threads for one column of a cell
-  int64_t threads;
-};
-
-// A thread's rows of one column of a cell. It visits them kColumnRows at a time.
 template <class T>
-struct Column {
-  using A = Acc<T>;
-
-  __device__ __forceinline__ Column(const Resizing<A>& g, const T* logits) {
-    int64_t image = min(global_thread(), g.threads - 1);
-    const int col = g.pixels.width.peel(image), group = g.row_groups.peel(image);
-    top = g.logits.height.peel(image);
-    const int left = g.cols.cell(col);
-    row = g.rows.start(top) + group * kColumnRows;
-    end = global_thread() < g.threads ? g.rows.start(top + 1) : 0;
-    across = g.cols.lerp(col, left);
-    corner = logits + g.logits.offset(image, 0, top, left);
-    right = (g.cols.high(left) - left) * g.logits.col_stride;
-    down = (g.rows.high(top) - top) * g.logits.row_stride;
-    first_pixel = g.pixels.offset(image, 0, 0, col);
-  }
-
-  // Returns one class's values in this column on the cell's upper and lower edge.
-  __device__ __forceinline__ Pack<A, 2> edges(const Resizing<A>& g, int label) const {
-    const T* at = corner + label * g.logits.channel_stride;
-    return {{across.mix(upcast(load(at)), upcast(load(at + right))),
-             across.mix(upcast(load(at + down)), upcast(load(at + down + right)))}};
-  }
-
-  __device__ __forceinline__ auto row_lerps(const Resizing<A>& g) const {
-    return generate<kColumnRows>([&](int r) { return g.rows.lerp(row + r, top); });
-  }
-
-  __device__ __forceinline__ int64_t pixel(const Resizing<A>& g, int r) const {
-    return first_pixel + (row + r) * g.pixels.row_stride;
-  }
-
-  int top, row, end;
-  Lerp<A> across;
-  const T* corner;
-  int64_t right, down, first_pixel;
-};
-
-template <class T>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kColumnThreads, 4)
     upsample_argmax_kernel(const Resizing<Acc<T>> g, const T* logits, int64_t* out) {
   using A = Acc<T>;
 #pragma unroll 1
@@ -143,7 +42,15 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
 }
 
-// What has_options() tests for. Kernels without kOptions are compiled without any of it.
+// The kernels are compiled for three forms: the plain loss, the loss that has_options(), and for
+// the gradient alone the class sums.
+struct Plain {};
+
+template <class A>
+struct ClassSums {
+  const A *grad, *dots;  // as class_sums_gradient takes them
+};
+
 template <class A>
 struct Options {
   Options(const Upsample& p, const UpsampleCrossEntropy& data)
@@ -161,14 +68,16 @@ struct Options {
   A* losses;
 };
 
+template <class Form>
+constexpr bool kPlain = std::is_same_v<Form, Plain>;
+template <class T, class Form>
+constexpr int kLossBlocks = sizeof(T) == 8 ? 2 : 4 + kPlain<Form>;  // on a multiprocessor
+
 // The factor of each of `softmaxes` includes the sum of q, and the pixel's own factor.
-template <class T, bool kOptions>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2
-                                            : kOptions     ? 4
-                                                           : 5)
+template <class T, class Form>
+__global__ void __launch_bounds__(kColumnThreads, kLossBlocks<T, Form>)
     upsample_loss_kernel(const Resizing<Acc<T>> g, const T* logits, const Labels<Acc<T>> labels,
-                         const Options<Acc<T>> options, Softmax<Acc<T>>* softmaxes,
-                         Acc<T>* block_totals) {
+                         const Form form, Softmax<Acc<T>>* softmaxes, Acc<T>* block_totals) {
   using A = Acc<T>;
   constexpr int kClassesAtOnce = sizeof(A) == 4 ? 4 : 1;  // between rescalings of the sum of exps
   Pack<A, kLossSums> totals{};
@@ -193,12 +102,14 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2
           return first + k < labels.classes ? down[r].mix(edges[k][0], edges[k][1]) : -INFINITY;
         }));
       }
+      if constexpr (!kPlain<Form>) {
 #pragma unroll
-      for (int k = 0; k < kClassesAtOnce; ++k) {
-        if (!kOptions || options.spread == 0) break;
-        const A spread = options.spread * labels.weight(first + k, first + k < labels.classes);
-        spread_sum += spread;
-        if (first + k < labels.classes) spread_edges += edges[k] * spread;
+        for (int k = 0; k < kClassesAtOnce; ++k) {
+          if (form.spread == 0) break;
+          const A spread = form.spread * labels.weight(first + k, first + k < labels.classes);
+          spread_sum += spread;
+          if (first + k < labels.classes) spread_edges += edges[k] * spread;
+        }
       }
     }
 #pragma unroll
@@ -210,14 +121,14 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2
       const A log_sum = log(exps[r].sum);
       A loss = weight * (exps[r].largest - down[r].mix(edges[0], edges[1]) + log_sum);
       A mass = weight;
-      if constexpr (kOptions) {
-        const A factor = options.factor(column.pixel(g, r), exists);
+      if constexpr (!kPlain<Form>) {
+        const A factor = form.factor(column.pixel(g, r), exists);
         const A others =
             fma(spread_sum, exps[r].largest, -down[r].mix(spread_edges[0], spread_edges[1]));
-        loss = factor * (options.kept * loss + (spread_sum * log_sum + others));
-        mass = factor * (options.kept * weight + spread_sum);
-        if (options.losses) {
-          store(options.losses + column.pixel(g, r), counts ? loss : stray ? A(NAN) : 0, exists);
+        loss = factor * (form.kept * loss + (spread_sum * log_sum + others));
+        mass = factor * (form.kept * weight + spread_sum);
+        if (form.losses) {
+          store(form.losses + column.pixel(g, r), counts ? loss : stray ? A(NAN) : 0, exists);
         }
       }
       totals[0] += counts ? loss : 0;
@@ -256,13 +167,16 @@ struct GradientPlan {
 };
 
 // threadIdx.y picks the group of classes, so that a block's warps share the labels in the cache.
-template <class T, bool kOptions>
-__global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, sizeof(T) == 8 || kOptions ? 2 : 3)
+template <class T, class Form>
+__global__ void __launch_bounds__(kWarpSize* kMaxClassGroups,
+                                  sizeof(T) == 8 || !kPlain<Form> ? 2 : 3)
     upsample_gradient_kernel(const Resizing<Acc<T>> g, const GradientPlan plan, const T* logits,
-                             const Labels<Acc<T>> labels, const Options<Acc<T>> options,
+                             const Labels<Acc<T>> labels, const Form form,
                              const Softmax<Acc<T>>* softmaxes, Acc<T>* grad_sum) {
   using A = Acc<T>;
   constexpr int C = kGroupClasses<T>;
+  constexpr bool kOptions = std::is_same_v<Form, Options<A>>,
+                 kSums = std::is_same_v<Form, ClassSums<A>>;
   int warp = blockIdx.x;
   const int first_class = (plan.class_groups.peel_start(warp) + threadIdx.y) * C;
   const int classes = labels.classes - first_class;
@@ -275,6 +189,8 @@ __global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, sizeof(T) == 8 || 
   const bool has_right = g.cols.high(left) != left;
   const int64_t origin = g.logits.offset(image, first_class, 0, left);
   const int64_t right = has_right ? g.logits.col_stride : 0;
+  Pack<A, C> class_grads{};
+  if constexpr (kSums) class_grads = gather<C>(form.grad + first_class, 1, classes);
 
   Pack<A, C> carried[2] = {};  // what the cell above gave to this row's left and right logit
 #pragma unroll 1
@@ -307,16 +223,20 @@ __global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, sizeof(T) == 8 || 
         const int label = static_cast<int>(load(labels.target + pixel));
         const Softmax<A> softmax = load(softmaxes + pixel);
         if (softmax.factor == 0) continue;  // the label is ignored, or has no weight
-        A weight = labels.weight(label);
+        A on_label = labels.weight(label), dot = 0;
         const Lerp<A> down = g.rows.lerp(row, top);
         if constexpr (kOptions) {
-          const A factor = options.factor(pixel);
-          weight *= options.kept * factor;
+          const A factor = form.factor(pixel);
+          on_label *= form.kept * factor;
           column_factors += Pack<A, 2>{{down.low, down.high}} * factor;
+        } else if constexpr (kSums) {
+          on_label = load(form.grad + labels.classes + label), dot = load(form.dots + pixel);
         }
         const auto grad = generate<C>([&](int c) {
           const A probability = softmax(down.mix(edges[0][c], edges[1][c]));
-          return c == label - first_class ? probability - weight : probability;
+          const bool own = c == label - first_class;
+          const A of_loss = own ? probability - on_label : probability;
+          return kSums ? probability * (class_grads[c] + (own ? on_label : 0) - dot) : of_loss;
         });
         column_sums[0] += grad * down.low, column_sums[1] += grad * down.high;
       }
@@ -325,12 +245,14 @@ __global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, sizeof(T) == 8 || 
       factor_sums[0] += column_factors * across.low, factor_sums[1] += column_factors * across.high;
     }
     // What smoothing spreads is the same at each pixel but for its factor, so it comes off at once.
+    if constexpr (kOptions) {
 #pragma unroll
-    for (int c = 0; kOptions && c < C; ++c) {
-      const A spread = options.spread * labels.weight(first_class + c, c < classes);
+      for (int c = 0; c < C; ++c) {
+        const A spread = form.spread * labels.weight(first_class + c, c < classes);
 #pragma unroll
-      for (int corner = 0; corner < 4; ++corner) {
-        sums[corner / 2][corner % 2][c] -= spread * factor_sums[corner % 2][corner / 2];
+        for (int corner = 0; corner < 4; ++corner) {
+          sums[corner / 2][corner % 2][c] -= spread * factor_sums[corner % 2][corner / 2];
+        }
       }
     }
 
@@ -369,20 +291,25 @@ __global__ void __launch_bounds__(kWarpSize* kMaxClassGroups, sizeof(T) == 8 || 
   }
 }
 
-template <class T, bool kOptions>
-void loss_in_columns(const Upsample& p, const UpsampleCrossEntropy& data, Device& device) {
+// Returns the pixels' softmaxes if they are `wanted`. Without `totals`, nothing is added up.
+template <class T, class Form>
+const void* loss_in_columns(const Upsample& p, const UpsampleCrossEntropy& data, const Form& form,
+                            bool wanted, Device& device) {
   using A = Acc<T>;
   const Resizing<A> g(p);
-  const Labels<A> labels(p, data);
-  const Options<A> options(p, data);
-  const int64_t blocks = ceil_div(g.threads, kThreads);
+  const int64_t blocks = ceil_div(g.threads, kColumnThreads);
   A* totals = device.scratch_array<A>(kLossSums * blocks);
-  auto* softmaxes = data.grad_sum ? device.scratch_array<Softmax<A>>(g.pixels.size) : nullptr;
-  launch(upsample_loss_kernel<T, kOptions>, {blocks, kThreads, kWarpSize * sizeof(A)},
-         device.stream(), g, data.logits, labels, options, softmaxes, totals);
-  finish_loss(totals, blocks, data, device);
-  if (!data.grad_sum) return;
+  auto* softmaxes = wanted ? device.scratch_array<Softmax<A>>(g.pixels.size) : nullptr;
+  launch(upsample_loss_kernel<T, Form>, {blocks, kColumnThreads, kWarpSize * sizeof(A)},
+         device.stream(), g, data.logits, Labels<A>(p, data), form, softmaxes, totals);
+  if (data.totals) finish_loss(totals, blocks, data, device);
+  return softmaxes;
+}
 
+template <class T, class Form>
+void gradient_in_strips(const Upsample& p, const LabelledLogits& data, const Form& form,
+                        const void* softmaxes, Device& device) {
+  using A = Acc<T>;
   // Each strip recomputes the row of cells above it, so strips are shortened only to fill the GPU.
   const int64_t groups = ceil_div(p.classes, kGroupClasses<T>);
   const int64_t warp_rows = groups * p.batch * p.rows.in * p.cols.in / kOwnLanes;
@@ -393,8 +320,8 @@ void loss_in_columns(const Upsample& p, const UpsampleCrossEntropy& data, Device
   const Grid grid{ceil_div(plan.threads, kOwnLanes) * plan.class_groups.count,
                   dim3(kWarpSize, warps),
                   warps * kWarpSize * (kGroupClasses<T> + 1) * int{sizeof(A)}};
-  launch(upsample_gradient_kernel<T, kOptions>, grid, device.stream(), g, plan, data.logits, labels,
-         options, softmaxes, data.grad_sum);
+  launch(upsample_gradient_kernel<T, Form>, grid, device.stream(), Resizing<A>(p), plan,
+         data.logits, Labels<A>(p, data), form, softmaxes, data.grad_sum);
 }
 
 }  // namespace
@@ -408,14 +335,36 @@ void finish_loss(const A* block_totals, int64_t blocks, const UpsampleCrossEntro
 }
 template void finish_loss(const float*, int64_t, const UpsampleCrossEntropy&, Device&);
 
+const void* pixel_softmaxes(const Upsample& p, const LabelledLogits& data, void* totals,
+                            Device& device) {
+  const UpsampleCrossEntropy loss{data, Reduction::none, 0, nullptr, nullptr, totals};
+  const void* softmaxes = nullptr;
+  visit_dtype(p.dtype,
+              [&]<class T>(T) { softmaxes = loss_in_columns<T>(p, loss, Plain{}, true, device); });
+  return softmaxes;
+}
+
+void class_sums_gradient(const Upsample& p, const LabelledLogits& data, const void* softmaxes,
+                         const void* grad, const void* dots, Device& device) {
+  visit_dtype(p.dtype, [&]<class T>(T) {
+    using A = Acc<T>;
+    const ClassSums<A> form{static_cast<const A*>(grad), static_cast<const A*>(dots)};
+    gradient_in_strips<T>(p, data, form, softmaxes, device);
+  });
+}
+
 }  // namespace mbaops::cuda
 
 void mbaops::upsample_cross_entropy(const Upsample& p, const UpsampleCrossEntropy& data,
                                     Device& device) {
-  if (cuda::loss_in_patches(p, data, device)) return;
-  cuda::visit_dtype(p.dtype, [&]<class T>(T) {
-    cuda::has_options(data) ? cuda::loss_in_columns<T, true>(p, data, device)
-                            : cuda::loss_in_columns<T, false>(p, data, device);
+  using namespace cuda;
+  if (loss_in_patches(p, data, device)) return;
+  visit_dtype(p.dtype, [&]<class T>(T) {
+    auto run = [&](const auto& form) {
+      const void* softmaxes = loss_in_columns<T>(p, data, form, data.grad_sum, device);
+      if (data.grad_sum) gradient_in_strips<T>(p, data, form, softmaxes, device);
+    };
+    has_options(data) ? run(Options<Acc<T>>(p, data)) : run(Plain{});
   });
 }
 
@@ -424,7 +373,7 @@ void mbaops::upsample_argmax(const Upsample& p, const void* logits, int64_t* out
   if (argmax_in_patches(p, logits, out, device)) return;
   visit_dtype(p.dtype, [&]<class T>(T) {
     const Resizing<Acc<T>> g(p);
-    launch(upsample_argmax_kernel<T>, Grid::covering(g.threads, kThreads), device.stream(), g,
+    launch(upsample_argmax_kernel<T>, Grid::covering(g.threads, kColumnThreads), device.stream(), g,
            logits, out);
   });
 }

@@ -25,7 +25,7 @@ struct Lerp {
 
 template <class A>
 struct Labels {
-  Labels(const Upsample& p, const UpsampleCrossEntropy& data)
+  Labels(const Upsample& p, const LabelledLogits& data)
       : target(data.target),
         weights(static_cast<const A*>(data.weight)),
         ignore_index(data.ignore_index),

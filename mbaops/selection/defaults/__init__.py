@@ -19,4 +19,4 @@ def wins_anywhere(op: str) -> bool:
 
     For these ops it moves many times the bytes that our kernels do.
     """
-    return op in ("carafe", "omrb_paths", "upsample_cross_entropy", "upsample_argmax")
+    return op in ("carafe", "omrb_paths") or op.startswith("upsample_")
