@@ -17,17 +17,17 @@ _WORST_SHOWN = 3
 def print_evaluation(evaluation: Evaluation) -> None:
     result, classifies = evaluation.result, evaluation.task == "classification"
     _print_table(
-        ["class", "IoU", "recall", "precision", "images" if classifies else "pixels"],
+        ["class", "IoU", "Dice", "recall", "precision", "images" if classifies else "pixels"],
         (
-            [name, _percent(iou, "absent"), _percent(recall), _percent(precision), f"{support:,}"]
-            for name, iou, recall, precision, support in evaluation.class_rows()
+            [name, _percent(iou, "absent"), *map(_percent, (dice, recall, precision)), f"{count:,}"]
+            for name, iou, recall, precision, count, dice in evaluation.class_rows()
         ),
     )
     scores = result.scores
     summary = {"accuracy": scores.pixel_accuracy, "mean recall": scores.mpa}
     if not classifies:
         summary = {"mIoU": scores.miou, "MPA": scores.mpa, "FWIoU": scores.fwiou}
-        summary["pixel accuracy"] = scores.pixel_accuracy
+        summary |= {"pixel accuracy": scores.pixel_accuracy, "Dice": scores.dice}
     figures = ", ".join(f"{name} {_percent(value)}" for name, value in summary.items())
     print(f"{result.images} {evaluation.split} images: {figures}")
     for sample, error in [] if classifies else result.worst[:_WORST_SHOWN]:

@@ -34,8 +34,9 @@ def augment(
     """
     turns = int(random.integers(4)) if settings.quarter_turns else 0
     size = (size[1], size[0]) if turns % 2 else size
-    if labels is None:
-        image, _ = resized(image, None, size)
+    if labels is None and image.shape[:2] != size:
+        shrinks = image.shape[0] >= size[0] and image.shape[1] >= size[1]
+        image = _resample(image, size, cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
     scale = random.uniform(*settings.scale)
     row, column = centre or (None, None)
     rows, top, bottom = _place(image.shape[0], size[0], scale, settings.shift, row, random)
@@ -69,17 +70,6 @@ def augment(
     if labels is None:
         return image, None
     return image, arranged(_nearest(labels[rows, columns], inner), IGNORED)
-
-
-def resized(
-    image: np.ndarray, labels: np.ndarray | None, size: tuple[int, int]
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """A whole image and its labels at `size`."""
-    if image.shape[:2] == size:
-        return image, labels
-    shrinks = image.shape[0] >= size[0] and image.shape[1] >= size[1]
-    image = _resample(image, size, cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
-    return image, None if labels is None else _nearest(labels, size)
 
 
 def _place(

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,8 +24,11 @@ from mbaops.data.scheme import LabelScheme
 from mbaops.data.splits import Splits, for_resuming, for_scoring, for_training
 from mbaops.data.survey import Survey, take_survey
 from mbaops.data.tables import first_few
+from mbaops.data.torch_datasets import TorchDatasets
 from mbaops.errors import InputError
 from mbaops.models.config import ModelConfig, Preprocessing, Task
+
+Source = str | os.PathLike[str] | TorchDatasets | None
 
 _PROBLEMS_SHOWN = 100
 _LARGEST_DEFAULT_CROP = {"segmentation": 512, "multilabel": 512, "classification": 64}
@@ -163,7 +166,7 @@ class Dataset:
 
 
 def open_for_training(
-    data: str | os.PathLike[str] | None,
+    data: Source,
     options: DataOptions,
     *,
     multilabel: bool = False,
@@ -182,7 +185,7 @@ def open_for_training(
     resumed = start if split else None
     task: Task | None = "classification" if classifies else "multilabel" if multilabel else None
     kept = {name for names in (split or {}).values() for name in names}
-    layout = recognise(data, options, resumed.task if resumed else task, kept)
+    layout = _layout_of(data, options, resumed.task if resumed else task, kept)
     notes = list(layout.notes)
     if split:
         splits, is_drawn = for_resuming(layout, split, notes), False
@@ -244,7 +247,7 @@ def open_for_training(
 
 
 def open_for_scoring(
-    data: str | os.PathLike[str] | None,
+    data: Source,
     split: str,
     model: ModelConfig,
     options: DataOptions,
@@ -253,7 +256,7 @@ def open_for_scoring(
 ) -> Dataset:
     """Reads and checks one split, whose labels become the class indices of `model`."""
     record = model.data_record
-    layout = recognise(data, options, model.task)
+    layout = _layout_of(data, options, model.task)
     require_task(layout, model.task, model.architecture)
     notes = list(layout.notes)
     split = split_named(split) or split
@@ -314,12 +317,18 @@ def require_task(layout: Layout, task: Task, architecture: str) -> None:
         )
 
 
-def _names_in(
-    data: str | os.PathLike[str] | None, options: DataOptions, layout: Layout
-) -> list[str]:
+def _layout_of(
+    data: Source, options: DataOptions, task: Task | None = None, kept: Set[str] = frozenset()
+) -> Layout:
+    if isinstance(data, TorchDatasets):
+        return data.layout(options)
+    return recognise(data, options, task, kept)
+
+
+def _names_in(data: Source, options: DataOptions, layout: Layout) -> list[str]:
     """The names that a set gives its classes without --class-file."""
     try:
-        own = recognise(data, replace(options, class_file=None)) if options.class_file else layout
+        own = _layout_of(data, replace(options, class_file=None)) if options.class_file else layout
     except InputError:
         return []
     return [entry.name for entry in own.classes or []]

@@ -14,14 +14,19 @@ from mbaops.errors import InputError
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Sample:
-    """`name` identifies the image within its data set. A whole image's label is a class index."""
+    """`name` identifies the image within its data set. A whole image's label is a class index.
+
+    An item of a torch Dataset has for its `image` the function that reads it with its labels.
+    """
 
     name: str
-    image: Path | np.ndarray
+    image: Path | np.ndarray | Callable[[], tuple[Raster, np.ndarray]]
     label: Annotation | int
 
     def read(self, exif: ExifPolicy = "auto") -> tuple[Raster, np.ndarray]:
         """The upright image and its labels' stored values, (1, 1) for a class index."""
+        if callable(self.image):
+            return self.image()
         stored = self.read_image()
         image, orientation = upright(stored), stored.orientation
         height, width = image.bands.shape[:2]
@@ -52,7 +57,7 @@ class Sample:
         """The image as it is stored."""
         if isinstance(self.image, Path):
             return read_picture(self.image)
-        return Raster(np.atleast_3d(self.image))
+        return self.image()[0] if callable(self.image) else Raster(np.atleast_3d(self.image))
 
     @property
     def files(self) -> tuple[Path, ...]:

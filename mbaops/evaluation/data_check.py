@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from mbaops.atomic import require_absent
-from mbaops.data.augment import augment
+from mbaops.data.crops import Crops
 from mbaops.data.dataset import Dataset, open_for_training
 from mbaops.data.options import Augmentation, DataOptions
 from mbaops.errors import InputError
@@ -43,33 +43,20 @@ def check(
     if dataset.problems:
         return dataset, None
     path = path or Path(tempfile.mkdtemp(prefix="mbaops-check-")) / "samples.jpg"
-    draw_samples(dataset, augmentation or Augmentation(), path)
+    draw_samples(Crops(dataset, augmentation or Augmentation()), path)
     return dataset, path
 
 
-def draw_samples(dataset: Dataset, augmentation: Augmentation, path: Path) -> None:
-    """Augmented samples of the first split under their labels."""
-    split, samples = next(iter(dataset.splits.items()))
-    size = dataset.crop_size(augmentation.crop, split)
-    if not dataset.can_mirror:
-        augmentation = augmentation.without_mirrors()
-    random = np.random.default_rng(0)
-    classifies = dataset.task == "classification"
+def draw_samples(crops: Crops, path: Path) -> None:
+    """Augmented samples under their labels."""
+    scheme, classifies = crops.dataset.scheme, crops.dataset.task == "classification"
     titles, across = (("image",), 4) if classifies else (("image", "labels"), 3)
-    sheet = Sheet(dataset.scheme, titles, across)
-    for index in np.resize(random.permutation(len(samples)), _SAMPLES):
-        sample = samples[index]
-        image, labels = dataset.load_resized(sample)
-        image, dense = augment(
-            image,
-            None if classifies else labels,
-            size,
-            augmentation,
-            random,
-            **dataset.band_statistics,
-        )
-        if dense is None:
-            sheet.add([sample.name, f"label: {dataset.scheme.names[labels.item()]}"], image)
+    sheet = Sheet(scheme, titles, across)
+    order = np.resize(np.random.default_rng(0).permutation(len(crops.samples)), _SAMPLES)
+    for place, index in enumerate(order.tolist()):
+        sample, image, labels = crops.draw(index, 0, place)
+        if classifies:
+            sheet.add([sample.name, f"label: {scheme.names[labels.item()]}"], image)
         else:
-            sheet.add([sample.name], image, as_mask(dense))
+            sheet.add([sample.name], image, as_mask(labels))
     sheet.save(path, follow=True)

@@ -18,6 +18,7 @@ from mbaops.atomic import atomic_write, make_folder, require_absent
 from mbaops.data.dataset import Dataset, open_for_scoring
 from mbaops.data.options import DataOptions
 from mbaops.data.tables import text_cell
+from mbaops.data.torch_datasets import Normalization, TorchData, as_source
 from mbaops.errors import InputError, readable
 from mbaops.evaluation.ensemble import ViewEnsemble
 from mbaops.evaluation.pictures import save_comparisons, save_confusion
@@ -52,21 +53,22 @@ class Evaluation:
             "worst_images": worst,
         }
 
-    def class_rows(self) -> Iterator[tuple[str, float, float, float, int]]:
-        """Name, IoU, recall, precision and support."""
+    def class_rows(self) -> Iterator[tuple[str, float, float, float, int, float]]:
+        """Name, IoU, recall, precision, support and Dice."""
         scores = self.result.scores
         columns = (scores.per_class_iou, scores.per_class_recall, scores.per_class_precision)
-        return zip(self.class_names, *columns, scores.support, strict=True)
+        return zip(self.class_names, *columns, scores.support, scores.per_class_dice, strict=True)
 
 
 def evaluate(
     model: nn.Module | str | os.PathLike[str],
-    data: str | os.PathLike[str] | None = None,
+    data: str | os.PathLike[str] | TorchData | None = None,
     split: str = "val",
     *,
     images: str | os.PathLike[str] | None = None,
     masks: str | os.PathLike[str] | None = None,
     options: DataOptions | None = None,
+    normalized: Normalization = None,
     flip: bool = False,
     scales: Sequence[float] = (1.0,),
     tile: int | None = None,
@@ -78,7 +80,8 @@ def evaluate(
 ) -> Evaluation:
     """Scores a model, a model folder or a Hub id at the resolution of the labels.
 
-    `images` and `masks` name the files of a layout that is not recognised.
+    `images` and `masks` name the files of a layout that is not recognised. `data` may also be torch
+    Datasets, and `normalized` the (mean, std) that they have applied, as in `train`.
     `flip` and `scales` average the probabilities over those views. The folder `out` receives the
     scores as JSON and CSV, a picture of the confusion matrix, and one of the worst images.
     """
@@ -94,7 +97,8 @@ def evaluate(
             predictor.model = ViewEnsemble(predictor.model, predictor.config.task, scales, flip)
         progress &= is_main
         options = (options or DataOptions()).with_folders(images, masks)
-        dataset = open_for_scoring(data, split, predictor.config, options, progress=progress)
+        source = as_source(data, normalized)
+        dataset = open_for_scoring(source, split, predictor.config, options, progress=progress)
         dataset.require_usable()
         if flip and not dataset.can_mirror:
             side = dataset.scheme.sided[0]
@@ -136,10 +140,9 @@ def _write_report(
         scores_file.write_text(json.dumps(evaluation.to_json(), indent=1) + "\n")
         with table_file.open("w", encoding="utf-8-sig", newline="") as file:
             writer = csv.writer(file)
-            writer.writerow(["class", "iou", "recall", "precision", "support"])
-            for name, *fractions, support in evaluation.class_rows():
-                cells = ["" if np.isnan(value) else f"{value:.6f}" for value in fractions]
-                writer.writerow([text_cell(readable(name)), *cells, support])
+            writer.writerow(["class", "iou", "recall", "precision", "support", "dice"])
+            for name, *values in evaluation.class_rows():
+                writer.writerow([text_cell(readable(name)), *map(_number_cell, values)])
         save_confusion(evaluation.result.counts, evaluation.class_names, confusion_file)
         worst_file = folder / _REPORT_FILES[-1]
         if worst := evaluation.result.worst:
@@ -147,3 +150,7 @@ def _write_report(
             save_comparisons(predictor, dataset, [s for s, _ in worst], worst_file, captions)
         else:
             worst_file.unlink(missing_ok=True)
+
+
+def _number_cell(value: float) -> str:
+    return "" if np.isnan(value) else f"{value:.6f}" if isinstance(value, float) else str(value)

@@ -15,7 +15,8 @@ class Scores:
     """Fractions. A class's entry is NaN where it is undefined, and the means leave it out.
 
     `miou` is the mean IoU, `mpa` the mean recall, and `fwiou` IoU weighted by each class's share
-    of the labels. `support` is the number of labelled pixels of each class.
+    of the labels. `dice` is the mean Dice score, which is also called F1. `support`
+    is the number of labelled pixels of each class.
     """
 
     miou: float
@@ -26,6 +27,8 @@ class Scores:
     per_class_recall: np.ndarray
     per_class_precision: np.ndarray
     support: np.ndarray
+    dice: float
+    per_class_dice: np.ndarray
 
     def to_json(self) -> dict[str, Any]:
         """Undefined values become None."""
@@ -93,6 +96,7 @@ def _scores(
     hits: np.ndarray, support: np.ndarray, predicted: np.ndarray, accuracy: np.ndarray
 ) -> Scores:
     iou, recall = _ratio(hits, support + predicted - hits), _ratio(hits, support)
+    dice = _ratio(2 * hits, support + predicted)
     return Scores(
         miou=_mean_of_defined(iou),
         mpa=_mean_of_defined(recall),
@@ -102,6 +106,8 @@ def _scores(
         per_class_recall=recall,
         per_class_precision=_ratio(hits, predicted),
         support=support,
+        dice=_mean_of_defined(dice),
+        per_class_dice=dice,
     )
 
 

@@ -1,81 +1,78 @@
-"""The training batch of any step, as a function of the seed and the step alone."""
+"""The training batches of any step, as a function of the seed and the step alone."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from mbaops.data.augment import augment
-from mbaops.data.dataset import Dataset
+from mbaops.data.crops import ORDER_STREAM, Crops
 from mbaops.training.config import TrainConfig
-from mbaops.training.rare_classes import RareClasses, pixel_of
 from mbaops.training.stopping import blocked_signals
 
-_ORDER_STREAM, _AUGMENTATION_STREAM, _RARITY_STREAM = range(3)
 
-
-def steps_per_epoch(images: int, batch: int) -> int:
+def steps_per_epoch(images: int, config: TrainConfig) -> int:
     """Every batch is full: a remainder waits for another epoch, and too few images repeat."""
-    return max(1, images // batch)
+    return max(1, images // config.images_per_step)
+
+
+def channels_first(array: np.ndarray) -> np.ndarray:
+    """A view of an image or of multi-label planes with the channels first. A map stays as is."""
+    return array.transpose(2, 0, 1) if array.ndim == 3 else array
 
 
 class Batches(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
-    """`batches[step]` is this process's share of that step's images (N, C, H, W) and labels.
+    """`batches[index]` is this process's share of that batch's images (N, C, H, W) and labels.
 
-    So a resumed run reads nothing that it skips, and the data does not depend on the number of
-    processes. Images are resized to the model's working size, if any, before they are cropped.
+    So a resumed run reads nothing that it skips. The images of a step depend neither on the number
+    of processes nor on the number of batches that it accumulates.
     """
 
     def __init__(
-        self,
-        dataset: Dataset,
-        config: TrainConfig,
-        rank: int = 0,
-        world_size: int = 1,
+        self, crops: Crops, config: TrainConfig, rank: int = 0, world_size: int = 1
     ) -> None:
-        self.config, self.task, self.samples = config, dataset.task, dataset.splits["train"]
-        self.size = dataset.crop_size(config.crop)
-        self.augmentation = config if dataset.can_mirror else config.without_mirrors()
-        self.rare = RareClasses(dataset) if config.rare_crops else None
-        self.slots = range(rank, config.batch, world_size)
-        self.load, self.statistics = dataset.load_resized, dataset.band_statistics
+        self.crops, self.config, self.rank, self.world_size = crops, config, rank, world_size
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
-    def __getitem__(self, step: int) -> tuple[Tensor, Tensor]:
-        config = self.config
-        epoch, position = divmod(step, steps_per_epoch(len(self.samples), config.batch))
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        config, count = self.config, len(self.crops.samples)
+        step, part = divmod(index, config.accumulate)
+        epoch, position = divmod(step, steps_per_epoch(count, config))
         if epoch != self._epoch:
-            random = np.random.default_rng([config.seed, _ORDER_STREAM, epoch])
-            self._epoch, self._order = epoch, random.permutation(len(self.samples))
+            random = np.random.default_rng([config.seed, ORDER_STREAM, epoch])
+            self._epoch, self._order = epoch, random.permutation(count)
 
-        images, targets = [], []
-        for slot in self.slots:
-            index = self._order[(position * config.batch + slot) % len(self.samples)]
-            wanted, rarity = None, np.random.default_rng([config.seed, _RARITY_STREAM, step, slot])
-            if self.rare and rarity.random() < config.rare_crops:
-                wanted, index = self.rare.draw(index, rarity)
-            image, labels = self.load(self.samples[index])
-            random = np.random.default_rng([config.seed, _AUGMENTATION_STREAM, step, slot])
-            dense = None if self.task == "classification" else labels
-            centre = None if wanted is None or dense is None else pixel_of(dense, wanted, rarity)
-            image, dense = augment(
-                image, dense, self.size, self.augmentation, random, centre=centre, **self.statistics
-            )
-            images.append(cv2.split(image))
-            target = labels if dense is None else dense
-            targets.append(target.transpose(2, 0, 1) if target.ndim == 3 else target)
+        images, targets, first = [], [], part * config.batch
+        for slot in range(first + self.rank, first + config.batch, self.world_size):
+            image = int(self._order[(position * config.images_per_step + slot) % count])
+            crop = self.crops.draw(image, config.seed, step, slot)
+            images.append(channels_first(crop.image))
+            targets.append(channels_first(crop.labels))
         return torch.from_numpy(np.array(images)), torch.from_numpy(np.array(targets))
 
 
+@dataclass(eq=False)
+class Epochs:
+    """Has Lightning take one stream of batches for epochs of `length`, with no pause in loading."""
+
+    batches: Iterator[tuple[Tensor, Tensor]]
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return self.batches
+
+
 def load_batches(
-    batches: Batches, steps: range, workers: int, pin_memory: bool
+    batches: Batches, indices: range, workers: int, pin_memory: bool
 ) -> Generator[tuple[Tensor, Tensor], None, None]:
-    """The batches of `steps`. The loading processes ignore signals, and end when this is closed."""
+    """The batches at `indices`. The loading processes ignore signals, and end with this."""
     loader = DataLoader(
-        batches, batch_size=None, sampler=steps, num_workers=workers, pin_memory=pin_memory
+        batches, batch_size=None, sampler=indices, num_workers=workers, pin_memory=pin_memory
     )
     with blocked_signals():
         iterator = iter(loader)

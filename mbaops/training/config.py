@@ -13,7 +13,7 @@ LOSSES = ("cross_entropy", "dice", "focal", "ohem")
 class TrainConfig(DataOptions, Augmentation):
     """`settings.resolve` builds one from a model's defaults, a config file and overrides."""
 
-    model: str = option("", "architecture, such as espnet_dbaspp or deeplabv3plus_mba")
+    model: str = option("", "a name such as espnet_dbaspp or smp:Unet, or package.module:function")
     data: str = option("", "data set: a folder, an Ultralytics YAML or the CIFAR-100 archive")
     options: dict[str, Any] = field(default_factory=dict, metadata={"help": "options of the model"})
     backbone: str | None = option(None, "timm backbone, for the models that have one")
@@ -23,7 +23,9 @@ class TrainConfig(DataOptions, Augmentation):
 
     steps: int = option(3000, "optimiser steps")
     epochs: int | None = option(None, "passes over the training images, in place of steps")
-    batch: int = option(8, "images in a step, over all devices")
+    batch: int = option(8, "images in a batch, over all devices")
+    accumulate: int = option(1, "batches whose gradients are averaged in each step")
+    patience: int | None = option(None, "stop after this many validations without a better score")
     optimizer: Literal["adamw", "adam", "sgd", "muon"] = option("adamw", "optimiser")
     lr: float = option(1e-3, "peak learning rate")
     backbone_lr_scale: float = option(1.0, "the backbone's learning rate relative to lr")
@@ -37,12 +39,14 @@ class TrainConfig(DataOptions, Augmentation):
     decay_epochs: int = option(40, "epochs between the drops of the step schedule")
     decay_factor: float = option(0.1, "factor of each such drop")
     loss: str = option("cross_entropy", f"{', '.join(LOSSES)}, or a sum such as focal+dice")
+    label_smoothing: float = option(0.0, "share of each label that is spread over all classes")
     class_weights: Literal["auto", "log", "none"] | tuple[float, ...] = option(
         "auto", "log for 1/ln(1.1 + frequency), none, or a list; auto is log for segmentation"
     )
     cap_reset: Literal["never", "every_epoch", "powers_of_two"] = option(
         "powers_of_two", "epochs before which the CAP weights return to one"
     )
+    ema: float = option(0.0, "score and save a moving average of the weights, of this decay")
     seed: int = option(0, "seed of the weights, the order of the images and the augmentation")
 
     accelerator: Literal["auto", "cpu", "cuda", "mps"] = option("auto", "kind of device")
@@ -60,12 +64,15 @@ class TrainConfig(DataOptions, Augmentation):
         Augmentation.__post_init__(self)
         for name in ("steps", "epochs", "batch", "decay_epochs", "devices", "nodes", "val_every"):
             check_range(name, getattr(self, name), 1)
+        for name in ("accumulate", "patience"):
+            check_range(name, getattr(self, name), 1)
         for name in ("backbone_lr_scale", "weight_decay", "workers", "checkpoint_seconds"):
             check_range(name, getattr(self, name), 0)
-        for name in ("backbone_bn_momentum", "warmup", "decay_factor"):
+        for name in ("backbone_bn_momentum", "warmup", "decay_factor", "label_smoothing"):
             check_range(name, getattr(self, name), 0, 1)
         check_range("lr", self.lr, 1e-12, 1e30)
         check_range("momentum", self.momentum, 0, 0.9999)
+        check_range("ema", self.ema, 0, 0.999999)
         check_range("seed", self.seed, 0, 2**32 - 1)
         check_range("log_every", self.log_every, 1)
         check_range("horizon", self.horizon, 1 if self.epochs else self.steps)
@@ -74,6 +81,10 @@ class TrainConfig(DataOptions, Augmentation):
         for name in self.loss_terms:
             if name not in LOSSES:
                 raise InputError(f"there is no loss {name!r}; choose from: {', '.join(LOSSES)}")
+
+    @property
+    def images_per_step(self) -> int:
+        return self.batch * self.accumulate
 
     @property
     def model_options(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mbaops.data.matching import class_positions, is_numbered
 from mbaops.data.scheme import LabelScheme
-from mbaops.models import ModelConfig
+from mbaops.models import ModelConfig, Network
 from mbaops.training.config import TrainConfig
 
 _NAMES_SHOWN = 20
@@ -54,12 +54,13 @@ def gentler_defaults(
     return {"freeze_batchnorm": True, "lr": 3e-4 if None in match.outputs else 1e-4}
 
 
-def carry_over(source: nn.Module, model: nn.Module, outputs: Sequence[int | None]) -> str | None:
+def carry_over(source: Network, model: Network, outputs: Sequence[int | None]) -> str | None:
     """Copies every layer that fits, and returns a message that names the others, if any."""
     given, own = source.state_dict(), model.state_dict()
+    name, layer = source.output_layer() or (None, None)
     # A transposed convolution has its outputs in the second dimension.
-    is_transposed = isinstance(source.classifier, nn.ConvTranspose2d)
-    for key in [key for key in given if _layer(key) == "classifier"]:
+    is_transposed = isinstance(layer, nn.ConvTranspose2d)
+    for key in [key for key in given if _layer(key) == name]:
         tensor = given.pop(key)
         if any(output is not None for output in outputs):
             given[key] = _select(tensor, int(is_transposed and tensor.dim() > 1), outputs)

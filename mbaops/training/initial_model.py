@@ -8,29 +8,48 @@ import torch
 from torch import nn
 
 from mbaops.data.dataset import Dataset, require_task
-from mbaops.models import config_of, create_model
+from mbaops.data.matching import is_numbered
+from mbaops.errors import InputError
+from mbaops.models import Network, as_network, create_model, custom_model, load
+from mbaops.models.config import attached_config
 from mbaops.models.registry import model_options
 from mbaops.training.config import TrainConfig
 from mbaops.training.fine_tuning import carry_over, match_classes
 
 
-def initial_model(config: TrainConfig, dataset: Dataset, source: nn.Module | None) -> nn.Module:
-    """`source` is the model to fine-tune. What is kept of it is added to the data set's notes."""
+def model_to_fine_tune(init_from: str | None, own: nn.Module | str | None) -> Network | None:
+    """That of the folder `init_from`, or the user's `own` module if it knows classes already."""
+    if init_from:
+        return as_network(load(init_from, own))
+    known = attached_config(own) if isinstance(own, nn.Module) else None
+    is_trained = known and (known.data_record or not is_numbered(known.class_names))
+    return as_network(own) if is_trained else None  # type: ignore[arg-type]
+
+
+def initial_model(
+    config: TrainConfig, dataset: Dataset, source: Network | None, own: nn.Module | str | None
+) -> Network:
+    """`source` is the model to fine-tune. What is kept of it is added to the data set's notes.
+
+    `own` is the user's module, which is trained in place, or the function that builds one.
+    """
     scheme = dataset.scheme
-    if source is None:
+    if source is not None:
+        model = _adapted(source, config, dataset, own)
+    elif own is None:
         pretrained = config.pretrained
         if pretrained is True:
             pretrained = "backbone" in model_options(config.model)
-        model = _create(config, dataset, len(scheme.names), pretrained, config.model_options)
+        model = _create(config, dataset, len(scheme.names), config.model_options, None, pretrained)
     else:
-        model = _adapted(source, config, dataset)
+        model = _create(config, dataset, len(scheme.names), config.model_options, own)
 
-    own = config_of(model).preprocessing
-    preprocessing = replace(dataset.for_model(own).preprocessing, size=config.size or own.size)
+    usual = model.config.preprocessing
+    preprocessing = replace(dataset.for_model(usual).preprocessing, size=config.size or usual.size)
     if dataset.task == "classification":
         preprocessing = replace(preprocessing, size=dataset.crop_size(config.crop))
-    model.config = replace(  # type: ignore[assignment]
-        config_of(model),
+    model.config = replace(
+        model.config,
         task=dataset.task,
         class_names=scheme.names,
         palette=scheme.palette,
@@ -45,43 +64,46 @@ def _create(
     config: TrainConfig,
     dataset: Dataset,
     outputs: int,
-    pretrained: bool | str,
     options: dict[str, Any],
-) -> nn.Module:
+    own: nn.Module | str | None,
+    pretrained: bool | str = False,
+) -> Network:
+    channels = dataset.preprocessing.in_channels
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        model = create_model(
-            config.model,
-            outputs,
-            dataset.preprocessing.in_channels,
-            pretrained_backbone=pretrained,
-            **options,
-        )
-    if "classification" in (config_of(model).task, dataset.task):
-        require_task(dataset.layout, config_of(model).task, config.model)
+        if own is not None:
+            if isinstance(config.pretrained, str) and not config.init_from:
+                raise InputError(f"your own model must load {config.pretrained} itself")
+            built = custom_model(own, outputs, channels, **options) if isinstance(own, str) else own
+            return as_network(built, outputs, channels, dataset.task)
+        model = create_model(config.model, outputs, channels, pretrained, **options)
+    if "classification" in (model.config.task, dataset.task):
+        require_task(dataset.layout, model.config.task, config.model)
     return model
 
 
-def _adapted(source: nn.Module, config: TrainConfig, dataset: Dataset) -> nn.Module:
+def _adapted(
+    source: Network, config: TrainConfig, dataset: Dataset, own: nn.Module | str | None
+) -> Network:
     """A model for the data's classes that predicts as `source` does, on those that they share."""
-    start, names = config_of(source), dataset.scheme.names
+    start, names = source.config, dataset.scheme.names
     match = match_classes(dataset.scheme, start)
     outputs = match.outputs
     if dataset.task == "segmentation" and set(outputs) == set(range(start.num_classes)):
         outputs = [*outputs, *range(start.num_classes, start.num_outputs)]
 
-    options = dict(start.options)
-    if isinstance(width := getattr(source, "decoder_width", None), int):
+    options = dict(start.options) if own is None or start.is_custom else {}
+    if own is None and isinstance(width := getattr(source, "decoder_width", None), int):
         # ESPNet's decoder has a channel for each class. It is too narrow for many more of them.
         options["decoder_width"] = width if match.is_related or len(names) <= 2 * width else None
-    model = _create(config, dataset, len(outputs), False, options | config.model_options)
+    model = _create(config, dataset, len(outputs), options | config.model_options, own)
     if misfits := carry_over(source, model, outputs):
         warnings.warn(misfits, stacklevel=1)
 
     # A fixed input size belongs to the scenes that the model knows.
     size = start.preprocessing.size if match.is_related else None
     preprocessing = replace(start.preprocessing, size=size)
-    model.config = replace(config_of(model), preprocessing=preprocessing)  # type: ignore[assignment]
+    model.config = replace(model.config, preprocessing=preprocessing)
     dataset.notes.append(match.note)
     if start.preprocessing.size and not config.size and dataset.task != "classification":
         height, width = start.preprocessing.size

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from mbaops.inference.preprocessing import normalize
-from mbaops.models import config_of
+from mbaops.models import Network
 from mbaops.nn.cap import CAPSchedule
 from mbaops.training.config import TrainConfig
 from mbaops.training.losses import Loss
@@ -17,7 +17,7 @@ from mbaops.training.run_folder import Progress
 
 
 class TrainingModule(LightningModule):
-    """Lightning sees the remaining steps as one epoch.
+    """What callbacks get as `pl_module`. The network is its `model`.
 
     The learning rate, the CAP resets and the random numbers of a step all follow from its number,
     so the weights and the optimiser's state are all that an exact resume needs.
@@ -25,70 +25,53 @@ class TrainingModule(LightningModule):
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Network,
         loss: Loss,
         config: TrainConfig,
         steps_per_epoch: int,
         progress: Progress,
-        checkpoint: dict[str, Any] | None,
     ) -> None:
         super().__init__()
-        self.model: Any = model.train()
+        self.model = model.train()
         for layer in model.modules() if config.freeze_batchnorm else ():
             if isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm):
                 layer.eval()
         self.loss, self.config, self.steps_per_epoch = loss, config, steps_per_epoch
         self.progress = progress
-        self.callbacks: list[Callback] = []
-        self._checkpoint = checkpoint
-        self._model_config = config_of(model)
         self._caps = CAPSchedule(model, config.cap_reset)
 
-    def configure_callbacks(self) -> list[Callback]:
-        return self.callbacks
-
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        optimizer = build_optimizer(self.model, self.config)
-        if self._checkpoint:
-            optimizer.load_state_dict(self._checkpoint["optimizer"])
-            if self._checkpoint["precision"]:
-                self.trainer.precision_plugin.load_state_dict(self._checkpoint["precision"])
-            self._checkpoint = None
-        return optimizer
+        return build_optimizer(self.model, self.config)
 
-    def checkpoint(self, is_untrained: bool = False) -> dict[str, Any]:
-        """The state between two steps. With `is_untrained`, Lightning need not have started."""
-        if is_untrained:
-            optimizer, precision = build_optimizer(self.model, self.config), {}
-        else:
-            optimizer = self.trainer.optimizers[0]
-            precision = self.trainer.precision_plugin.state_dict()
-        return {
-            "config": self._model_config.to_json(),
-            "weights": self.model.state_dict(),
-            "optimizer": optimizer.state_dict(),
-            "precision": precision,
-            "progress": vars(self.progress),
-        }
+    def set_learning_rate(self) -> None:
+        rate = learning_rate(self.config, self.progress.step, self.steps_per_epoch)
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] = rate * group.get("scale", 1.0)
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+    def begin_batch(self, part: int) -> None:
+        """`part` counts the batches whose gradients this step has accumulated so far."""
         step = self.progress.step
         epoch, position = divmod(step, self.steps_per_epoch)
-        if position == 0:
+        if position == part == 0:
             self._caps.start_epoch(epoch + 1)
-        rate = learning_rate(self.config, step, self.steps_per_epoch)
-        for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = rate * group["scale"]
-        (seed,) = np.random.SeedSequence([self.config.seed, step, self.global_rank]).generate_state(
-            1
-        )
-        torch.default_generator.manual_seed(int(seed))
+        self.set_learning_rate()
+        seeds = np.random.SeedSequence([self.config.seed, step, self.global_rank, part])
+        seed = int(seeds.generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
         if self.device.type != "cpu":
-            torch.get_device_module(self.device).manual_seed(int(seed))
+            torch.get_device_module(self.device).manual_seed(seed)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """The logits for a batch's images, which are on the scale 0 to 255."""
+        return self.model(normalize(images, self.model.config.preprocessing))
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
         images, target = batch
-        images = normalize(images, self._model_config.preprocessing)
-        if self._model_config.task == "classification":
-            return self.loss(self.model(images)[..., None, None], target)
+        if self.model.config.task == "classification":
+            return self.loss(self(images)[..., None, None], target)
+        images = normalize(images, self.model.config.preprocessing)
         return self.loss(self.model.logits(images), target)
+
+    def validation_step(self, *_: Any) -> dict[str, Tensor]:
+        """`Validation` has predicted the image as it loaded it."""
+        return self.trainer.val_dataloaders.outputs  # type: ignore[union-attr]

@@ -6,18 +6,21 @@ from typing import Any
 import torch
 from torch import nn
 
+from mbaops.models import Network
 from mbaops.training.config import TrainConfig
 from mbaops.training.muon import Muon
 
 _POLY_POWER = 0.9
 
 
-def build_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
+def build_optimizer(model: Network, config: TrainConfig) -> torch.optim.Optimizer:
     """Each parameter group has a `scale` by which its learning rate differs from the schedule's."""
     head: list[nn.Parameter] = []
     backbone: list[nn.Parameter] = []
-    for name, parameter in model.named_parameters():
-        (backbone if name.startswith("backbone.") else head).append(parameter)
+    trunk = model.backbone_module()
+    in_trunk = set() if trunk is None else set(trunk.parameters())
+    for parameter in model.parameters():
+        (backbone if parameter in in_trunk else head).append(parameter)
     groups = [{"params": head, "scale": 1.0}]
     if backbone:
         groups.append({"params": backbone, "scale": config.backbone_lr_scale})

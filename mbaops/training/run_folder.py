@@ -15,7 +15,7 @@ from torch import nn
 
 from mbaops.atomic import make_folder, write_file
 from mbaops.errors import InputError
-from mbaops.models.folder import CONFIG_FILE, WEIGHTS_FILE, load, save
+from mbaops.models.folder import CONFIG_FILE, WEIGHTS_FILE, read_config, read_safetensors, save
 from mbaops.models.integrity import verify_archive
 from mbaops.training.config import TrainConfig
 
@@ -37,6 +37,17 @@ class Progress:
     history: list[dict[str, float]] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
     awaits_validation: bool = False
+    has_transform: bool = False
+
+    def has_stalled(self, metric: str, patience: int | None) -> bool:
+        """Whether the last `patience` validations all failed to beat an earlier one."""
+        scores = [row[metric] for row in self.history if metric in row]
+        since_best = len(scores) - 1 - scores.index(max(scores)) if scores else 0
+        return patience is not None and since_best >= patience
+
+    def is_over(self, steps: int, metric: str, patience: int | None) -> bool:
+        is_at_end = self.step == steps or self.has_stalled(metric, patience)
+        return is_at_end and not self.awaits_validation
 
 
 class RunFolder:
@@ -125,21 +136,24 @@ class RunFolder:
             )
         return content
 
-    def repair_models(self, model: nn.Module, progress: Progress, writes: bool) -> list[str]:
+    def repair_models(
+        self, model: nn.Module, progress: Progress, writes: bool, averages: bool
+    ) -> list[str]:
         """Replaces a damaged `last` or `model` with the checkpoint's `model`, and returns notes.
 
         If the best model is lost, `progress` forgets it, and has the present one scored.
+        `averages` says that a callback may have had other weights scored than those of `model`.
         """
         notes = []
         for folder, step in ((self.last, progress.step or None), (self.model, progress.best_step)):
             try:
-                load(folder)
+                read_config(folder), read_safetensors(folder / WEIGHTS_FILE)
                 continue
             except InputError as error:
                 cause = error
             if step is not None:
                 notes.append(f"{cause}; the model of step {progress.step} takes its place")
-            if step not in (None, progress.step):
+            if folder == self.model and step is not None and (averages or step != progress.step):
                 progress.best_step, progress.best_score = None, Progress.best_score
                 progress.awaits_validation = True
             if writes:

@@ -12,6 +12,7 @@ import yaml
 
 from mbaops.data.tables import read_text
 from mbaops.errors import InputError
+from mbaops.models import smp
 from mbaops.models.config import describe, matches
 from mbaops.training.config import TrainConfig
 
@@ -35,8 +36,17 @@ _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "googlenet": {"batch": 64, "weight_decay": 0.05, "crop": 32, "scale": (1.0, 1.0), "shift": 4},
 }
 _FINE_TUNING = {"optimizer": "adamw", "lr": 1e-3, "backbone_lr_scale": 0.1, "cap_reset": "never"}
+_WITH_A_TRANSFORM = {"scale": (1.0, 1.0), "flip": False, "color": 0.0, "shift": 0}
 # A run whose config.yaml lacks one of these began without it, whatever the default is now.
-_OFF_IN_OLDER_RUNS = {"vertical_flip": False, "quarter_turns": False, "rare_crops": 0.0}
+_OFF_IN_OLDER_RUNS = {
+    "vertical_flip": False,
+    "quarter_turns": False,
+    "rare_crops": 0.0,
+    "accumulate": 1,
+    "patience": None,
+    "label_smoothing": 0.0,
+    "ema": 0.0,
+}
 
 
 def recipe_names() -> list[str]:
@@ -60,15 +70,20 @@ def stored_config(path: Path, overrides: Mapping[str, Any]) -> TrainConfig:
     return resolve(_OFF_IN_OLDER_RUNS | given_settings(path, overrides))
 
 
-def resolve(settings: Mapping[str, Any]) -> TrainConfig:
+def resolve(
+    settings: Mapping[str, Any], fine_tunes: bool = False, has_transform: bool = False
+) -> TrainConfig:
     """`settings` over the defaults of the model that they name."""
     if not settings.get("model"):
         raise InputError("training needs --model")
     if not (settings.get("data") or settings.get("images")):
         raise InputError("training needs --data, or --images and --masks")
-    defaults = _MODEL_DEFAULTS.get(settings["model"], {})
-    if settings.get("init_from"):
+    is_smp = settings["model"].startswith(smp.PREFIX)
+    defaults = _ON_A_BACKBONE if is_smp else _MODEL_DEFAULTS.get(settings["model"], {})
+    if fine_tunes or settings.get("init_from"):
         defaults = defaults | _FINE_TUNING
+    if has_transform:
+        defaults = defaults | _WITH_A_TRANSFORM
     return TrainConfig(**(defaults | dict(settings)))
 
 

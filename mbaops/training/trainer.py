@@ -5,32 +5,31 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from pathlib import Path
 
 import cv2
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from mbaops.errors import InputError
+from mbaops.models import Adapter, Network
+from mbaops.training.callbacks import run_callbacks, run_loggers
 from mbaops.training.config import TrainConfig
+from mbaops.training.loop import QuietTrainer, allow_unused_parameters
 from mbaops.training.processes import job_shape
 
 _PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 _MOST_WORKERS = 8
 
 
-class _Trainer(Trainer):
-    """Leaves signals alone. Lightning's handler starts a broadcast, which can deadlock."""
-
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        self._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-
-
-def build_trainer(config: TrainConfig) -> Trainer:
-    """Logging, validation and checkpoints are off: `Monitor` does them, exactly and for less."""
+def build_trainer(
+    config: TrainConfig, callbacks: object = None, logger: object = None, folder: Path | None = None
+) -> Trainer:
+    """It has the user's callbacks and loggers, and none of Lightning's default ones."""
+    chosen, loggers = run_callbacks(callbacks, config), run_loggers(logger)
     devices, nodes, cluster = job_shape(config)
     if config.batch % (devices * nodes):
         raise InputError(
@@ -45,7 +44,7 @@ def build_trainer(config: TrainConfig) -> Trainer:
         if accelerator == "cuda" and torch.cuda.is_available():
             precision = "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
     try:
-        return _Trainer(
+        return QuietTrainer(
             accelerator=accelerator,
             devices=devices,
             num_nodes=nodes,
@@ -53,9 +52,19 @@ def build_trainer(config: TrainConfig) -> Trainer:
             precision=_PRECISIONS[precision],
             plugins=cluster,
             benchmark=accelerator == "cuda" or None,
-            max_epochs=1,
+            accumulate_grad_batches=config.accumulate,
             use_distributed_sampler=False,
-            barebones=True,
+            callbacks=chosen,
+            logger=loggers,
+            default_root_dir=folder,
+            log_every_n_steps=config.log_every,
+            # With this, EarlyStopping and ModelCheckpoint act at each validation.
+            check_val_every_n_epoch=None,
+            num_sanity_val_steps=0,
+            enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in chosen),
+            enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in chosen),
+            enable_model_summary=False,
+            enable_autolog_hparams=False,
         )
     except (MisconfigurationException, ValueError) as error:
         raise InputError(f"cannot train on {devices} {accelerator} device(s): {error}") from error
@@ -70,12 +79,15 @@ def loading_processes(config: TrainConfig, trainer: Trainer) -> int:
     return min(_MOST_WORKERS, (os.cpu_count() or 1) // trainer.num_devices)
 
 
-def adapt_norms(model: nn.Module, config: TrainConfig, trainer: Trainer) -> nn.Module:
-    """Sets the backbone's BatchNorm momentum, and shares batch statistics among GPUs."""
-    if config.backbone_bn_momentum is not None:
-        for name, layer in model.named_modules():
-            if name.startswith("backbone.") and isinstance(layer, nn.BatchNorm2d):
+def adapt_to_devices(model: Network, config: TrainConfig, trainer: Trainer) -> Network:
+    """Sets the backbone's BatchNorm momentum, and has several devices share what they must."""
+    backbone = model.backbone_module()
+    if config.backbone_bn_momentum is not None and backbone is not None:
+        for layer in backbone.modules():
+            if isinstance(layer, nn.BatchNorm2d):
                 layer.momentum = config.backbone_bn_momentum
+    if trainer.world_size > 1 and (isinstance(model, Adapter) or model.config.is_custom):
+        allow_unused_parameters(trainer)
     on_gpus = trainer.world_size > 1 and trainer.strategy.root_device.type == "cuda"
     if on_gpus and config.sync_batchnorm and not config.freeze_batchnorm:
         # Lightning's own conversion drops the activation inside timm's BatchNormAct2d.
@@ -104,6 +116,7 @@ def borrowed_settings() -> Iterator[None]:
             logger.setLevel(logging.WARNING)
         undo.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", message=".* in eval mode at the start of training")
+        warnings.filterwarnings("ignore", message="The number of training batches")
         warnings.filterwarnings("ignore", category=FutureWarning, module="lightning|copyreg")
         yield
 

@@ -22,6 +22,11 @@ def test_a_missed_class_counts():
     assert (scores.miou, scores.mpa, scores.fwiou, scores.pixel_accuracy) == (0.25, 0.5, 0.25, 0.5)
 
 
+def test_dice_is_the_harmonic_mean_of_recall_and_precision():
+    scores = scores_of([0, 0, 0, 1], [0, 1, 1, 1], 3).to_json()
+    assert (scores["dice"], scores["per_class_dice"]) == (0.5, [0.5, 0.5, None])
+
+
 def test_ignored_pixels_are_left_out_and_predicting_void_is_a_miss():
     assert scores_of([0, 0, IGNORED], [0, 255, 1], 2).miou == 0.5
     assert scores_of([1, 1], [1, 0], 2, scored=np.array([False, True])).miou == 0.5

@@ -1,7 +1,7 @@
 import pytest
 
 from mbaops.training.demo import write_shapes
-from mbaops.training.logs import Logs
+from mbaops.training.report import Report
 from mbaops.training.train import train
 from python_tests.training.runs import TINY
 
@@ -19,8 +19,9 @@ def run(data, tmp_path, monkeypatch):
 
     def start(name="run", plots=False, **settings):
         if not plots:
-            monkeypatch.setattr(Logs, "draw", lambda self: None)
-        settings = TINY | {"data": data, "accelerator": "cpu"} | settings
+            monkeypatch.setattr(Report, "draw", lambda self: None)
+        base = TINY if isinstance(settings.get("model", ""), str) else {"batch": 2, "steps": 2}
+        settings = base | {"data": data, "accelerator": "cpu"} | settings
         return train(out=tmp_path / name, verbose=False, **settings).folder
 
     return start

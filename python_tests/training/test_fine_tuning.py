@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import mbaops
+from mbaops.data.crops import Crops
 from mbaops.data.dataset import open_for_training
 from mbaops.evaluation.evaluate import evaluate
 from mbaops.models import Preprocessing
@@ -30,7 +31,7 @@ def start_from(source, data, tmp_path, names, **options):
     data = shutil.copytree(data, tmp_path / "data")
     (data / "classes.txt").write_text("\n".join(names))
     config = TrainConfig(model=source.config.architecture, options=options)
-    return initial_model(config, open_for_training(data, config), source).eval()
+    return initial_model(config, open_for_training(data, config), source, None).eval()
 
 
 @pytest.mark.filterwarnings("error:in fine-tuning")
@@ -84,7 +85,7 @@ def test_a_model_with_an_input_size_trains_at_that_size(data):
     config = TrainConfig(batch=1, scale=(1.0, 1.0), flip=False, color=0)
     dataset = open_for_training(data, config)
     (image, labels), (large, doubled) = (
-        Batches(replace(dataset, preprocessing=Preprocessing(size=size)), config)[0]
+        Batches(Crops(replace(dataset, preprocessing=Preprocessing(size=size)), config), config)[0]
         for size in (None, (32, 64))
     )
     assert large.shape == (1, 3, 32, 64)

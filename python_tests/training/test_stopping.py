@@ -8,6 +8,7 @@ import pytest
 
 from mbaops.errors import InputError
 from mbaops.inference.predictor import Predictor
+from mbaops.training import preparation
 from mbaops.training import train as training
 from mbaops.training.config import TrainConfig
 from mbaops.training.module import TrainingModule
@@ -63,7 +64,7 @@ def test_a_stopped_run_resumes_as_if_unbroken(run, tmp_path, number, owner, name
 
 
 def test_a_stop_while_the_data_is_checked_leaves_nothing(run, tmp_path, monkeypatch):
-    signal_in(monkeypatch, training, "open_for_training", signal.SIGTERM)
+    signal_in(monkeypatch, preparation, "open_for_training", signal.SIGTERM)
     with pytest.raises(SystemExit, match="143"):
         run()
     assert not (tmp_path / "run").exists()

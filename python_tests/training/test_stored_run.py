@@ -10,7 +10,7 @@ from PIL import Image
 
 import mbaops
 from mbaops.evaluation.evaluate import evaluate
-from mbaops.training.logs import Logs
+from mbaops.training.report import Report
 from mbaops.training.train import resume
 from python_tests.models.format_1 import seeded_weights
 
@@ -77,7 +77,7 @@ def test_a_run_of_format_1_resumes_with_all_that_it_stored(data, tmp_path, monke
     torch.save(stored, tmp_path / "checkpoint.pt")
     (tmp_path / "config.yaml").write_text(SETTINGS)
     (tmp_path / "split.json").write_text(SPLIT)
-    monkeypatch.setattr(Logs, "draw", lambda self: None)
+    monkeypatch.setattr(Report, "draw", lambda self: None)
 
     result = resume(tmp_path, data=data, steps=3, accelerator="cpu", verbose=False)
     assert (result.steps, result.best_step, result.best_score) == (3, 2, 1.5)

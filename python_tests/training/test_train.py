@@ -13,6 +13,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mbaops
+from mbaops.data.crops import Crops
 from mbaops.data.dataset import Dataset, open_for_training
 from mbaops.errors import InputError
 from mbaops.evaluation.evaluate import evaluate
@@ -20,11 +21,11 @@ from mbaops.inference.predictor import Predictor
 from mbaops.training.batches import Batches
 from mbaops.training.config import TrainConfig
 from mbaops.training.demo import write_shapes
-from mbaops.training.logs import Logs
 from mbaops.training.module import TrainingModule
+from mbaops.training.report import Report
 from mbaops.training.run_folder import RunFolder
 from mbaops.training.train import resume, train
-from mbaops.training.trainer import adapt_norms
+from mbaops.training.trainer import adapt_to_devices
 from python_tests.training.runs import TINY, logged, same_weights
 
 
@@ -87,7 +88,7 @@ def test_caps_reset_on_schedule_across_a_resume(run, monkeypatch):
     for group in checkpoint["optimizer"]["param_groups"]:
         group["scale"] = 0.0
     RunFolder(whole).write_checkpoint(checkpoint)
-    monkeypatch.setattr(Logs, "draw", lambda self: None)
+    monkeypatch.setattr(Report, "draw", lambda self: None)
     resume(whole, steps=7, verbose=False)
     scales = [float(row["scale_1"]) for row in logged(whole)]
     assert scales[3] == scales[5] != 1
@@ -139,12 +140,12 @@ def test_any_batch_size_trains(run, tmp_path, images, batch):
 def test_each_epoch_takes_each_image_once_on_any_number_of_processes(data, monkeypatch):
     config = TrainConfig(batch=2)
     dataset = open_for_training(data, config)
-    shares = [Batches(dataset, config, rank, 2)[3][0] for rank in range(2)]
-    assert torch.equal(torch.cat(shares), Batches(dataset, config)[3][0])
+    shares = [Batches(Crops(dataset, config), config, rank, 2)[3][0] for rank in range(2)]
+    assert torch.equal(torch.cat(shares), Batches(Crops(dataset, config), config)[3][0])
     names, load = [], Dataset.load
     monkeypatch.setattr(Dataset, "load", lambda d, s: names.append(s.name) or load(d, s))
     for step in range(2):
-        Batches(dataset, config)[step]
+        Batches(Crops(dataset, config), config)[step]
     assert len(set(names)) == 4
 
 
@@ -323,7 +324,7 @@ def test_sharing_batch_statistics_among_gpus_can_be_switched_off(shares):
         world_size=2, strategy=SimpleNamespace(root_device=torch.device("cuda"))
     )
     model = mbaops.create_model("espnet", 2, p=1, q=1)
-    model = adapt_norms(model, TrainConfig(sync_batchnorm=shares), two_gpus)
+    model = adapt_to_devices(model, TrainConfig(sync_batchnorm=shares), two_gpus)
     assert isinstance(model.norm8, torch.nn.SyncBatchNorm) == shares
 
 
@@ -375,7 +376,10 @@ def test_classes_of_a_side_are_never_mirrored(run, data, tmp_path):
     sided = shutil.copytree(data, tmp_path / "sided")
     (sided / "classes.txt").write_text("background\nleft_arm\nright_arm\nhead")
     dataset = open_for_training(sided, TrainConfig())
-    asked, plain = (Batches(dataset, TrainConfig(flip=flip))[0][1] for flip in (True, False))
+    asked, plain = (
+        Batches(Crops(dataset, TrainConfig(flip=flip)), TrainConfig())[0][1]
+        for flip in (True, False)
+    )
     assert torch.equal(asked, plain)
     with pytest.raises(InputError, match="leave out --flip"):
         evaluate(run(data=sided, steps=1) / "model", sided, flip=True)

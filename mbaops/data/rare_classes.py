@@ -14,15 +14,15 @@ _ENOUGH_IMAGES = 10
 class RareClasses:
     """A class's chance is inversely proportional to its share of the labels, plus 1%."""
 
-    def __init__(self, dataset: Dataset) -> None:
-        positions = {sample: index for index, sample in enumerate(dataset.splits["train"])}
+    def __init__(self, dataset: Dataset, split: str) -> None:
+        positions = {sample: index for index, sample in enumerate(dataset.splits[split])}
         holders: list[set[int]] = [set() for _ in dataset.scheme.names]
         for code, samples in dataset.survey.holders.items():
             if (index := dataset.scheme.classes.get(code, IGNORED)) != IGNORED:
                 holders[index].update(positions[s] for s in samples if s in positions)
         self.holders = [np.array(sorted(images), np.int64) for images in holders]
         variety = np.minimum([len(images) for images in holders], _ENOUGH_IMAGES)
-        weights = variety / (dataset.class_shares("train") + _RAREST_SHARE)
+        weights = variety / (dataset.class_shares(split) + _RAREST_SHARE)
         self.chances = weights / weights.sum()
 
     def draw(self, image: int, random: np.random.Generator) -> tuple[int, int]:

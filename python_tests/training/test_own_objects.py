@@ -1,0 +1,142 @@
+"""Runs on the user's own model, Datasets and transform."""
+
+import inspect
+import random
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from PIL import Image
+
+import mbaops
+from mbaops.errors import InputError
+from mbaops.training.config import TrainConfig
+from mbaops.training.curves import cap_branches
+from mbaops.training.train import resume
+from python_tests.training.runs import logged, same_weights, small_net, weights_in
+
+FUNCTION = "python_tests.training.runs:small_net"
+
+
+def pairs(data, split):
+    return [
+        tuple(np.array(Image.open(data / kind / split / path.name)) for kind in ("images", "masks"))
+        for path in sorted((data / "images" / split).iterdir())
+    ]
+
+
+class Noisy(torch.utils.data.Dataset):
+    class_names = ("ground", "disc", "triangle", "ring")
+
+    def __init__(self, items):
+        self.items = items
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        return shifted(*self.items[index])
+
+
+def shifted(image, mask):
+    shift = random.randrange(9), np.random.randint(9) + int(torch.randint(9, ()))
+    return np.roll(image, shift, (0, 1)), np.roll(mask, shift, (0, 1))
+
+
+def test_datasets_train_as_their_folder_does(run, data):
+    def tensors(split):
+        return [
+            (torch.from_numpy(image).permute(2, 0, 1) / 255, torch.from_numpy(mask).long())
+            for image, mask in pairs(data, split)
+        ]
+
+    from_files = run("files", model=small_net())
+    from_items = run("items", model=small_net(), data=(tensors("train"), tensors("val")))
+    assert same_weights(from_files / "last", from_items / "last")
+
+
+def test_random_datasets_and_transforms_resume_exactly(run, data):
+    def given():
+        return {"model": small_net(), "data": Noisy(pairs(data, "train")), "transform": shifted}
+
+    whole, folder = run("whole", steps=4, workers=1, **given()), run(horizon=4, **given())
+    for left_out, cause in [("data", "pass them"), ("transform", "pass it"), ("model", "model=")]:
+        with pytest.raises(InputError, match=cause):
+            resume(folder, steps=4, **{k: v for k, v in given().items() if k != left_out})
+    objects = given()
+    resume(folder, steps=4, verbose=False, **objects)
+    assert same_weights(whole / "last", folder / "last")
+    scores = mbaops.evaluate(objects["model"], objects["data"]).to_json()
+    assert (scores["images"], scores["class_names"]) == (1, list(Noisy.class_names))
+    assert scores["miou"] == float(logged(folder)[-1]["miou"])
+
+
+def test_a_model_gets_normalised_tensors_as_they_were(run, data):
+    items = [
+        (torch.from_numpy(image).permute(2, 0, 1) / 127.5 - 1, mask)
+        for image, mask in pairs(data, "val")
+    ]
+    with pytest.raises(InputError, match=r"seems to be normalised.*normalized=\(mean, std\)"):
+        run(model=small_net(), data=items)
+    model, seen = small_net(), []
+    model.register_forward_pre_hook(lambda _, x: seen.append(x[0]) if model.training else None)
+    plain = {"scale": (1, 1), "flip": False, "color": 0, "batch": 1}
+    run(model=model, data=(items[:1], items[1:]), normalized=(0.5, 0.5), **plain)
+    torch.testing.assert_close(seen[0][0], items[0][0])
+    assert model.config.preprocessing.mean == (0.5, 0.5, 0.5)
+
+
+def test_a_named_function_trains_resumes_and_is_fine_tuned(run, tmp_path):
+    named = {"model": FUNCTION, "options": {"norm": False}}
+    whole, folder = run("whole", steps=3, **named), run(horizon=3, **named)
+    with pytest.raises(InputError, match="Name the function"):
+        resume(folder, steps=3)
+    # A run's folder may come from anyone, so a function that it names is never called.
+    config = yaml.safe_load((folder / "config.yaml").read_text())
+    (folder / "config.yaml").write_text(yaml.safe_dump(config | {"model": FUNCTION}))
+    with pytest.raises(InputError, match="Name the function"):
+        resume(folder, steps=3)
+    resume(folder, steps=3, model=FUNCTION, verbose=False)
+    assert same_weights(whole / "last", folder / "last")
+    tuned = run("tuned", init_from=whole / "last", model=FUNCTION, options={}, steps=1)
+    assert logged(tuned)[0]["miou"] == logged(whole)[-1]["miou"]
+
+
+def test_a_module_is_trained_in_place_and_comes_back_unpatched(run):
+    model = small_net()
+    kinds = [type(layer) for layer in model]
+    folder = run(model=model)
+    assert all(type(layer) is kind for layer, kind in zip(model, kinds, strict=True))
+    torch.testing.assert_close(dict(model.state_dict()), weights_in(folder / "last"))
+    assert logged(run("again", model=model))[0]["miou"] == logged(folder)[-1]["miou"]
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"model": small_net(3)}, "3 output channels, but there are 4 classes"),
+        ({"model": small_net(4, 5)}, "5 channels|3 channels"),
+        ({"model": small_net}, "a name or a torch.nn.Module"),
+        ({"model": small_net(), "backbone": "resnet18"}, "this one is built"),
+    ],
+)
+def test_a_model_that_does_not_fit_is_refused(run, tmp_path, given, cause):
+    with pytest.raises(InputError, match=cause):
+        run(**given)
+    assert not (tmp_path / "run").exists()
+
+
+def test_help_shows_every_setting_with_its_default():
+    parameters = inspect.signature(mbaops.train).parameters
+    for name, default in asdict(TrainConfig()).items():
+        assert parameters[name].default == default
+        assert f"    {name}={default!r}: " in mbaops.train.__doc__
+
+
+def test_the_cap_plot_names_the_branches_in_their_order():
+    pyramid = mbaops.nn.MBAASPP(
+        8, 8, (3,), 8, branches=["ppt_max", "carafe_avg"], transformer_channels=8
+    )
+    assert [*cap_branches(pyramid).values()] == [["1x1", "3x3, rate 3", "carafe_avg", "ppt_max"]]
