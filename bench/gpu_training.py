@@ -65,6 +65,7 @@ def run_commands(name: str, precision: str, device: str, steps: int) -> Row:
         data, run = Path(folder, "data"), Path(folder, "run")
         write_shapes(data, {"train": 64, "val": 8})
         settings = {"model": name, "steps": steps, "precision": precision, **_options(name)}
+        settings["pretrained"] = "false"  # there may be no network
         flags = [f"--{key}={value}" for key, value in settings.items()]
         _command("train", "--data", data, "--out", run, "--accelerator", device, *flags)
         scores, masks = [], []

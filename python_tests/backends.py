@@ -1,6 +1,7 @@
 """Every implementation of the kernels that this machine can run. Pick some with `pytest -k`."""
 
 from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
 
 import torch
 
@@ -19,7 +20,11 @@ def use_backend(name):
     """Routes the ops to a back end, and yields the device that it takes tensors on."""
     if name == "gpu":
         assert not native.cuda_off_reason, native.cuda_off_reason
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        # As in the emulator, the tests alone judge the kernels, and `on_trial` adds their checks.
+        with (
+            patch.dict(native.backends, cuda=native.backends["cuda"]._replace(on_trial=False)),
+            torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
+        ):
             yield "cuda"
     elif name.startswith("emulator_"):
         from python_tests.emulator.library import emulated

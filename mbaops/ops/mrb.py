@@ -197,9 +197,10 @@ def sample_layers(p: Problem, draw: Draw) -> list[FusedConv]:
     """The layers of a problem that `describe` has described."""
     hidden = p.operand[0]
     shapes = p.operand, (hidden, 1, 3, 3), (p.out_channels, hidden, 1, 1)
-    return _standard_layers(
-        [t for shape in shapes for t in (draw.weight(*shape), draw.vector(shape[0], wide=False))]
-    )
+    operands = [t for s in shapes for t in (draw.weight(*s), draw.vector(s[0], wide=False))]
+    if p.training:
+        operands[0].mul_(0.3)  # the gradient of a Hardswish jumps at -3 and at 3
+    return _standard_layers(operands)
 
 
 def _sample(p: Problem, draw: Draw) -> tuple[Any, ...]:

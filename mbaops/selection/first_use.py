@@ -3,6 +3,7 @@
 The tuning cache keeps both verdicts, so each is made once for all processes.
 """
 
+import re
 import threading
 import warnings
 from collections.abc import Callable
@@ -17,13 +18,15 @@ from mbaops import _compat
 from mbaops.selection import cache, stopwatch
 from mbaops.selection.hardware import Hardware
 from mbaops.selection.problem import Problem
-from mbaops.selection.trial import CPU, Trial, WrongResultError, compare
+from mbaops.selection.trial import CPU, Results, Trial, WrongResultError, compare
 
 if TYPE_CHECKING:
     from mbaops.selection.choice import Choice
 
 _CHECKS, _PASSED = "checks", "passed"
 _SECONDS_OF_TIMING = 0.01
+# How torch's allocators, CUDA, cuBLAS and cuDNN say that memory has run out.
+_NO_MEMORY = re.compile("out of memory|can't allocate memory|ALLOC_FAILED|ALLOCATION_FAILED")
 
 _one_at_a_time = threading.Lock()
 _warned: set[tuple[str, str]] = set()
@@ -66,6 +69,8 @@ def _apart(work: Callable[[], Any], device_index: int) -> Any:
 
     def run() -> Any:
         this_thread.runs_trials = True
+        if device_index >= 0:
+            torch.cuda.set_device(device_index)  # a new thread starts on the first GPU
         # The caller may itself be the thread to which autograd would hand a backward pass.
         with torch.autograd.set_multithreading_enabled(False):
             return work()
@@ -80,10 +85,9 @@ def _device(index: int) -> torch.device:
 
 
 def _keep(problem: Problem, index: int, section: str, key: str, verdict: str) -> None:
-    verdicts = cache.in_force(problem.hardware, index)
-    verdicts.setdefault(section, {})[key] = verdict
+    cache.in_force(problem.hardware, index).setdefault(section, {})[key] = verdict
     with suppress(OSError):  # the next process will then make the trial again
-        cache.store(problem.hardware, index, verdicts)
+        cache.store(problem.hardware, index, {section: {key: verdict}})
 
 
 def _check_key(choice: "Choice", name: str, problem: Problem) -> str:
@@ -91,6 +95,9 @@ def _check_key(choice: "Choice", name: str, problem: Problem) -> str:
 
 
 def _failure(error: Exception) -> str:
+    """What to hold against a kernel. A lack of memory is no fault of its, and is raised again."""
+    if isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
+        raise error
     return str(error) if isinstance(error, WrongResultError) else f"it raised {error!r:.300}"
 
 
@@ -112,10 +119,9 @@ def _check(choice: "Choice", name: str, problems: list[Problem], index: int) -> 
             return "it takes no small input"
         for problem in problems:
             actual = Trial(choice.sample, problem, _device(index), CPU).run(candidate.run)
-            expected = Trial(choice.sample, problem, CPU, CPU, upcast=True).run(choice.stock)
+            wide = torch.promote_types(problem.dtype, torch.float32)
+            expected = Trial(choice.sample, problem, CPU, CPU, wide).run(choice.stock)
             compare(actual, expected, problem.dtype)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
         return _failure(error)
     return _PASSED
@@ -143,19 +149,30 @@ def is_sound(
     return verdict == _PASSED
 
 
+def _check_as_timed(choice: "Choice", name: str, trial: Any, stock: Results) -> None:
+    """Compares a candidate with the results of stock PyTorch in the same dtype."""
+    own = trial()
+    actual, dtype = own.run(choice.candidates[name].run), own.draw.problem.dtype
+    try:
+        compare(actual, stock, dtype)
+    except WrongResultError:
+        # Stock may be the one that is off: some of its backward passes add up in the half type.
+        wider = torch.float32 if dtype.itemsize == 2 else torch.float64
+        compare(actual, trial(wider).run(choice.stock), dtype, stock)
+
+
 def _race(choice: "Choice", names: list[str], problem: Problem, index: int) -> dict[str, Any]:
-    """Each candidate's seconds, or the exception with which it failed at this size."""
+    """Each candidate's seconds, or the way in which it failed at this size."""
     trial = partial(Trial, choice.sample, problem, _device(index), _device(index))
-    expected, failures = trial().run(choice.stock), {}
+    stock, failures = trial().run(choice.stock), {}
     for name in names:
         try:
-            # Here both sides have rounded.
-            compare(trial().run(choice.candidates[name].run), expected, problem.dtype, leeway=2)
-        except torch.OutOfMemoryError:
-            raise
+            _check_as_timed(choice, name, trial, stock)
         except Exception as error:
             failures[name] = _failure(error)
-    del expected
+            _keep(problem, index, _CHECKS, _check_key(choice, name, problem), failures[name])
+            stopwatch.wait_for(index)  # after a fault this raises, so no other kernel is blamed
+    del stock
     run = trial().run
     steps = {
         n: partial(run, choice.candidates[n].run) for n in (*names, "stock") if n not in failures
@@ -168,19 +185,20 @@ def fastest(choice: "Choice", names: list[str], problem: Problem, index: int) ->
 
     A large map takes other paths through a kernel than a small one, so this checks them again.
     """
-    key = problem.shape_class()
+    key, verdicts = problem.shape_class(), cache.in_force(problem.hardware, index)
     with _one_at_a_time:
-        if known := cache.in_force(problem.hardware, index).get(choice.op, {}).get(key):
+        if known := verdicts.get(choice.op, {}).get(key):
             return known  # another thread has just timed it
         try:
             found = _apart(partial(_race, choice, names, problem.for_timing(), index), index)
-        except torch.OutOfMemoryError:
-            cache.in_force(problem.hardware, index).setdefault(choice.op, {})[key] = names[0]
-            return names[0]
+        except RuntimeError:
+            # Memory has run out, or stock refuses the problem. The call itself may yet succeed, and
+            # a later process tries again.
+            stopwatch.wait_for(index)  # a fault of the GPU's is raised, since no call can succeed
+            return verdicts.setdefault(choice.op, {}).setdefault(key, names[0])
         seconds = {name: time for name, time in found.items() if isinstance(time, float)}
-        for name in found.keys() - seconds.keys():
-            _keep(problem, index, _CHECKS, _check_key(choice, name, problem), found[name])
-            _warn(choice.op, name, found[name])
         best = stopwatch.winner(seconds, next(iter(seconds)))
         _keep(problem, index, choice.op, key, best)
+        for name in found.keys() - seconds.keys():
+            _warn(choice.op, name, found[name])
         return best

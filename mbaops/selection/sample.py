@@ -19,11 +19,15 @@ from mbaops.selection.problem import Problem
 class Draw:
     """Makes the tensors of a problem. Each `Draw` of one problem makes the same values.
 
-    With ``upcast`` it rounds them to the problem's dtype, and then gives them in float32.
+    With ``upcast`` it rounds them to the problem's dtype, and then gives them in that wider one.
     """
 
     def __init__(
-        self, problem: Problem, device: torch.device, source: torch.device, upcast: bool = False
+        self,
+        problem: Problem,
+        device: torch.device,
+        source: torch.device,
+        upcast: torch.dtype | None,
     ) -> None:
         self.problem, self.device, self.upcast = problem, device, upcast
         self.generator = torch.Generator(source).manual_seed(0)
@@ -39,9 +43,10 @@ class Draw:
         self, shape: Sequence[int], dtype: torch.dtype, scale: float = 1, mean: float = 0
     ) -> Tensor:
         """Normally distributed values that require no gradient."""
-        values = torch.empty(shape, dtype=dtype, device=self.generator.device)
+        # Some versions of torch draw half types from too few random bits.
+        values = torch.empty(shape, dtype=torch.float32, device=self.generator.device)
         values.normal_(mean, scale, generator=self.generator)
-        return values.to(self.device, self.wide if self.upcast else dtype)
+        return values.to(dtype).to(self.device, self.upcast or dtype)
 
     def _leaf(self, values: Tensor, nhwc: bool = False) -> Tensor:
         if nhwc and values.dim() == 4:

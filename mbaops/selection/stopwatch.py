@@ -14,9 +14,10 @@ _CALLS_IN_A_ROW = 4
 
 
 def wait_for(device_index: int) -> None:
-    """Returns once a GPU is idle. The CPU's index is -1."""
+    """Returns once this thread's stream on a GPU is idle. The CPU's index is -1."""
     if device_index >= 0:
-        torch.cuda.synchronize(device_index)
+        # Waiting for the whole device is an error while any thread captures a CUDA graph.
+        torch.cuda.current_stream(device_index).synchronize()
 
 
 def _seconds(step: Callable[[], object], device_index: int) -> float:

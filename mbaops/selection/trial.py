@@ -1,6 +1,7 @@
 """Runs a candidate on random arguments, and compares its results with those of stock PyTorch."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ class Trial:
         problem: Problem,
         device: torch.device,
         source: torch.device,
-        upcast: bool = False,
+        upcast: torch.dtype | None = None,
     ) -> None:
         self.draw = Draw(problem, device, source, upcast)
         with torch.no_grad():
@@ -56,15 +57,21 @@ class Trial:
         return {k: t.detach() for k, t in results.items() if isinstance(t, Tensor) and t.numel()}
 
 
-def compare(actual: Results, expected: Results, dtype: torch.dtype, leeway: float = 1) -> None:
-    """Raises `WrongResultError` unless the results agree."""
+def compare(
+    actual: Results, expected: Results, dtype: torch.dtype, stock: Results | None = None
+) -> None:
+    """Raises `WrongResultError` unless the results agree.
+
+    Given ``stock``, its results in ``dtype``, a candidate may also be twice as far off as those.
+    """
     for name, wanted in expected.items():
         if name not in actual and name != "output 0" and name.startswith("output"):
             continue
         if name not in actual or actual[name].shape != wanted.shape:
             raise WrongResultError(f"its {name} is missing or has the wrong shape")
-        error = _error(actual[name].to(wanted.device), wanted, name.startswith("gradient"))
-        if not error <= leeway * _TOLERANCE[dtype]:
+        distance = partial(_error, expected=wanted, is_gradient=name.startswith("gradient"))
+        error, limit = distance(actual[name].to(wanted.device)), _TOLERANCE[dtype]
+        if not error <= (max(limit, 2 * distance(stock[name])) if stock else limit):
             raise WrongResultError(f"its {name} is off by {error:.2g}")
 
 

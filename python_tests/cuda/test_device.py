@@ -1,7 +1,5 @@
 """Streams and tensors past 2^31 elements: on a GPU, and as far as can be without."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 
@@ -130,6 +128,7 @@ def test_the_last_image_of_more_than_2_to_the_31_elements(name, layout, backend)
             )
         return [result[-1].detach().clone() for result in results]
 
-    with nullcontext() if device == "cuda" else emulated(edge_blocks=50, multiprocessors=10**6):
+    ends = emulated(edge_blocks=50, multiprocessors=10**6)
+    with use_backend("gpu") if backend == "gpu" else ends:
         torch.testing.assert_close(last_results(batch), last_results(1))
     torch.cuda.empty_cache()

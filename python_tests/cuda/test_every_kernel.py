@@ -96,3 +96,4 @@ def test_capture_in_a_cuda_graph(spec, dtype, layout):
                 expected = function(copied())
                 graph.replay()
                 torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    torch.cuda.empty_cache()  # each graph has had a pool of memory to itself

@@ -1,6 +1,7 @@
 """A card that mbaops has never seen: in the emulator, with planted wrong and slow kernels."""
 
 import copy
+import json
 import time
 
 import pytest
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mbaops
 from mbaops import native, ops
+from mbaops.ops.resize_concat import resize_concat
 from mbaops.selection import explain, first_use, force, stopwatch
 from mbaops.selection.choice import choices
 from mbaops.selection.hardware import Hardware
@@ -34,6 +36,8 @@ def plant(monkeypatch):
             return change(candidate.run(*arguments), arguments[0])
 
         monkeypatch.setitem(choices[op].candidates, name, candidate._replace(run=run))
+        if name == "stock":
+            monkeypatch.setattr(choices[op], "stock", run)
 
     return replace
 
@@ -133,7 +137,7 @@ def test_a_wrong_gradient_of_a_differentiable_kernel_is_found(plant):
 
 
 def test_a_kernel_that_is_wrong_only_on_large_maps_is_found_as_it_is_timed(plant):
-    plant("depthwise", "tiled", lambda out, x: out * (1 if x.shape[2] < 30 else 2))
+    plant("depthwise", "tiled", on_large_maps(lambda out, _: 2 * out))
     with on_trial(EMULATOR), pytest.warns(UserWarning, match="'tiled' of depthwise"):
         assert depthwise((40, 40)) != ["tiled"] != depthwise()
 
@@ -206,15 +210,68 @@ def test_nothing_is_tried_during_a_capture(plant, races, monkeypatch):
         assert depthwise() == captured() == ["tiled"] and len(races) == 1
 
 
-def test_running_out_of_memory_in_a_timing_keeps_the_default(plant, folder):
-    def too_large(out, x):
-        if x.shape[2] > 30:
-            raise torch.OutOfMemoryError
+def on_large_maps(function):
+    return lambda out, x: function(out, x) if x.shape[2] > 30 else out
 
-    plant("depthwise", "plain", lambda out, x: too_large(out, x) or out)
+
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [
+        ("plain", torch.OutOfMemoryError()),
+        ("tiled", RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")),
+        ("stock", RuntimeError("unable to find an engine to execute this computation")),
+    ],
+)
+def test_a_timing_that_cannot_be_made_keeps_the_default(plant, folder, name, error):
+    errors = [error]
+
+    def fail_once(out, _):
+        if errors:
+            raise errors.pop()
+        return out
+
+    plant("depthwise", name, on_large_maps(fail_once))
     with on_trial(EMULATOR):
-        assert depthwise((40, 40)) == ["tiled"]
-    assert "pixels" not in next(folder.iterdir()).read_text()  # a later process tries again
+        assert depthwise((40, 40)) == ["tiled"] and not errors
+        depthwise((40, 40), train=True)
+    verdicts = json.loads(next(folder.iterdir()).read_text())
+    assert set(verdicts["checks"].values()) == {"passed"}
+    assert len(verdicts["depthwise"]) == 1  # that of training, so a later process tries again
+
+
+def test_a_kernel_that_faults_as_it_is_timed_is_not_run_by_later_processes(plant, monkeypatch):
+    def fault(*_):
+        monkeypatch.setattr(stopwatch, "wait_for", raising)
+        raising()
+
+    wait_for = stopwatch.wait_for
+    plant("depthwise", "tiled", on_large_maps(fault))
+    with on_trial(EMULATOR):
+        with pytest.raises(RuntimeError, match="CUDA error"):
+            depthwise((40, 40))
+        start_afresh()
+        monkeypatch.setattr(stopwatch, "wait_for", wait_for)
+        with pytest.warns(UserWarning, match="'tiled' of depthwise") as caught:
+            assert depthwise((40, 40)) != ["tiled"]
+        assert len(caught) == 1
+
+
+def test_stocks_own_rounding_fails_no_kernel(monkeypatch, races):
+    """On a GPU, stock adds up the gradient of a resized grid in the grid's own type."""
+    choice = choices["resize_concat"]
+    stock = choice.stock
+
+    def rounding_badly(grids, size):
+        out = stock(grids, size)
+        if out.dtype == torch.bfloat16:
+            out.register_hook(lambda grad: 0.8 * grad)
+        return out
+
+    monkeypatch.setattr(choice, "stock", rounding_badly)
+    grid = torch.randn(1, 8, 2, 2, dtype=torch.bfloat16, requires_grad=True)
+    with on_trial(EMULATOR):
+        resize_concat([grid], (9, 9))
+    assert "kernel" in races[0]
 
 
 def test_a_folder_that_cannot_be_written_costs_one_trial_for_each_process(folder, races):
