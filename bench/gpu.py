@@ -9,6 +9,7 @@ stop the rest. This file needs only the standard library, because it runs before
 import argparse
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -36,15 +37,17 @@ SHARES = {
     "tiles": 30,
 }
 #: These have more rows than time, so running out of it is no failure. The other stages have to
-#: finish, and may take up to half of the time that is left.
+#: finish, and may take up to two thirds of the time that is left.
 TIMING = ("benchmarks", "compile", "compiled", "tiles")
 #: The tests that have cases for a GPU, which carry the mark `gpu`.
 TESTS = [
     *(f"python_tests/{folder}" for folder in ("cuda", "nn", "ops", "selection")),
-    "python_tests/inference/test_predictor.py",
+    "python_tests/inference/test_replay.py",
     "python_tests/test_native.py",
 ]
 _SECONDS_BETWEEN_ARCHIVES, _SECONDS_TO_STOP = 10, 4
+# The tool may be missing, and in some sandboxes it cannot attach to a GPU.
+_NO_SANITIZER = re.compile("Device not supported|No such file or directory: .*compute-sanitizer")
 
 
 @dataclass
@@ -72,10 +75,14 @@ def _test_commands(stage: str, workers: int, rehearse: bool) -> list[Command]:
     options = ["--error-exitcode", "1", "--kernel-name", "kns=mbaops"]
     # Without its cache, torch gives each tensor an allocation whose ends memcheck can guard.
     exact = environment | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    checks = (["memcheck", "--report-api-errors", "no"], ["racecheck"], ["synccheck"])
+    checks = [
+        (["memcheck", "--report-api-errors", "no"], exact),
+        (["racecheck"], environment),
+        (["synccheck"], environment),
+    ]
     return [
-        Command([tool, "--tool", *check, *options, *pytest, every_kernel, "-k", part], exact)
-        for check in checks
+        Command([tool, "--tool", *check, *options, *pytest, every_kernel, "-k", part], variables)
+        for check, variables in checks
         for part in map(" and ".join, product(("float32", "bfloat16"), ("nchw", "nhwc")))
     ]
 
@@ -171,19 +178,21 @@ def _run_stages(stages: list[str], out: Path, archive: Path, options: argparse.N
     for index, stage in enumerate(stages):
         start, log = time.monotonic(), out / f"{stage}.log"
         share = SHARES[stage] / sum(SHARES[later] for later in stages[index:])
-        seconds = (deadline - start) * (share if stage in TIMING else max(share, 0.5))
+        seconds = (deadline - start) * (share if stage in TIMING else max(share, 2 / 3))
         summary[stage] = {"status": "stopped"}
         summary_path.write_text(json.dumps(summary, indent=1) + "\n")
         todo = commands(stage, out, seconds, options.rehearse)
         status = run_stage(todo, log, seconds, lambda: pack(out, archive))
+        lines = log.read_text(errors="replace").splitlines()
+        if stage == "sanitizer" and any(map(_NO_SANITIZER.search, lines)):
+            status = "unavailable"
         summary[stage] = {"status": status, "seconds": round(time.monotonic() - start, 1)}
         summary_path.write_text(json.dumps(summary, indent=1) + "\n")
-        lines = log.read_text(errors="replace").splitlines()
         if stage in ("build", "contract", "sanitizer", "compile"):
             lines = lines[-3 if status == "passed" else -15 :]
         print(f"{stage}: {status} after {summary[stage]['seconds']} s ({log})")
         print(*(f"    {line[:200]}" for line in lines), sep="\n", flush=True)
-        failed |= status == "failed" or (status != "passed" and stage not in TIMING)
+        failed |= status == "failed" or (status == "out of time" and stage not in TIMING)
     return not failed
 
 

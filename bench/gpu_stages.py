@@ -191,8 +191,14 @@ def benchmarks(options: argparse.Namespace) -> Tasks:
 
 
 def warm(job: Job, quick: bool) -> Row:
-    for step in peer_steps(job.build(), job.setting, quick).values():
-        step()
+    try:
+        for step in peer_steps(job.build(), job.setting, quick).values():
+            step()
+    except RuntimeError as error:
+        # The parts share one card's memory. The next stage compiles this job alone, and judges it.
+        return {"line": f"not compiled: {error!r:.200}"}
+    finally:
+        torch.cuda.empty_cache()
     return {"line": "compiled"}
 
 

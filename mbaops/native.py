@@ -5,13 +5,14 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+
+from mbaops.threads import in_new_thread
 
 if torch.__version__ < "2.10":
     raise ImportError(
@@ -85,8 +86,7 @@ def probe(path: str, device_index: int) -> Probe:
     ask, architecture = ctypes.CDLL(path).mbaops_probe, ctypes.c_int()
     ask.restype = ctypes.c_char_p
     # The call changes its thread's current device.
-    with ThreadPoolExecutor(1) as thread:
-        error = thread.submit(ask, device_index, ctypes.byref(architecture)).result()
+    error = in_new_thread(lambda: ask(device_index, ctypes.byref(architecture)))
     if error is None:
         return Probe(architecture.value)
     return Probe(0, f"its kernels, built for {_built_for()}, do not load: {error.decode()}")

@@ -11,7 +11,7 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    {"_compat", "errors", "atomic", "extras", "lazy", "native", "progress", "reference"},
+    {"_compat", "errors", "atomic", "extras", "lazy", "native", "progress", "reference", "threads"},
     {"selection"},
     {"ops"},
     {"fusion"},

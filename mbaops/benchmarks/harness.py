@@ -1,6 +1,6 @@
 """Measures one workload: checks the result, then times ours and the peers in turns."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -54,7 +54,10 @@ def check_results(name: str, workload: Workload, setting: Setting, ours: dict[st
         # Dropout draws differ between the paths, so modules are compared in evaluation.
         setting = Setting(False, setting.device, setting.dtype)
         ours = {"mbaops": make_step(workload.ours, workload.inputs, setting)}
-    expected = _seeded(make_step(workload.stock, workload.inputs, setting, stock=True))
+    # In a half type stock can be far off itself: on a GPU it adds up some sums in that type.
+    rounded = [t.to(setting.dtype) if t.is_floating_point() else t for t in workload.inputs]
+    wide = replace(setting, dtype=torch.promote_types(setting.dtype, torch.float32))
+    expected = _seeded(make_step(workload.stock, rounded, wide, stock=True))
     limit = 1e-3 if setting.dtype.itemsize > 2 and setting.device == "cpu" else 0.1
     for contender, step in ours.items():
         for actual, wanted in zip(_seeded(step), expected, strict=True):

@@ -7,7 +7,6 @@ import re
 import threading
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,6 +18,7 @@ from mbaops.selection import cache, stopwatch
 from mbaops.selection.hardware import Hardware
 from mbaops.selection.problem import Problem
 from mbaops.selection.trial import CPU, Results, Trial, WrongResultError, compare
+from mbaops.threads import in_new_thread
 
 if TYPE_CHECKING:
     from mbaops.selection.choice import Choice
@@ -76,8 +76,7 @@ def _apart(work: Callable[[], Any], device_index: int) -> Any:
             return work()
 
     stopwatch.wait_for(device_index)  # so that an earlier fault is raised here, and blames no trial
-    with ThreadPoolExecutor(1, "mbaops-trial") as thread:
-        return thread.submit(run).result()
+    return in_new_thread(run)
 
 
 def _device(index: int) -> torch.device:

@@ -52,6 +52,23 @@ def test_later_stages_run_after_one_fails_and_one_hangs(tmp_path, monkeypatch):
     assert [stage["status"] for stage in stages] == ["failed", "out of time", "failed", "passed"]
 
 
+@pytest.mark.parametrize(("words", "code"), [("Device not supported", 0), ("Invalid read", 1)])
+def test_a_sanitizer_that_cannot_attach_is_no_failure(tmp_path, monkeypatch, words, code):
+    command = gpu.Command(["sh", "-c", "echo $WORDS; false"], {"WORDS": words})
+    monkeypatch.setattr(gpu, "commands", lambda *_: [command])
+    monkeypatch.setattr(sys, "argv", ["gpu.py", "sanitizer", f"--out={tmp_path}"])
+    assert gpu.main() == code
+    assert ("failed" if code else "unavailable") in (tmp_path / "stages.json").read_text()
+
+
+def test_every_file_with_a_test_that_needs_a_gpu_is_run():
+    paths = (gpu.ROOT / "python_tests").rglob("test_*.py")
+    needing = [path for path in paths if "cuda.is_available" + "()" in path.read_text()]
+    assert needing
+    for path in needing:
+        assert str(path.relative_to(gpu.ROOT)).startswith(tuple(gpu.TESTS)), path
+
+
 def test_a_stage_passes_a_failing_row_and_continues_later(tmp_path):
     path, calls = tmp_path / "rows.json", []
 

@@ -17,6 +17,8 @@ from python_tests.ops.contract import CHANNELS_LAST, all_specs, differentiable, 
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": CHANNELS_LAST}
+# A GPU allows TF32 by default, and float32 then takes other kernels.
+with_tf32 = partial(torch.backends.cudnn.flags, enabled=True, deterministic=True, allow_tf32=True)
 cases = pytest.mark.parametrize(
     ("spec", "dtype", "layout"),
     [
@@ -56,8 +58,9 @@ def test_runs(spec, dtype, layout, backend):
     if backend == "cpu" and spec.name != "cap_concat":
         pytest.skip("the next test makes these calls in the emulator")
     spec.require_kernel(backend)
-    for function, arguments in calls(spec, dtype, layout, backend):
-        assert all(result.isfinite().all() for result in function(arguments).values())
+    with with_tf32():
+        for function, arguments in calls(spec, dtype, layout, backend):
+            assert all(result.isfinite().all() for result in function(arguments).values())
 
 
 def test_these_calls_launch_every_kernel():
@@ -76,7 +79,7 @@ def test_these_calls_launch_every_kernel():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_capture_in_a_cuda_graph(spec, dtype, layout):
     """Capture fails on any synchronisation with the host. The replay sees new inputs."""
-    with use_backend("gpu") as device:
+    with use_backend("gpu") as device, with_tf32():
         spec.require_kernel(device)
         stream = torch.cuda.Stream()
         for function, static in calls(spec, dtype, layout, device):

@@ -31,7 +31,7 @@ def disturbed(module):
 def results(module, x):
     x = x.clone().requires_grad_()
     out = module(x)
-    grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out.dtype)
+    grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
     out.backward(grad)
     grads = {name: parameter.grad for name, parameter in module.named_parameters()}
     return {"out": out, "x": x.grad, **grads, **dict(module.named_buffers())}

@@ -280,6 +280,14 @@ def test_a_folder_that_cannot_be_written_costs_one_trial_for_each_process(folder
         assert depthwise() == depthwise((10, 12)) and len(races) == 1
 
 
+def test_a_thread_that_outlives_the_main_one_can_meet_a_kernel(monkeypatch, races):
+    """Once the main thread has ended, Python's executors refuse all work."""
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    with on_trial(EMULATOR):
+        depthwise()
+    assert races
+
+
 def test_a_first_training_step_is_like_the_second(races):
     """Trials change no random number, statistic or gradient, and the caller's modes miss them."""
     model = torch.nn.Sequential(mbaops.nn.ESP(10), mbaops.nn.OMRB(10), mbaops.nn.DBASPP(10))
