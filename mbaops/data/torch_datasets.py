@@ -15,12 +15,11 @@ from torch.utils.data import Dataset, IterableDataset
 from mbaops.data.annotations import UNLABELLED
 from mbaops.data.class_files import ClassEntry, read_class_file
 from mbaops.data.codes import NO_DATA
-from mbaops.data.images import as_picture
 from mbaops.data.layouts.inventory import given_path
 from mbaops.data.layouts.layout import UNSPLIT, Layout
 from mbaops.data.layouts.names import split_named
 from mbaops.data.options import DataOptions
-from mbaops.data.rasters import Raster, raster_of
+from mbaops.data.rasters import Raster, as_picture, raster_of
 from mbaops.data.samples import Sample
 from mbaops.data.seeding import seeded
 from mbaops.errors import InputError, is_out_of_memory
