@@ -101,6 +101,7 @@ def commands(stage: str, out: Path, seconds: float, rehearse: bool) -> list[Comm
     measure = [*python, "bench.gpu_stages", stage, str(out), f"--seconds={seconds:.0f}"]
     measure += ["--rehearse"] * rehearse
     environment = {
+        "HF_HUB_OFFLINE": "1",
         "TORCHINDUCTOR_CACHE_DIR": str(out / "inductor"),
         "MBAOPS_TUNING_DIR": str(out / "verdicts"),
     }

@@ -118,7 +118,7 @@ def commands(options: argparse.Namespace) -> Tasks:
     from bench.gpu_training import run_commands
 
     if options.rehearse:
-        yield "espnet", partial(run_commands, "espnet", "32", "cpu", 2)
+        yield "deeplabv3plus_mba", partial(run_commands, "deeplabv3plus_mba", "32", "cpu", 2)
         return
     for name, precision in (("espnet_dbaspp", "auto"), ("deeplabv3plus_mba", "fp16")):
         yield f"{name} {precision}", partial(run_commands, name, precision, "cuda", 60)

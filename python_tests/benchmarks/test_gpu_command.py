@@ -1,6 +1,7 @@
 """bench/gpu.py, rehearsed on the CPU."""
 
 import json
+import re
 import subprocess
 import sys
 import zipfile
@@ -67,6 +68,14 @@ def test_every_file_with_a_test_that_needs_a_gpu_is_run():
     assert needing
     for path in needing:
         assert str(path.relative_to(gpu.ROOT)).startswith(tuple(gpu.TESTS)), path
+
+
+def test_the_gpus_tests_can_be_collected_without_optional_packages():
+    """One file that pytest cannot import fails the whole stage."""
+    optional = "av|imagecodecs|openvino|pycocotools|segmentation_models_pytorch"
+    for path in (gpu.ROOT / "python_tests").rglob("*.py"):
+        if str(path.relative_to(gpu.ROOT)).startswith(tuple(gpu.TESTS)):
+            assert not re.search(rf"^(import|from) ({optional})\b", path.read_text(), re.M), path
 
 
 def test_a_stage_passes_a_failing_row_and_continues_later(tmp_path):

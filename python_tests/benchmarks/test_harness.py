@@ -5,8 +5,8 @@ import torch
 
 from mbaops.benchmarks import run, timing
 from mbaops.benchmarks.case import Workload, all_cases
-from mbaops.benchmarks.contenders import Setting, peer_steps
-from mbaops.benchmarks.harness import measure
+from mbaops.benchmarks.contenders import Setting, our_steps, peer_steps
+from mbaops.benchmarks.harness import check_results, measure
 from mbaops.errors import InputError
 
 
@@ -26,6 +26,16 @@ def test_refuses_to_time_a_wrong_result():
     workload = Workload(torch.sin, torch.cos, [torch.randn(1, 2, 3, 4)])
     with pytest.raises(AssertionError, match="is off by"):
         measure("wrong", workload, Setting(train=False), quick=True)
+
+
+def test_stocks_own_rounding_in_a_half_type_refuses_nothing():
+    x = torch.randn(1, 2, 3, 4, requires_grad=True)
+    workload = Workload(torch.sin, lambda x: (x + 200 - 200).sin(), [x])
+    setting = Setting(True, dtype=torch.bfloat16)
+    check_results("right", workload, setting, our_steps(workload, setting))
+    workload.ours = workload.stock
+    with pytest.raises(AssertionError, match="is off by"):
+        check_results("wrong", workload, setting, our_steps(workload, setting))
 
 
 def test_the_runtimes_compute_the_same():

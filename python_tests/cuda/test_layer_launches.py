@@ -4,7 +4,6 @@ import copy
 from collections import Counter
 
 import pytest
-import segmentation_models_pytorch as smp
 import timm
 import torch
 from torch import nn
@@ -112,7 +111,9 @@ MODELS = {
     "MPFANet": lambda: mbaops.create_model("mpfanet", 2, backbone="test_resnet", width=16),
     "EfficientNet": lambda: timm.create_model("test_efficientnet", num_classes=2),
     "ConvNeXt": lambda: timm.create_model("test_convnext", num_classes=2),
-    "U-Net": lambda: smp.Unet("resnet18", 3, None, decoder_channels=(16, 8, 8)),
+    "U-Net": lambda: pytest.importorskip("segmentation_models_pytorch").Unet(
+        "resnet18", 3, None, decoder_channels=(16, 8, 8)
+    ),
 }
 
 

@@ -154,7 +154,10 @@ def error(actual, expected):
 
 
 def assert_accurate(actual, expected, dtype, stock=None):
-    """Under 1e-4 in float32. In half types: one rounding, or else as good as stock PyTorch."""
+    """Under 1e-4 in float32. In half types: one rounding, or else as good as stock PyTorch.
+
+    `stock()` gives its results on each device that counts.
+    """
     assert actual.keys() == expected.keys()
     for name, value in actual.items():
         assert value.shape == expected[name].shape, name
@@ -165,7 +168,8 @@ def assert_accurate(actual, expected, dtype, stock=None):
         limit = {torch.float64: 1e-11, torch.float32: 1e-4}.get(dtype, torch.finfo(dtype).eps / 2)
         found = error(value, expected[name])
         if not found <= limit and stock and dtype.itemsize == 2:
-            limit = 1.1 * error(stock()[name], expected[name])  # both errors are random
+            # Both errors are random.
+            limit = 1.1 * max(error(results[name], expected[name]) for results in stock())
         assert found <= limit, f"{name}: relative error {found:.2e}, limit {limit:.2e}"
 
 
@@ -174,7 +178,12 @@ def check(spec, arguments, dtype, device="cpu", layout=torch.contiguous_format):
     given = prepare(spec, arguments, dtype, device, layout)
     expected = exact(spec, given)
     actual = run(spec, spec.op, given)
-    stock = prepare(spec, arguments, dtype, device, layout)
+
+    def stock():
+        """Over a few values, stock on a GPU may by luck be more accurate than on the CPU."""
+        for each in {device, "cpu"}:
+            yield run(spec, spec.reference, prepare(spec, arguments, dtype, each, layout))
+
     judged = [actual]
     if spec.chained and dtype.itemsize == 2:
         assert all(value.isfinite().all() for value in actual.values())
@@ -183,5 +192,5 @@ def check(spec, arguments, dtype, device="cpu", layout=torch.contiguous_format):
         judged = [{"output": actual["output"]}, {"output": inferred}]
         expected = {"output": expected["output"]}
     for results in judged:
-        assert_accurate(results, expected, dtype, lambda: run(spec, spec.reference, stock))
+        assert_accurate(results, expected, dtype, stock)
     return actual

@@ -89,8 +89,9 @@ struct Tile {
     top = t.rows.peel_start(image);
   }
 
-  // Returns the position of the tile's pixel `index`, with a halo of 0 or 1. Its channel is negative
-  // if the pixel lies outside the tile or the map, and still aligned, since cp.async names it.
+  // Returns the position of the tile's pixel `index`, with a halo of 0 or 1. Its channel is
+  // negative if the pixel lies outside the tile or the map, and still aligned, since cp.async names
+  // it.
   __device__ __forceinline__ Position pixel(const MrbTiling& t, int index, int halo,
                                             int channel) const {
     const int col = left - halo + (halo ? t.halo_width : t.cols.size).peel(index);
