@@ -1,7 +1,7 @@
 """Counts each op's memory traffic in the emulator, against the least that it could move.
 
-`python -m python_tests.emulator.traffic` prints the table in docs/cuda.md. With an argument, it
-prints only the rows whose names contain it.
+`python -m python_tests.emulator.traffic` prints the table in docs/cuda-kernels.md.
+With an argument, it prints only the rows whose names contain it.
 """
 
 import sys
