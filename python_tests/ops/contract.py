@@ -154,10 +154,7 @@ def error(actual, expected):
 
 
 def assert_accurate(actual, expected, dtype, stock=None):
-    """Under 1e-4 in float32. In half types: one rounding, or else as good as stock PyTorch.
-
-    `stock()` gives its results on each device that counts.
-    """
+    """Under 1e-4 in float32. In half types: one rounding, or else as good as stock PyTorch."""
     assert actual.keys() == expected.keys()
     for name, value in actual.items():
         assert value.shape == expected[name].shape, name
@@ -168,8 +165,7 @@ def assert_accurate(actual, expected, dtype, stock=None):
         limit = {torch.float64: 1e-11, torch.float32: 1e-4}.get(dtype, torch.finfo(dtype).eps / 2)
         found = error(value, expected[name])
         if not found <= limit and stock and dtype.itemsize == 2:
-            # Both errors are random.
-            limit = 1.1 * max(error(results[name], expected[name]) for results in stock())
+            limit = 1.1 * error(stock()[name], expected[name])  # both errors are random
         assert found <= limit, f"{name}: relative error {found:.2e}, limit {limit:.2e}"
 
 
@@ -180,9 +176,7 @@ def check(spec, arguments, dtype, device="cpu", layout=torch.contiguous_format):
     actual = run(spec, spec.op, given)
 
     def stock():
-        """Over a few values, stock on a GPU may by luck be more accurate than on the CPU."""
-        for each in {device, "cpu"}:
-            yield run(spec, spec.reference, prepare(spec, arguments, dtype, each, layout))
+        return run(spec, spec.reference, prepare(spec, arguments, dtype, device, layout))
 
     judged = [actual]
     if spec.chained and dtype.itemsize == 2:
