@@ -90,7 +90,7 @@ def _check_flags(parser: argparse.ArgumentParser) -> None:
 def _train_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "%(prog)s --model NAME (--data DIR | --images DIR --masks DIR) --out RUN [...]\n"
-        "       %(prog)s --resume RUN"
+        "       %(prog)s --resume RUN [--model package.module:function]"
     )
     parser.epilog = (
         "The defaults shown are general ones; each model changes a few (docs/training.md)."

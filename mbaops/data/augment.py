@@ -7,6 +7,7 @@ import numpy as np
 
 from mbaops.data.layouts.layout import IGNORED
 from mbaops.data.options import Augmentation
+from mbaops.data.resizing import resize_labels
 
 _PHOTO_GREY = (124, 116, 104)
 _LUMA = np.array([0.299, 0.587, 0.114])
@@ -69,7 +70,7 @@ def augment(
     image = arranged(image, np.rint(fill).tolist() if image.dtype == np.uint8 else fill)
     if labels is None:
         return image, None
-    return image, arranged(_nearest(labels[rows, columns], inner), IGNORED)
+    return image, arranged(resize_labels(labels[rows, columns], inner), IGNORED)
 
 
 def _place(
@@ -100,13 +101,6 @@ def _resample(image: np.ndarray, size: tuple[int, int], method: int) -> np.ndarr
         for first in range(0, image.shape[2], _BANDS_AT_ONCE)
     ]
     return np.atleast_3d(groups[0]) if len(groups) == 1 else np.dstack(groups)
-
-
-def _nearest(labels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """The label under the centre of each new pixel, as bilinear resizing has it."""
-    for axis, count in enumerate(size):
-        labels = labels.take((2 * np.arange(count) + 1) * labels.shape[axis] // (2 * count), axis)
-    return labels
 
 
 def _change_colors(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mbaops.data import bands, codes, held_out
+from mbaops.data import bands, codes, held_out, one_logit
 from mbaops.data.annotations import UNLABELLED, MaskFile
 from mbaops.data.class_files import VOID_NAMES, ClassEntry
 from mbaops.data.deduction import USUAL_IGNORE, VOID_NAMES_AT_THE_END, Deduction
@@ -41,6 +41,7 @@ class Dataset:
     `preprocessing` says how images are read. If `awaits_backbone`, they are ordinary photos, whose
     mean and deviation `for_model` supplies.
     Where the user's options took the place of the classes that the set names, `replaced` has those.
+    `background` names the class that `for_one_logit` has dropped.
     """
 
     layout: Layout
@@ -56,6 +57,7 @@ class Dataset:
     replaced: list[str] | None = None
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     awaits_backbone: bool = False
+    background: str | None = None
 
     @property
     def can_mirror(self) -> bool:
@@ -77,6 +79,13 @@ class Dataset:
             return self
         kept = {"mean": own.mean, "std": own.std, "channel_order": own.channel_order}
         return replace(self, preprocessing=replace(self.preprocessing, **kept))  # type: ignore[arg-type]
+
+    def for_one_logit(self) -> "Dataset":
+        """If this set has masks of two classes, the multi-label set of the second one alone."""
+        if self.layout.task != "segmentation" or len(self.scheme.names) != 2:
+            return self
+        scheme, background = one_logit.without_background(self.scheme), self.scheme.names[0]
+        return replace(self, task="multilabel", scheme=scheme, background=background)
 
     def load(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
         """The pixels, and labels in which `IGNORED` marks what is left out or has no data.
@@ -117,14 +126,15 @@ class Dataset:
         counts = np.zeros(len(self.scheme.names), np.int64)
         hidden = self.survey.hidden[split] if is_strict(self.preprocessing) else Counter()
         for code, pixels in (self.survey.pixels[split] - hidden).items():
-            if (index := self.scheme.classes.get(code, IGNORED)) != IGNORED:
+            if 0 <= (index := self.scheme.classes.get(code, IGNORED)) < len(counts):
                 counts[index] += pixels
         return counts
 
     def class_shares(self, split: str) -> np.ndarray:
         """Each class's share of the labelled pixels or images."""
         counts = self.class_counts(split)
-        total = self.pixels(split) if self.layout.task == "multilabel" else counts.sum()
+        is_partial = self.layout.task == "multilabel" or self.background is not None
+        total = self.pixels(split) if is_partial else counts.sum()
         return counts / max(total, 1)
 
     def pixels(self, split: str) -> int:
@@ -143,8 +153,11 @@ class Dataset:
 
     def record(self) -> dict[str, Any]:
         """What a model keeps, so that scoring it later reads the data in the same way."""
+        is_whole = self.background is None
+        classes = self.scheme.classes if is_whole else one_logit.swapped(self.scheme)
         return {
-            "codes": {codes.to_text(code): index for code, index in self.scheme.classes.items()},
+            "codes": {codes.to_text(code): index for code, index in classes.items()},
+            **({} if is_whole else {"background": self.background}),
             "ignore": self.options.ignore,
             "saw_255": bool(self.survey.holders_of(USUAL_IGNORE)),
             "exif": self.options.exif,
@@ -186,6 +199,7 @@ def open_for_training(
     task: Task | None = "classification" if classifies else "multilabel" if multilabel else None
     kept = {name for names in (split or {}).values() for name in names}
     layout = _layout_of(data, options, resumed.task if resumed else task, kept)
+    resumed = resumed and one_logit.with_background(resumed, layout)
     notes = list(layout.notes)
     if split:
         splits, is_drawn = for_resuming(layout, split, notes), False
@@ -258,6 +272,7 @@ def open_for_scoring(
     record = model.data_record
     layout = _layout_of(data, options, model.task)
     require_task(layout, model.task, model.architecture)
+    has_one_logit, model = model.num_outputs == 1, one_logit.with_background(model, layout)
     notes = list(layout.notes)
     split = split_named(split) or split
     splits = {split: for_scoring(layout, split, record, options, notes)}
@@ -303,7 +318,7 @@ def open_for_scoring(
         preprocessing=bands.for_scoring(survey.bands, options, model, notes, problems),
     )
     _note_how_it_is_read(dataset)
-    return dataset
+    return dataset.for_one_logit() if has_one_logit else dataset
 
 
 def require_task(layout: Layout, task: Task, architecture: str) -> None:

@@ -18,7 +18,7 @@ class RareClasses:
         positions = {sample: index for index, sample in enumerate(dataset.splits[split])}
         holders: list[set[int]] = [set() for _ in dataset.scheme.names]
         for code, samples in dataset.survey.holders.items():
-            if (index := dataset.scheme.classes.get(code, IGNORED)) != IGNORED:
+            if 0 <= (index := dataset.scheme.classes.get(code, IGNORED)) < len(holders):
                 holders[index].update(positions[s] for s in samples if s in positions)
         self.holders = [np.array(sorted(images), np.int64) for images in holders]
         variety = np.minimum([len(images) for images in holders], _ENOUGH_IMAGES)

@@ -23,14 +23,20 @@ def resize(images: Tensor, size: tuple[int, int], keep_uint8: bool = False) -> T
 def resize_sample(
     pixels: np.ndarray, labels: np.ndarray, size: tuple[int, int]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Pixels (H, W, C) keep their type. A label is that under the new pixel's centre."""
+    """Pixels (H, W, C) keep their type."""
     if pixels.shape[:2] == size:
         return pixels, labels
     image = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
     resized = resize(image, size, keep_uint8=True)
+    labels = resize_labels(labels, size)
+    return np.ascontiguousarray(resized[0].permute(1, 2, 0).numpy(), pixels.dtype), labels
+
+
+def resize_labels(labels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """The label under the centre of each new pixel, as bilinear resizing has it."""
     for axis, count in enumerate(size):
         labels = labels.take((2 * np.arange(count) + 1) * labels.shape[axis] // (2 * count), axis)
-    return np.ascontiguousarray(resized[0].permute(1, 2, 0).numpy(), pixels.dtype), labels
+    return labels
 
 
 def _resampling(old: int, new: int) -> Tensor:

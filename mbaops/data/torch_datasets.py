@@ -43,6 +43,7 @@ class TorchDatasets:
     """
 
     def __init__(self, data: TorchData, normalized: Normalization = None) -> None:
+        self.splits: dict[str, Any]
         if isinstance(data, Mapping):
             self.splits = {split_named(str(name)) or name: items for name, items in data.items()}
         elif isinstance(data, tuple | list) and 0 < len(data) <= 3 and not _is_item(data[0]):

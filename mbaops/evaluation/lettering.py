@@ -1,6 +1,7 @@
 """Writing names of any script into pictures, with the fonts that are installed."""
 
 from bisect import bisect
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, lru_cache
 from itertools import groupby
@@ -17,6 +18,17 @@ FONT_SIZE = 14
 def legible(text: str) -> str:
     """A character that no installed font has becomes an escape, so that names stay distinct."""
     return "".join(c if c.isascii() or font_file(c) else ascii(c)[1:-1] for c in printable(text))
+
+
+def matplotlib_families(texts: Iterable[str]) -> list[str]:
+    """The font families with which matplotlib can write these `legible` texts."""
+    from matplotlib import font_manager
+
+    families = ["DejaVu Sans"]
+    for file in sorted({font_file(c) or "" for c in "".join(texts) if not c.isascii()}):
+        font_manager.fontManager.addfont(file)
+        families.append(font_manager.FontProperties(fname=file).get_name())
+    return families
 
 
 def shortened(text: str, width: float) -> str:

@@ -152,14 +152,9 @@ def save_comparisons(
 
 def save_confusion(counts: np.ndarray, names: Sequence[str], path: Path) -> None:
     """Each row as shares of that true class."""
-    from matplotlib import font_manager
     from matplotlib.figure import Figure
 
     names = [lettering.legible(name[:30]) for name in names]
-    families = ["DejaVu Sans"]
-    for file in sorted({lettering.font_file(c) or "" for c in "".join(names) if not c.isascii()}):
-        font_manager.fontManager.addfont(file)
-        families.append(font_manager.FontProperties(fname=file).get_name())
     columns = [*names, "(void)"]
     shares = counts / counts.sum(axis=-1, keepdims=True).clip(min=1)
     if counts.ndim == 3:
@@ -174,7 +169,7 @@ def save_confusion(counts: np.ndarray, names: Sequence[str], path: Path) -> None
     figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), shrink=0.7)
     if len(names) <= _MOST_NAMED_CLASSES:
         text: dict[str, Any] = {"parse_math": False, "fontsize": 9 if len(names) < 60 else 6}
-        text["fontfamily"] = families
+        text["fontfamily"] = lettering.matplotlib_families(names)
         axes.set_xticks(range(len(columns)), columns, rotation=90, **text)
         axes.set_yticks(range(len(names)), names, **text)
     if len(names) <= _MOST_NUMBERED_CLASSES:

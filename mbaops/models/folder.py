@@ -138,8 +138,13 @@ def _build(config: ModelConfig) -> Network:
         )
 
 
+def change_of_layers(model: Network) -> str | None:
+    """How one of our networks differs from what its config builds, if it does."""
+    return first_change(model, lambda: _build(model.config))
+
+
 def _require_rebuildable(model: Network) -> None:
-    if difference := first_change(model, lambda: _build(model.config)):
+    if difference := change_of_layers(model):
         raise InputError(
             f"this model could not be loaded again as {model.config.architecture}: {difference}. "
             "Save it before freezing it or changing its layers. To keep changed layers, first "

@@ -26,7 +26,7 @@ DATASETS = "<torch Datasets>"
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 _Path = str | os.PathLike[str]
-_FIRST = ("config", "model", "data", "out", "transform", "callbacks", "logger")
+_FIRST = ("config", "model", "data", "out", "transform", "callbacks", "logger", "normalized")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,11 +103,11 @@ def takes_fields_of(
     def decorate(function: Any) -> Any:
         by_name = {item.name: item for item in fields(arguments)}  # type: ignore[arg-type]
         parameters, lines = [], [inspect.cleandoc(function.__doc__ or ""), "", "Args:"]
-        for name in dict.fromkeys([*_FIRST, *by_name]):
+        for name in dict.fromkeys([*_FIRST, *TrainConfig.__annotations__, *by_name]):
             item, kinds = by_name[name], inspect.Parameter
             kind = kinds.KEYWORD_ONLY if item.kw_only else kinds.POSITIONAL_OR_KEYWORD
             default = item.default if item.default_factory is MISSING else item.default_factory()
-            parameters.append(inspect.Parameter(name, kind, default=default, annotation=item.type))
+            parameters.append(inspect.Parameter(name, kind, default=default))
             text = f"{name}={default!r}: {item.metadata['help']}"
             lines += textwrap.wrap(text, 96, initial_indent=" " * 4, subsequent_indent=" " * 8)
         function.__signature__ = inspect.signature(function).replace(parameters=parameters)

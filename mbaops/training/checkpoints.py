@@ -32,7 +32,7 @@ class Checkpoints:
         stored: dict[str, Any] | None,
     ) -> None:
         self.run, self.trainer, self.module = run, trainer, module
-        self._stored, self._has_callbacks = stored, bool(trainer.callbacks)
+        self._stored, self._has_callbacks = stored, bool(trainer.callbacks)  # type: ignore[attr-defined]
         self._next = time.monotonic() + module.config.checkpoint_seconds
 
     @property

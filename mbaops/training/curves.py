@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from mbaops.atomic import atomic_write
+from mbaops.evaluation import lettering
 from mbaops.nn.aspp import Pyramid
 from mbaops.nn.cap import CAPConcat
 from mbaops.nn.conv_block import ConvBlock
@@ -85,9 +86,13 @@ def _plot(history: Sequence[Row], panels: dict[str, dict[str, str]], path: Path)
             lines += axes.plot([row["step"] for row in rows], [row[name] for row in rows], style)
         axes.grid(alpha=0.3)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        # A dollar sign in a class's name would start a formula.
-        texts = [label.replace("$", r"\$") for label in labels.values()]
-        size = 9 if len(texts) <= 14 else 6.5
-        axes.legend(lines, texts, fontsize=size, loc="center left", bbox_to_anchor=(1.01, 0.5))
+        texts = [lettering.legible(label) for label in labels.values()]
+        font = {
+            "size": 9 if len(texts) <= 14 else 6.5,
+            "family": lettering.matplotlib_families(texts),
+        }
+        legend = axes.legend(lines, texts, prop=font, loc="center left", bbox_to_anchor=(1.01, 0.5))
+        for text in legend.get_texts():
+            text.set_parse_math(False)
     with atomic_write(path, durable=False) as draft:
         figure.savefig(draft)

@@ -33,7 +33,7 @@ def run_demo(out: Path, steps: int = 400, device: str = "auto") -> Evaluation:
     RunFolder(out).require_unused()
     data, run = out / "data", out / "run"
     write_shapes(data, {"train": 400, "val": 24})
-    train(model="espnet_dbaspp", data=data, out=run, steps=steps, val_every=100, accelerator=device)
+    train(model="espnet_dbaspp", data=data, out=run, steps=steps, val_every=100, accelerator=device)  # type: ignore[arg-type]
     predict(str(run / "model"), [data / "images" / "val"], out, device=device, progress=False)
     return evaluate(run / "model", data, device=device, out=out / "scores")
 

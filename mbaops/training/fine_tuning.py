@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mbaops.data.dataset import Dataset
 from mbaops.data.matching import class_positions, is_numbered
 from mbaops.data.scheme import LabelScheme
 from mbaops.models import ModelConfig, Network
@@ -33,7 +34,7 @@ def match_classes(scheme: LabelScheme, source: ModelConfig) -> ClassMatch:
     outputs = class_positions(source, scheme)
     new = [name for name, output in zip(names, outputs, strict=True) if output is None]
     by_position = is_numbered(names) or is_numbered(source.class_names)
-    is_related = len(names) == known if by_position else len(names) - len(new) > 1
+    is_related = len(names) == known if by_position else len(names) - len(new) > (known > 1)
     if len(new) == len(names) == known:
         outputs, new, by_position = [*range(known)], [], True
     note = f"fine-tuning keeps {len(names) - len(new)} of the model's {known} classes"
@@ -41,15 +42,15 @@ def match_classes(scheme: LabelScheme, source: ModelConfig) -> ClassMatch:
     return ClassMatch(outputs, is_related, note + f"; new classes: {_listed(new)}" * bool(new))
 
 
-def gentler_defaults(
-    config: TrainConfig, scheme: LabelScheme, source: ModelConfig
-) -> dict[str, Any]:
+def gentler_defaults(config: TrainConfig, dataset: Dataset, source: ModelConfig) -> dict[str, Any]:
     """The defaults for a model that knows most of its task already.
 
     The statistics of a few small crops are not those that its BatchNorm layers were trained with.
     """
-    match = match_classes(scheme, source)
-    if not match.is_related or source.options | config.model_options != source.options:
+    match = match_classes(dataset.scheme, source)
+    is_same_network = source.options | config.model_options == source.options
+    is_same_network &= source.in_channels == dataset.preprocessing.in_channels
+    if not (match.is_related and is_same_network):
         return {}
     return {"freeze_batchnorm": True, "lr": 3e-4 if None in match.outputs else 1e-4}
 

@@ -11,7 +11,8 @@ from mbaops.data.dataset import Dataset, require_task
 from mbaops.data.matching import is_numbered
 from mbaops.errors import InputError
 from mbaops.models import Network, as_network, create_model, custom_model, load
-from mbaops.models.config import attached_config
+from mbaops.models.config import CUSTOM, attached_config
+from mbaops.models.folder import change_of_layers
 from mbaops.models.registry import model_options
 from mbaops.training.config import TrainConfig
 from mbaops.training.fine_tuning import carry_over, match_classes
@@ -28,10 +29,11 @@ def model_to_fine_tune(init_from: str | None, own: nn.Module | str | None) -> Ne
 
 def initial_model(
     config: TrainConfig, dataset: Dataset, source: Network | None, own: nn.Module | str | None
-) -> Network:
-    """`source` is the model to fine-tune. What is kept of it is added to the data set's notes.
+) -> tuple[Network, Dataset]:
+    """The model, and the data as it takes them. What is kept of `source` is added to their notes.
 
-    `own` is the user's module, which is trained in place, or the function that builds one.
+    `source` is the model to fine-tune. `own` is the user's module, which is trained in place, or
+    the function that builds one.
     """
     scheme = dataset.scheme
     if source is not None:
@@ -43,6 +45,9 @@ def initial_model(
         model = _create(config, dataset, len(scheme.names), config.model_options, None, pretrained)
     else:
         model = _create(config, dataset, len(scheme.names), config.model_options, own)
+        dataset = dataset.for_one_logit() if model.config.num_outputs == 1 else dataset
+        scheme = dataset.scheme
+        model = as_network(model, len(scheme.names))
 
     usual = model.config.preprocessing
     preprocessing = replace(dataset.for_model(usual).preprocessing, size=config.size or usual.size)
@@ -57,7 +62,10 @@ def initial_model(
         ignore_index=scheme.ignore,
         metadata={"data": dataset.record()},
     )
-    return model
+    if isinstance(own, nn.Module) and not model.config.is_custom and change_of_layers(model):
+        # Its layers are no longer those that its name builds, so only the user can build it.
+        model.config = replace(model.config, architecture=CUSTOM + model.config.architecture)
+    return model, replace(dataset, preprocessing=preprocessing)
 
 
 def _create(
@@ -75,7 +83,7 @@ def _create(
             if isinstance(config.pretrained, str) and not config.init_from:
                 raise InputError(f"your own model must load {config.pretrained} itself")
             built = custom_model(own, outputs, channels, **options) if isinstance(own, str) else own
-            return as_network(built, outputs, channels, dataset.task)
+            return as_network(built, None, channels, dataset.task)
         model = create_model(config.model, outputs, channels, pretrained, **options)
     if "classification" in (model.config.task, dataset.task):
         require_task(dataset.layout, model.config.task, config.model)
@@ -97,6 +105,7 @@ def _adapted(
         # ESPNet's decoder has a channel for each class. It is too narrow for many more of them.
         options["decoder_width"] = width if match.is_related or len(names) <= 2 * width else None
     model = _create(config, dataset, len(outputs), options | config.model_options, own)
+    model = as_network(model, len(outputs))
     if misfits := carry_over(source, model, outputs):
         warnings.warn(misfits, stacklevel=1)
 

@@ -98,19 +98,20 @@ def carry_out(
                 awaits_validation=source is not None, has_transform=objects.transform is not None
             )
 
-        start = source if model is None else model
+        start = next((each.config for each in (model, source) if each is not None), None)
         split = run.read_split() if checkpoint else None
         dataset = preparation.checked_data(
-            config, objects, start and start.config, split, trainer, resources, verbose
+            config, objects, start, split, trainer, resources, verbose
         )
+        if model is not None:
+            preparation.require_same_labels(dataset, model.config)
+        if start and start.num_outputs == 1:
+            dataset = dataset.for_one_logit()
         if source is not None and given is not None:
-            defaults = gentler_defaults(config, dataset.scheme, source.config)
+            defaults = gentler_defaults(config, dataset, source.config)
             config = replace(config, **{k: v for k, v in defaults.items() if k not in given})
         if model is None:
-            model = initial_model(config, dataset, source, objects.model)
-        else:
-            preparation.require_same_labels(dataset, model.config)
-        dataset = replace(dataset, preprocessing=model.config.preprocessing)
+            model, dataset = initial_model(config, dataset, source, objects.model)
         if isinstance(objects.model, nn.Module):
             config = replace(config, model=model.config.architecture, options=model.config.options)
         crops = Crops(dataset, config, objects.transform)
@@ -210,7 +211,7 @@ def _announce(config: TrainConfig, dataset: Dataset, module: TrainingModule) -> 
 
 def _fit(monitor: Monitor, crops: Crops) -> None:
     trainer, module, config = monitor.trainer, monitor.module, monitor.config
-    trainer.callbacks.insert(0, monitor)
+    trainer.callbacks.insert(0, monitor)  # type: ignore[attr-defined]
     trainer.fit_loop.max_epochs = -(-config.steps // module.steps_per_epoch)
     batches = load_batches(
         Batches(crops, config, trainer.global_rank, trainer.world_size),

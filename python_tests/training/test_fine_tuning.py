@@ -31,7 +31,7 @@ def start_from(source, data, tmp_path, names, **options):
     data = shutil.copytree(data, tmp_path / "data")
     (data / "classes.txt").write_text("\n".join(names))
     config = TrainConfig(model=source.config.architecture, options=options)
-    return initial_model(config, open_for_training(data, config), source, None).eval()
+    return initial_model(config, open_for_training(data, config), source, None)[0].eval()
 
 
 @pytest.mark.filterwarnings("error:in fine-tuning")

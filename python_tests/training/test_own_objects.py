@@ -113,6 +113,31 @@ def test_a_module_is_trained_in_place_and_comes_back_unpatched(run):
     assert logged(run("again", model=model))[0]["miou"] == logged(folder)[-1]["miou"]
 
 
+@pytest.mark.parametrize(("white", "names"), [(1, None), (255, ("ground", "shape"))])
+def test_a_model_of_one_logit_learns_the_foreground_of_binary_masks(run, data, white, names):
+    items = Noisy([(image, (mask > 0) * np.uint8(white)) for image, mask in pairs(data, "train")])
+    items.class_names = names
+    settings = {"data": items, "lr": 0.1, "horizon": 21, "rare_crops": 0.5}
+    folder = run(model=small_net(1), steps=20, **settings)
+    model = small_net(1)
+    score = resume(folder, model=model, data=items, steps=21, verbose=False).best_score
+    assert model.config.class_names == (names or ("0", "1"))[1:]
+    found = mbaops.evaluate(mbaops.load(folder / "model", model), items).result.scores
+    assert found.miou == score > 0.5
+    assert found.support.item() < 32 * 32 / 2
+    assert float(logged(run("tuned", model=model, data=items))[0]["miou"]) == score
+
+
+def test_one_of_our_networks_with_other_layers_is_the_users_own(run):
+    def changed():
+        model = mbaops.create_model("espnet", 4, p=1, q=1)
+        model.norm8 = torch.nn.Identity()
+        return model
+
+    folder = run(model=changed(), steps=1)
+    assert mbaops.load(folder / "model", changed()).config.is_custom
+
+
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
