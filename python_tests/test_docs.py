@@ -45,9 +45,15 @@ def a_model_and_a_photo(monkeypatch):
 def a_short_run(monkeypatch):
     write_shapes(Path("camvid"), {"train": 2, "val": 1}, side=32)
     train = training.train
-    monkeypatch.setattr(
-        training, "train", lambda **given: train(**given | {"steps": 1, "crop": 32})
-    )
+    short = {"steps": 1, "crop": 32}
+    monkeypatch.setattr(mbaops, "train", lambda **given: train(**given | short))
+
+
+def the_readers_own_model_and_data(monkeypatch):
+    a_short_run(monkeypatch)
+    Image.new("RGB", (40, 30)).save("photo.jpg")
+    items = [(torch.rand(3, 8, 8), torch.arange(8).expand(8, 8) // 4) for _ in range(3)]
+    return {"my_module": nn.Conv2d(3, 2, 1), "train_set": items[:2], "val_set": items[2:]}
 
 
 def a_tuning_folder(monkeypatch):
@@ -57,6 +63,7 @@ def a_tuning_folder(monkeypatch):
 
 # What a page takes for granted. Each function may return names that its examples use.
 GIVEN = {
+    "custom-training.md": the_readers_own_model_and_data,
     "espnet-mpfa.md": a_layer_of_the_readers,
     "mba-aspp.md": lambda monkeypatch: {"epochs": 2},
     "models.md": no_download,

@@ -14,7 +14,7 @@ from mbaops.data.seeding import seeded
 from mbaops.data.transform import Transform, UserTransform
 
 # Each use of random numbers has a stream of its own, so that one setting leaves the others' alone.
-ORDER_STREAM, _AUGMENTATION_STREAM, _RARITY_STREAM, _USER_STREAM = range(4)
+ORDER_STREAM, _AUGMENTATION_STREAM, _RARITY_STREAM, _USER_STREAM, STATISTICS_STREAM = range(5)
 _EXAMPLES = 4
 
 

@@ -1,5 +1,7 @@
 """Every setting of a training run. Importing this loads no heavy library."""
 
+import math
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -7,6 +9,17 @@ from mbaops.data.options import Augmentation, DataOptions, check_range, option
 from mbaops.errors import InputError
 
 LOSSES = ("cross_entropy", "dice", "focal", "ohem")
+
+
+def weighted_loss(term: str) -> tuple[float, str]:
+    """The factor and the name in a term such as `dice` or `2*dice`."""
+    factor, star, name = (part.strip() for part in term.rpartition("*"))
+    if name not in LOSSES:
+        raise InputError(f"there is no loss {name!r}; choose from: {', '.join(LOSSES)}")
+    with suppress(ValueError):
+        if 0 < (value := float(factor) if star else 1.0) < math.inf:
+            return value, name
+    raise InputError(f"a loss's factor is a positive number, as in 2*dice; got {term!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +51,7 @@ class TrainConfig(DataOptions, Augmentation):
     warmup: float = option(0.05, "share of the horizon over which lr rises")
     decay_epochs: int = option(40, "epochs between the drops of the step schedule")
     decay_factor: float = option(0.1, "factor of each such drop")
-    loss: str = option("cross_entropy", f"{', '.join(LOSSES)}, or a sum such as focal+dice")
+    loss: str = option("cross_entropy", f"{', '.join(LOSSES)}, or a sum such as focal+2*dice")
     label_smoothing: float = option(0.0, "share of each label that is spread over all classes")
     class_weights: Literal["auto", "log", "none"] | tuple[float, ...] = option(
         "auto", "log for 1/ln(1.1 + frequency), none, or a list; auto is log for segmentation"
@@ -78,9 +91,8 @@ class TrainConfig(DataOptions, Augmentation):
         check_range("horizon", self.horizon, 1 if self.epochs else self.steps)
         for weight in self.class_weights if isinstance(self.class_weights, tuple) else []:
             check_range("a class weight", weight, 0, 1e30)
-        for name in self.loss_terms:
-            if name not in LOSSES:
-                raise InputError(f"there is no loss {name!r}; choose from: {', '.join(LOSSES)}")
+        for term in self.loss_terms:
+            weighted_loss(term)
 
     @property
     def images_per_step(self) -> int:

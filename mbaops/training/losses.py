@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from mbaops.data.layouts.layout import IGNORED
 from mbaops.ops.upsample import check_loss_options, upsample_class_sums, upsample_cross_entropy
 from mbaops.reference.upsample import Reduction, class_sums, resize_logits
+from mbaops.training.config import weighted_loss
 
 _FOCAL_GAMMA = 2
 # OHEM keeps the pixels whose true class has less than this probability, and at least this share.
@@ -35,7 +36,7 @@ class Loss(nn.Module):
     class indices, or (N, K, H, W) of 0 and 1, which makes the cross-entropy binary for each class.
 
     Args:
-        terms: any of "cross_entropy", "focal", "ohem" and "dice".
+        terms: any of "cross_entropy", "focal", "ohem" and "dice", or a multiple such as "2*dice".
         weight: multiplies the pixels that have the class. Dice, a mean over classes, ignores it.
         align_corners: as in `F.interpolate`.
         label_smoothing: as in `F.cross_entropy`. Focal and OHEM still judge how hard a pixel is by
@@ -54,7 +55,7 @@ class Loss(nn.Module):
     ) -> None:
         super().__init__()
         check_loss_options("Loss", "mean", label_smoothing, align_corners)
-        self.terms = list(terms)
+        self.terms = [weighted_loss(term) for term in terms]
         self.align_corners, self.label_smoothing = align_corners, label_smoothing
         self.register_buffer("weight", weight, persistent=False)
 
@@ -65,14 +66,15 @@ class Loss(nn.Module):
         else:
             target = target.long()
         pixels, values = None, []
-        for name in self.terms:
+        for factor, name in self.terms:
             if name == "dice":
-                values.append(_dice(self._class_sums(logits, target)))
+                value = _dice(self._class_sums(logits, target))
             elif name == "cross_entropy" and not is_binary:
-                values.append(self._cross_entropy(logits, target, "mean"))
+                value = self._cross_entropy(logits, target, "mean")
             else:
                 pixels = pixels or (self._binary if is_binary else self._pixels)(logits, target)
-                values.append(_OF_PIXELS[name](pixels))
+                value = _OF_PIXELS[name](pixels)
+            values.append(value if factor == 1 else factor * value)
         return sum(values[1:], values[0])
 
     def _cross_entropy(self, logits: Tensor, target: Tensor, reduction: Reduction) -> Tensor:

@@ -12,8 +12,10 @@ from lightning.pytorch import Callback, Trainer
 from mbaops.data.dataset import Dataset
 from mbaops.errors import InputError
 from mbaops.models import save
+from mbaops.training.callbacks import MovingAverage
 from mbaops.training.checkpoints import Checkpoints
 from mbaops.training.loop import StepLoop
+from mbaops.training.norm_statistics import NormStatistics
 from mbaops.training.optimizer import learning_rate
 from mbaops.training.report import Report
 from mbaops.training.stopping import StopSignals
@@ -43,7 +45,9 @@ class Monitor(Callback):
         self.trainer, self.module = checkpoints.trainer, checkpoints.module
         self.config, self.progress = self.module.config, self.module.progress
         self.loop = StepLoop(self.trainer, self.config.steps, self._between_steps)
-        self.validation = Validation(self.module, dataset, until=lambda: stop.received)
+        self.validation = Validation(self.module, dataset, self._prepare, lambda: stop.received)
+        averages = any(isinstance(each, MovingAverage) for each in self.trainer.callbacks)  # type: ignore[attr-defined]
+        self._statistics = NormStatistics(self.module, dataset) if averages else None
         self.report = Report(self.trainer, self.module, dataset, self.run, resources)
         self.verbose = verbose
         self._losses: list[torch.Tensor] = []
@@ -123,11 +127,21 @@ class Monitor(Callback):
             with suppress(_ValidationStopped), cudnn_benchmark(False):
                 if not self._is_signalled:
                     self.loop.validate()
-                    self._write_checkpoint(with_last=False)
+                    self._write_checkpoint(with_last=self._statistics is not None)
         elif self._is_signalled or self.checkpoints.is_due:
             self._require_finite()
             self._write_checkpoint()
         return not self._is_signalled
+
+    def _prepare(self) -> None:
+        """The module holds the averaged weights, so the trained ones keep their statistics."""
+
+        def must_stop() -> bool:
+            self._agree_on_stopping()
+            return self._is_signalled
+
+        if self._statistics:
+            self._statistics.measure(must_stop)
 
     def _agree_on_stopping(self, loss: Any = 0.0) -> torch.Tensor:
         """Has every process stop if one was signalled. The same exchange averages their `loss`."""

@@ -25,6 +25,8 @@ _FROM_SCRATCH = {
     "scale": (0.8, 1.25),
     "color": 0.1,
 }
+# What the ESPNets add to that, unless they are fine-tuned.
+_NEW_ESPNET = {"loss": "cross_entropy+2*dice", "rare_crops": 0.5, "ema": 0.998}
 _ON_A_BACKBONE = {"lr": 1e-3, "backbone_lr_scale": 0.5}
 _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "espnet": _FROM_SCRATCH,
@@ -36,7 +38,13 @@ _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "googlenet": {"batch": 64, "weight_decay": 0.05, "crop": 32, "scale": (1.0, 1.0), "shift": 4},
 }
 _FINE_TUNING = {"optimizer": "adamw", "lr": 1e-3, "backbone_lr_scale": 0.1, "cap_reset": "never"}
-_WITH_A_TRANSFORM = {"scale": (1.0, 1.0), "flip": False, "color": 0.0, "shift": 0}
+_WITH_A_TRANSFORM = {
+    "scale": (1.0, 1.0),
+    "flip": False,
+    "color": 0.0,
+    "shift": 0,
+    "rare_crops": 0.0,
+}
 # A run whose config.yaml lacks one of these began without it, whatever the default is now.
 _OFF_IN_OLDER_RUNS = {
     "vertical_flip": False,
@@ -82,6 +90,11 @@ def resolve(
     defaults = _ON_A_BACKBONE if is_smp else _MODEL_DEFAULTS.get(settings["model"], {})
     if fine_tunes or settings.get("init_from"):
         defaults = defaults | _FINE_TUNING
+    elif defaults is _FROM_SCRATCH:
+        defaults = defaults | _NEW_ESPNET
+        # Dice and the crops both favour rare classes, and class weights would do so a third time.
+        if settings.get("loss", defaults["loss"]) == defaults["loss"]:
+            defaults["class_weights"] = "none"
     if has_transform:
         defaults = defaults | _WITH_A_TRANSFORM
     return TrainConfig(**(defaults | dict(settings)))
@@ -133,7 +146,8 @@ def _read(config: str | os.PathLike[str]) -> dict[str, Any]:
         content = yaml.safe_load(text) or {}
         if not isinstance(content, dict):
             raise InputError("a config is a mapping of settings, such as `lr: 0.01`")
-        return typed(content)
+        is_of_a_run = path.name == "config.yaml" and path.with_name("split.json").exists()
+        return (_OFF_IN_OLDER_RUNS if is_of_a_run else {}) | typed(content)
     except (yaml.YAMLError, InputError) as error:
         raise InputError(f"{path}: {error}") from error
 

@@ -24,13 +24,17 @@ class Validation:
     """Yields each of this process's images with its labels, once it has scored it as `eval` does.
 
     The model is copied at the first image, by when a callback has swapped in averaged weights.
-    The remaining images are left out once `until()` is true.
+    `prepare` is called just before that. The remaining images are left out once `until()` is true.
     """
 
     def __init__(
-        self, module: TrainingModule, dataset: Dataset, until: Callable[[], object]
+        self,
+        module: TrainingModule,
+        dataset: Dataset,
+        prepare: Callable[[], None],
+        until: Callable[[], object],
     ) -> None:
-        self.module, self.dataset, self.until = module, dataset, until
+        self.module, self.dataset, self.prepare, self.until = module, dataset, prepare, until
         # A copy, since averaging would round the class weights of the module's own.
         self.loss = deepcopy(module.loss)
         self.outputs: dict[str, Tensor] = {}
@@ -42,6 +46,7 @@ class Validation:
 
     def __iter__(self) -> Generator[tuple[Tensor, Tensor], None, None]:
         model, device = self.module.model, self.module.device
+        self.prepare()
         if self.module.trainer.world_size > 1:
             # Every process must score the model that is saved, running statistics included.
             for buffer in model.buffers():

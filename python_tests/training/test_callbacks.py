@@ -4,6 +4,7 @@ import csv
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -140,6 +141,28 @@ def test_ema_lies_between_the_weights_of_the_steps(run):
         for index, own in enumerate([{"steps": 1}, {}, {"ema": 0.1}])
     )
     torch.testing.assert_close(averaged, 0.1 * first + 0.9 * second)
+
+
+def test_ema_takes_its_statistics_from_whole_images_and_leaves_training_alone(run, data):
+    settings = {"steps": 3, "val_every": 1, "crop": 16}
+    folder, plain = run(**settings), run("plain", ema=0, **settings)
+    trained = torch.load(folder / "checkpoint.pt")["weights"]
+    assert all(
+        torch.equal(trained[key], value) for key, value in weights_in(plain / "last").items()
+    )
+
+    model, saved = mbaops.load(folder / "last"), weights_in(folder / "last")
+    preprocessing = model.config.preprocessing
+    images = [read_pixels(path, preprocessing).values for path in (data / "images/train").iterdir()]
+    batch = preprocess(torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2), preprocessing)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.train().momentum = 1
+    with torch.no_grad(), mbaops.use_reference():
+        model(batch)
+    for key, value in model.state_dict().items():
+        if "running" in key:
+            torch.testing.assert_close(saved[key], value, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("by_callback", [False, True])

@@ -45,6 +45,7 @@ def test_cross_entropy_equals_torch_alone_and_in_a_sum():
     expected = F.cross_entropy(F.interpolate(logits, (8, 8), mode="bilinear"), target, WEIGHT)
     torch.testing.assert_close(Loss(["cross_entropy"], WEIGHT)(logits, target), expected)
     torch.testing.assert_close(Loss(["cross_entropy"] * 2, WEIGHT)(logits, target), 2 * expected)
+    torch.testing.assert_close(Loss(["0.5 * cross_entropy"], WEIGHT)(logits, target), expected / 2)
 
 
 def test_multilabel_cross_entropy_is_binary():

@@ -29,6 +29,7 @@ def test_flags_beat_the_file_which_beats_the_defaults(tmp_path):
         ("lr: .nan", "lr must be"),
         ("scale: [2, 1]", "least scale"),
         ("loss: dice+l2", "no loss 'l2'"),
+        ("loss: -1*dice", "factor is a positive number"),
         ("optimizer: lion", "one of 'adamw'"),
         ("batch: [", r"run\.yaml"),
     ],
@@ -37,6 +38,18 @@ def test_a_bad_setting_is_named(tmp_path, line, complaint):
     (tmp_path / "run.yaml").write_text(line)
     with pytest.raises(InputError, match=complaint):
         config_from(tmp_path / "run.yaml", model="espnet")
+
+
+def test_only_a_new_espnet_gets_dice_rare_crops_and_averaging():
+    def recipe(source=None, model="espnet", **overrides):
+        config = config_from(source, model=model, **overrides)
+        return config.loss, config.class_weights, config.rare_crops, config.ema
+
+    assert recipe() == ("cross_entropy+2*dice", "none", 0.5, 0.998)
+    assert recipe(loss="focal")[:2] == ("focal", "auto")
+    assert recipe(init_from="x") == recipe(model="mpfanet") == ("cross_entropy", "auto", 0, 0)
+    for name in ("espnet-cityscapes", "espnet-dbaspp-voc"):
+        assert recipe(name) == ("cross_entropy", "log", 0, 0)
 
 
 def test_every_recipe_resolves():

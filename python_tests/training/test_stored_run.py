@@ -11,7 +11,6 @@ from PIL import Image
 
 import mbaops
 from mbaops.evaluation.evaluate import evaluate
-from mbaops.training import settings
 from mbaops.training.report import Report
 from mbaops.training.train import resume
 from python_tests.models.format_1 import seeded_weights
@@ -79,13 +78,14 @@ def test_a_run_of_format_1_resumes_with_all_that_it_stored(data, tmp_path, monke
     torch.save(stored, tmp_path / "checkpoint.pt")
     (tmp_path / "config.yaml").write_text(SETTINGS)
     (tmp_path / "split.json").write_text(SPLIT)
-    newer = {"rare_crops": 0.5, "ema": 0.9, "label_smoothing": 0.1, "quarter_turns": True}
-    monkeypatch.setitem(settings._MODEL_DEFAULTS, "espnet_dbaspp", newer)
     monkeypatch.setattr(Report, "draw", lambda self: None)
 
     result = resume(tmp_path, data=data, steps=3, accelerator="cpu", verbose=False)
     assert (result.steps, result.best_step, result.best_score) == (3, 2, 1.5)
-    assert not any(map(yaml.safe_load((tmp_path / "config.yaml").read_text()).get, newer))
+    assert not any(
+        map(yaml.safe_load((tmp_path / "config.yaml").read_text()).get, ("ema", "rare_crops"))
+    )
+    assert "loss: cross_entropy\n" in (tmp_path / "config.yaml").read_text()
     with (tmp_path / "metrics.csv").open() as file:
         first, second = csv.DictReader(file)
     assert (first["loss"], second["step"]) == ("0.68", "3")

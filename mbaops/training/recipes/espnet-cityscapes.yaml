@@ -13,3 +13,6 @@ decay_epochs: 100
 decay_factor: 0.5
 warmup: 0.0
 class_weights: log
+loss: cross_entropy
+rare_crops: 0.0
+ema: 0.0

@@ -11,3 +11,6 @@ weight_decay: 0.0005
 schedule: poly
 warmup: 0.0
 class_weights: log
+loss: cross_entropy
+rare_crops: 0.0
+ema: 0.0
