@@ -72,11 +72,12 @@ MBAOPS_HOST_DEVICE inline double loss_factor(Reduction reduction, double weights
 }
 
 // One pass gives the loss, and in `grad_sum` the gradient of the sum of the pixels' losses. With
-// the gradient of each pixel's loss as `pixel_factors`, that is the backward pass of `none`.
+// the gradient of each pixel's loss as `pixel_factors`, it is the backward pass of `none`: the
+// reduction is then `sum`, and the loss is zero.
 struct UpsampleCrossEntropy : LabelledLogits {
   Reduction reduction;
   double smoothing;
-  const void* pixel_factors;  // (N, H, W), multiplies the pixels' losses; may be null
+  const void* pixel_factors;  // (N, H, W), multiplies the pixels' gradients; may be null
   void* loss;                 // one value, or (N, H, W) for `none`
   void* totals;               // the loss_factor, and the number of stray labels
 };

@@ -47,8 +47,8 @@ void argmax(const Upsample& p, const void* logits, int64_t* out, Device& device)
       });
 }
 
-// The sums of the pixels' losses and of their labels' weights.
-template <class A, bool Smoothed>
+// The sums of the pixels' losses and of their labels' weights, unless the pass is `Backward`.
+template <class A, bool Smoothed, bool Backward>
 struct CrossEntropyTerm {
   using V = Vec<A>;
   static constexpr int64_t sums = 2;
@@ -61,11 +61,13 @@ struct CrossEntropyTerm {
     // Of q, `own` is the part on the label alone, and `mass` is the sum over all classes.
     const V own = Smoothed ? pixels.weight * kept : pixels.weight;
     const V mass = Smoothed ? own + spread_sum : own;
-    const V factor = factors ? load(factors + pixels.index, pixels.count) : splat<A>(1);
-    const V loss = pixels.counted(
-        factor * (mass * log(pixels.total) + own * (pixels.largest - pixels.chosen) + others));
-    if (losses) store(losses + pixels.index, loss, pixels.count);
-    totals[0] += loss, totals[1] += pixels.weight;
+    const V factor = Backward ? load(factors + pixels.index, pixels.count) : splat<A>(1);
+    if constexpr (!Backward) {
+      const V loss = pixels.counted(mass * log(pixels.total) +
+                                    own * (pixels.largest - pixels.chosen) + others);
+      if (losses) store(losses + pixels.index, loss, pixels.count);
+      totals[0] += loss, totals[1] += pixels.weight;
+    }
 
     const V scale = factor * mass / pixels.total, on_label = factor * own;
     pixels.add_gradient([&](int64_t c, Mask<A> distance) MBAOPS_LAMBDA {
@@ -86,13 +88,17 @@ void cross_entropy(const Upsample& p, const UpsampleCrossEntropy& data, Device& 
   for (int64_t c = 0; weight && c < p.classes; ++c) spread[c] *= weight[c];
   A *loss = static_cast<A*>(data.loss), *totals = static_cast<A*>(data.totals);
   const bool per_pixel = data.reduction == Reduction::none;
-  auto run = [&]<bool Smoothed>(std::bool_constant<Smoothed>) {
-    const CrossEntropyTerm<A, Smoothed> term{
-        A(1 - data.smoothing), A(std::accumulate(spread.begin(), spread.end(), 0.)), spread.data(),
-        static_cast<const A*>(data.pixel_factors), per_pixel ? loss : nullptr};
+  const A spread_sum = std::accumulate(spread.begin(), spread.end(), 0.);
+  const A* factors = static_cast<const A*>(data.pixel_factors);
+  auto run = [&](auto smoothed, auto backward) {
+    const CrossEntropyTerm<A, smoothed(), backward()> term{
+        A(1 - data.smoothing), spread_sum, spread.data(), factors, per_pixel ? loss : nullptr};
     return sum_term<A>(p, data, term, device);
   };
-  const auto sums = data.smoothing ? run(std::true_type{}) : run(std::false_type{});
+  constexpr std::true_type yes;
+  constexpr std::false_type no;
+  auto pass = [&](auto smoothed) { return factors ? run(smoothed, yes) : run(smoothed, no); };
+  const auto sums = data.smoothing ? pass(yes) : pass(no);
   const double factor = loss_factor(data.reduction, sums[1], sums[2]);
   if (!per_pixel) *loss = sums[0] * factor;
   totals[0] = factor, totals[1] = sums[2];

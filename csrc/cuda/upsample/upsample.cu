@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kColumnThreads, kLossBlocks<T, Form>)
         const A factor = form.factor(column.pixel(g, r), exists);
         const A others =
             fma(spread_sum, exps[r].largest, -down[r].mix(spread_edges[0], spread_edges[1]));
-        loss = factor * (form.kept * loss + (spread_sum * log_sum + others));
+        loss = form.factors ? 0 : form.kept * loss + (spread_sum * log_sum + others);
         mass = factor * (form.kept * weight + spread_sum);
         if (form.losses) {
           store(form.losses + column.pixel(g, r), counts ? loss : stray ? A(NAN) : 0, exists);
