@@ -421,8 +421,10 @@ MBAOPS_INLINE V sqrt(V v) {
 }
 
 // The result is within 3 ulp, zero below -87, and infinite near the largest float. NaN is kept.
+// An x that is never positive needs no clamp, since the last step discards what is too low.
+template <bool NeverPositive = false>
 MBAOPS_INLINE Vec<float> exp(Vec<float> x) {
-  const Vec<float> clamped = min(splat(89.f), max(splat(-87.f), x));
+  const Vec<float> clamped = NeverPositive ? x : min(splat(89.f), max(splat(-87.f), x));
   // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
   const Vec<float> shifted = clamped * 1.44269504f + 0x1.8p23f;
   const Vec<float> n = shifted - 0x1.8p23f;
@@ -449,8 +451,9 @@ MBAOPS_INLINE Vec<float> log(Vec<float> x) {
 }
 
 // The double-precision exp and log use longer series. This exp is zero below -708.
+template <bool NeverPositive = false>
 inline Vec<double> exp(Vec<double> x) {
-  const Vec<double> clamped = min(splat(710.), max(splat(-708.), x));
+  const Vec<double> clamped = NeverPositive ? x : min(splat(710.), max(splat(-708.), x));
   const Vec<double> shifted = clamped * 0x1.71547652b82fep0 + 0x1.8p52, n = shifted - 0x1.8p52;
   const Vec<double> r = clamped - n * 0x1.62e42feep-1 - n * 0x1.a39ef35793c76p-33;
   double coefficient = 1 / 6227020800.;  // 1 / 13!

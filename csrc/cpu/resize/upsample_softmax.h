@@ -30,7 +30,7 @@ struct Pixels {
       chosen = distance == 0 ? z : chosen;
     }
     for_classes([&](int64_t c, Mask<A> distance) MBAOPS_LAMBDA {
-      const V shifted = scores[c] - largest, power = scores[c] = exp(shifted);
+      const V shifted = scores[c] - largest, power = scores[c] = exp<true>(shifted);
       total += power;
       visit(c, distance, shifted, power);
     });
