@@ -229,7 +229,9 @@ def open_for_training(
             f"such as {survey.copies[0].name}"
         )
     problems = ([] if split else layout.doubts) + survey.problems + deduction.problems
-    if resumed and scheme.names != resumed.class_names:
+    if resumed and layout.kind == "labelme" and {*scheme.names} > {*resumed.class_names}:
+        scheme = in_order_of(resumed, scheme, layout, survey.holders)
+    elif resumed and scheme.names != resumed.class_names:
         problems.append(f"{layout.root}: its classes have changed since the run began")
     if resumed:
         preprocessing, awaits_backbone = resumed.preprocessing, False
@@ -310,7 +312,7 @@ def open_for_scoring(
         model.task,
         splits,
         [],
-        in_order_of(model, scheme, layout),
+        in_order_of(model, scheme, layout, survey.holders),
         survey,
         notes,
         problems,

@@ -19,6 +19,7 @@ IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".mpo"}
     | {".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
 )
+_LEFTOVERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 
 
 def list_images(
@@ -51,7 +52,7 @@ def absolute(path: Path) -> Path:
 
 def is_visible_folder(path: Path) -> bool:
     """Whether this is a folder of the user's, and not one that an archiver or editor left."""
-    return not path.name.startswith(".") and path.name != "__MACOSX" and path.is_dir()
+    return not path.name.startswith(".") and path.name not in _LEFTOVERS and path.is_dir()
 
 
 def read_image(source: ImageLike) -> np.ndarray:

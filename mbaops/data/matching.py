@@ -1,7 +1,8 @@
 """Matching a data set's classes to those of the model that is scored on it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from mbaops.data.layouts.layout import IGNORED, Layout
 from mbaops.data.scheme import LabelScheme, name_key
@@ -34,8 +35,17 @@ def is_numbered(names: Sequence[str]) -> bool:
     return _all(_NUMBER, names)
 
 
-def in_order_of(model: ModelConfig, scheme: LabelScheme, layout: Layout) -> LabelScheme:
-    """The scheme with the model's class indices. A class that the model lacks is refused."""
+def in_order_of(
+    model: ModelConfig, scheme: LabelScheme, layout: Layout, seen: Iterable[int]
+) -> LabelScheme:
+    """The scheme with the model's class indices. A class that the model lacks is refused.
+
+    labelme's classes are gathered from all files, so only those of the codes `seen` count there.
+    """
+    if layout.kind == "labelme":
+        scheme = replace(
+            scheme, classes={c: scheme.classes[c] for c in seen if c in scheme.classes}
+        )
     ours, theirs = scheme.names, model.class_names
     order = class_positions(model, scheme)
     unknown = [ours[i] for i, place in enumerate(order) if place is None and scheme.scored[i]]

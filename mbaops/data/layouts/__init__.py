@@ -135,7 +135,7 @@ def _has_masks(layout: Layout, task: Task | None) -> bool:
     if task == "classification":
         masks = [label.path for label in labels if isinstance(label, MaskFile)]
         return layout.task == "multilabel" or any(map(looks_like_mask, masks[:3]))
-    return any(sample.files[1:] for sample in layout.samples)
+    return any(sample.files[1:] for sample in layout.samples + layout.spare)
 
 
 def _nothing_found(inventory: Inventory) -> str:

@@ -7,7 +7,7 @@ from mbaops.data.class_files import ClassEntry
 from mbaops.data.images import looks_like_mask
 from mbaops.data.layouts.inventory import Entry, Inventory
 from mbaops.data.layouts.layout import Layout
-from mbaops.data.layouts.names import name_within, parse_name
+from mbaops.data.layouts.names import name_within, parse_name, split_named
 from mbaops.data.samples import Sample
 
 
@@ -29,7 +29,8 @@ def recognise(inventory: Inventory) -> Layout | None:
     for index, name in enumerate(names):
         for entry in by_class[name]:
             sample = Sample(name_within(layout.root, entry.path), entry.path, index)
-            layout.add(_split_of(entry) if has_splits else None, sample)
+            inner = next(filter(None, map(split_named, entry.place.folders[1:])), None)
+            layout.add(_split_of(entry) if has_splits else inner, sample)
     layout.reasons = {entry.path: "they are in no class's folder" for entry in images}
     if doubt := _doubt(inventory, by_class, has_splits):
         layout.doubts.append(doubt)

@@ -22,6 +22,8 @@ from mbaops.errors import InputError
 from mbaops.extras import require
 
 MAX_BYTES = 2**30
+# The official set has these files beside its instances.
+_OTHER_TASKS = ("captions", "person_keypoints", "stuff", "panoptic")
 
 
 @dataclass(frozen=True)
@@ -45,15 +47,22 @@ def recognise(inventory: Inventory) -> Layout | None:
     if not files:
         return None
     layout = Layout("COCO", inventory.root)
-    # The official set also has files of captions, key points and stuff.
-    if chosen := [file for file in files if file.stem.startswith("instances")]:
-        layout.reasons = {file.path: "the labels are the instances" for file in files}
-        layout.reasons = {p: why for p, why in layout.reasons.items() if "instances" not in p.name}
-    contents = {file: _read(file.path) for file in chosen or files if is_coco(file.path)}
+    layout.reasons = {
+        file.path: "they hold no outlines" for file in files if not is_coco(file.path)
+    }
+    if any(file.stem.startswith("instances") for file in files):
+        paths = (entry.path for entry in inventory.labels)
+        rest = (
+            p
+            for p in paths
+            if (p if p.suffix == ".json" else p.parent).name.startswith(_OTHER_TASKS)
+        )
+        layout.reasons |= dict.fromkeys(rest, "the labels are the instances")
+    contents = {file: _read(file.path) for file in files if file.path not in layout.reasons}
     if not any(sum(map(len, c.shapes.values())) > c.boxes for c in contents.values()):
         raise InputError(
             f"{files[0].path} has no outlines, and boxes cannot train a segmenter; export it as "
-            "COCO segmentation, or name a folder of masks with --masks"
+            "COCO segmentation, or name a folder of masks of classes with --masks"
         )
     require("train", "pycocotools")
 
@@ -89,6 +98,9 @@ def _sample(
 ) -> tuple[str | None, Sample]:
     image_id, name, size = row
     found = lookup.find(name, file, split)
+    if len(found) > 1:  # CVAT keeps the images of instances_day.json in a folder day
+        subset = file.stem.removeprefix("instances_")
+        found = [image for image in found if subset in image.place.folders] or found
     if len(found) != 1:
         fault = "fits several files" if found else "is not among the images; see --images"
         return split, Sample(name, file.path, Unusable(file.path, f"lists {name!r}, which {fault}"))

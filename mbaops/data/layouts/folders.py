@@ -31,12 +31,15 @@ _LEAST_AGREEMENT = 0.5
 def recognise(inventory: Inventory, is_multilabel: bool) -> Layout:
     """The layout may have no samples yet, as lists can pair files whose names differ."""
     masks = [entry for entry in inventory.labels if entry.is_image]
+    if not inventory.options.masks:
+        masks = [entry for entry in masks if not _numbers_segments(entry, inventory)]
     masks = [entry for entry in masks if not entry.is_by_product] or masks
     images = main_images(inventory)
     layout = Layout(KIND, inventory.root)
     by_class = _class_folders(images, masks)
-    if len(by_class) > (not is_multilabel) and not pair(images, masks, levels=2):
-        found = {name: pair(images, by_class[name]) for name in sorted(by_class)}
+    is_by_class = len(by_class) > (not is_multilabel) and not pair(images, masks, levels=2)
+    found = _pair_each(images, by_class) if is_by_class else {}
+    if any(found.values()):
         labels = _masks_of_classes(layout, images, found)
         if not is_multilabel and (alike := _versions(found)):
             first, second = (_folder_of(by_class[name][0], name) for name in alike)
@@ -68,6 +71,24 @@ def _class_folders(images: list[Entry], masks: list[Entry]) -> dict[str, list[En
             by_class[folders[at]].append(replace(mask, place=place, split=split))
     # A folder "train" is the class of trains only among other classes.
     return {} if all(map(split_named, by_class)) else by_class
+
+
+def _numbers_segments(mask: Entry, inventory: Inventory) -> bool:
+    """The colours of COCO's panoptic masks stand for objects, which a JSON file describes."""
+    folder = mask.path.parent
+    return folder.name.startswith("panoptic") and folder.with_suffix(".json") in inventory.files
+
+
+def _pair_each(images: list[Entry], by_class: dict[str, list[Entry]]) -> dict[str, Pairs]:
+    """Each folder meets only the images of its names, as there may be a folder for each image."""
+    by_stem = defaultdict(list)
+    for image in images:
+        by_stem[image.bare_stem].append(image)
+    found = {}
+    for name, masks in sorted(by_class.items()):
+        stems = dict.fromkeys(mask.bare_stem for mask in masks)
+        found[name] = pair([image for stem in stems for image in by_stem[stem]], masks)
+    return found
 
 
 def _folder_of(mask: Entry, name: str) -> Path:

@@ -3,8 +3,8 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Set
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from mbaops.data.layouts.names import (
     BY_PRODUCT_WORDS,
     Place,
     Role,
+    bare_stem,
     name_within,
     parse_name,
     parse_place,
@@ -23,11 +24,14 @@ from mbaops.data.layouts.names import (
     without_image_ending,
     without_mask_ending,
 )
+from mbaops.data.layouts.outputs import find_outputs
 from mbaops.data.options import DataOptions
 from mbaops.errors import InputError
 
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|citation)(\.\w+)?(\.txt)?|thumbs\.db|desktop\.ini|.*\.(md|cache)", re.I
+    r"(readme|licen[cs]e|citation)((\.\w+)?\.txt|\.(cff|html|pdf|rst))?|thumbs\.db|desktop\.ini"
+    r"|.*(\.(md|cache|py|pyc|ipynb|sh)|zone\.identifier)",
+    re.IGNORECASE,
 )
 _BESIDE_ITS_IMAGE = re.compile(r"[_.-](masks?|label|gt|seg)$", re.IGNORECASE)
 LIST_SUFFIXES = (".txt", ".lst", ".csv", ".tsv")
@@ -54,6 +58,11 @@ class Entry:
         return self.stem.removeprefix(without_mask_ending(self.stem)).lower()
 
     @property
+    def bare_stem(self) -> str:
+        """What an image and its labels share."""
+        return bare_stem(self.stem)
+
+    @property
     def is_by_product(self) -> bool:
         return not BY_PRODUCT_WORDS.isdisjoint((*self.place.words, *self.ending.split("_")))
 
@@ -62,7 +71,8 @@ class Entry:
 class Inventory:
     """`images` and `labels` are the files that --images and --masks name, or else all that fit.
 
-    Samples are named from `root`, which lies below any folders that only wrap the set.
+    Samples are named from `root`, which lies below any folders that only wrap the set. The
+    folders that mbaops has written are not among `files`, and `notes` names them.
     """
 
     root: Path
@@ -70,6 +80,7 @@ class Inventory:
     files: dict[Path, Entry]
     images: list[Entry]
     labels: list[Entry]
+    notes: list[str] = field(default_factory=list)
 
     @cached_property
     def folder_names(self) -> set[str]:
@@ -115,11 +126,19 @@ def take_inventory(data: Path | None, options: DataOptions) -> Inventory:
     flags = {"image": options.images, "mask": options.masks}
     patterns = {role: given_path(text) for role, text in flags.items() if text}
     chosen = {role: _matches(pattern) for role, pattern in patterns.items()}
-    if data is not None:
-        root, paths = _unwrapped(data), _files_in(data)
-    else:
-        root, paths = _surroundings([_fixed_part(pattern) for pattern in patterns.values()])
+    asked = [_fixed_part(pattern) for pattern in patterns.values()]
+    root, paths = (data, _files_in(data)) if data else _surroundings(asked)
     paths = list(dict.fromkeys([*paths, *(path for found in chosen.values() for path in found)]))
+    written, notes = set(), []
+    for folder, kind in find_outputs(paths, [root, *asked]).items():
+        if own := set(_files_in(folder)) - written:
+            notes.append(f"left out, as they belong to {kind}: {len(own):,} files in {folder}")
+            written |= own
+    paths = [path for path in paths if path not in written]
+    chosen = {
+        role: {p: found[p] for p in found if p not in written} for role, found in chosen.items()
+    }
+    root = _unwrapped(data, written) if data else root
 
     ways = {path: _way(root, path) for path in paths}
     folders = {folder for way in ways.values() for folder in way[:-1]}
@@ -134,15 +153,14 @@ def take_inventory(data: Path | None, options: DataOptions) -> Inventory:
     if chosen.get("image", {}).keys() == chosen.get("mask", {}).keys():
         named = [files[path] for path in chosen.get("image", files)]
         images = [entry for entry in named if entry.is_image and entry.role != "mask"]
-        return Inventory(root, options, files, images, [e for e in named if _may_label(e)])
+        return Inventory(root, options, files, images, list(filter(_may_label, named)), notes)
 
     # Where one flag names a part of what the other names, the narrower one counts.
     roles: dict[Path, str] = {}
+    photos = set() if options.images else _photos_among(chosen.get("mask", {}).keys(), files)
     for role in sorted(chosen, key=lambda role: -len(chosen[role])):
         for path, way in chosen[role].items():
-            # --masks may name the folder in which annotations lie beside the images.
-            is_photo = files[path].is_image and files[path].role == "image" and not options.images
-            if files[path].is_image if role == "image" else not is_photo:
+            if files[path].is_image if role == "image" else path not in photos:
                 files[path] = replace(entry(path, way), role="mask" if role == "mask" else "image")
                 roles[path] = role
     images, labels = [], []
@@ -151,7 +169,17 @@ def take_inventory(data: Path | None, options: DataOptions) -> Inventory:
             images += [file] * file.is_image
         if roles.get(path) == "mask" or (not options.masks and _may_label(file)):
             labels.append(file)
-    return Inventory(root, options, files, images, labels)
+    return Inventory(root, options, files, images, labels, notes)
+
+
+def _photos_among(named: Set[Path], files: dict[Path, Entry]) -> set[Path]:
+    """--masks may name the folder in which annotations lie beside the images."""
+    elsewhere = {
+        entry.stem for path, entry in files.items() if entry.is_image and path not in named
+    }
+    only_here = {files[path].stem for path in named if not files[path].is_image} - elsewhere
+    images = (files[path] for path in named if files[path].is_image)
+    return {entry.path for entry in images if entry.role == "image" or entry.stem in only_here}
 
 
 def _may_label(entry: Entry) -> bool:
@@ -168,10 +196,15 @@ def _is_class_file(path: Path) -> bool:
     return name in FILE_NAMES and (name != "dataset.json" or (path.parent / "labelsTr").is_dir())
 
 
-def _unwrapped(folder: Path) -> Path:
-    """Archives unpack into a folder of their own, such as VOCdevkit/VOC2012."""
+def _unwrapped(folder: Path, written: set[Path]) -> Path:
+    """Archives unpack into a folder of their own, such as VOCdevkit/VOC2012.
+
+    A run that was `written` beside that folder must not change the names of the samples.
+    """
+    holders = {parent for path in written for parent in path.parents}
     for _ in range(3):
         inner = list(filter(is_visible_folder, folder.iterdir()))
+        inner = [f for f in inner if f not in holders or not written.issuperset(_files_in(f))]
         if len(inner) != 1 or split_named(inner[0].name):
             break
         if len(list_images(folder)) > 1:  # one may be a logo, but several are data

@@ -39,6 +39,9 @@ def recognise_export(inventory: Inventory) -> Layout | None:
     layout.sources = set(lists.values())
     for image in images:
         folder = image.path.parent
+        drawn = folder.with_name(folder.name.removesuffix("_json") + ".json")
+        layout.reasons[drawn] = "their exports are read"
+        layout.reasons[folder / "label_viz.png"] = "they are previews"
         label: Annotation = Unusable(folder, "has no label_names.txt")
         if image in names:
             label = MaskFile(folder / "label.png", tuple(ids[name] for name in names[image]))

@@ -173,8 +173,27 @@ class Lists:
         chosen = {path: renamed.get(split, split) for split, path in first.items()} | chosen
         if not {"train", "default"} & {*chosen.values()}:
             chosen |= {path: "default" for path in voc if not parse_name(path.stem).split}
+        chosen |= self._lists_of_other_parts(paths, chosen)
         tables = [path for path in paths if path not in chosen and self._is_table(path, chosen)]
         return ({tables[0]: None} if len(tables) == 1 else {}) | chosen
+
+    def _lists_of_other_parts(
+        self, paths: list[Path], chosen: dict[Path, str | None]
+    ) -> dict[Path, str | None]:
+        """Lists of the chosen names for other folders of images, as VOC2007 and VOC2012 have."""
+
+        def folders_of(path: Path) -> set[Path]:
+            return {row.sample.files[0].parent for row in self.rows_if_list(path) if row.is_found}
+
+        found = {}
+        for first, split in chosen.items():
+            namesakes = [path for path in paths if path.name == first.name and path != first]
+            covered = set().union(*map(folders_of, chosen)) if namesakes else set()
+            for path in namesakes:
+                if (folders := folders_of(path)) and folders.isdisjoint(covered):
+                    covered |= folders
+                    found[path] = split
+        return found
 
     def _is_split_list(self, path: Path) -> bool:
         return _is_surely_a_list(self.inventory.files[path]) or bool(self.rows_if_list(path))
@@ -257,6 +276,7 @@ class Lists:
         )
         if len(found) != 1:
             fault = "fits several images" if found else "is not among the images"
+            fault += "; correct the list, or pass --no-lists"
             label = Unusable(path, f"lists {text!r}, which {fault}")
             return Row(Sample(text, path, label), False, split=split)
         sample = self._samples[found[0].path]

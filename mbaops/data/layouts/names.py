@@ -35,7 +35,7 @@ _WEAK_WORDS = {"segmentations", "segmentation", "segs", "seg", "semantic", "labe
 BY_PRODUCT_WORDS = {
     *("object", "objects", "instance", "instances", "instanceids", "color", "colour", "rgb"),
     *("vis", "viz", "visualization", "visualisation", "overlay", "overlays", "preview"),
-    *("depth", "disparity", "edge", "edges", "boundary", "boundaries"),
+    *("depth", "disparity", "edge", "edges", "boundary", "boundaries", "panoptic", "colormaps"),
 }
 _FILLERS = (
     *("set", "sets", "data", "dir", "png", "jpg", "jpeg", "tif", "aug", "left", "bit", "fine"),
@@ -155,6 +155,13 @@ def without_image_ending(stem: str) -> str:
 def without_mask_ending(stem: str) -> str:
     """The stem of the image that x_mask or x.jpg labels."""
     return without_image_suffix(_MASK_ENDING.sub("", stem))
+
+
+def bare_stem(stem: str) -> str:
+    """A stem without any of the endings that mark an image or a mask."""
+    while (shorter := without_image_ending(without_mask_ending(stem))) != stem:
+        stem = shorter
+    return stem
 
 
 def _has_strong_word(name: Name) -> bool:

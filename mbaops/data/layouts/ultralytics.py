@@ -1,5 +1,6 @@
 """YOLO sets: one that an Ultralytics YAML file describes, or folders of images and polygons."""
 
+import re
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -7,10 +8,10 @@ from typing import Any
 
 from mbaops.data.annotations import Annotation, MaskFile, Unusable, YoloPolygons, read_yolo
 from mbaops.data.class_files import ClassEntry, entries_from_names, read_class_file, read_yaml
-from mbaops.data.images import absolute, list_images
+from mbaops.data.images import IMAGE_SUFFIXES, absolute, list_images
 from mbaops.data.layouts.inventory import Entry, Inventory, given_path
 from mbaops.data.layouts.layout import IGNORED, Layout
-from mbaops.data.layouts.names import name_within, parse_name, without_mask_ending
+from mbaops.data.layouts.names import name_within, parse_name, split_named, without_mask_ending
 from mbaops.data.layouts.pairing import add_samples, main_images, pair
 from mbaops.data.options import MAX_CLASSES, DataOptions
 from mbaops.data.samples import Sample
@@ -19,13 +20,14 @@ from mbaops.errors import InputError
 
 SUFFIXES = (".yaml", ".yml")
 _NULL = (None, "", "null", "Null", "NULL", "None", "~")
+_KEYS = (re.compile(rb"\b(names|nc)\W*:"), re.compile(rb"(?i)\b(train|val)\w*\W*:"))
 
 
 def find_yaml(inventory: Inventory) -> Path | None:
     """The outermost YAML file that describes a data set."""
     # Another program's YAML file is no concern of ours, even if it is damaged.
     files = [path for path in inventory.files if path.suffix.lower() in SUFFIXES and path.is_file()]
-    files = [path for path in files if any(k in path.read_bytes() for k in (b"names", b"nc:"))]
+    files = [path for path in files if all(key.search(path.read_bytes()) for key in _KEYS)]
     found = [path for path in files if _describes_data(read_yaml(path))]
     found = [path for path in found if len(path.parts) == min(len(p.parts) for p in found)]
     found = [path for path in found if path.stem == path.parent.name] or found
@@ -40,15 +42,17 @@ def read(file: Path, options: DataOptions) -> Layout:
     if not _describes_data(content):
         raise InputError(f"{file}: a data set's YAML has the keys names or nc, and train or val")
     content = {key: value for key, value in content.items() if value not in _NULL}
-    content.setdefault("val", content.get("validation"))
+    if "kpt_shape" in content:
+        raise InputError(f"{file}: its labels are key points, which cannot train a segmenter")
     given = str(content.get("path", "")).replace("\\", "/")
-    bases = [file.parent / given, *([Path(given).expanduser()] if given else []), file.parent]
+    # Ultralytics also looks in the working folder, and in a folder datasets beside the project.
+    places = [file.parent, Path(), file.parent / "datasets", file.parent.parent / "datasets"]
+    bases = [*(place / Path(given).expanduser() for place in places if given), file.parent]
     roots = [absolute(base) for base in bases if base.is_dir()]
     layout = Layout("Ultralytics", roots[0], sources={file}, classes=_classes(file, content))
     images = {
-        split: _images(layout, file, roots, split, content[split])
-        for split in ("train", "val", "test")
-        if content.get(split)
+        split: _images(layout, file, roots, split, sources)
+        for split, sources in _splits(content).items()
     }
     everything = [image for paths in images.values() for image in paths]
     if not everything:
@@ -62,6 +66,9 @@ def read(file: Path, options: DataOptions) -> Layout:
     else:
         if options.class_file:
             layout.classes = read_class_file(given_path(options.class_file))
+        if len(images) > 1 and not any(files[image].is_file() for image in images.get("test", [])):
+            layout.reasons |= dict.fromkeys(images.pop("test", []), "the test split has no labels")
+            files = {image: files[image] for paths in images.values() for image in paths}
         labels = _polygons(layout, files)
     for split, paths in images.items():
         layout.splits[split] = [Sample(name_within(layout.root, p), p, labels[p]) for p in paths]
@@ -76,7 +83,7 @@ def recognise(inventory: Inventory) -> Layout | None:
     if not shapes:
         return None
     # The classes are known only once the samples are, so these stand in for the labels.
-    stand_ins = {image: Unusable(files.get(image, image.path), "") for image in inventory.images}
+    stand_ins = {image: MaskFile(files.get(image, image.path)) for image in inventory.images}
     layout = Layout("YOLO polygons", inventory.root)
     add_samples(
         layout, inventory, {image: stand_ins[image] for image in pairs}, stand_ins.__getitem__
@@ -91,8 +98,20 @@ def recognise(inventory: Inventory) -> Layout | None:
 
 
 def _describes_data(content: Any) -> bool:
-    keys = set(content) if isinstance(content, dict) else set()
-    return bool(keys & {"names", "nc"} and keys & {"train", "val"})
+    return isinstance(content, dict) and bool(content.keys() & {"names", "nc"} and _splits(content))
+
+
+def _splits(content: dict[str, Any]) -> dict[str, str | list[Any]]:
+    """The folders or lists of each split. CVAT writes its subsets' names, such as Validation."""
+    splits: dict[str, str | list[Any]] = {}
+    for key, value in sorted(content.items(), key=lambda item: split_named(item[0]) != item[0]):
+        if (
+            (split := split_named(key))
+            and isinstance(value, str | list)
+            and value not in (*_NULL, [])
+        ):
+            splits.setdefault(split, value)
+    return splits
 
 
 def _classes(file: Path, content: dict[str, Any]) -> list[ClassEntry]:
@@ -120,7 +139,11 @@ def _images(layout: Layout, file: Path, roots: list[Path], split: str, sources: 
             images += list_images(path, recursive=True)
         else:
             layout.sources.add(path)
-            for line in (line.strip('",; \t') for line in read_lines(path)):
+            lines = [line.strip('",; \t') for line in read_lines(path)]
+            named = [line for line in lines if PurePosixPath(line).suffix.lower() in IMAGE_SUFFIXES]
+            if skipped := len(lines) - len(named):
+                layout.notes.append(f"lines of {path} that name no image are skipped: {skipped}")
+            for line in named:
                 images.append(_locate(line, [path.parent, *roots]) or absolute(path.parent / line))
     return list(dict.fromkeys(images))
 
