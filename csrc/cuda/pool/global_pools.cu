@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, 2)
     global_pools_weight_gradient_kernel(const __grid_constant__ Problem p, const T* grad,
                                         T* grad_weight) {
   int64_t cell = global_thread();
