@@ -266,9 +266,10 @@ def test_a_checkpoint_with_a_damaged_tensor_is_refused(run):
         resume(folder.path, steps=2)
 
 
-@pytest.mark.parametrize("best_step", [1, 2])
-def test_damaged_models_are_written_again_from_the_checkpoint(run, data, best_step):
-    folder = RunFolder(run())
+@pytest.mark.parametrize(("best_step", "ema"), [(1, 0), (2, 0), (2, 0.9)])
+def test_damaged_models_are_written_again_from_the_checkpoint(run, data, best_step, ema):
+    folder = RunFolder(run(ema=ema))
+    weights = mbaops.load(folder.last).state_dict()
     checkpoint = folder.read_checkpoint()
     checkpoint["progress"]["best_step"] = best_step
     folder.write_checkpoint(checkpoint)
@@ -277,7 +278,7 @@ def test_damaged_models_are_written_again_from_the_checkpoint(run, data, best_st
     result = resume(folder.path, verbose=False)
     assert (result.best_step, result.best_score) == (2, float(logged(folder.path)[0]["miou"]))
     for model in (folder.last, folder.model):
-        torch.testing.assert_close(mbaops.load(model).state_dict(), checkpoint["weights"])
+        torch.testing.assert_close(mbaops.load(model).state_dict(), weights)
 
 
 def test_training_leaves_the_process_as_it_found_it(run, monkeypatch):
