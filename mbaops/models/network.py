@@ -95,7 +95,7 @@ class Adapter(Network):
     def output_layer(self) -> tuple[str, nn.Module] | None:
         return _last_layer(self.module, self.config.num_outputs)
 
-    def _padded(self, side: int) -> int:
+    def _padded(self, side: int) -> Any:
         multiple = self.config.size_multiple
         side = (side + multiple - 1) // multiple * multiple
         return torch.sym_max(side, self.smallest_side) if self.smallest_side > multiple else side

@@ -59,7 +59,7 @@ def create_model(
     """
     if isinstance(in_channels, bool | str | os.PathLike) and pretrained_backbone is False:
         # Programs for release 0.1 give `pretrained_backbone` in the third place.
-        in_channels, pretrained_backbone = 3, in_channels
+        in_channels, pretrained_backbone = 3, in_channels  # type: ignore[assignment]
     if isinstance(pretrained_backbone, os.PathLike):
         pretrained_backbone = os.fspath(pretrained_backbone)
     name, task = _canonical(name), model_task(name)

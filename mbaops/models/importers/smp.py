@@ -129,7 +129,9 @@ def _preprocessing(
             raise InputError(
                 f"cannot follow {path}: {cause}. Give --mean, --std and --size in its place"
             ) from error
-    preprocessing = replace(encoders, **found | ({"size": size} if size else {}))
+    if size:
+        found["size"] = size
+    preprocessing = replace(encoders, **found)
     if len(preprocessing.mean) != len(encoders.mean):
         raise InputError(f"{len(preprocessing.mean)} means for {len(encoders.mean)} input channels")
     return preprocessing
@@ -149,7 +151,7 @@ def _from_albumentations(pipeline: Any, channels: int, has_size: bool) -> dict[s
                 [v * white for v in _each(step[k], channels)] for k in ("mean", "std")
             )
         elif kind == "ToFloat":
-            scales = step.get("max_value") or 255
+            scales = [step.get("max_value") or 255]
         elif kind == "Resize":
             found["size"] = step["height"], step["width"]
             continue
