@@ -70,9 +70,11 @@ def for_scoring(
         return everything
     is_val_distinct = "val" in given and {*_names(pool)} - {*_names(given["val"])}
     # Lists that training did not follow name images that it has seen.
-    is_val_sure = (is_val_distinct and not layout.is_listed) or options.val_list
+    is_val_sure = is_val_distinct and not layout.is_listed
+    val = [] if options.val_list else held_out.find(record, everything + layout.spare)
     split_notes: list[str] = []
-    if not is_val_sure and (val := held_out.find(record, everything + layout.spare)):
+    # So may a val folder, if training held out images that are not in the train folder.
+    if val and not (is_val_sure and {*_names(val)} <= {*_names(pool)}):
         split_notes.append(
             f"val is the {len(val)} images that training held out; --split all takes all"
         )

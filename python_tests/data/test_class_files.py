@@ -98,7 +98,7 @@ def test_outputs_have_colours_and_no_void_past_them(put):
 
 def test_the_legend_that_predict_writes_is_a_class_file(tmp_path):
     config = ModelConfig("espnet", 3, class_names=NAMES)
-    ResultFolder(tmp_path, config, overlays=False).claim([], overwrite=False)
+    ResultFolder(tmp_path, config, overlays=False, probabilities=False).claim([], overwrite=False)
     expected = list(map(ClassEntry, NAMES, range(3), config.palette))
     assert read_class_file(tmp_path / "classes.json") == expected
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from mbaops.data import held_out
 from mbaops.data.dataset import open_for_scoring, open_for_training
 from mbaops.data.layouts import folders, lookup, recognise
 from mbaops.data.options import DataOptions
@@ -226,3 +227,28 @@ def test_work_grows_no_faster_than_the_folders(put, monkeypatch, tmp_path):
         recognise(tmp_path / "one", DataOptions())
     assert len(recognise(tmp_path / "two", DataOptions()).splits["train"]) == count
     assert max(len(images_met), len(paths_compared)) < 10 * count
+
+
+def test_a_class_may_be_named_as_folders_of_masks_are(put_pairs, opened):
+    for at, name in enumerate(("bottle", "cap", "color", "label")):
+        values = [255 * (row == at) for row in range(4)]
+        put_pairs(mask=f"masks/{name}/{{}}.png", values=values)
+    assert opened().scheme.names == ("bottle", "cap", "color", "label")
+
+
+def test_pictures_beside_a_wrapping_folder_are_no_data(put, put_pairs, opened):
+    put_pairs("set/images/{}.jpg", "set/masks/{}.png")
+    before = names_of(opened())
+    put("logo.png")
+    put("example.jpg")
+    assert names_of(opened()) == before
+
+
+def test_a_val_folder_that_training_pooled_is_not_scored(put_pairs, opened, tmp_path):
+    put_pairs("images/val/{}.jpg", "masks/val/{}.png")
+    put_pairs("images/train/{}.jpg", "masks/train/{}.png", "xy")
+    dataset = opened()
+    record = dataset.record() | held_out.describe(dataset.splits["val"][:1])
+    model = ModelConfig("espnet", 2, metadata={"data": record})
+    scored = open_for_scoring(tmp_path, "val", model, DataOptions())
+    assert names_of(scored) == {"val": ["images/val/a.jpg"]}

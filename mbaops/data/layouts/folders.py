@@ -14,7 +14,7 @@ from mbaops.data.class_files import ClassEntry
 from mbaops.data.images import read_mask
 from mbaops.data.layouts.inventory import Entry, Inventory
 from mbaops.data.layouts.layout import Layout
-from mbaops.data.layouts.names import parse_name, parse_place, portable, split_named
+from mbaops.data.layouts.names import Place, parse_name, parse_place, portable, split_named
 from mbaops.data.layouts.pairing import Pairs, add_samples, main_images, pair
 from mbaops.errors import InputError
 
@@ -33,6 +33,7 @@ def recognise(inventory: Inventory, is_multilabel: bool) -> Layout:
     masks = [entry for entry in inventory.labels if entry.is_image]
     if not inventory.options.masks:
         masks = [entry for entry in masks if not _numbers_segments(entry, inventory)]
+    masks = _among_classes(masks)
     masks = [entry for entry in masks if not entry.is_by_product] or masks
     images = main_images(inventory)
     layout = Layout(KIND, inventory.root)
@@ -89,6 +90,27 @@ def _pair_each(images: list[Entry], by_class: dict[str, list[Entry]]) -> dict[st
         stems = dict.fromkeys(mask.bare_stem for mask in masks)
         found[name] = pair([image for stem in stems for image in by_stem[stem]], masks)
     return found
+
+
+def _among_classes(masks: list[Entry]) -> list[Entry]:
+    """Beside masks/bottle/ and masks/cap/, masks/label/ is one more class, whatever its name."""
+    inner: dict[tuple[str, ...], dict[str, Place]] = defaultdict(dict)
+    for place in {mask.place for mask in masks}:
+        for name in place.folders[len(place.source) :][:1]:
+            if not parse_name(name).split:
+                inner[place.source][name] = place
+
+    def moved(mask: Entry) -> Entry:
+        own, siblings = mask.place, inner.get(mask.place.source[:-1], {})
+        if len(siblings) < 2 or own.source != own.folders:
+            return mask
+        keys = tuple((*key, own.folders[-1]) for key in own.keys[:2])
+        place = replace(
+            own, source=own.source[:-1], words=next(iter(siblings.values())).words, keys=(*keys, ())
+        )
+        return replace(mask, place=place)
+
+    return list(map(moved, masks))
 
 
 def _folder_of(mask: Entry, name: str) -> Path:

@@ -129,7 +129,8 @@ def take_inventory(data: Path | None, options: DataOptions) -> Inventory:
     asked = [_fixed_part(pattern) for pattern in patterns.values()]
     root, paths = (data, _files_in(data)) if data else _surroundings(asked)
     paths = list(dict.fromkeys([*paths, *(path for found in chosen.values() for path in found)]))
-    written, notes = set(), []
+    written: set[Path] = set()
+    notes = []
     for folder, kind in find_outputs(paths, [root, *asked]).items():
         if own := set(_files_in(folder)) - written:
             notes.append(f"left out, as they belong to {kind}: {len(own):,} files in {folder}")
@@ -207,10 +208,17 @@ def _unwrapped(folder: Path, written: set[Path]) -> Path:
         inner = [f for f in inner if f not in holders or not written.issuperset(_files_in(f))]
         if len(inner) != 1 or split_named(inner[0].name):
             break
-        if len(list_images(folder)) > 1:  # one may be a logo, but several are data
+        if _holds_data(folder, inner[0]):
             break
         folder = inner[0]
     return folder
+
+
+def _holds_data(folder: Path, inner: Path) -> bool:
+    """Whether a folder's own images are data, and not pictures about the set in `inner`."""
+    stems = [bare_stem(path.stem) for path in list_images(folder, suffixes=None)]
+    is_set = sum(map(is_visible_folder, inner.iterdir())) > 1 and not parse_name(inner.name).role
+    return len(list_images(folder)) > 1 and (len(set(stems)) < len(stems) or not is_set)
 
 
 def _way(root: Path, path: Path) -> tuple[str, ...]:
