@@ -7,7 +7,7 @@ import torch
 
 from mbaops.errors import InputError
 from mbaops.inference.predictor import choose_device
-from mbaops.models import MODEL_NAMES, create_model, load
+from mbaops.models import MODEL_NAMES, config_of, create_model, load, smp
 from mbaops.patching.freezing import freeze
 from mbaops.selection.tuning import TuningReport, tune
 
@@ -22,14 +22,15 @@ def tune_model(
     batch = (2 if training else 1) if batch is None else batch
     if min(batch, *size) < 1:
         raise InputError(f"--size and --batch must be at least 1, got {list(size)} and {batch}")
-    is_name = model in MODEL_NAMES and not Path(model).exists()
+    is_name = (model in MODEL_NAMES or model.startswith(smp.PREFIX)) and not Path(model).exists()
     network, place = (
         create_model(model, _CLASSES) if is_name else load(model),
         choose_device(device),
     )
+    channels = config_of(network).in_channels
     network = (network.train() if training else freeze(network)).to(place)
     # Decoded images have their channels innermost.
-    images = torch.randn(batch, *size, 3, device=place).permute(0, 3, 1, 2)
+    images = torch.randn(batch, *size, channels, device=place).permute(0, 3, 1, 2)
     precision = torch.autocast(place.type, getattr(torch, dtype), enabled=dtype != "float32")
     with torch.set_grad_enabled(training), precision:
         return tune(network, images)
