@@ -123,14 +123,14 @@ def train(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    """Score a model on a data set."""
+    """Score a model or an ONNX file on a data set."""
     require("train", *_READING, *(["matplotlib"] if arguments.out else []))
     from mbaops.cli.tables import print_evaluation
     from mbaops.evaluation.evaluate import evaluate
 
     keep_freed_memory()
     evaluation = evaluate(
-        arguments.model,
+        _model(arguments),
         arguments.data,
         arguments.split,
         options=DataOptions(**_settings(arguments, DataOptions)),
@@ -138,6 +138,7 @@ def evaluate(arguments: Namespace) -> None:
         scales=arguments.scales,
         tile=arguments.tile,
         dtype=arguments.dtype,
+        threshold=arguments.threshold,
         device=arguments.device,
         out=arguments.out,
         overwrite=arguments.overwrite,
@@ -160,12 +161,14 @@ def predict(arguments: Namespace) -> int:
 
     keep_freed_memory()
     report = predict(
-        arguments.model,
+        _model(arguments),
         arguments.inputs,
         arguments.out,
         device=arguments.device,
         tile=arguments.tile,
         dtype=arguments.dtype,
+        threshold=arguments.threshold,
+        probabilities=arguments.probabilities,
         overlays=arguments.overlays,
         overwrite=arguments.overwrite,
     )
@@ -180,9 +183,22 @@ def export(arguments: Namespace) -> None:
     require("export", *_READING, "onnx", "onnxruntime", "onnxscript")
     from mbaops.export import export_onnx
 
-    size = tuple(arguments.size) if arguments.size else None
-    options = {name: getattr(arguments, name) for name in ("white_level", "overwrite")}
-    print_lines(export_onnx(arguments.model, arguments.out, size=size, **options))
+    report = export_onnx(
+        _model(arguments),
+        arguments.out,
+        size=tuple(arguments.input_size) if arguments.input_size else None,
+        white_level=arguments.white,
+        threshold=arguments.threshold,
+        half=arguments.half,
+        int8=arguments.int8,
+        data=arguments.data,
+        options=DataOptions(**_settings(arguments, DataOptions)),
+        overwrite=arguments.overwrite,
+        progress=True,
+    )
+    for note in report.notes:
+        print_message("note", note)
+    print_lines(report)
 
 
 def import_checkpoint(arguments: Namespace) -> None:
@@ -208,6 +224,13 @@ def import_checkpoint(arguments: Namespace) -> None:
         mean, std = (" ".join(f"{value:.4g}" for value in values) for values in (how.mean, how.std))
         size = "are resized to {1}x{0}".format(*how.size) if how.size else "keep their size"
         print_lines(f"Its task is {config.task}. Images {size}; mean {mean}, std {std}")
+
+
+def _model(arguments: Namespace) -> Any:
+    """MODEL as it is given, or its weights in the network that --model builds."""
+    from mbaops.models import load
+
+    return load(arguments.model, arguments.builder) if arguments.builder else arguments.model
 
 
 def _settings(arguments: Namespace, settings: Any) -> dict[str, Any]:

@@ -107,7 +107,7 @@ def _train_flags(parser: argparse.ArgumentParser) -> None:
 
 def _eval_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help=_MODEL)
+    _model_flags(parser, f"{_MODEL}; or an exported FILE.onnx")
     add("--data", metavar="DIR", help=_DATA)
     add("--split", default="val", help="train, val (default), test or all")
     add("--json", action="store_true", help="print one JSON object in place of the table")
@@ -120,20 +120,33 @@ def _eval_flags(parser: argparse.ArgumentParser) -> None:
 
 def _predict_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help=_MODEL)
+    _model_flags(parser)
     add("inputs", nargs="+", metavar="INPUT", help="images, videos and folders of them")
     add("--out", required=True, metavar="DIR", help="receives masks/ and overlays/")
-    add("--no-overlays", dest="overlays", action="store_false", help="write only the masks")
+    add("--probabilities", action="store_true", help="also write each class's probabilities")
+    add("--no-overlays", dest="overlays", action="store_false", help="write no overlays")
     _predictor_flags(parser)
 
 
 def _export_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help=_MODEL)
+    _model_flags(parser)
     add("--out", required=True, metavar="FILE.onnx", help="file to write")
-    add("--size", type=int, nargs=2, metavar=("H", "W"), help="fix the input's size")
-    add("--white-level", type=float, metavar="X", help="take float32 pixels from 0 to this value")
+    add(
+        "--size",
+        dest="input_size",
+        type=int,
+        nargs=2,
+        metavar=("H", "W"),
+        help="fix the input's size",
+    )
+    add("--white-level", dest="white", type=float, metavar="X", help="take float32 from 0 to X")
+    add("--half", action="store_true", help="store and compute in float16")
+    add("--int8", action="store_true", help="quantise, with ranges from the training images")
+    add("--data", metavar="DIR", help=f"compare the score and time with float32 on {_DATA}")
     _overwrite_flag(parser)
+    settled = (*_TRAINING_FLAGS, "white_level")
+    _setting_flags(parser, "data", DataOptions, lambda name: name not in settled)
 
 
 def _import_flags(parser: argparse.ArgumentParser) -> None:
@@ -163,6 +176,18 @@ def _import_flags(parser: argparse.ArgumentParser) -> None:
     smp.add_argument("--multilabel", action="store_true", help="each output is a mask of its own")
     deeplab.add_argument(
         *_spellings("output_stride"), type=int, choices=(8, 16), help="as in training"
+    )
+
+
+def _model_flags(parser: argparse.ArgumentParser, description: str = _MODEL) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=description)
+    add("--model", dest="builder", metavar="MODULE:FUNCTION", help="builds a network of your own")
+    add(
+        "--threshold",
+        type=float,
+        metavar="P",
+        help="for binary and multi-label models (default: 0.5)",
     )
 
 

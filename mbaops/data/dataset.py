@@ -198,7 +198,7 @@ def open_for_training(
     resumed = start if split else None
     task: Task | None = "classification" if classifies else "multilabel" if multilabel else None
     kept = {name for names in (split or {}).values() for name in names}
-    layout = _layout_of(data, options, resumed.task if resumed else task, kept)
+    layout = layout_of(data, options, resumed.task if resumed else task, kept)
     resumed = resumed and one_logit.with_background(resumed, layout)
     notes = list(layout.notes)
     if split:
@@ -272,7 +272,7 @@ def open_for_scoring(
 ) -> Dataset:
     """Reads and checks one split, whose labels become the class indices of `model`."""
     record = model.data_record
-    layout = _layout_of(data, options, model.task)
+    layout = layout_of(data, options, model.task)
     require_task(layout, model.task, model.architecture)
     has_one_logit, model = model.num_outputs == 1, one_logit.with_background(model, layout)
     notes = list(layout.notes)
@@ -334,7 +334,7 @@ def require_task(layout: Layout, task: Task, architecture: str) -> None:
         )
 
 
-def _layout_of(
+def layout_of(
     data: Source, options: DataOptions, task: Task | None = None, kept: Set[str] = frozenset()
 ) -> Layout:
     if isinstance(data, TorchDatasets):
@@ -345,7 +345,7 @@ def _layout_of(
 def _names_in(data: Source, options: DataOptions, layout: Layout) -> list[str]:
     """The names that a set gives its classes without --class-file."""
     try:
-        own = _layout_of(data, replace(options, class_file=None)) if options.class_file else layout
+        own = layout_of(data, replace(options, class_file=None)) if options.class_file else layout
     except InputError:
         return []
     return [entry.name for entry in own.classes or []]

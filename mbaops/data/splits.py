@@ -12,6 +12,10 @@ from mbaops.errors import InputError
 Splits = dict[str, list[Sample]]
 
 
+class MissingSplitError(InputError):
+    """The data has no split of the name that was asked for."""
+
+
 def for_training(given: Splits, options: DataOptions, notes: list[str]) -> tuple[Splits, bool]:
     """Disjoint splits that include train and val, and whether val was drawn here."""
     splits = dict(given)
@@ -95,7 +99,7 @@ def for_scoring(
             given = {"val": pool, **given}
     if split not in given:
         choices = ", ".join({**given, UNSPLIT: []})
-        raise InputError(f"{layout.root} has no split {split!r}; choose from: {choices}")
+        raise MissingSplitError(f"{layout.root} has no split {split!r}; choose from: {choices}")
     notes += split_notes if split == "val" else []
     return given[split]
 

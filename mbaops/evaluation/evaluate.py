@@ -15,14 +15,17 @@ import torch.distributed as dist
 from torch import nn
 
 from mbaops.atomic import atomic_write, make_folder, require_absent
-from mbaops.data.dataset import Dataset, open_for_scoring
+from mbaops.data.dataset import Dataset
 from mbaops.data.options import DataOptions
 from mbaops.data.tables import text_cell
 from mbaops.data.torch_datasets import Normalization, TorchData, as_source
 from mbaops.errors import InputError, readable
 from mbaops.evaluation.ensemble import ViewEnsemble
+from mbaops.evaluation.pairing import for_dataset, open_split
 from mbaops.evaluation.pictures import save_comparisons, save_confusion
 from mbaops.evaluation.scoring import Result, is_distributed, score_split
+from mbaops.inference.onnx_file import OnnxPredictor, is_onnx_file
+from mbaops.inference.precision import choose_dtype
 from mbaops.inference.predictor import Predictor
 from mbaops.models.config import Task
 
@@ -74,12 +77,14 @@ def evaluate(
     tile: int | None = None,
     device: str = "auto",
     dtype: str | torch.dtype = "float32",
+    threshold: float | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     progress: bool = False,
 ) -> Evaluation:
-    """Scores a model, a model folder or a Hub id at the resolution of the labels.
+    """Scores a model at the resolution of the labels.
 
+    `model` and its options are as for `Predictor`, or it is an ONNX file from `export_onnx`.
     `images` and `masks` name the files of a layout that is not recognised. `data` may also be torch
     Datasets, and `normalized` the (mean, std) that they have applied, as in `train`.
     `flip` and `scales` average the probabilities over those views. The folder `out` receives the
@@ -90,22 +95,16 @@ def evaluate(
         folder = Path(out).expanduser() if out is not None and is_main else None
         if folder:
             require_absent((folder / name for name in _REPORT_FILES), overwrite)
-        if device == "auto" and is_distributed() and torch.cuda.is_available():
-            device = f"cuda:{os.environ.get('LOCAL_RANK', torch.cuda.current_device())}"
-        predictor = Predictor(model, device, tile, dtype)
-        if flip or tuple(scales) != (1.0,):
-            predictor.model = ViewEnsemble(predictor.model, predictor.config.task, scales, flip)
+        predictor = _predictor(model, device, tile, dtype, threshold, flip, scales)
         progress &= is_main
         options = (options or DataOptions()).with_folders(images, masks)
         source = as_source(data, normalized)
-        dataset = open_for_scoring(source, split, predictor.config, options, progress=progress)
-        dataset.require_usable()
+        dataset = open_split(predictor.config, source, split, options, progress)
+        predictor = for_dataset(predictor, dataset)
         if flip and not dataset.can_mirror:
             side = dataset.scheme.sided[0]
             raise InputError(f"{side!r} names a side, which a mirror changes; leave out --flip")
         (split,) = dataset.splits
-        if not dataset.class_counts(split).any():
-            raise InputError(f"nothing in the {split} split of {dataset.layout.root} is labelled")
         if folder:
             make_folder(folder)
         result = score_split(predictor, dataset, split, progress)
@@ -114,6 +113,35 @@ def evaluate(
     if folder:
         _write_report(evaluation, predictor, dataset, folder)
     return evaluation
+
+
+def _predictor(
+    model: Any,
+    device: str,
+    tile: int | None,
+    dtype: str | torch.dtype,
+    threshold: float | None,
+    flip: bool,
+    scales: Sequence[float],
+) -> Any:
+    if is_onnx_file(model):
+        given = {
+            "device": device not in ("auto", "cpu"),
+            "tile": tile is not None,
+            "dtype": choose_dtype(dtype) != torch.float32,
+            "threshold": threshold is not None,
+            "flip": flip,
+            "scales": tuple(scales) != (1.0,),
+        }
+        for name in filter(given.get, given):
+            raise InputError(f"an ONNX file is scored as it is, on the CPU; leave out --{name}")
+        return OnnxPredictor.open(model)
+    if device == "auto" and is_distributed() and torch.cuda.is_available():
+        device = f"cuda:{os.environ.get('LOCAL_RANK', torch.cuda.current_device())}"
+    predictor = Predictor(model, device, tile, dtype, threshold)
+    if flip or tuple(scales) != (1.0,):
+        predictor.model = ViewEnsemble(predictor.model, predictor.config.task, scales, flip)
+    return predictor
 
 
 @contextmanager

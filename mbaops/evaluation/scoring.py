@@ -100,6 +100,10 @@ class Scorer:
 
     def _classified(self, loaded: Iterator[tuple[np.ndarray, np.ndarray]]) -> _Predictions:
         predictor = self.predictor
+        if not isinstance(predictor, Predictor):  # An ONNX file has its preprocessing inside.
+            for image, truth in loaded:
+                yield image, truth, predictor.predict_pixels(image).argmax().reshape(1, 1)
+            return
         preprocessing = predictor.config.preprocessing
 
         def model_input(image: np.ndarray) -> Tensor:

@@ -1,22 +1,23 @@
 """The function that an export computes: from stored pixels to logits and a prediction."""
 
-from dataclasses import replace
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mbaops.inference.preprocessing import from_stored, preprocess
-from mbaops.models import config_of
+from mbaops.data.pixels import is_strict
+from mbaops.inference import decision
+from mbaops.inference.preprocessing import from_stored, has_data, preprocess
+from mbaops.models import Network
 
 
 class Deployed(nn.Module):
     """Takes uint8 images (N, H, W, C), or with a `value_range` their stored values as float32."""
 
-    def __init__(self, model: nn.Module, value_range: Any) -> None:
+    def __init__(self, model: Network, threshold: float | None = None) -> None:
         super().__init__()
-        self.model, self.config, self.value_range = model, config_of(model), value_range
+        self.model, self.config, self.threshold = model, model.config, threshold
+        self.cutoff = decision.threshold_logit(threshold, self.config)
+        self.value_range = self.config.preprocessing.value_range
         self.outputs = (
             "logits",
             "probabilities" if self.config.task == "classification" else "mask",
@@ -33,21 +34,32 @@ class Deployed(nn.Module):
         return low + levels * (high - low)
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        config = self.config
-        logits = self.model(self._input(image.permute(0, 3, 1, 2)))
+        config, preprocessing = self.config, self.config.preprocessing
+        stored = image.permute(0, 3, 1, 2)
+        x = preprocess(
+            from_stored(stored, preprocessing) if self.value_range else stored, preprocessing
+        )
         if config.task == "classification":
+            logits = self.model(x)
             return logits, logits[:, : config.num_classes].softmax(1)
-        if config.preprocessing.size is not None:
+        if preprocessing.size is None:
+            logits = self.model(x)
+        else:
+            logits = decision.mask_logits(self.model, x)
             logits = F.interpolate(logits, image.shape[1:3], mode="bilinear")
+        present = None
+        if self.value_range and is_strict(preprocessing):
+            present = has_data(stored).float().sum(1, keepdim=True) > 0
+        return logits, self._mask(logits, present)
+
+    def _mask(self, logits: Tensor, present: Tensor | None) -> Tensor:
+        config = self.config
         if config.task == "multilabel":
-            return logits, logits[:, : config.num_classes] > 0
-        mask = logits.argmax(1)
+            labels = logits[:, : config.num_classes] > self.cutoff
+            return labels if present is None else labels & present
+        mask = decision.with_threshold(logits, self.cutoff).argmax(1)
         if config.void_id is not None:
             mask = mask.masked_fill(mask >= config.num_classes, config.void_id)
-        return logits, mask
-
-    def _input(self, x: Tensor) -> Tensor:
-        preprocessing = self.config.preprocessing
-        if self.value_range is not None:
-            x = from_stored(x, replace(preprocessing, value_range=self.value_range))
-        return preprocess(x, preprocessing)
+        if present is not None and (mark := decision.no_data_id(config)) is not None:
+            mask = torch.where(present[:, 0], mask, mark)
+        return mask

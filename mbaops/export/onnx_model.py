@@ -1,32 +1,37 @@
 """Tracing a model with its preprocessing, and checking the result in ONNX Runtime."""
 
-import copy
-import json
 import logging
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
+from mbaops._compat import copy_module
 from mbaops.atomic import require_absent, write_file
-from mbaops.errors import InputError, explain, readable
+from mbaops.data.options import DataOptions
+from mbaops.data.torch_datasets import Normalization, TorchData, as_source
+from mbaops.errors import InputError, explain
+from mbaops.evaluation.pairing import open_split
 from mbaops.export.deployed import Deployed
+from mbaops.export.report import ExportReport, Int8Layers
+from mbaops.export.trials import Trials
 from mbaops.export.verification import (
+    HALF_TOLERANCE,
     TOLERANCE,
     error_in_onnxruntime,
     fault_in_opencv,
     known_answers,
 )
 from mbaops.extras import import_without_telemetry, require
-from mbaops.models import config_of, load
+from mbaops.inference.onnx_file import OnnxPredictor, metadata_of
+from mbaops.models import as_network, load
 from mbaops.selection.backend import use_reference
 
 OPSET = 18
@@ -39,81 +44,138 @@ _TRACED_SHAPE = (2, 641, 769)
 _CHECKED_SHAPES = ((1, 128, 192), (2, 101, 67), (1, 1, 1))
 
 
-@dataclass(frozen=True)
-class ExportReport:
-    """`size` is None where height and width are dynamic; `reason` says why it had to be fixed."""
-
-    path: Path
-    outputs: tuple[str, str]
-    size: tuple[int, int] | None
-    error: float
-    reason: str | None = None
-    value_range: tuple[Any, ...] | None = None
-    in_channels: int = 3
-
-    def __str__(self) -> str:
-        height, width = self.size or ("height", "width")
-        sizes = "Height and width are dynamic."
-        if self.size is not None:
-            sizes = f"The size is fixed at height {height} and width {width}."
-        if self.reason is not None:
-            sizes += f" Choose another with --size. No dynamic size was possible: {self.reason}"
-        values = "RGB " * (self.in_channels == 3) + "uint8"
-        if self.value_range is not None:
-            ranges = ", ".join(f"{a:g} to {b:g}" for a, b in np.reshape(self.value_range, (-1, 2)))
-            values = values.replace("uint8", f"float32 as stored, from {ranges}")
-        return (
-            f"Wrote {self.path}\n"
-            f"Input: image, {values} (batch, {height}, {width}, {self.in_channels}). "
-            f"Outputs: {' and '.join(self.outputs)}.\n{sizes}\n"
-            f"ONNX Runtime agrees with PyTorch to a relative error of {self.error:.1e}."
-        )
-
-
 def export_onnx(
     model: nn.Module | str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
     size: tuple[int, int] | None = None,
     white_level: float | None = None,
+    threshold: float | None = None,
+    half: bool = False,
+    int8: bool = False,
+    data: str | os.PathLike[str] | TorchData | None = None,
+    options: DataOptions | None = None,
+    normalized: Normalization = None,
     overwrite: bool = False,
+    progress: bool = False,
 ) -> ExportReport:
-    """Writes `model` (a folder, a Hub id or an mbaops model) to one ONNX file of standard ops.
+    """Writes a model with its preprocessing to one ONNX file of standard operators.
 
-    Height and width are dynamic unless `size` fixes them or the network cannot be traced that way.
-    The input is uint8, except for a model that was trained on deeper images, which takes their
-    stored values as float32. `white_level` makes it take float32 from 0 to that value.
-    The file appears only after ONNX Runtime has reproduced PyTorch's logits from it.
+    The file appears only after ONNX Runtime has reproduced PyTorch's logits in float32.
+
+    Args:
+        model: a model folder, a Hub id, or any module that returns logits, as for `Predictor`.
+        out: the file to write. An existing one is replaced only with `overwrite`.
+        size: fixes the input's height and width, which are dynamic if the network allows it.
+        white_level: makes the input float32 from 0 to this value. Otherwise it is uint8, or for a
+            model that was trained on deeper images, their stored values as float32.
+        threshold: as for `Predictor`. It decides the output `mask`.
+        half: stores and computes in float16.
+        int8: quantises the layers that gain from it, with ranges from the train split of `data`.
+        data: a data set, on whose val split the file is scored and timed beside float32.
+        options: how `data` is read, as for `evaluate`. So is `normalized`.
     """
     require("export", "onnx", "onnxruntime", "onnxscript")
     import_without_telemetry("onnxruntime")
-    out = Path(out)
+    out, options = Path(out), options or DataOptions()
+    has_data = data is not None or options.images is not None
     if out.is_dir():
         raise InputError(f"{out} is a folder; --out names a file, such as {out / 'model.onnx'}")
     require_absent([out], overwrite)
+    if half and int8:
+        raise InputError("choose one of --half and --int8")
+    if int8 and not has_data:
+        raise InputError("--int8 needs --data, the images on which it measures each layer's range")
     if size is not None and (min(size) < 1 or size[0] * size[1] > LARGEST_FIXED_PIXELS):
         raise InputError(f"size must hold 1 to {LARGEST_FIXED_PIXELS:,} pixels, got {size}")
+    deployed = _deployed(model, white_level, threshold)
+    config = deployed.config
+    source = as_source(data, normalized)
+    val = open_split(config, source, "val", options, progress) if has_data else None
+
+    content, report = _in_float32(deployed, size, out)
+    contents = {"float32": content}
+    trials = None if val is None else Trials(OnnxPredictor(content), val, progress)
+    if half or int8:
+        training = trials and trials.on_training_images(source, options)
+        precision = "float16" if half else "int8"
+        contents[precision], layers = _reduced(content, precision, deployed, report.size, training)
+        report = replace(report, precision=precision, layers=layers)
+    if trials:
+        scored = f"{len(trials.samples)} {trials.split} images"
+        measurements, notes = trials.measure(contents), trials.dataset.notes
+        report = replace(report, measurements=measurements, scored=scored, notes=notes)
+        if (loss := measurements["float32"].score - measurements[report.precision].score) > 0.01:
+            warnings.warn(f"{report.precision} loses {100 * loss:.1f} points", stacklevel=2)
+    try:
+        write_file(out, contents[report.precision], follow=True)
+    except OSError as failure:
+        raise InputError(f"cannot write {explain(failure)}") from failure
+    return report
+
+
+def _deployed(model: Any, white_level: float | None, threshold: float | None) -> Deployed:
     if white_level is not None and not 0 < white_level < math.inf:
         raise InputError(f"the white level must be positive, got {white_level}")
-    model = copy.deepcopy(model) if isinstance(model, nn.Module) else load(model)
-    value_range = (0, white_level) if white_level else config_of(model).preprocessing.value_range
-    deployed = Deployed(model.to("cpu", torch.float32), value_range).eval().requires_grad_(False)
+    is_path = isinstance(model, str | os.PathLike)
+    network: Any = as_network(load(model)) if is_path else copy_module(as_network(model))
+    if white_level:
+        preprocessing = replace(network.config.preprocessing, value_range=(0, white_level))
+        network.config = replace(network.config, preprocessing=preprocessing)
+    return Deployed(network.to("cpu", torch.float32), threshold).eval().requires_grad_(False)
 
-    reason = None
+
+def _in_float32(
+    deployed: Deployed, size: tuple[int, int] | None, out: Path
+) -> tuple[bytes, ExportReport]:
+    config, reason = deployed.config, None
     try:
         content, error = _convert(deployed, size)
     except _ExportFailure as failure:
         if size is not None:
             raise
-        size, reason = deployed.config.preprocessing.size or FALLBACK_SIZE, failure.reason
+        size, reason = config.preprocessing.size or FALLBACK_SIZE, failure.reason
         content, error = _convert(deployed, size)
+    facts = size, error, reason, deployed.value_range, config.in_channels
+    return content, ExportReport(out, deployed.outputs, *facts)
+
+
+def _reduced(
+    content: bytes,
+    precision: str,
+    deployed: Deployed,
+    size: tuple[int, int] | None,
+    training: Trials | None,
+) -> tuple[bytes, Int8Layers | None]:
+    """The float32 file `content` in float16 or int8, checked at the sizes that it was."""
+    import onnx
+
+    from mbaops.export.half import to_half
+    from mbaops.export.int8 import to_int8
+
     try:
-        write_file(out, content, follow=True)
-    except OSError as failure:
-        raise InputError(f"cannot write {explain(failure)}") from failure
-    return ExportReport(
-        out, deployed.outputs, size, error, reason, value_range, deployed.config.in_channels
-    )
+        with _quiet():
+            proto, layers = onnx.load_from_string(content), None
+            answers = known_answers(deployed, _checked_shapes(size))
+            if training and precision == "int8":
+                proto, layers = to_int8(proto, training)
+            else:
+                proto = to_half(proto, training.inputs() if training else [answers[0][0]])
+        reduced = proto.SerializeToString()
+        onnx.checker.check_model(reduced)
+        error = error_in_onnxruntime(reduced, answers)
+    except (InputError, MemoryError):
+        raise
+    except Exception as failure:  # The tools and the runtime share no error type.
+        raise _ExportFailure(f"in {precision}, {failure}") from failure
+    # The ranges of int8 are those of the user's images, which random ones exceed.
+    if not error <= (HALF_TOLERANCE if precision == "float16" else math.inf):
+        raise _ExportFailure(f"in {precision}, it differs from PyTorch by a relative {error:.1e}")
+    return reduced, layers
+
+
+def _checked_shapes(size: tuple[int, int] | None) -> Sequence[tuple[int, int, int]]:
+    return [(1, *size)] if size else _CHECKED_SHAPES
 
 
 class _ExportFailure(InputError):
@@ -127,7 +189,7 @@ def _convert(deployed: Deployed, size: tuple[int, int] | None) -> tuple[bytes, f
     try:
         with _quiet(), use_reference():
             content = _serialize(_trace(deployed, size), deployed)
-        answers = known_answers(deployed, [(1, *size)] if size else _CHECKED_SHAPES)
+        answers = known_answers(deployed, _checked_shapes(size))
         error = error_in_onnxruntime(content, answers)
     except Exception as failure:  # The tracer, the converter and the runtime share no error type.
         raise _ExportFailure(str(failure.__cause__ or failure)) from failure
@@ -181,16 +243,7 @@ def _serialize(proto: Any, deployed: Deployed) -> bytes:
         *graph.initializer,
     ):
         del part.metadata_props[:]
-    config = deployed.config
-    facts = {
-        "architecture": config.architecture,
-        "task": config.task,
-        "class_names": json.dumps(list(map(readable, config.class_names)), ensure_ascii=False),
-        "palette": json.dumps(config.palette),
-        "ignore_index": json.dumps(config.ignore_index),
-        "value_range": json.dumps(deployed.value_range),
-    }
-    onnx.helper.set_model_props(proto, facts)
+    onnx.helper.set_model_props(proto, metadata_of(deployed.config, deployed.threshold))
     content = proto.SerializeToString()
     onnx.checker.check_model(content)
     return content

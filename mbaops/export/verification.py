@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from mbaops.export.deployed import Deployed
-from mbaops.extras import import_without_telemetry
+from mbaops.inference.onnx_file import open_session
 
 TOLERANCE = 1e-3
+HALF_TOLERANCE = 5e-2
 
 #: Images with the logits that PyTorch gives for them.
 Answers = list[tuple[np.ndarray, np.ndarray]]
@@ -27,11 +28,7 @@ def known_answers(deployed: Deployed, shapes: Sequence[tuple[int, int, int]]) ->
 
 
 def error_in_onnxruntime(content: bytes, answers: Answers) -> float:
-    onnxruntime = import_without_telemetry("onnxruntime")
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    session = open_session(content)
     return _largest_error(lambda images: session.run(None, {"image": images})[0], answers)
 
 

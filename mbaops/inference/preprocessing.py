@@ -22,16 +22,22 @@ def from_stored(images: Tensor, preprocessing: Preprocessing) -> Tensor:
     """Stored values (N, C, H, W) as pixels, as `read_pixels` gives them. White is 1 by default."""
     images = images.float()
     low, step = _scale(preprocessing, images.device)
-    # NaN is not equal to itself, and not every runtime has an operator that finds it.
-    is_real = (images == images) & (images.abs() < LARGEST_VALUE)
-    for value in NO_DATA_VALUES:
-        is_real = is_real & (images != value)
+    is_real = has_data(images)
     pixels = ((torch.where(is_real, images, 0.0) - low) / step).clamp(0, 255)
     if not is_strict(preprocessing):
         return pixels
     return torch.where(
         is_real, pixels, low.new_tensor(mean_pixel(preprocessing).tolist()).view(-1, 1, 1)
     )
+
+
+def has_data(images: Tensor) -> Tensor:
+    """Which stored values are measurements, and not marks of missing ones."""
+    # NaN is not equal to itself, and not every runtime has an operator that finds it.
+    is_real = (images == images) & (images.abs() < LARGEST_VALUE)
+    for value in NO_DATA_VALUES:
+        is_real = is_real & (images != value)
+    return is_real
 
 
 def to_stored(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:

@@ -20,7 +20,8 @@ import mbaops
 from mbaops.errors import InputError
 from mbaops.export import export_onnx
 from mbaops.extras import import_without_telemetry
-from mbaops.models import ModelConfig, Preprocessing
+from mbaops.inference.onnx_file import OnnxPredictor
+from mbaops.models import ModelConfig, Preprocessing, set_config
 from mbaops.reference.adaptive_pool import adaptive_max_pool
 
 pytestmark = pytest.mark.filterwarnings("error:OpenCV")
@@ -30,9 +31,6 @@ class Toy(nn.Conv2d):
     def __init__(self, **config):
         super().__init__(3, 3, 3, padding=1)
         self.config = ModelConfig("toy", 3, **config)
-
-    def logits(self, x):
-        return self(x)
 
 
 @pytest.fixture
@@ -67,8 +65,8 @@ def runtimes(tmp_path, monkeypatch):
     return load
 
 
-def assert_same_everywhere(runtimes, model, *batches):
-    predictor = mbaops.Predictor(model, "cpu")
+def assert_same_everywhere(runtimes, model, *batches, threshold=None):
+    predictor = mbaops.Predictor(model, "cpu", threshold=threshold)
     for images in batches:
         expected = np.stack([predictor(image) for image in images])
         logits = runtimes["ONNX Runtime"](images)[0]
@@ -165,6 +163,19 @@ def test_resizing_and_labels_are_inside_the_file(tmp_path, runtimes):
     assert_same_everywhere(runtimes(report.path), model, *batches)
     with pytest.raises(InputError, match="exists"):
         export_onnx(model, report.path)
+
+
+def test_bands_gaps_a_working_size_and_a_threshold_are_inside_the_file(tmp_path, runtimes):
+    model = nn.Conv2d(5, 2, 4, 4)
+    ranges = tuple((0, 1000 * band) for band in range(1, 6))
+    bands = replace(Preprocessing().with_channels(5), value_range=ranges, size=(16, 24))
+    set_config(model, ModelConfig("custom/toy", 2, preprocessing=bands))
+    images = 5000 * torch.rand(2, 40, 30, 5).numpy()
+    images[0, :5], images[1, :, :3], images[1, 9:, :, 2] = np.nan, -9999, np.nan
+    threshold = float(mbaops.Predictor(model).probabilities(images)[:, 1, 5:, 3:].mean())
+    report = export_onnx(model, tmp_path / "model.onnx", threshold=threshold)
+    assert_same_everywhere(runtimes(report.path), model, images, threshold=threshold)
+    assert (OnnxPredictor.open(report.path).run(images)[1][0, :5] == 255).all()
 
 
 def test_a_size_that_cannot_be_dynamic_is_fixed_and_reported(tmp_path):
