@@ -20,7 +20,7 @@ from mbaops.export.trials import Trials
 from mbaops.inference.onnx_file import OnnxPredictor
 
 # The mIoU that may be lost on training images. Unseen ones, with more close calls, lose more.
-_ALLOWED_LOSS = 0.003
+_ALLOWED_LOSS = 0.002
 _LAYERS = ("Conv", "Gemm", "MatMul")
 # The range of a layer's output takes the place of one of these after it.
 _ACTIVATIONS = ("Relu", "Clip")

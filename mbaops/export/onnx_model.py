@@ -19,6 +19,7 @@ from mbaops.data.options import DataOptions
 from mbaops.data.torch_datasets import Normalization, TorchData, as_source
 from mbaops.errors import InputError, explain
 from mbaops.evaluation.pairing import open_split
+from mbaops.export.adaptive_pools import ExportablePools
 from mbaops.export.deployed import Deployed
 from mbaops.export.report import ExportReport, Int8Layers
 from mbaops.export.trials import Trials
@@ -206,7 +207,8 @@ def _trace(deployed: Deployed, size: tuple[int, int] | None) -> Any:
     axes = {0: "batch"} if size else {0: "batch", 1: "height", 2: "width"}
     example = deployed.example(_TRACED_SHAPE if size is None else (2, *size))
     dynamic = (dict.fromkeys(axes, torch.export.Dim.DYNAMIC),)
-    program = torch.export.export(deployed, (example,), dynamic_shapes=dynamic, strict=False)
+    with ExportablePools():
+        program = torch.export.export(deployed, (example,), dynamic_shapes=dynamic, strict=False)
     converted = torch.onnx.export(
         program,
         input_names=["image"],

@@ -1,7 +1,11 @@
 """Comparing an ONNX file's logits with PyTorch's."""
 
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -12,6 +16,14 @@ from mbaops.inference.onnx_file import open_session
 
 TOLERANCE = 1e-3
 HALF_TOLERANCE = 5e-2
+# OpenCV crashes on some graphs, so it gets a process. It replaces each file of images by logits.
+_OPENCV_SCRIPT = """
+import sys, cv2, numpy
+network = cv2.dnn.readNetFromONNX("model.onnx")
+for name in sys.argv[1:]:
+    network.setInput(numpy.load(name))
+    numpy.save(name, network.forward("logits"))
+"""
 
 #: Images with the logits that PyTorch gives for them.
 Answers = list[tuple[np.ndarray, np.ndarray]]
@@ -34,18 +46,21 @@ def error_in_onnxruntime(content: bytes, answers: Answers) -> float:
 
 def fault_in_opencv(content: bytes, answers: Answers) -> str | None:
     """Its optimiser may misread a layer without a word. Versions before 5 are not tried."""
-
-    def run(images: np.ndarray) -> np.ndarray:
-        network.setInput(images)
-        return network.forward("logits")
-
     if int(cv2.__version__.partition(".")[0]) < 5:
         return None
-    try:
-        network = cv2.dnn.readNetFromONNX(np.frombuffer(content, np.uint8))
-        error = _largest_error(run, answers[:2])
-    except (cv2.error, ValueError):
-        return "cannot run this file"
+    answers = answers[:2]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "model.onnx").write_bytes(content)
+        paths = [Path(folder, f"{index}.npy") for index in range(len(answers))]
+        for path, (images, _) in zip(paths, answers, strict=True):
+            np.save(path, images)
+        command = [sys.executable, "-c", _OPENCV_SCRIPT, *(path.name for path in paths)]
+        logits = map(np.load, paths)
+        try:
+            subprocess.run(command, cwd=folder, capture_output=True, check=True)
+            error = _largest_error(lambda _: next(logits), answers)
+        except (subprocess.CalledProcessError, ValueError):
+            return "cannot run this file"
     return None if error <= TOLERANCE else "gets wrong results from this file"
 
 

@@ -4,7 +4,6 @@ import subprocess
 import sys
 from dataclasses import replace
 from importlib.util import find_spec
-from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -18,7 +17,7 @@ from torch import nn
 
 import mbaops
 from mbaops.errors import InputError
-from mbaops.export import export_onnx
+from mbaops.export import export_onnx, verification
 from mbaops.extras import import_without_telemetry
 from mbaops.inference.onnx_file import OnnxPredictor
 from mbaops.models import ModelConfig, Preprocessing, set_config
@@ -198,11 +197,30 @@ def test_a_file_that_fails_the_check_is_not_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_file_that_opencv_gets_wrong_is_named(tmp_path, monkeypatch):
-    network = SimpleNamespace(setInput=id, forward=lambda _: np.zeros((1, 3, 4, 4)))
-    monkeypatch.setattr(cv2.dnn, "readNetFromONNX", lambda _: network)
-    with pytest.warns(UserWarning, match="OpenCV's DNN module gets wrong results"):
-        export_onnx(Toy(), tmp_path / "model.onnx", size=(4, 4))
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("import numpy; numpy.save('0.npy', numpy.zeros((1, 3, 4, 4)))", "gets wrong results"),
+        ("import os; os._exit(139)", "cannot run"),
+    ],
+)
+def test_a_file_that_opencv_fails_on_is_named(tmp_path, monkeypatch, script, message):
+    monkeypatch.setattr(verification, "_OPENCV_SCRIPT", script)
+    with pytest.warns(UserWarning, match=f"OpenCV's DNN module {message}"):
+        assert export_onnx(Toy(), tmp_path / "model.onnx", size=(4, 4)).path.exists()
+
+
+def test_torchs_adaptive_pooling_exports_at_any_size(tmp_path, runtimes):
+    class Grids(Toy):
+        def forward(self, x):
+            y = super().forward(x)
+            grids = F.adaptive_avg_pool2d(y, 3), F.adaptive_max_pool2d(y, (3, 3))
+            return sum(grids) + F.interpolate(y, (3, 3), mode="area")
+
+    model = Grids()
+    report = export_onnx(model, tmp_path / "model.onnx")
+    assert report.size is None
+    assert_same_everywhere(runtimes(report.path), model, random_images(2, 14, 23))
 
 
 def test_a_network_with_a_smallest_size_stays_dynamic(tmp_path):
