@@ -216,7 +216,7 @@ class Predictor:
         def score(rows: slice, columns: slice) -> Tensor:
             return self._run(self._scores, image[:, rows, columns])[0]
 
-        return blended_tiles(score, *image.shape[1:3], tile)
+        return blended_tiles(score, image.shape[1], image.shape[2], tile)
 
     def _run(self, function: Callable[[Tensor], Tensor], batch: np.ndarray) -> Tensor:
         images = torch.from_numpy(np.require(batch, requirements=["C", "W"])).to(self.device)

@@ -90,8 +90,8 @@ def test_small_images_of_one_size_run_together(toy):
 
 def test_tiled_probabilities_take_little_beside_the_result(toy):
     predictor, image = Predictor(toy(), "cpu", 128), noise(600, 700, 3)
-    tracemalloc.start()
     with torch.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()
         result = predictor.probabilities(image)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
