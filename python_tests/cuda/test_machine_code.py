@@ -29,7 +29,8 @@ EXPECTED = {
     "sum_cells_kernel": [LOAD_128],
     "(pyramid_avg_pool_backward|resize_concat)_kernel": [LOAD_128, STORE_128],
     "norm_act_(forward|backward)_kernel": [LOAD_128, STORE_128],
-    "omrb_kernel": [LOAD_128, STORE_128],
+    "omrb_kernel": [LOAD_128],
+    r"omrb_kernel<.*Pass\)[^1]": [STORE_128],  # pass 1 writes only sums
     "mrb_hidden_(forward|backward)_kernel": [COPY_128],
     f"::mrb_kernel<{HALF}": [COPY_128, LOAD_128, r"LDSM\.16\.M88\.4", MMA_HALF, STORE_128],
     f"esp_pyramid_kernel<{HALF}, true": [LOAD_128, MMA_HALF, STORE_128],

@@ -81,6 +81,17 @@ MBAOPS_ACCESS void store(V* address, const V& value, bool active = true) {
   if (active) *reinterpret_cast<Bits<V>*>(address) = bit_cast<Bits<V>>(value);
 }
 
+// A store of 16 bytes that stays one instruction. The compiler splits a plain one into words where
+// another branch stores the same elements one by one.
+template <class V>
+MBAOPS_ACCESS void store_unsplit(V* address, const V& value, bool active = true) {
+#ifdef MBAOPS_EMULATOR
+  store(address, value, active);
+#else
+  if (active) __stwb(reinterpret_cast<uint4*>(address), bit_cast<uint4>(value));
+#endif
+}
+
 template <class V>
 MBAOPS_ACCESS V load_shared(const V* address, bool active = true) {
   MBAOPS_OBSERVE(kSharedLoad, active ? address : nullptr, sizeof(V));

@@ -181,7 +181,7 @@ struct NormWalker {
   __device__ __forceinline__ void write(T* address, const Piece& piece,
                                         const Pack<T, N>& pack) const {
     const bool partial = is_partial(piece);
-    store(as_pack<N>(address), pack, piece.high > 0 && !partial);
+    store_unsplit(as_pack<N>(address), pack, piece.high > 0 && !partial);
     if (partial) {
 #pragma unroll
       for (int i = 0; i < N; ++i) store(address + i * walk.stride, pack[i], piece.has(i));
