@@ -116,7 +116,7 @@ class TorchDatasets:
         try:
             with seeded(index):
                 image, mask = _pair(self.splits[split][index])
-            found, values = _labels(mask)
+            found, values = _labels(_like_image(mask, image))
             raster = self._raster(image, None if found == "classification" else values.shape[:2])
         except Exception as error:  # The code is the user's, and so are its errors.
             if is_out_of_memory(error):
@@ -208,6 +208,19 @@ def _pair(item: Any) -> tuple[Any, Any]:
         given = f"the keys {list(item)}" if isinstance(item, Mapping) else type(item).__name__
         raise InputError(f"an item is (image, mask), or a dict with those keys; got {given}")
     return item["image"], item[keys[0]]
+
+
+def _like_image(mask: Any, image: Any) -> Any:
+    """A mask of three dimensions with its planes last, whichever end they were at.
+
+    They are at the end that leaves a size that the image has, and at the shorter one if both do.
+    """
+    if isinstance(mask, Image.Image) or (array := _array(mask)).ndim != 3:
+        return mask
+    shape = image.size[::-1] if isinstance(image, Image.Image) else tuple(np.shape(image))
+    both = (array, np.moveaxis(array, 0, 2))
+    fitting = [planes for planes in both if planes.shape[:2] in (shape[:2], shape[1:])]
+    return min(fitting, key=lambda planes: planes.shape[2], default=mask)
 
 
 def _labels(mask: Any) -> tuple[Task, np.ndarray]:

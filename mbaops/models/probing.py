@@ -36,6 +36,7 @@ def probe(module: nn.Module, name: str, in_channels: int | None) -> ModelConfig:
             ) from failures[0]
         if len(shape) not in (2, 4) or shape[0] != _BATCH or max(shape[2:], default=1) > side:
             raise _wrong_shape(name, (_BATCH, channels, side, side), shape)
+        _require_logits(module, name, (1, channels, side, side))
         multiple = _size_multiple(module, name, channels, side, shape)
 
     task: Task = "multilabel" if shape[1] == 1 else "segmentation"
@@ -73,11 +74,29 @@ def _size_multiple(
     return min(fitting, default=None)
 
 
-def _output_shape(module: nn.Module, shape: tuple[int, ...]) -> torch.Size | Exception:
+def _require_logits(module: nn.Module, name: str, shape: tuple[int, ...]) -> None:
+    """Probabilities would pass through a second sigmoid or softmax. Autograd names the last op."""
+    try:
+        with torch.enable_grad():
+            last = logits_in(module(_zeros(module, shape).requires_grad_().clone())).grad_fn
+    except Exception:  # Not every module can record gradients.
+        return
+    if last is not None and last.name().startswith(("Sigmoid", "Softmax")):
+        activation = last.name().partition("Backward")[0].lower()
+        raise InputError(
+            f"{name} ends in a {activation}; leave that out, so that it returns logits"
+        )
+
+
+def _zeros(module: nn.Module, shape: tuple[int, ...]) -> torch.Tensor:
     tensors = chain(module.parameters(), module.buffers())
     like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+    return torch.zeros(shape, dtype=like.dtype, device=like.device)
+
+
+def _output_shape(module: nn.Module, shape: tuple[int, ...]) -> torch.Size | Exception:
     try:
-        output = module(torch.zeros(shape, dtype=like.dtype, device=like.device))
+        output = module(_zeros(module, shape))
     except Exception as error:  # The module is anybody's, and so are its errors.
         if is_out_of_memory(error):
             raise

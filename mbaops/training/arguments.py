@@ -18,7 +18,7 @@ from mbaops.errors import InputError
 from mbaops.models import is_custom_name
 from mbaops.models.config import CUSTOM, attached_config
 from mbaops.models.custom import unwrapped
-from mbaops.training.config import TrainConfig
+from mbaops.training.config import LOSSES, TrainConfig
 
 # What config.yaml has for `data` where a run was given torch Datasets.
 DATASETS = "<torch Datasets>"
@@ -85,6 +85,11 @@ def take_objects(arguments: Mapping[str, Any]) -> tuple[Objects, dict[str, Any]]
         raise InputError(f"model is a name or a torch.nn.Module, got {given!r:.80}")
     elif is_custom_name(given):
         model = settings.pop("model")
+    if callable(loss := settings.get("loss")):
+        raise InputError(
+            f"loss names one of {', '.join(LOSSES)}, or a sum such as 'focal+2*dice'; "
+            f"got {loss!r:.80}"
+        )
     source = as_source(settings.get("data"), settings.pop("normalized", None))
     if isinstance(source, TorchDatasets):
         data, settings["data"] = source, DATASETS

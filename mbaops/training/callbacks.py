@@ -8,6 +8,7 @@ from lightning.pytorch.loggers import Logger
 from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from mbaops._compat import for_each
 from mbaops.errors import InputError
 from mbaops.training.config import TrainConfig
 
@@ -26,6 +27,10 @@ class MovingAverage(lightning.WeightAveraging):
 
     def __init__(self, decay: float) -> None:
         def update(averaged: Any, current: Any, count: Tensor) -> None:
+            if not averaged[0].is_floating_point():
+                # Averaging and rounding down would change a table of indices.
+                for_each("copy_", averaged, current)
+                return
             steps = int(count)
             get_ema_multi_avg_fn(min(decay, (1 + steps) / (10 + steps)))(averaged, current, count)
 

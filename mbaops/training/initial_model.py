@@ -1,6 +1,8 @@
 """The model with which a run starts: new, on a pretrained backbone, or from another model."""
 
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +13,7 @@ from mbaops.data.dataset import Dataset, require_task
 from mbaops.data.matching import is_numbered
 from mbaops.errors import InputError
 from mbaops.models import Network, as_network, create_model, custom_model, load
-from mbaops.models.config import CUSTOM, attached_config
+from mbaops.models.config import CUSTOM, ModelConfig, attached_config, set_config
 from mbaops.models.folder import change_of_layers
 from mbaops.models.registry import model_options
 from mbaops.training.config import TrainConfig
@@ -47,7 +49,7 @@ def initial_model(
         model = _create(config, dataset, len(scheme.names), config.model_options, own)
         dataset = dataset.for_one_logit() if model.config.num_outputs == 1 else dataset
         scheme = dataset.scheme
-        model = as_network(model, len(scheme.names))
+        _require_outputs(model, len(scheme.names))
 
     usual = model.config.preprocessing
     preprocessing = replace(dataset.for_model(usual).preprocessing, size=config.size or usual.size)
@@ -83,11 +85,54 @@ def _create(
             if isinstance(config.pretrained, str) and not config.init_from:
                 raise InputError(f"your own model must load {config.pretrained} itself")
             built = custom_model(own, outputs, channels, **options) if isinstance(own, str) else own
-            return as_network(built, None, channels, dataset.task)
+            model = as_network(built, None, channels, dataset.task)
+            if dtypes := {p.dtype for p in model.parameters() if p.requires_grad} - {torch.float32}:
+                raise InputError(
+                    f"the model's weights are {dtypes.pop()}, and training needs float32: call its "
+                    "float(). The setting precision chooses mixed precision"
+                )
+            return model
         model = create_model(config.model, outputs, channels, pretrained, **options)
     if "classification" in (model.config.task, dataset.task):
         require_task(dataset.layout, model.config.task, config.model)
     return model
+
+
+def _require_outputs(model: Network, classes: int) -> None:
+    config = model.config
+    if classes in (config.num_outputs, config.num_classes):
+        return
+    remedy = "build it with one for each class"
+    if config.data_record and not config.is_custom:
+        remedy = "to give it other classes, pass its folder as init_from in place of the module"
+    elif classes < config.num_outputs:
+        remedy += ", or give --classes or --class-file if the masks lack some"
+    raise InputError(
+        f"{config.architecture.removeprefix(CUSTOM)} has {config.num_outputs} output channels, "
+        f"but there are {classes} classes; {remedy}"
+    )
+
+
+@contextmanager
+def borrowed_module(
+    own: nn.Module, before: ModelConfig | None, model: Network, has_learnt: Callable[[], bool]
+) -> Iterator[None]:
+    """Hands the user's module back, however the run of its network `model` ends.
+
+    It gets the run's config only once it `has_learnt` those classes, and otherwise keeps the one
+    from `before`. So a second attempt after an error does not take it for a trained model.
+    """
+    device = next((parameter.device for parameter in own.parameters()), None)
+    momenta = {part: part.momentum for part in own.modules() if isinstance(part, nn.BatchNorm2d)}
+    try:
+        yield
+    finally:
+        for norm, momentum in momenta.items():
+            norm.momentum = momentum
+        own.zero_grad()
+        if config := model.config if has_learnt() else before:
+            set_config(own, config)
+        own.eval().to(device)
 
 
 def _adapted(
@@ -105,7 +150,7 @@ def _adapted(
         # ESPNet's decoder has a channel for each class. It is too narrow for many more of them.
         options["decoder_width"] = width if match.is_related or len(names) <= 2 * width else None
     model = _create(config, dataset, len(outputs), options | config.model_options, own)
-    model = as_network(model, len(outputs))
+    _require_outputs(model, len(outputs))
     if misfits := carry_over(source, model, outputs):
         warnings.warn(misfits, stacklevel=1)
 

@@ -15,6 +15,8 @@ from mbaops.training.losses import Loss
 from mbaops.training.optimizer import build_optimizer, learning_rate
 from mbaops.training.run_folder import Progress
 
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
 
 class TrainingModule(LightningModule):
     """What callbacks get as `pl_module`. The network is its `model`.
@@ -33,9 +35,11 @@ class TrainingModule(LightningModule):
     ) -> None:
         super().__init__()
         self.model = model.train()
-        for layer in model.modules() if config.freeze_batchnorm else ():
-            if isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm):
-                layer.eval()
+        for layer in model.modules():
+            if isinstance(layer, _BATCH_NORMS):
+                trains = [parameter.requires_grad for parameter in layer.parameters()]
+                if config.freeze_batchnorm or (trains and not any(trains)):
+                    layer.eval()
         self.loss, self.config, self.steps_per_epoch = loss, config, steps_per_epoch
         self.progress = progress
         self._caps = CAPSchedule(model, config.cap_reset)

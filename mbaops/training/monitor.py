@@ -57,6 +57,8 @@ class Monitor(Callback):
     def setup(self, *_: Any, **__: Any) -> None:
         """The processes have met, so from here on they stop together."""
         self.stop.hold()
+        # An average of the weights lives where the module is now, and Lightning moves that later.
+        self.module.to(self.trainer.strategy.root_device)
 
     def on_fit_start(self, *_: Any) -> None:
         self.checkpoints.restore_callbacks()

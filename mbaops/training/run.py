@@ -13,7 +13,8 @@ from mbaops.data.crops import Crops
 from mbaops.data.dataset import Dataset
 from mbaops.errors import InputError, is_out_of_memory, print_message
 from mbaops.evaluation.data_check import draw_samples
-from mbaops.models import ModelConfig, Network, is_custom_name, set_config
+from mbaops.models import ModelConfig, Network, is_custom_name
+from mbaops.models.config import attached_config
 from mbaops.models.folder import assemble
 from mbaops.models.registry import check_options
 from mbaops.patching import patched
@@ -24,7 +25,7 @@ from mbaops.training.batches import Batches, Epochs, load_batches
 from mbaops.training.checkpoints import Checkpoints
 from mbaops.training.config import TrainConfig
 from mbaops.training.fine_tuning import gentler_defaults
-from mbaops.training.initial_model import initial_model, model_to_fine_tune
+from mbaops.training.initial_model import borrowed_module, initial_model, model_to_fine_tune
 from mbaops.training.logs import key_metric
 from mbaops.training.module import TrainingModule
 from mbaops.training.monitor import Monitor
@@ -110,9 +111,16 @@ def carry_out(
         if source is not None and given is not None:
             defaults = gentler_defaults(config, dataset, source.config)
             config = replace(config, **{k: v for k, v in defaults.items() if k not in given})
+        before = attached_config(objects.model) if isinstance(objects.model, nn.Module) else None
         if model is None:
             model, dataset = initial_model(config, dataset, source, objects.model)
         if isinstance(objects.model, nn.Module):
+            fine_tunes = source is not None
+            resources.enter_context(
+                borrowed_module(
+                    objects.model, before, model, lambda: fine_tunes or progress.step > 0
+                )
+            )
             config = replace(config, model=model.config.architecture, options=model.config.options)
         crops = Crops(dataset, config, objects.transform)
         config = preparation.completed(config, crops, model.config)
@@ -137,8 +145,6 @@ def carry_out(
             _announce(config, dataset, module)
         stop.raise_if_received()
         _fit(Monitor(checkpoints, dataset, stop, resources, verbose), crops)
-        if isinstance(objects.model, nn.Module):
-            set_config(objects.model.eval(), model.config)
         if verbose and progress.step < config.steps and not stop.received:
             has_stalled = progress.has_stalled(key_metric(dataset.task), config.patience)
             cause = f"{config.patience} validations brought no better score"

@@ -12,8 +12,8 @@ import yaml
 
 from mbaops.data.tables import read_text
 from mbaops.errors import InputError
-from mbaops.models import smp
-from mbaops.models.config import describe, matches
+from mbaops.models import is_custom_name, smp
+from mbaops.models.config import CUSTOM, describe, matches
 from mbaops.training.config import TrainConfig
 
 RECIPES = Path(__file__).parent / "recipes"
@@ -147,14 +147,28 @@ def _read(config: str | os.PathLike[str]) -> dict[str, Any]:
         if not isinstance(content, dict):
             raise InputError("a config is a mapping of settings, such as `lr: 0.01`")
         is_of_a_run = path.name == "config.yaml" and path.with_name("split.json").exists()
-        return (_OFF_IN_OLDER_RUNS if is_of_a_run else {}) | typed(content)
+        settings = (_OFF_IN_OLDER_RUNS if is_of_a_run else {}) | typed(content)
+        if is_of_a_run and is_custom_name(name := settings.get("model", "")):
+            # A run's folder may come from anyone, and nothing imports a name with this prefix.
+            settings["model"] = CUSTOM + name.removeprefix(CUSTOM)
+        return settings
     except (yaml.YAMLError, InputError) as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's and torch's numbers and arrays as Python's, which a config file can hold."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _convert(value: Any, annotation: Any) -> Any:
     """Text is parsed where a number is due: flags are text, and so is 1e-3 to YAML."""
     origin, arguments = get_origin(annotation), get_args(annotation)
+    value = _plain(value)
     if origin in (Union, types.UnionType):
         for choice in arguments:
             with suppress(ValueError):

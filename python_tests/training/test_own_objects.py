@@ -2,12 +2,14 @@
 
 import inspect
 import random
+from copy import deepcopy
 from dataclasses import asdict
 
 import numpy as np
 import pytest
 import torch
 import yaml
+from lightning.pytorch import Callback
 from PIL import Image
 
 import mbaops
@@ -98,6 +100,8 @@ def test_a_named_function_trains_resumes_and_is_fine_tuned(run, tmp_path):
     (folder / "config.yaml").write_text(yaml.safe_dump(config | {"model": FUNCTION}))
     with pytest.raises(InputError, match="Name the function"):
         resume(folder, steps=3)
+    with pytest.raises(InputError, match="Name the function"):
+        mbaops.train(folder / "config.yaml", out=tmp_path / "repeated")
     resume(folder, steps=3, model=FUNCTION, verbose=False)
     assert same_weights(whole / "last", folder / "last")
     tuned = run("tuned", init_from=whole / "last", model=FUNCTION, options={}, steps=1)
@@ -110,6 +114,7 @@ def test_a_module_is_trained_in_place_and_comes_back_unpatched(run):
     folder = run(model=model)
     assert all(type(layer) is kind for layer, kind in zip(model, kinds, strict=True))
     torch.testing.assert_close(dict(model.state_dict()), weights_in(folder / "last"))
+    assert all(parameter.grad is None for parameter in model.parameters())
     assert logged(run("again", model=model))[0]["miou"] == logged(folder)[-1]["miou"]
 
 
@@ -126,6 +131,50 @@ def test_a_model_of_one_logit_learns_the_foreground_of_binary_masks(run, data, w
     assert found.miou == score > 0.5
     assert found.support.item() < 32 * 32 / 2
     assert float(logged(run("tuned", model=model, data=items))[0]["miou"]) == score
+
+
+def test_a_module_knows_the_classes_only_once_it_has_taken_a_step(run):
+    class Fails(Callback):
+        def on_train_batch_end(self, *_):
+            raise KeyError
+
+    ours, own = mbaops.create_model("espnet", 4, p=1, q=1), small_net()
+    before = ours.config
+    with pytest.raises(InputError, match="2 class weights"):
+        run(model=ours, class_weights=[1, 2])
+    assert ours.config == before
+    with pytest.raises(KeyError):
+        run(model=own, callbacks=Fails())
+    assert own.config.class_names[1] == "disc"
+
+
+def test_frozen_layers_and_tables_of_indices_stay_as_they_are(run):
+    model = small_net()
+    model[:2].requires_grad_(False)
+    model[0].register_buffer("indices", torch.arange(5000))
+    before = deepcopy(model[:2].state_dict())
+    run(model=model, ema=0.9, steps=12)
+    torch.testing.assert_close(model[:2].state_dict(), before, rtol=0, atol=0)
+
+
+def test_settings_may_be_numpy_s_numbers_or_tensors(run):
+    folder = run(model=small_net(), lr=np.logspace(-2, -1, 2)[0], class_weights=torch.ones(4))
+    config = yaml.safe_load((folder / "config.yaml").read_text())
+    assert (config["lr"], config["class_weights"]) == (0.01, [1, 1, 1, 1])
+
+
+@pytest.mark.parametrize("planes", [1, 3])
+def test_arrays_may_have_their_channels_first(run, data, planes):
+    last = [
+        (image[:24], np.stack([mask[:24] == k + 1 for k in range(planes)], 2).astype(np.float32))
+        for image, mask in pairs(data, "train")
+    ]
+    first = [{"image": i.transpose(2, 0, 1), "mask": m.transpose(2, 0, 1)} for i, m in last]
+    one, other = (
+        run(name, model=small_net(planes), data=items) / "last"
+        for name, items in (("last", last), ("first", first))
+    )
+    assert same_weights(one, other)
 
 
 def test_one_of_our_networks_with_other_layers_is_the_users_own(run):
@@ -145,6 +194,10 @@ def test_one_of_our_networks_with_other_layers_is_the_users_own(run):
         ({"model": small_net(4, 5)}, "5 channels|3 channels"),
         ({"model": small_net}, "a name or a torch.nn.Module"),
         ({"model": small_net(), "backbone": "resnet18"}, "this one is built"),
+        ({"model": small_net().bfloat16()}, "needs float32"),
+        ({"model": small_net().append(torch.nn.Softmax(1))}, "ends in a softmax"),
+        ({"model": small_net(1).append(torch.nn.Sigmoid())}, "ends in a sigmoid"),
+        ({"model": small_net(), "loss": torch.nn.CrossEntropyLoss()}, "names one of"),
     ],
 )
 def test_a_model_that_does_not_fit_is_refused(run, tmp_path, given, cause):
