@@ -147,14 +147,20 @@ def _child(module: nn.Module, *names: str) -> nn.Module | None:
     return next((children[name] for name in names if name in children), None)
 
 
+def layers_of_width(module: nn.Module, outputs: int) -> list[tuple[str, nn.Module]]:
+    """The convolutions and linear layers that have so many outputs, with their names."""
+    return [
+        (name, layer)
+        for name, layer in module.named_modules()
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear)
+        and getattr(layer, "out_features", getattr(layer, "out_channels", None)) == outputs
+    ]
+
+
 def _last_layer(module: nn.Module, outputs: int) -> tuple[str, nn.Module] | None:
     """Auxiliary heads, which only help in training, are passed over."""
-    for name, layer in reversed(list(module.named_modules())):
-        width = getattr(layer, "out_features", getattr(layer, "out_channels", None))
-        has_weight = isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear)
-        if has_weight and width == outputs and not name.startswith("aux"):
-            return name, layer
-    return None
+    layers = reversed(layers_of_width(module, outputs))
+    return next(((name, layer) for name, layer in layers if not name.startswith("aux")), None)
 
 
 def _remove_prefix(_module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:

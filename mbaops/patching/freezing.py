@@ -77,7 +77,7 @@ def _has_other_uses(module: nn.Module) -> bool:
 
 def _known_calls(module: nn.Module) -> list[fx.Node] | None:
     """The calls that other libraries' code makes of submodules, or None if they are not known."""
-    if is_hooked(module):
+    if is_hooked(module) or isinstance(module, torch.jit.ScriptModule):
         return None
     has_no_code = type(module) in (nn.ModuleList, nn.ModuleDict) or not children_of(module)
     if has_no_code or is_ours(module) or is_sequence(module):

@@ -1,6 +1,7 @@
 """Carrying a trained model's weights over to a model for the classes of another data set."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 from mbaops.data.dataset import Dataset
 from mbaops.data.matching import class_positions, is_numbered
 from mbaops.data.scheme import LabelScheme
-from mbaops.models import ModelConfig, Network
+from mbaops.models import Adapter, ModelConfig, Network
+from mbaops.models.network import layers_of_width
 from mbaops.training.config import TrainConfig
 
 _NAMES_SHOWN = 20
@@ -56,13 +58,54 @@ def gentler_defaults(config: TrainConfig, dataset: Dataset, source: ModelConfig)
 
 
 def carry_over(source: Network, model: Network, outputs: Sequence[int | None]) -> str | None:
-    """Copies every layer that fits, and returns a message that names the others, if any."""
+    """Copies every layer that fits, and returns a message that names the others, if any.
+
+    The two may be one module. Nothing says which layers make the outputs of a user's own network,
+    so each choice is tried on an image.
+    """
     given, own = source.state_dict(), model.state_dict()
-    name, layer = source.output_layer() or (None, None)
-    # A transposed convolution has its outputs in the second dimension.
-    is_transposed = isinstance(layer, nn.ConvTranspose2d)
-    for key in [key for key in given if _layer(key) == name]:
+    last = dict(filter(None, [source.output_layer()]))
+    kept = {new: old for new, old in enumerate(outputs) if old is not None}
+    is_unchanged = outputs == [*range(source.config.num_outputs)]
+    can_try = source.config.is_custom and source.config.in_channels == model.config.in_channels
+    if is_unchanged or not (kept and can_try):
+        return _copy(given, own, model, last, outputs)
+
+    given, own = deepcopy(given), deepcopy(own)
+    expected = _trial(source)[:, [*kept.values()]]
+    module = source.module if isinstance(source, Adapter) else source
+    for heads in (last, dict(layers_of_width(module, source.config.num_outputs))):
+        misfits = _copy(given, own, model, heads, outputs)
+        if torch.allclose(_trial(model)[:, [*kept]], expected, 1e-2, 1e-2 * float(expected.std())):
+            return misfits
+    return _copy(given, own, model, last, outputs) or (
+        "in fine-tuning, the model's outputs could not be put in the order of the data's classes, "
+        "so it learns them anew; a --class-file in the model's order avoids that"
+    )
+
+
+def _trial(model: Network) -> Tensor:
+    """The logits for a fixed image of noise."""
+    shape = (1, model.config.in_channels, *(model.config.preprocessing.size or (128, 128)))
+    image = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        return model.eval()(image.to(next(model.parameters()))).cpu()
+
+
+def _copy(
+    weights: Mapping[str, Tensor],
+    own: Mapping[str, Tensor],
+    model: Network,
+    heads: Mapping[str, nn.Module],
+    outputs: Sequence[int | None],
+) -> str | None:
+    """Loads `weights` where they fit and `own` elsewhere. The `heads` keep only `outputs`."""
+    given = dict(weights)
+    for key in [key for key in given if _layer(key) in heads]:
         tensor = given.pop(key)
+        # A transposed convolution has its outputs in the second dimension, unless it is depthwise.
+        head = heads[_layer(key)]
+        is_transposed = isinstance(head, nn.ConvTranspose2d) and head.groups == 1
         if any(output is not None for output in outputs):
             given[key] = _select(tensor, int(is_transposed and tensor.dim() > 1), outputs)
     fresh = {_layer(k) for k, t in own.items() if k not in given or given[k].shape != t.shape}

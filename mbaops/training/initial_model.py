@@ -24,9 +24,13 @@ def model_to_fine_tune(init_from: str | None, own: nn.Module | str | None) -> Ne
     """That of the folder `init_from`, or the user's `own` module if it knows classes already."""
     if init_from:
         return as_network(load(init_from, own))
-    known = attached_config(own) if isinstance(own, nn.Module) else None
-    is_trained = known and (known.data_record or not is_numbered(known.class_names))
-    return as_network(own) if is_trained else None  # type: ignore[arg-type]
+    if not isinstance(own, nn.Module) or (known := attached_config(own)) is None:
+        return None
+    # A new model may have been given names, but its last norm has seen no images.
+    means = [part.running_mean for part in own.modules() if isinstance(part, nn.BatchNorm2d)]
+    is_new = any(mean is not None and not mean.any() for mean in means[-1:])
+    is_trained = known.data_record or not (is_new or is_numbered(known.class_names))
+    return as_network(own) if is_trained else None
 
 
 def initial_model(
@@ -86,16 +90,23 @@ def _create(
                 raise InputError(f"your own model must load {config.pretrained} itself")
             built = custom_model(own, outputs, channels, **options) if isinstance(own, str) else own
             model = as_network(built, None, channels, dataset.task)
-            if dtypes := {p.dtype for p in model.parameters() if p.requires_grad} - {torch.float32}:
-                raise InputError(
-                    f"the model's weights are {dtypes.pop()}, and training needs float32: call its "
-                    "float(). The setting precision chooses mixed precision"
-                )
+            _require_trainable(model)
             return model
         model = create_model(config.model, outputs, channels, pretrained, **options)
     if "classification" in (model.config.task, dataset.task):
         require_task(dataset.layout, model.config.task, config.model)
     return model
+
+
+def _require_trainable(model: Network) -> None:
+    dtypes = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
+    if not dtypes:
+        raise InputError("the model is frozen: none of its parameters has requires_grad")
+    if others := dtypes - {torch.float32}:
+        raise InputError(
+            f"the model's weights are {others.pop()}, and training needs float32: call its "
+            "float(). The setting precision chooses mixed precision"
+        )
 
 
 def _require_outputs(model: Network, classes: int) -> None:

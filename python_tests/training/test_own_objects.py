@@ -3,7 +3,7 @@
 import inspect
 import random
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -16,6 +16,7 @@ import mbaops
 from mbaops.errors import InputError
 from mbaops.training.config import TrainConfig
 from mbaops.training.curves import cap_branches
+from mbaops.training.initial_model import model_to_fine_tune
 from mbaops.training.train import resume
 from python_tests.training.runs import logged, same_weights, small_net, weights_in
 
@@ -148,6 +149,14 @@ def test_a_module_knows_the_classes_only_once_it_has_taken_a_step(run):
     assert own.config.class_names[1] == "disc"
 
 
+def test_a_new_model_with_class_names_is_not_fine_tuned():
+    model = mbaops.create_model("espnet", 2, p=1, q=1)
+    model.config = replace(model.config, class_names=["road", "car"], palette=())
+    assert model_to_fine_tune(None, model) is None
+    model(torch.randn(2, 3, 16, 16))
+    assert model_to_fine_tune(None, model) is model
+
+
 def test_frozen_layers_and_tables_of_indices_stay_as_they_are(run):
     model = small_net()
     model[:2].requires_grad_(False)
@@ -177,6 +186,36 @@ def test_arrays_may_have_their_channels_first(run, data, planes):
     assert same_weights(one, other)
 
 
+class TwoHeads(torch.nn.Module):
+    """Its logits are a sum, as those of torchvision's LR-ASPP are."""
+
+    def __init__(self):
+        super().__init__()
+        self.low, self.high = torch.nn.Conv2d(3, 4, 1), torch.nn.Conv2d(3, 4, 3, padding=1)
+
+    def forward(self, x):
+        return self.low(x) + self.high(x)
+
+
+def test_every_head_follows_classes_in_another_order(run, data):
+    model, items = TwoHeads(), pairs(data, "train")
+    turned = Noisy([(image, np.where(mask < 4, (mask + 3) % 4, mask)) for image, mask in items])
+    turned.class_names = (*Noisy.class_names[1:], Noisy.class_names[0])
+    run(model=model, data=Noisy(items))
+    image = torch.randn(1, 3, 8, 8)
+    before = model(image)
+    run("turned", model=model, data=turned, lr=1e-9)
+    assert model.config.class_names == turned.class_names
+    torch.testing.assert_close(model(image), before.roll(-1, 1))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_is_trained_and_scored(run):
+    model = small_net(norm=False)
+    scripted = run("scripted", model=torch.jit.script(deepcopy(model)))
+    torch.testing.assert_close(weights_in(scripted / "last"), weights_in(run(model=model) / "last"))
+
+
 def test_one_of_our_networks_with_other_layers_is_the_users_own(run):
     def changed():
         model = mbaops.create_model("espnet", 4, p=1, q=1)
@@ -195,6 +234,7 @@ def test_one_of_our_networks_with_other_layers_is_the_users_own(run):
         ({"model": small_net}, "a name or a torch.nn.Module"),
         ({"model": small_net(), "backbone": "resnet18"}, "this one is built"),
         ({"model": small_net().bfloat16()}, "needs float32"),
+        ({"model": small_net().requires_grad_(False)}, "is frozen"),
         ({"model": small_net().append(torch.nn.Softmax(1))}, "ends in a softmax"),
         ({"model": small_net(1).append(torch.nn.Sigmoid())}, "ends in a sigmoid"),
         ({"model": small_net(), "loss": torch.nn.CrossEntropyLoss()}, "names one of"),
