@@ -147,7 +147,7 @@ def _read(config: str | os.PathLike[str]) -> dict[str, Any]:
         if not isinstance(content, dict):
             raise InputError("a config is a mapping of settings, such as `lr: 0.01`")
         is_of_a_run = path.name == "config.yaml" and path.with_name("split.json").exists()
-        settings = (_OFF_IN_OLDER_RUNS if is_of_a_run else {}) | typed(content)
+        settings: dict[str, Any] = (_OFF_IN_OLDER_RUNS if is_of_a_run else {}) | typed(content)
         if is_of_a_run and is_custom_name(name := settings.get("model", "")):
             # A run's folder may come from anyone, and nothing imports a name with this prefix.
             settings["model"] = CUSTOM + name.removeprefix(CUSTOM)
