@@ -1,4 +1,4 @@
-"""Trains models on CamVid with `mbaops train` and its default recipes, and scores them on val.
+"""Trains models on CamVid with `mbaops train`, and scores them on val.
 
     python bench/accuracy.py CAMVID [RUN...] [--seeds 1] [--gpu-study] [--json FILE]
 
@@ -15,13 +15,14 @@ from typing import Any
 
 _KEPT = ("miou", "mpa", "fwiou", "pixel_accuracy", "per_class_iou")
 _SHORT, _LONG = "--steps 800 --batch 6 --crop 256", "--steps 6000 --batch 6 --crop 256"
+_PLAIN = "--loss cross_entropy --rare-crops 0 --ema 0"
 _RESNET18 = "--backbone resnet18.a1_in1k --steps {} --batch 4 --crop 256"
 _RESNET50 = "--backbone resnet50.a1_in1k --steps 3000 --batch 8 --crop 353"
 
 RUNS = {
     "espnet_dbaspp-short": f"--model espnet_dbaspp {_SHORT}",
     "espnet_dbaspp": f"--model espnet_dbaspp {_LONG}",
-    "espnet": f"--model espnet {_LONG}",
+    **{f"{m}-plain": f"--model {m} {_LONG} {_PLAIN}" for m in ("espnet_dbaspp", "espnet")},
     **{
         f"{model}{suffix}": f"--model {model} {_RESNET18.format(steps)}"
         for suffix, steps in (("-short", 600), ("", 1200))
