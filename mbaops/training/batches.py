@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from mbaops.data.crops import ORDER_STREAM, Crops
+from mbaops.data.dataset import Dataset
+from mbaops.data.transform import Transform
 from mbaops.training.config import TrainConfig
 from mbaops.training.stopping import blocked_signals
 
@@ -31,9 +33,16 @@ class Batches(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
     """
 
     def __init__(
-        self, crops: Crops, config: TrainConfig, rank: int = 0, world_size: int = 1
+        self,
+        dataset: Dataset,
+        config: TrainConfig,
+        rank: int = 0,
+        world_size: int = 1,
+        *,
+        transform: Transform | None = None,
     ) -> None:
-        self.crops, self.config, self.rank, self.world_size = crops, config, rank, world_size
+        self.crops = Crops(dataset, config, transform)
+        self.config, self.rank, self.world_size = config, rank, world_size
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:

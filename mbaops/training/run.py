@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import nn
 
-from mbaops.data.crops import Crops
 from mbaops.data.dataset import Dataset
 from mbaops.errors import InputError, is_out_of_memory, print_message
 from mbaops.evaluation.data_check import draw_samples
@@ -122,8 +121,10 @@ def carry_out(
                 )
             )
             config = replace(config, model=model.config.architecture, options=model.config.options)
-        crops = Crops(dataset, config, objects.transform)
-        config = preparation.completed(config, crops, model.config)
+        batches = Batches(
+            dataset, config, trainer.global_rank, trainer.world_size, transform=objects.transform
+        )
+        config = preparation.completed(config, batches.crops, model.config)
         module = preparation.training_module(model, config, dataset, progress, trainer)
         if objects.model is not None:
             resources.enter_context(patched(module.model))
@@ -140,11 +141,11 @@ def carry_out(
             run.write_settings(config, preparation.split_names(dataset))
             if is_untrained:
                 checkpoints.write_first()
-            draw_samples(crops, run.path / "samples.jpg")
+            draw_samples(batches.crops, run.path / "samples.jpg")
         if verbose:
             _announce(config, dataset, module)
         stop.raise_if_received()
-        _fit(Monitor(checkpoints, dataset, stop, resources, verbose), crops)
+        _fit(Monitor(checkpoints, dataset, stop, resources, verbose), batches)
         if verbose and progress.step < config.steps and not stop.received:
             has_stalled = progress.has_stalled(key_metric(dataset.task), config.patience)
             cause = f"{config.patience} validations brought no better score"
@@ -215,18 +216,18 @@ def _announce(config: TrainConfig, dataset: Dataset, module: TrainingModule) -> 
     )
 
 
-def _fit(monitor: Monitor, crops: Crops) -> None:
+def _fit(monitor: Monitor, batches: Batches) -> None:
     trainer, module, config = monitor.trainer, monitor.module, monitor.config
     trainer.callbacks.insert(0, monitor)  # type: ignore[attr-defined]
     trainer.fit_loop.max_epochs = -(-config.steps // module.steps_per_epoch)
-    batches = load_batches(
-        Batches(crops, config, trainer.global_rank, trainer.world_size),
+    loaded = load_batches(
+        batches,
         range(module.progress.step * config.accumulate, config.steps * config.accumulate),
         loading_processes(config, trainer),
         pin_memory=trainer.strategy.root_device.type == "cuda",
     )
-    epochs = Epochs(batches, module.steps_per_epoch * config.accumulate)
-    with closing(batches), all_processes(trainer, monitor.stop), borrowed_device(trainer):
+    epochs = Epochs(loaded, module.steps_per_epoch * config.accumulate)
+    with closing(loaded), all_processes(trainer, monitor.stop), borrowed_device(trainer):
         trainer.fit(module, epochs, monitor.validation)
         # A process that exits straight after a reduction can abort, and take the others with it.
         trainer.strategy.barrier()

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mbaops.data.crops import Crops
 from mbaops.data.dataset import open_for_training
 from mbaops.training.batches import Batches
 from mbaops.training.config import TrainConfig
@@ -29,8 +28,6 @@ def needles(tmp_path_factory):
 @pytest.mark.parametrize(("share", "least", "most"), [(0, 0, 0.1), (0.5, 0.35, 0.65), (1, 0.9, 1)])
 def test_that_share_of_the_crops_holds_the_rare_class(needles, share, least, most, multilabel):
     config = TrainConfig(batch=100, crop=16, scale=(1, 1), rare_crops=share)
-    labels = Batches(
-        Crops(open_for_training(needles, config, multilabel=multilabel), config), config
-    )[0][1]
+    labels = Batches(open_for_training(needles, config, multilabel=multilabel), config)[0][1]
     is_rare = labels[:, 2] == 1 if multilabel else labels == 2
     assert least <= is_rare.flatten(1).any(1).float().mean() <= most

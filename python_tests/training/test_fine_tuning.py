@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import mbaops
-from mbaops.data.crops import Crops
 from mbaops.data.dataset import open_for_training
 from mbaops.evaluation.evaluate import evaluate
 from mbaops.models import Preprocessing
@@ -85,7 +84,7 @@ def test_a_model_with_an_input_size_trains_at_that_size(data):
     config = TrainConfig(batch=1, scale=(1.0, 1.0), flip=False, color=0)
     dataset = open_for_training(data, config)
     (image, labels), (large, doubled) = (
-        Batches(Crops(replace(dataset, preprocessing=Preprocessing(size=size)), config), config)[0]
+        Batches(replace(dataset, preprocessing=Preprocessing(size=size)), config)[0]
         for size in (None, (32, 64))
     )
     assert large.shape == (1, 3, 32, 64)

@@ -13,7 +13,6 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mbaops
-from mbaops.data.crops import Crops
 from mbaops.data.dataset import Dataset, open_for_training
 from mbaops.errors import InputError
 from mbaops.evaluation.evaluate import evaluate
@@ -140,12 +139,12 @@ def test_any_batch_size_trains(run, tmp_path, images, batch):
 def test_each_epoch_takes_each_image_once_on_any_number_of_processes(data, monkeypatch):
     config = TrainConfig(batch=2)
     dataset = open_for_training(data, config)
-    shares = [Batches(Crops(dataset, config), config, rank, 2)[3][0] for rank in range(2)]
-    assert torch.equal(torch.cat(shares), Batches(Crops(dataset, config), config)[3][0])
+    shares = [Batches(dataset, config, rank, 2)[3][0] for rank in range(2)]
+    assert torch.equal(torch.cat(shares), Batches(dataset, config)[3][0])
     names, load = [], Dataset.load
     monkeypatch.setattr(Dataset, "load", lambda d, s: names.append(s.name) or load(d, s))
     for step in range(2):
-        Batches(Crops(dataset, config), config)[step]
+        Batches(dataset, config)[step]
     assert len(set(names)) == 4
 
 
@@ -377,10 +376,7 @@ def test_classes_of_a_side_are_never_mirrored(run, data, tmp_path):
     sided = shutil.copytree(data, tmp_path / "sided")
     (sided / "classes.txt").write_text("background\nleft_arm\nright_arm\nhead")
     dataset = open_for_training(sided, TrainConfig())
-    asked, plain = (
-        Batches(Crops(dataset, TrainConfig(flip=flip)), TrainConfig())[0][1]
-        for flip in (True, False)
-    )
+    asked, plain = (Batches(dataset, TrainConfig(flip=flip))[0][1] for flip in (True, False))
     assert torch.equal(asked, plain)
     with pytest.raises(InputError, match="leave out --flip"):
         evaluate(run(data=sided, steps=1) / "model", sided, flip=True)
