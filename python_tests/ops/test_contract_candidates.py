@@ -54,6 +54,8 @@ def test_a_forced_candidate_runs_and_is_right(spec, op, name, backend):
         pytest.skip("it needs sm_80")
     if (op, name) == ("omrb", "matmul") and library.name != "cuda":
         pytest.skip("only a GPU has this candidate")
+    if op.startswith("dense_conv") and name == "matmul" and library.name == "cuda":
+        pytest.skip("in float32, which is this spec's dtype, a GPU keeps to cuDNN")
     # A forced stock candidate is as accurate in half types as stock is, which says nothing.
     others = [dtype for dtype in spec.dtypes if dtype != torch.float32 and kernel]
     with force(**{op: name}), explain() as decisions, RawCalls() as recorder:
