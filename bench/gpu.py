@@ -213,6 +213,9 @@ def main() -> int:
     out.mkdir(parents=True, exist_ok=True)
     archive = options.archive or out / "mbaops-gpu.zip"
     stages = [stage for stage in SHARES if stage in (options.stages or SHARES)]
+    # A background job starts with SIGINT ignored, and its stages would inherit that.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     try:
         return int(not _run_stages(stages, out, archive, options))
     finally:
@@ -221,5 +224,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(main())

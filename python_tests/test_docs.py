@@ -36,7 +36,8 @@ def no_download(monkeypatch):
 
 def a_model_and_a_photo(monkeypatch):
     mbaops.save(mbaops.create_model("espnet", 3, p=1, q=1), "RUN/model")
-    Image.new("RGB", (40, 30)).save("street.jpg")
+    for name in ("street.jpg", "a.jpg", "b.jpg"):
+        Image.new("RGB", (40, 30)).save(name)
     quick_to_export = nn.Conv2d(3, 3, 1)
     quick_to_export.config = ModelConfig("toy", 3)
     export_onnx(quick_to_export, "model.onnx")

@@ -1,11 +1,10 @@
 """Comparing an ONNX file's logits with PyTorch's."""
 
+import pickle
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -16,13 +15,18 @@ from mbaops.inference.onnx_file import open_session
 
 TOLERANCE = 1e-3
 HALF_TOLERANCE = 5e-2
-# OpenCV crashes on some graphs, so it gets a process. It replaces each file of images by logits.
+# OpenCV crashes on some graphs, so it gets a process. Pipes carry the data, so no disk is needed.
 _OPENCV_SCRIPT = """
-import sys, cv2, numpy
-network = cv2.dnn.readNetFromONNX("model.onnx")
-for name in sys.argv[1:]:
-    network.setInput(numpy.load(name))
-    numpy.save(name, network.forward("logits"))
+import sys
+sys.path = [folder for folder in sys.path if folder]  # not the working directory
+import pickle, cv2, numpy
+content, batches = pickle.load(sys.stdin.buffer)
+network = cv2.dnn.readNetFromONNX(numpy.frombuffer(content, numpy.uint8))
+logits = []
+for images in batches:
+    network.setInput(images)
+    logits.append(network.forward("logits").copy())
+pickle.dump(logits, sys.stdout.buffer)
 """
 
 #: Images with the logits that PyTorch gives for them.
@@ -49,18 +53,14 @@ def fault_in_opencv(content: bytes, answers: Answers) -> str | None:
     if int(cv2.__version__.partition(".")[0]) < 5:
         return None
     answers = answers[:2]
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "model.onnx").write_bytes(content)
-        paths = [Path(folder, f"{index}.npy") for index in range(len(answers))]
-        for path, (images, _) in zip(paths, answers, strict=True):
-            np.save(path, images)
-        command = [sys.executable, "-c", _OPENCV_SCRIPT, *(path.name for path in paths)]
-        logits = map(np.load, paths)
-        try:
-            subprocess.run(command, cwd=folder, capture_output=True, check=True)
-            error = _largest_error(lambda _: next(logits), answers)
-        except (subprocess.CalledProcessError, ValueError):
-            return "cannot run this file"
+    job = pickle.dumps((content, [images for images, _ in answers]))
+    try:
+        command = [sys.executable, "-c", _OPENCV_SCRIPT]
+        done = subprocess.run(command, input=job, capture_output=True, check=True)
+        logits = iter(pickle.loads(done.stdout))
+        error = _largest_error(lambda _: next(logits), answers)
+    except (subprocess.CalledProcessError, pickle.UnpicklingError, EOFError, ValueError):
+        return "cannot run this file"
     return None if error <= TOLERANCE else "gets wrong results from this file"
 
 

@@ -2,9 +2,11 @@
 
 import json
 import re
+import signal
 import subprocess
 import sys
 import zipfile
+from functools import partial
 
 import pytest
 import torch
@@ -36,7 +38,9 @@ def test_a_rehearsal_ends_in_an_archive_that_becomes_a_table(tmp_path, monkeypat
     assert report.gpu_report.plain("a|<b>\n") == "a&#124;&#60;b&#62;&#10;"
 
 
-def test_later_stages_run_after_one_fails_and_one_hangs(tmp_path, monkeypatch):
+def test_later_stages_run_after_one_fails_and_one_hangs(tmp_path, monkeypatch, request):
+    for number in (signal.SIGINT, signal.SIGTERM):
+        request.addfinalizer(partial(signal.signal, number, signal.getsignal(number)))
     hanging = "import time\ntry: time.sleep(60)\nfinally: print('last words')"
     scripts = {"build": "exit(1)", "benchmarks": hanging, "compiled": "pass"}
 

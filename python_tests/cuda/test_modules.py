@@ -113,10 +113,11 @@ def test_a_network_trains_and_predicts_as_the_reference_does(backend, name):
     assert error(losses, expected_losses) < 1e-4
     assert error(logits, expected_logits) < 1e-3
     assert (mask != expected_mask).float().mean() < 0.005
-    own = (
-        {"esp_pyramid", "pyramid_max_pool"} if name in MODULES else {"carafe", "omrb_paths", "mrb"}
-    )
-    for op in {"norm_act", "depthwise", "upsample_cross_entropy", "upsample_argmax", *own}:
+    own = {
+        "espnet_dbaspp": {"depthwise", "esp_pyramid", "pyramid_max_pool"},
+        "deeplabv3plus_mba": {"carafe", "global_pools", "pooled_levels", "omrb_paths", "mrb"},
+    }
+    for op in {"norm_act", "upsample_cross_entropy", "upsample_argmax", *own[name]}:
         assert any(d.op == op and d.candidate != "stock" for d in decisions), op
     assert all(decision.problem.cuda for decision in decisions if decision.problem)
 

@@ -200,7 +200,10 @@ def test_a_file_that_fails_the_check_is_not_written(tmp_path):
 @pytest.mark.parametrize(
     ("script", "message"),
     [
-        ("import numpy; numpy.save('0.npy', numpy.zeros((1, 3, 4, 4)))", "gets wrong results"),
+        (
+            "import numpy, os, pickle; os.write(1, pickle.dumps([numpy.zeros((1, 3, 4, 4))]))",
+            "gets wrong results",
+        ),
         ("import os; os._exit(139)", "cannot run"),
     ],
 )
