@@ -29,7 +29,8 @@ def probe(module: nn.Module, name: str, in_channels: int | None) -> ModelConfig:
                 break
             failures.append(shape)
         else:
-            hint = f" Its first convolution takes {declared}." * (declared not in (None, *guesses))
+            hint = f" Its first convolution takes {declared}. Change that, or set --in-channels."
+            hint *= declared not in (None, *guesses)
             raise InputError(
                 f"{name} fails on images of {guesses[0]} channels.{hint} "
                 f"At {_SIDES[0]}x{_SIDES[0]} pixels it raised {_summary(failures[0])}"
