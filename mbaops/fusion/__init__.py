@@ -28,7 +28,7 @@ def run(layers: Iterable[Layer], x: Any, strict: bool = False) -> Any:
     With ``strict`` it raises an error, as stock does.
     """
     groups = match(layers)
-    if is_bottleneck(groups) and bind(groups[0].conv, x):
+    if is_bottleneck(groups) and bind(groups[0].conv, x) is not None:
         return run_bottleneck(groups, x, strict)
     return run_groups(groups, x, strict)
 
@@ -73,8 +73,9 @@ def _run_from(conv: nn.Module, convolve: Convolve, after: Iterable[Layer]) -> Te
 
 def run_conv(conv: nn.Conv2d, x: Any) -> Tensor:
     """The ``forward`` of a convolution layer."""
-    convolve = bind(conv, x)
-    return convolve(with_bias(conv.bias), None) if convolve else nn.Conv2d.forward(conv, x)
+    if (convolve := bind(conv, x)) is None:
+        return nn.Conv2d.forward(conv, x)
+    return convolve(with_bias(conv.bias), None)
 
 
 def run_linear(layer: nn.Linear, x: Any) -> Tensor:

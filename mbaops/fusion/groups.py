@@ -69,7 +69,7 @@ def run_groups(groups: Sequence[Group], x: Any, strict: bool = False) -> Any:
             x = group.called(x)
         elif group.conv is None:
             x = run_epilogue(group, [x], strict)
-        elif convolve := bind(group.conv, x):
+        elif (convolve := bind(group.conv, x)) is not None:
             x = run_bound(group, convolve, strict, can_add(group, x))
         else:
             x = run_epilogue(group, [group.conv(x)], strict)

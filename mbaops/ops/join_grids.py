@@ -63,7 +63,7 @@ def _sample(p: Problem, draw: Draw) -> tuple[Any, ...]:
 
 
 def _fits_kernel(p: Problem) -> bool:
-    return bool(p.operand) and max(p.operand) <= _WIDEST_GRID and "many" not in p.traits
+    return len(p.operand) > 0 and max(p.operand) <= _WIDEST_GRID and "many" not in p.traits
 
 
 _CHOICE = Choice(

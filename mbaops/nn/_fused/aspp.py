@@ -83,8 +83,8 @@ def _joined(module: Any, x: Tensor) -> Tensor:
             outputs[i] = vector.expand(-1, -1, *size)
         else:
             outputs[i] = from_tokens(torch.bmm(mask[:, :, None], vector.flatten(1)[:, None]), size)
-    for i in blocks:
-        outputs[i] = branches[i](inputs.pop())
+    for i, own_input in zip(blocks, inputs[::-1], strict=False):
+        outputs[i] = branches[i](own_input)
     if transformers:
         results = pooling_transformer.run_together([branches[i] for i in transformers], inputs[0])
         outputs.update(zip(transformers, results, strict=True))
