@@ -75,3 +75,13 @@ def pytest_itemcollected(item):
         "GPU" in mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif")
     ):
         item.add_marker("gpu")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_logfinish():
+    """After a fault in a kernel every CUDA call fails, so pytest-xdist must start a new worker."""
+    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
