@@ -13,9 +13,16 @@ constexpr int64_t kWorkPerThread = 1 << 16;
 
 // The bytes that the workspaces of all threads may take together: a fixed allowance, and a share of
 // the size of the op's tensors.
-inline int64_t scratch_budget(const Device& device, double share = 1) {
-  return (16 << 20) + static_cast<int64_t>(share * device.tensor_bytes);
-}
+int64_t scratch_budget(const Device& device, double share = 1);
+
+// Counts work that a thread is doing, in vector multiply-adds or elements moved, for the tests of
+// how work is shared. A body that counts nothing is taken to do its tasks' share of `work`.
+void count_work(int64_t work);
+
+// The part of `parallel` that does not depend on the type of its body.
+using Share = void (*)(const void* body, int64_t begin, int64_t end, void* workspace);
+void run_shares(Device& device, int64_t tasks, int64_t work, int64_t bytes, Share share,
+                const void* body);
 
 // Hands out consecutive 64-byte aligned arrays. Without a base it only measures them.
 class Arena {
@@ -41,23 +48,10 @@ class Arena {
 // body must not throw. For results to repeat, they must not depend on where the ranges end.
 template <class Body>
 void parallel(Device& device, int64_t tasks, int64_t work, int64_t bytes, const Body& body) {
-  if (tasks <= 0) return;
-  int64_t useful = std::min(tasks, work / kWorkPerThread);
-  if (useful > 2 && bytes) useful = std::clamp<int64_t>(scratch_budget(device) / bytes, 2, useful);
-  const int64_t workers = useful < 2 ? 1 : std::min<int64_t>(useful, device.threads());
-  bytes = round_up(bytes, 128);
-  char* workspaces = bytes ? device.scratch_array<char>(workers * bytes) : nullptr;
-  auto share = [&](int64_t worker) {
-    body(tasks * worker / workers, tasks * (worker + 1) / workers,
-         static_cast<void*>(workspaces + worker * bytes));
+  const Share share = [](const void* erased, int64_t begin, int64_t end, void* workspace) {
+    (*static_cast<const Body*>(erased))(begin, end, workspace);
   };
-  if (workers == 1) return share(0);
-  device.run(
-      workers,
-      [](int64_t begin, int64_t end, void* state) {
-        for (int64_t w = begin; w < end; ++w) (*static_cast<decltype(share)*>(state))(w);
-      },
-      &share);
+  run_shares(device, tasks, work, bytes, share, &body);
 }
 
 // The same without a workspace: body(begin, end).
