@@ -259,6 +259,7 @@ void scale_panel(const float* from, int64_t depth, int64_t cols, float* to, Pane
 }
 
 void multiply_paired(const Product& p) {
+  count_work(p.rows * p.depth / 2);  // for scaling the rows
   ScaledStrip strip;
   // Pairing stops once a whole strip's worth of tiles, and a quarter of the others, have cancelled.
   int64_t trust = 1 + 3 * ceil_div(p.cols, kVectors * kFloats);

@@ -60,6 +60,7 @@ __attribute__((noinline)) void multiply_tile(const Product& p, int64_t row, int6
 }  // namespace
 
 void pack(Matrix b, int64_t depth, int64_t cols, float* packed) {
+  count_work(depth * cols);
   auto target = [&](int64_t col) { return packed + col / kPanel * kPanel * depth + col % kPanel; };
   if (b.col_stride == 1) {
     for (int64_t k = 0; k < depth; ++k) {
@@ -88,6 +89,7 @@ Panels PanelBuffer::load(const Weights& b, int64_t row, int64_t col, int64_t dep
                          int64_t cols) const {
   const Panels plain = panels_of(b, row, col, depth, cols, data_);
   if (!paired_) return plain;
+  count_work(depth * cols);
   for (int64_t c = 0; c < cols; c += kPanel) {
     scale_panel(plain.at(c), depth, cols - c, data_ + c * depth, scales_[c / kPanel]);
   }
@@ -110,6 +112,7 @@ void BlockEpilogue::apply(float* out, int64_t stride, int64_t row, int64_t col, 
 }
 
 void multiply(const Product& p, PrefetchRuns* ahead) {
+  count_work(p.rows * ceil_div(p.cols, kFloats) * p.depth);
   if (p.b.scales) return multiply_paired(p);
   const bool has_epilogue = !p.epilogue.is_identity();
   // Each tile of a strip prefetches a share of the next strip's rows.

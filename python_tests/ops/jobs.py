@@ -1,0 +1,50 @@
+"""Records how the CPU kernels share their work among threads (see csrc/cpu/common/parallel.cpp)."""
+
+import ctypes
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mbaops import native
+
+#: kWorkPerThread of csrc/cpu/common/parallel.h: no thread is woken for less.
+LEAST_WORK = 1 << 16
+_Observer = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
+
+
+class KernelCall(NamedTuple):
+    """One call of a raw op. Each of its jobs lists the work of the threads that took part."""
+
+    name: str
+    jobs: list[list[int]]
+
+    @property
+    def work(self) -> int:
+        return sum(map(sum, self.jobs))
+
+    def imbalance(self, threads: int) -> float:
+        """The work of each job's busiest thread, over what even shares would give it."""
+        even = sum(max(sum(job) / threads, min(sum(job), 2 * LEAST_WORK)) for job in self.jobs)
+        return sum(map(max, self.jobs)) / even if even else 1
+
+
+class RecordJobs(TorchDispatchMode):
+    """Collects the calls of our kernels in ``calls``."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[KernelCall] = []
+        self._observe = ctypes.CDLL(native.backends["cpu"].path).mbaops_observe_jobs
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace != "mbaops":
+            return op(*args, **(kwargs or {}))
+        shapes = [list(arg.shape) for arg in args if isinstance(arg, Tensor)]
+        self.calls.append(call := KernelCall(f"{op.name()} {shapes[:2]}", []))
+        observer = _Observer(lambda _, threads, work: call.jobs.append(work[:threads]))
+        self._observe(observer)
+        try:
+            return op(*args, **(kwargs or {}))
+        finally:
+            self._observe(None)
