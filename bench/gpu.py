@@ -27,18 +27,17 @@ ROOT = Path(__file__).resolve().parents[1]
 #: Each stage's share of the time. What a stage leaves unused goes to the later ones.
 SHARES = {
     "build": 70,
-    "benchmarks": 95,
-    "contract": 110,
+    "compiled": 160,
+    "benchmarks": 60,
+    "contract": 100,
     "sanitizer": 70,
-    "training": 25,
-    "commands": 40,
-    "compile": 50,
-    "compiled": 50,
-    "tiles": 30,
+    "training": 20,
+    "commands": 35,
+    "tiles": 25,
 }
 #: These have more rows than time, so running out of it is no failure. The other stages have to
 #: finish, and may take up to two thirds of the time that is left.
-TIMING = ("benchmarks", "compile", "compiled", "tiles")
+TIMING = ("compiled", "benchmarks", "tiles")
 #: The tests that have cases for a GPU, which carry the mark `gpu`.
 TESTS = [
     *(f"python_tests/{folder}" for folder in ("cuda", "nn", "ops", "selection")),
@@ -87,7 +86,7 @@ def _test_commands(stage: str, workers: int, rehearse: bool) -> list[Command]:
     ]
 
 
-def commands(stage: str, out: Path, seconds: float, rehearse: bool) -> list[Command]:
+def commands(stage: str, out: Path, seconds: float, rehearse: bool, only: str) -> list[Command]:
     """A stage's commands, which run side by side."""
     python = [sys.executable, "-m"]
     workers = 1 if rehearse else max(1, len(os.sched_getaffinity(0)) * 3 // 4)
@@ -99,7 +98,7 @@ def commands(stage: str, out: Path, seconds: float, rehearse: bool) -> list[Comm
     if stage in ("contract", "sanitizer"):
         return _test_commands(stage, workers, rehearse)
     measure = [*python, "bench.gpu_stages", stage, str(out), f"--seconds={seconds:.0f}"]
-    measure += ["--rehearse"] * rehearse
+    measure += [f"--only={only}", *["--rehearse"] * rehearse]
     environment = {
         "HF_HUB_OFFLINE": "1",
         "TORCHINDUCTOR_CACHE_DIR": str(out / "inductor"),
@@ -108,32 +107,49 @@ def commands(stage: str, out: Path, seconds: float, rehearse: bool) -> list[Comm
     if stage == "tiles":
         # Stock PyTorch must not take the place of the kernel whose tiles are timed.
         environment |= {"MBAOPS_AUTOTUNE": "0", "MBAOPS_TUNING_DIR": str(out / "tile-checks")}
-    if stage == "compiled":
-        # Triton chose these while other processes used the GPU, so it must choose again.
-        for choice in (out / "inductor").rglob("*.best_config"):
-            choice.unlink()
-    if stage != "compile":
+    if stage not in ("compiled", "benchmarks"):
         return [Command(measure, environment)]
+    # Compiling takes far longer than timing, so many processes share the rows.
     environment |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    return [Command([*measure, f"--part={i}/{workers}"], environment) for i in range(workers)]
+    return [Command(measure, environment)] * (workers if stage == "compiled" else min(workers, 3))
+
+
+def _send(processes: list[subprocess.Popen[bytes]], number: int) -> None:
+    for process in processes:
+        if process.poll() is None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, number)
 
 
 def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
     """Interrupts the processes, so that pytest prints its failures, and then kills them."""
-    running = [process for process in processes if process.poll() is None]
     for number in (signal.SIGINT, signal.SIGKILL):
         deadline = time.monotonic() + _SECONDS_TO_STOP
-        for process in running:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, number)
-        for process in running:
+        _send(processes, number)
+        _send(processes, signal.SIGCONT)
+        for process in processes:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(max(deadline - time.monotonic(), 0))
 
 
+def _wait(
+    processes: list[subprocess.Popen[bytes]], seconds: float, save: Callable[[], None]
+) -> None:
+    deadline, next_save, running = time.monotonic() + seconds, 0.0, processes
+    while running and (now := time.monotonic()) < deadline:
+        if now > next_save:
+            save()
+            next_save = now + _SECONDS_BETWEEN_ARCHIVES
+        time.sleep(0.1)
+        codes = [process.poll() for process in running]
+        if any(code is not None and code < 0 for code in codes):
+            _send(running, signal.SIGCONT)  # one may have died while it had paused the others
+        running = [process for process, code in zip(running, codes, strict=True) if code is None]
+
+
 def run_stage(todo: list[Command], log: Path, seconds: float, save: Callable[[], None]) -> str:
     """Runs commands side by side, and returns "passed", "failed" or "out of time"."""
-    deadline, processes = time.monotonic() + seconds, []
+    processes = []
     with log.open("w") as output:
         try:
             for command in todo:
@@ -147,11 +163,7 @@ def run_stage(todo: list[Command], log: Path, seconds: float, save: Callable[[],
                     start_new_session=True,
                 )
                 processes.append(process)
-            for process in processes:
-                while process.poll() is None and (left := deadline - time.monotonic()) > 0:
-                    with suppress(subprocess.TimeoutExpired):
-                        process.wait(min(left, _SECONDS_BETWEEN_ARCHIVES))
-                    save()
+            _wait(processes, seconds, save)
             codes = [process.poll() for process in processes]
         except OSError as error:
             print(error, file=output, flush=True)
@@ -182,14 +194,15 @@ def _run_stages(stages: list[str], out: Path, archive: Path, options: argparse.N
         seconds = (deadline - start) * (share if stage in TIMING else max(share, 2 / 3))
         summary[stage] = {"status": "stopped"}
         summary_path.write_text(json.dumps(summary, indent=1) + "\n")
-        todo = commands(stage, out, seconds, options.rehearse)
+        shutil.rmtree(out / "turns", ignore_errors=True)
+        todo = commands(stage, out, seconds, options.rehearse, options.only)
         status = run_stage(todo, log, seconds, lambda: pack(out, archive))
         lines = log.read_text(errors="replace").splitlines()
         if stage == "sanitizer" and any(map(_NO_SANITIZER.search, lines)):
             status = "unavailable"
         summary[stage] = {"status": status, "seconds": round(time.monotonic() - start, 1)}
         summary_path.write_text(json.dumps(summary, indent=1) + "\n")
-        if stage in ("build", "contract", "sanitizer", "compile"):
+        if stage in ("build", "contract", "sanitizer"):
             lines = lines[-3 if status == "passed" else -15 :]
         print(f"{stage}: {status} after {summary[stage]['seconds']} s ({log})")
         print(*(f"    {line[:200]}" for line in lines), sep="\n", flush=True)
@@ -204,6 +217,7 @@ def main() -> int:
     add("--out", type=Path, default=ROOT / "build" / "gpu", help="the folder to work in")
     add("--archive", type=Path, help="for the results (default: mbaops-gpu.zip in that folder)")
     add("--minutes", type=float, default=9, help="for all the stages named")
+    add("--only", default="", metavar="REGEX", help="times only the rows whose names match")
     add("--rehearse", action="store_true", help="a tiny run on the CPU")
     options = parser.parse_args()
     if unknown := set(options.stages) - set(SHARES):

@@ -24,7 +24,7 @@ def read_archive(path: Path) -> Record:
 
 
 def _record(files: dict[str, Any]) -> Record:
-    machine, rows = files["benchmarks.json"]["machine"], {}
+    machine, rows = (files.get("compiled.json") or files["benchmarks.json"])["machine"], {}
     # A row that was also timed beside torch.compile replaces the one that was not.
     for stage in ("benchmarks", "compiled"):
         found = files.get(f"{stage}.json", {})

@@ -1,29 +1,32 @@
 """The stages of gpu.py that train or time. Each saves every row of its results as it comes.
 
 A stage skips the rows that an earlier run into the same folder has finished, so one that ran out of
-time can be continued.
+time can be continued. Several processes may share a stage's rows, and take turns to time them.
 """
 
 import argparse
 import ctypes
 import json
+import re
 import sys
 import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from bench.gpu_turns import Turns
 from mbaops import native
 from mbaops.atomic import write_file
 from mbaops.benchmarks.case import Case, Workload, select
-from mbaops.benchmarks.contenders import Setting, our_steps, peer_steps
+from mbaops.benchmarks.contenders import Setting, our_steps
 from mbaops.benchmarks.harness import check_results, measure
 from mbaops.benchmarks.suite import describe_machine
 from mbaops.benchmarks.tiles import chosen_tile, tile_choices
@@ -59,6 +62,7 @@ REHEARSED_CASE = "depthwise/1x16x16x16"
 
 Row = dict[str, Any]
 Tasks = Iterator[tuple[str, Callable[[], Row]]]
+Alone = Callable[[], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -90,16 +94,20 @@ def family(case: Case) -> str:
 
 
 def jobs(rehearse: bool) -> list[Job]:
-    """One job of each family in turn, in both dtypes. Those with a target come first."""
+    """One job of each family in turn, in both dtypes. Those with a target come first.
+
+    A family starts with its first case of each mode, at batch 16 and then as named.
+    """
     if rehearse:
         return [Job(*select([REHEARSED_CASE]), Setting(True), batch=2)]
     cases, turns = select([]), []
     for place, name in enumerate(dict.fromkeys([*TARGETS, *map(family, cases)])):
-        own = [(c, m, b) for c in cases if family(c) == name for b in (16, None) for m in c.targets]
-        for turn, (case, mode, batch) in enumerate(own):
-            for dtype in (torch.bfloat16, torch.float32):
-                job = Job(case, Setting(mode == "train", "cuda", dtype), batch)
-                turns.append(((turn + 2 * (name not in TARGETS), place), job))
+        for mode in ("forward", "train"):
+            own = [case for case in cases if family(case) == name and mode in case.targets]
+            for turn, (case, batch) in enumerate(product(own, (16, None))):
+                for dtype in (torch.bfloat16, torch.float32):
+                    job = Job(case, Setting(mode == "train", "cuda", dtype), batch)
+                    turns.append(((turn + 2 * (name not in TARGETS), place), job))
     return [job for _, job in sorted(turns, key=lambda entry: entry[0])]
 
 
@@ -159,9 +167,9 @@ def tiles(options: argparse.Namespace) -> Tasks:
                 yield f"{choice} on {job}", partial(sweep, library, choice, job)
 
 
-def benchmark(job: Job, quick: bool) -> Row:
+def benchmark(job: Job, quick: bool, alone: Alone) -> Row:
     workload, kind = job.build(), family(job.case)
-    result = measure(job.case.name, workload, job.setting, quick)
+    result = measure(job.case.name, workload, job.setting, quick, alone)
     result.target, ours = TARGETS.get(kind), min(result.ours.values())
     share = result.floor / ours
     with explain() as decisions:
@@ -186,33 +194,16 @@ def benchmark(job: Job, quick: bool) -> Row:
 
 def benchmarks(options: argparse.Namespace) -> Tasks:
     """Beside eager PyTorch, that is cuDNN, and mmcv where it is installed."""
+    done = saved_rows(options.out / "compiled.json", options.machine)
     for job in jobs(options.rehearse):
-        yield str(job), partial(benchmark, job, quick=True)
-
-
-def warm(job: Job, quick: bool) -> Row:
-    try:
-        for step in peer_steps(job.build(), job.setting, quick).values():
-            step()
-    except RuntimeError as error:
-        # The parts share one card's memory. The next stage compiles this job alone, and judges it.
-        return {"line": f"not compiled: {error!r:.200}"}
-    finally:
-        torch.cuda.empty_cache()
-    return {"line": "compiled"}
-
-
-def compile_peers(options: argparse.Namespace) -> Tasks:
-    """Fills torch.compile's cache for one part of the jobs; the parts run side by side."""
-    index, count = map(int, options.part.split("/"))
-    for job in jobs(options.rehearse)[index::count]:
-        yield str(job), partial(warm, job, quick=options.rehearse)
+        if "ratio" not in done.get(str(job), {}) or options.rehearse:
+            yield str(job), partial(benchmark, job, True, options.alone)
 
 
 def compiled(options: argparse.Namespace) -> Tasks:
     """Beside torch.compile too."""
     for job in jobs(options.rehearse):
-        yield str(job), partial(benchmark, job, quick=options.rehearse)
+        yield str(job), partial(benchmark, job, options.rehearse, options.alone)
 
 
 STAGES = {
@@ -220,7 +211,6 @@ STAGES = {
     "commands": commands,
     "tiles": tiles,
     "benchmarks": benchmarks,
-    "compile": compile_peers,
     "compiled": compiled,
 }
 
@@ -235,14 +225,19 @@ def gpu_is_usable() -> bool:
     return True
 
 
-def run(tasks: Tasks, path: Path, machine: str, seconds: float, needs_all: bool) -> bool:
+def saved_rows(path: Path, machine: str) -> dict[str, Row]:
+    saved = json.loads(path.read_text()) if path.exists() else {}
+    return saved["rows"] if saved.get("machine") == machine else {}
+
+
+def run(
+    tasks: Tasks, path: Path, machine: str, seconds: float, needs_all: bool, turns: Turns
+) -> bool:
     """Runs the unfinished tasks while time lasts, past any that fails.
 
     Returns whether none failed, and with ``needs_all`` whether there was time for all.
     """
-    deadline, skipped = time.monotonic() + seconds, 0
-    saved = json.loads(path.read_text()) if path.exists() else {}
-    rows = saved["rows"] if saved.get("machine") == machine else {}
+    deadline, skipped, rows = time.monotonic() + seconds, 0, saved_rows(path, machine)
     # Earlier failures go last, because one may leave the GPU unusable to this process.
     for name, task in sorted(tasks, key=lambda named: named[0] in rows):
         if name in rows and not rows[name].get("failed"):
@@ -250,19 +245,34 @@ def run(tasks: Tasks, path: Path, machine: str, seconds: float, needs_all: bool)
         if time.monotonic() > deadline:
             skipped += 1
             continue
+        if not turns.claim(name):
+            continue
         try:
-            rows[name] = task()
+            row = task()
         except torch.OutOfMemoryError:
-            rows[name] = {"line": "too large for this card", "failed": needs_all}
+            row = {"line": "too large for this card", "failed": needs_all}
         except Exception as error:
             traceback.print_exc()
-            rows[name] = {"line": f"FAILED: {error!r}"[:300], "failed": True}
+            row = {"line": f"FAILED: {error!r}"[:300], "failed": True}
             deadline = deadline if gpu_is_usable() else 0
-        print(f"{name}: {rows[name]['line']}")
-        write_file(path, json.dumps({"machine": machine, "rows": rows}, indent=1) + "\n")
+        print(f"{name}: {row['line']}")
+        with turns.locked():
+            rows = saved_rows(path, machine) | {name: row}
+            write_file(path, json.dumps({"machine": machine, "rows": rows}, indent=1) + "\n")
     failed = sum(bool(row.get("failed")) for row in rows.values())
     print(f"{len(rows) - failed} rows done, {failed} failed, {skipped} left for another run")
     return not (failed or (needs_all and skipped))
+
+
+@contextmanager
+def _alone(turns: Turns) -> Iterator[None]:
+    """Also gives the card's memory back, which all processes share."""
+    torch.cuda.empty_cache()
+    with turns.alone():
+        try:
+            yield
+        finally:
+            torch.cuda.empty_cache()
 
 
 def main() -> int:
@@ -270,7 +280,7 @@ def main() -> int:
     parser.add_argument("stage", choices=STAGES)
     parser.add_argument("out", type=Path)
     parser.add_argument("--seconds", type=float, default=600)
-    parser.add_argument("--part", default="0/1")
+    parser.add_argument("--only", default="")
     parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_args()
     if not options.rehearse and not native.describe()["cuda kernels"].startswith("on"):
@@ -278,12 +288,15 @@ def main() -> int:
     is_check = options.stage in ("training", "commands")
     torch.backends.cudnn.benchmark = not is_check
     warnings.filterwarnings("error", "mbaops.*failed its check")
-    part = "-" + options.part.split("/")[0] if options.stage == "compile" else ""
-    machine = describe_machine("cpu" if options.rehearse else "cuda")
-    path = options.out / f"{options.stage}{part}.json"
+    options.machine = describe_machine("cpu" if options.rehearse else "cuda")
+    path = options.out / f"{options.stage}.json"
     # The margin is for the imports above and for the last task.
     seconds = options.seconds if is_check else 0.95 * options.seconds - 8
-    return int(not run(STAGES[options.stage](options), path, machine, seconds, is_check))
+    with Turns(options.out / "turns") as turns:
+        options.alone = partial(_alone, turns)
+        tasks = STAGES[options.stage](options)
+        chosen = (task for task in tasks if is_check or re.search(options.only, task[0]))
+        return int(not run(chosen, path, options.machine, seconds, is_check, turns))
 
 
 if __name__ == "__main__":

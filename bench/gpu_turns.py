@@ -20,12 +20,15 @@ class Turns:
         self.folder = folder
         folder.mkdir(parents=True, exist_ok=True)
         self.lock = (folder / "lock").open("w")
-        with self._locked():
-            (folder / f"{os.getpid()}.process").touch()
 
-    def leave(self) -> None:
-        """Must be called before the process ends, since its number may be given out again."""
+    def __enter__(self) -> "Turns":
+        with self.locked():
+            (self.folder / f"{os.getpid()}.process").touch()
+        return self
+
+    def __exit__(self, *_: object) -> None:
         (self.folder / f"{os.getpid()}.process").unlink()
+        self.lock.close()
 
     def claim(self, job: str) -> bool:
         """Whether this process is the first to ask for a job."""
@@ -38,7 +41,7 @@ class Turns:
     @contextmanager
     def alone(self) -> Iterator[None]:
         """Pauses the other processes, and the compilers that they have started."""
-        with self._locked():
+        with self.locked():
             try:
                 self._signal_others(signal.SIGSTOP)
                 time.sleep(_SECONDS_TO_DRAIN)
@@ -47,7 +50,8 @@ class Turns:
                 self._signal_others(signal.SIGCONT)
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
+        """No other process is within `locked` or `alone` meanwhile."""
         fcntl.flock(self.lock, fcntl.LOCK_EX)
         try:
             yield

@@ -164,6 +164,11 @@ def mark_static_address(x: Tensor) -> None:
     getattr(import_module("torch._dynamo"), "mark_static_address", lambda x: None)(x)
 
 
+def keep_gpu_busy(cycles: int) -> None:
+    """Queues a kernel that only waits."""
+    getattr(torch.cuda, "_sleep", lambda cycles: None)(cycles)
+
+
 def onednn_has(dtype: torch.dtype) -> bool:
     """Whether oneDNN has convolutions in this half type on this processor."""
     name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"

@@ -1,5 +1,7 @@
 """Measures one workload: checks the result, then times ours and the peers in turns."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -57,7 +59,8 @@ def check_results(name: str, workload: Workload, setting: Setting, ours: dict[st
     # In a half type stock can be far off itself: on a GPU it adds up some sums in that type.
     rounded = [t.to(setting.dtype) if t.is_floating_point() else t for t in workload.inputs]
     wide = replace(setting, dtype=torch.promote_types(setting.dtype, torch.float32))
-    expected = _seeded(make_step(workload.stock, rounded, wide, stock=True))
+    with torch.backends.cudnn.flags(enabled=False):  # which would round to TF32, and tune itself
+        expected = _seeded(make_step(workload.stock, rounded, wide, stock=True))
     limit = 1e-3 if setting.dtype.itemsize > 2 and setting.device == "cpu" else 0.1
     for contender, step in ours.items():
         for actual, wanted in zip(_seeded(step), expected, strict=True):
@@ -90,28 +93,44 @@ def _floor(workload: Workload, setting: Setting, results: list[Tensor]) -> float
     return max(traffic / bandwidth, flops / timing.multiply_rate(setting.device, setting.dtype))
 
 
-def measure(name: str, workload: Workload, setting: Setting, quick: bool = False) -> Result:
-    """Times a workload. ``quick`` takes fewer turns, and only eager PyTorch as the peer."""
+def measure(
+    name: str,
+    workload: Workload,
+    setting: Setting,
+    quick: bool = False,
+    alone: Callable[[], AbstractContextManager[None]] = nullcontext,
+) -> Result:
+    """Times a workload. ``quick`` takes fewer turns, and only eager PyTorch as the peer.
+
+    Other processes may use the machine meanwhile, except within ``alone()``.
+    """
     ours, peers = our_steps(workload, setting), peer_steps(workload, setting, quick)
     on_gpu, eager_ours = setting.device != "cpu", list(ours)
-    if on_gpu and not (quick or setting.train):
-        # The compiled peer replays a CUDA graph, as `Predictor` does with our modules.
-        ours |= {f"{contender} graph": graphed(step) for contender, step in ours.items()}
-    check_results(name, workload, setting, ours)
-    times = timing.time_in_turns(ours | peers, setting.device, 0.3 if quick else 2.0)
-    best = min(eager_ours, key=times.__getitem__)
-    eager = min((peer for peer in peers if peer.startswith("eager")), key=times.__getitem__)
-    return Result(
-        name,
-        "train" if setting.train else "forward",
-        ours={contender: 1e3 * times[contender] for contender in ours},
-        peers={peer: 1e3 * times[peer] for peer in peers},
-        floor=1e3 * _floor(workload, setting, ours[best]()),
-        our_memory=timing.peak_bytes(ours[best], setting.device) / 1e6,
-        eager_memory=timing.peak_bytes(peers[eager], setting.device) / 1e6,
-        wall={
-            k: 1e3 * timing.back_to_back(step, setting.device)
-            for k, step in (ours | peers).items()
-            if on_gpu
-        },
-    )
+    eager_peers = [peer for peer in peers if peer.startswith("eager")]
+    with alone():  # in their first call, mbaops and cuDNN time their candidates
+        for step in (*ours.values(), *map(peers.__getitem__, eager_peers)):
+            step()
+        if on_gpu and not (quick or setting.train):
+            # The compiled peer replays a CUDA graph, as `Predictor` does with our modules.
+            ours |= {f"{contender} graph": graphed(step) for contender, step in ours.items()}
+        check_results(name, workload, setting, ours)
+    for peer in peers.keys() - eager_peers:
+        for _ in range(2 if on_gpu else 1):  # the first call compiles, and the second captures
+            peers[peer]()
+    with alone():
+        times = timing.time_in_turns(ours | peers, setting.device, 0.3 if quick else 2.0)
+        best, eager = (min(names, key=times.__getitem__) for names in (eager_ours, eager_peers))
+        return Result(
+            name,
+            "train" if setting.train else "forward",
+            ours={contender: 1e3 * times[contender] for contender in ours},
+            peers={peer: 1e3 * times[peer] for peer in peers},
+            floor=1e3 * _floor(workload, setting, ours[best]()),
+            our_memory=timing.peak_bytes(ours[best], setting.device) / 1e6,
+            eager_memory=timing.peak_bytes(peers[eager], setting.device) / 1e6,
+            wall={
+                k: 1e3 * timing.back_to_back(step, setting.device)
+                for k, step in (ours | peers).items()
+                if on_gpu
+            },
+        )

@@ -4,13 +4,15 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
+
+from mbaops._compat import keep_gpu_busy
 
 Step = Callable[[], Any]
 _LEAST_TURNS, _MOST_TURNS = 5, 40
@@ -22,12 +24,16 @@ def _cache_filler(device: str) -> torch.Tensor:
     return torch.zeros(64 << 20, dtype=torch.float32, device=device)
 
 
-def _seconds(step: Step, device: str) -> float:
-    if device == "cpu":
-        start = time.perf_counter()
-        step()
-        return time.perf_counter() - start
+def _host_seconds(step: Step) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def _device_seconds(step: Step, device: str, host_seconds: float) -> float:
     begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    # The GPU waits until the host has queued the whole step, so that no Python is timed.
+    keep_gpu_busy(int(host_seconds * 3e9))
     # Reading evicts the inputs from the L2 cache. Writing would leave the step lines to flush.
     _cache_filler(device).sum()
     stream = torch.cuda.current_stream(device)
@@ -36,6 +42,14 @@ def _seconds(step: Step, device: str) -> float:
     end.record(stream)
     end.synchronize()
     return float(begin.elapsed_time(end)) / 1e3
+
+
+def _timer(step: Step, device: str) -> Callable[[], float]:
+    """Warms a step up, and returns the function that times one call of it."""
+    step()
+    if device == "cpu":
+        return partial(_host_seconds, step)
+    return partial(_device_seconds, step, device, _host_seconds(step))
 
 
 def back_to_back(step: Step, device: str) -> float:
@@ -54,19 +68,20 @@ def time_in_turns(
 ) -> dict[str, float]:
     """Each step's median time in seconds. They take turns, so that a noisy spell slows them all.
 
-    A turn repeats a short step for 10 ms, which lets the previous step's threads go idle.
+    A turn repeats a short step for 10 ms, which lets the previous step's threads go idle. A GPU's
+    own clock varies so little that it gets only the fewest turns, and shorter ones.
     """
-    for step in steps.values():
-        step()
+    timers = {name: _timer(step, device) for name, step in steps.items()}
+    seconds, turn_seconds = (seconds, _TURN_SECONDS) if device == "cpu" else (0, _TURN_SECONDS / 10)
     samples: dict[str, list[float]] = {name: [] for name in steps}
     deadline = time.perf_counter() + seconds
     for turn in range(_MOST_TURNS):
         if turn >= _LEAST_TURNS and time.perf_counter() > deadline:
             break
-        for name, step in steps.items():
-            until, times = time.perf_counter() + _TURN_SECONDS, [_seconds(step, device)]
+        for name, timer in timers.items():
+            until, times = time.perf_counter() + turn_seconds, [timer()]
             while time.perf_counter() < until:
-                times.append(_seconds(step, device))
+                times.append(timer())
             samples[name].append(statistics.median(times))
     return {name: statistics.median(times) for name, times in samples.items()}
 

@@ -9,9 +9,10 @@ import zipfile
 from functools import partial
 
 import pytest
-import torch
 
 from bench import gpu, gpu_stages
+from bench.gpu_stages import family
+from bench.gpu_turns import Turns
 from mbaops.benchmarks.tiles import tile_choices
 from python_tests.emulator.library import load
 
@@ -23,7 +24,7 @@ def test_a_rehearsal_ends_in_an_archive_that_becomes_a_table(tmp_path, monkeypat
     assert done.returncode == 0, done.stdout + done.stderr
     with zipfile.ZipFile(tmp_path / "mbaops-gpu.zip") as archive:
         assert list(json.loads(archive.read("stages.json"))) == list(gpu.SHARES)
-        for stage in ("training", "commands", "tiles", "benchmarks", "compile-0", "compiled"):
+        for stage in ("training", "commands", "tiles", "benchmarks", "compiled"):
             assert json.loads(archive.read(f"{stage}.json"))["rows"]
 
     monkeypatch.syspath_prepend(gpu.ROOT / "bench")
@@ -89,16 +90,58 @@ def test_a_stage_passes_a_failing_row_and_continues_later(tmp_path):
         yield "first", lambda: {"line": 1 / divisor}
         yield "second", lambda: {"line": calls.append("second")}
 
-    assert not gpu_stages.run(tasks(1), path, "a card", -1, needs_all=True)
-    assert not gpu_stages.run(tasks(0), path, "a card", 60, needs_all=False)
-    assert gpu_stages.run(tasks(1), path, "a card", 60, needs_all=True)
+    def run(divisor, seconds, needs_all):
+        with Turns(tmp_path / f"{divisor} {seconds}") as turns:
+            return gpu_stages.run(tasks(divisor), path, "a card", seconds, needs_all, turns)
+
+    assert not run(1, -1, needs_all=True)
+    assert not run(0, 60, needs_all=False)
+    assert run(1, 60, needs_all=True)
     assert calls == ["second"]
 
 
-def test_the_first_rows_cover_each_target_in_both_dtypes():
-    expected = {(name, t) for name in gpu_stages.TARGETS for t in (torch.bfloat16, torch.float32)}
+TAKING_TURNS = """
+import sys, time
+from pathlib import Path
+from bench.gpu_turns import Turns
+
+folder = Path(sys.argv[1])
+with Turns(folder) as turns:
+    if turns.claim("timing"):
+        while not (folder / "ticks").exists():
+            time.sleep(0.01)
+        with turns.alone():
+            time.sleep(0.1)
+            before = (folder / "ticks").read_text()
+            time.sleep(0.2)
+            assert (folder / "ticks").read_text() == before
+            (folder / "done").touch()
+            exec(sys.argv[2])
+    while not (folder / "done").exists():
+        with (folder / "ticks").open("a") as ticks:
+            ticks.write(".")
+        time.sleep(0.01)
+print("ended")
+"""
+
+
+@pytest.mark.parametrize(
+    ("last_act", "status", "ended"),
+    [("pass", "passed", 2), ("import os; os.kill(os.getpid(), 9)", "failed", 1)],
+)
+def test_the_others_pause_while_one_process_times(tmp_path, last_act, status, ended):
+    (script := tmp_path / "script.py").write_text(TAKING_TURNS)
+    arguments = [sys.executable, script, tmp_path / "turns", last_act]
+    command, log = gpu.Command(arguments, {"PYTHONPATH": str(gpu.ROOT)}), tmp_path / "log"
+    assert gpu.run_stage([command] * 2, log, 60, lambda: None) == status
+    assert log.read_text().split().count("ended") == ended
+
+
+def test_the_first_rows_cover_each_target_in_both_dtypes_and_modes():
+    targeted = [job for job in gpu_stages.jobs(False) if family(job.case) in gpu_stages.TARGETS]
+    expected = {(family(job.case), job.setting) for job in targeted}
     first = gpu_stages.jobs(rehearse=False)[: len(expected)]
-    assert {(gpu_stages.family(job.case), job.setting.dtype) for job in first} == expected
+    assert {(family(job.case), job.setting) for job in first} == expected
 
 
 def test_the_real_run_has_cases_for_every_tile_choice():
