@@ -191,6 +191,7 @@ def export(arguments: Namespace) -> None:
         threshold=arguments.threshold,
         half=arguments.half,
         int8=arguments.int8,
+        winograd=arguments.winograd,
         data=arguments.data,
         options=DataOptions(**_settings(arguments, DataOptions)),
         overwrite=arguments.overwrite,

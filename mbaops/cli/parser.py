@@ -143,6 +143,7 @@ def _export_flags(parser: argparse.ArgumentParser) -> None:
     add("--white-level", dest="white", type=float, metavar="X", help="take float32 from 0 to X")
     add("--half", action="store_true", help="store and compute in float16")
     add("--int8", action="store_true", help="quantise, with ranges from the training images")
+    add("--winograd", action="store_true", help="faster 3x3s for a CPU in float32; needs --size")
     add("--data", metavar="DIR", help=f"compare the score and time with float32 on {_DATA}")
     _overwrite_flag(parser)
     settled = (*_TRAINING_FLAGS, "white_level")

@@ -6,8 +6,9 @@ map and a convolution's. A Reshape of one to the other's size, which moves no da
 
 from typing import Any
 
-from onnx import TensorProto, helper
 from onnxruntime.tools.symbolic_shape_infer import SymbolicShapeInference
+
+from mbaops.export.nodes import Nodes
 
 _JOINS = {"Add", "And", "Concat", "Div", "MatMul", "Max", "Min", "Mul", "Sub", "Where"}
 _JOINS |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
@@ -64,12 +65,12 @@ def state_equal_sizes(model: Any) -> None:
         return
     if not survey.is_complete:
         return
-    nodes = _Nodes("equal_sizes")
+    nodes = Nodes(model.graph, "equal_sizes")
     renamed: dict[str, str] = {}
 
     def read(side: _Side) -> str:
         if isinstance(side, int):
-            return nodes.constant(side)
+            return nodes.constant([side])
         return nodes.add("Shape", renamed.get(side[0], side[0]), start=side[1], end=side[1] + 1)
 
     for node in model.graph.node:
@@ -78,36 +79,17 @@ def state_equal_sizes(model: Any) -> None:
             renamed[name] = nodes.add("Reshape", renamed.get(name, name), shape)
         node.input[:] = [renamed.get(name, name) for name in node.input]
         nodes.append(node)
-    nodes.store(model.graph)
+    nodes.store()
 
 
 def _hide_computed_ends(graph: Any) -> None:
     """The inference takes a crop to such an end for no crop at all, unless it cannot follow it."""
-    constants, nodes = {tensor.name for tensor in graph.initializer}, _Nodes("hidden_end")
+    nodes = Nodes(graph, "hidden_end")
     for node in graph.node:
-        if node.op_type == "Slice" and node.input[2] not in constants:
-            node.input[2] = nodes.add("Tile", node.input[2], nodes.constant(1))
+        if node.op_type == "Slice" and node.input[2] not in nodes.constants:
+            node.input[2] = nodes.add("Tile", node.input[2], [1])
         nodes.append(node)
-    nodes.store(graph)
-
-
-class _Nodes(list[Any]):
-    """A graph's nodes in their new order."""
-
-    def __init__(self, prefix: str) -> None:
-        self.prefix = prefix
-
-    def add(self, op_type: str, *inputs: str, **attributes: Any) -> str:
-        output = f"{self.prefix}_{len(self)}"
-        self.append(helper.make_node(op_type, inputs, [output], f"node_{output}", **attributes))
-        return output
-
-    def constant(self, value: int) -> str:
-        return self.add("Constant", value=helper.make_tensor("", TensorProto.INT64, [1], [value]))
-
-    def store(self, graph: Any) -> None:
-        del graph.node[:]
-        graph.node.extend(self)
+    nodes.store()
 
 
 def _sides(value: Any) -> Any:

@@ -10,11 +10,11 @@ from functools import partial
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import TensorsData
 
 from mbaops.export.calibration import measure_ranges
+from mbaops.export.nodes import attributes_of
 from mbaops.export.report import Int8Layers
 from mbaops.export.trials import Trials
 from mbaops.inference.onnx_file import OnnxPredictor
@@ -33,7 +33,6 @@ _Ranges = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
 def to_int8(model: onnx.ModelProto, trials: Trials) -> tuple[onnx.ModelProto, Int8Layers]:
-    model = _with_vector_prelu(model)
     intensities = _intensities(model.graph)
     if not intensities:
         raise ValueError("it has no convolution or dense layer")
@@ -101,7 +100,7 @@ def _intensities(graph: onnx.GraphProto) -> dict[str, float]:
     found = {}
     for node in graph.node:
         if node.op_type in _LAYERS and len(shape := shapes.get(node.input[1], ())) >= 2:
-            groups = next((item.i for item in node.attribute if item.name == "group"), 1)
+            groups = attributes_of(node).get("group", 1)
             found[node.name] = float(np.prod(shape)) / (shape[0] + shape[1] * groups)
     return found
 
@@ -129,31 +128,3 @@ def _quantized(model: onnx.ModelProto, layers: Sequence[str], ranges: _Ranges) -
     quantizer.quantize_model()
     quantizer.model.topological_sort()
     return quantizer.model.model
-
-
-def _with_vector_prelu(model: onnx.ModelProto) -> onnx.ModelProto:
-    """ONNX Runtime's PRelu has no int8 form, and takes several times as long as this equal."""
-    result, slopes = (
-        copy.deepcopy(model),
-        {tensor.name: tensor for tensor in model.graph.initializer},
-    )
-    graph = result.graph
-    del graph.node[:]
-
-    def add(op_type: str, inputs: Sequence[str], output: str) -> str:
-        graph.node.append(helper.make_node(op_type, inputs, [output], f"node_{output}"))
-        return output
-
-    for node in model.graph.node:
-        if node.op_type != "PRelu" or node.input[1] not in slopes:
-            graph.node.append(node)
-            continue
-        (x, slope), (y,) = node.input, node.output
-        values, scaled = numpy_helper.to_array(slopes[slope]), add("Mul", node.input, f"{y}/scaled")
-        if values.max() <= 1:
-            add("Max", [x, scaled], y)
-        else:
-            graph.initializer.append(numpy_helper.from_array(1 - values, f"{y}/rest"))
-            rest = add("Mul", [add("Relu", [x], f"{y}/positive"), f"{y}/rest"], f"{y}/added")
-            add("Add", [scaled, rest], y)
-    return result

@@ -3,13 +3,16 @@
 import logging
 import math
 import os
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -33,6 +36,7 @@ from mbaops.export.verification import (
 from mbaops.extras import import_without_telemetry, require
 from mbaops.inference.onnx_file import OnnxPredictor, metadata_of
 from mbaops.models import as_network, load
+from mbaops.nn._fused.exporting import exporting_forms
 from mbaops.selection.backend import use_reference
 
 OPSET = 18
@@ -54,6 +58,7 @@ def export_onnx(
     threshold: float | None = None,
     half: bool = False,
     int8: bool = False,
+    winograd: bool = False,
     data: str | os.PathLike[str] | TorchData | None = None,
     options: DataOptions | None = None,
     normalized: Normalization = None,
@@ -73,6 +78,8 @@ def export_onnx(
         threshold: as for `Predictor`. It decides the output `mask`.
         half: stores and computes in float16.
         int8: quantises the layers that gain from it, with ranges from the train split of `data`.
+        winograd: computes wide 3x3 convolutions with fewer multiplications. It needs `size`, and
+            suits only a CPU that runs the file in float32.
         data: a data set, on whose val split the file is scored and timed beside float32.
         options: how `data` is read, as for `evaluate`. So is `normalized`.
     """
@@ -83,23 +90,25 @@ def export_onnx(
     if out.is_dir():
         raise InputError(f"{out} is a folder; --out names a file, such as {out / 'model.onnx'}")
     require_absent([out], overwrite)
-    if half and int8:
-        raise InputError("choose one of --half and --int8")
+    if half + int8 + winograd > 1:
+        raise InputError("choose one of --half, --int8 and --winograd")
+    if winograd and size is None:
+        raise InputError("--winograd needs --size, since its tiles are laid out for one size")
     if int8 and not has_data:
         raise InputError("--int8 needs --data, the images on which it measures each layer's range")
-    if size is not None and (min(size) < 1 or size[0] * size[1] > LARGEST_FIXED_PIXELS):
-        raise InputError(f"size must hold 1 to {LARGEST_FIXED_PIXELS:,} pixels, got {size}")
+    if size is not None:
+        _check_size(size)
     deployed = _deployed(model, white_level, threshold)
     config = deployed.config
     source = as_source(data, normalized)
     val = open_split(config, source, "val", options, progress) if has_data else None
 
-    content, report = _in_float32(deployed, size, out)
+    precision = "float16" if half else "int8" if int8 else "float32"
+    content, report = _in_float32(deployed, size, out, precision, winograd)
     contents = {"float32": content}
     trials = None if val is None else Trials(OnnxPredictor(content), val, progress)
     if half or int8:
         training = trials and trials.on_training_images(source, options)
-        precision = "float16" if half else "int8"
         contents[precision], layers = _reduced(content, precision, deployed, report.size, training)
         report = replace(report, precision=precision, layers=layers)
     if trials:
@@ -115,6 +124,13 @@ def export_onnx(
     return report
 
 
+def _check_size(size: Any) -> None:
+    if not (np.shape(size) == (2,) and all(isinstance(side, Integral) for side in size)):
+        raise InputError(f"size must be a height and a width in pixels, got {size!r}")
+    if min(size) < 1 or size[0] * size[1] > LARGEST_FIXED_PIXELS:
+        raise InputError(f"size must hold 1 to {LARGEST_FIXED_PIXELS:,} pixels, got {size}")
+
+
 def _deployed(model: Any, white_level: float | None, threshold: float | None) -> Deployed:
     if white_level is not None and not 0 < white_level < math.inf:
         raise InputError(f"the white level must be positive, got {white_level}")
@@ -127,16 +143,19 @@ def _deployed(model: Any, white_level: float | None, threshold: float | None) ->
 
 
 def _in_float32(
-    deployed: Deployed, size: tuple[int, int] | None, out: Path
+    deployed: Deployed, size: tuple[int, int] | None, out: Path, precision: str, winograd: bool
 ) -> tuple[bytes, ExportReport]:
-    config, reason = deployed.config, None
+    """The file before it is reduced to `precision`."""
+    from mbaops.export.shortcuts import rules_for
+
+    config, reason, rules = deployed.config, None, rules_for(precision, winograd)
     try:
-        content, error = _convert(deployed, size)
+        content, error = _convert(deployed, size, rules)
     except _ExportFailure as failure:
         if size is not None:
             raise
         size, reason = config.preprocessing.size or FALLBACK_SIZE, failure.reason
-        content, error = _convert(deployed, size)
+        content, error = _convert(deployed, size, rules)
     facts = size, error, reason, deployed.value_range, config.in_channels
     return content, ExportReport(out, deployed.outputs, *facts)
 
@@ -185,11 +204,11 @@ class _ExportFailure(InputError):
         super().__init__(f"this model cannot be exported to ONNX: {self.reason}")
 
 
-def _convert(deployed: Deployed, size: tuple[int, int] | None) -> tuple[bytes, float]:
+def _convert(deployed: Deployed, size: tuple[int, int] | None, rules: Any) -> tuple[bytes, float]:
     """The checked ONNX file, and its largest error."""
     try:
         with _quiet(), use_reference():
-            content = _serialize(_trace(deployed, size), deployed)
+            content = _serialize(_trace(deployed, size), deployed, rules)
         answers = known_answers(deployed, _checked_shapes(size))
         error = error_in_onnxruntime(content, answers)
     except Exception as failure:  # The tracer, the converter and the runtime share no error type.
@@ -202,12 +221,14 @@ def _convert(deployed: Deployed, size: tuple[int, int] | None) -> tuple[bytes, f
 
 
 def _trace(deployed: Deployed, size: tuple[int, int] | None) -> Any:
+    from onnxscript import optimizer
+
     from mbaops.export.portable import TRANSLATIONS
 
     axes = {0: "batch"} if size else {0: "batch", 1: "height", 2: "width"}
     example = deployed.example(_TRACED_SHAPE if size is None else (2, *size))
     dynamic = (dict.fromkeys(axes, torch.export.Dim.DYNAMIC),)
-    with ExportablePools():
+    with ExportablePools(), exporting_forms():
         program = torch.export.export(deployed, (example,), dynamic_shapes=dynamic, strict=False)
     converted = torch.onnx.export(
         program,
@@ -218,15 +239,19 @@ def _trace(deployed: Deployed, size: tuple[int, int] | None) -> Any:
         dynamo=True,
         verbose=False,
         custom_translation_table=TRANSLATIONS,
+        optimize=False,
     )
     assert converted is not None
+    # The forms derive weights of any size, and the quantiser needs each as a constant.
+    optimizer.optimize(converted.model, input_size_limit=sys.maxsize)
     return converted.model_proto
 
 
-def _serialize(proto: Any, deployed: Deployed) -> bytes:
+def _serialize(proto: Any, deployed: Deployed, rules: Any) -> bytes:
     import onnx
 
     from mbaops.export.equal_sizes import state_equal_sizes
+    from mbaops.export.nodes import replace_nodes
     from mbaops.export.portable import pad_partial_windows
 
     graph = proto.graph
@@ -234,6 +259,8 @@ def _serialize(proto: Any, deployed: Deployed) -> bytes:
     if custom:
         raise ValueError(f"it needs operators outside the standard: {', '.join(custom)}")
     pad_partial_windows(graph)
+    for op_type, rule in rules:
+        replace_nodes(graph, op_type, rule)
     state_equal_sizes(proto)
     # The tracer's notes hold stack traces, and with them paths of the machine that exported.
     for part in (

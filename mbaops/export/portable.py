@@ -24,7 +24,12 @@ def _floor_divide(x: Any, y: Any) -> Any:
 
 def _size_remainder(size: Any, divisor: Any) -> Any:
     """The quantiser loses track of a size that goes through Mod."""
-    return op.Sub(size, op.Mul(op.Div(size, divisor), divisor))
+
+    def truncated(value: Any) -> Any:
+        return op.Sub(value, op.Mul(op.Div(value, divisor), divisor))
+
+    # Div rounds toward zero, but Python's `-height % 32` is not negative.
+    return truncated(op.Add(truncated(size), divisor))
 
 
 def _amax(x: Any, dim: Sequence[int] = (), keepdim: bool = False) -> Any:

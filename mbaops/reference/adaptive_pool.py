@@ -9,16 +9,26 @@ from mbaops._compat import is_exporting
 
 def adaptive_avg_pool(x: Tensor, height: int, width: int) -> Tensor:
     """`F.adaptive_avg_pool2d`."""
+    if _has_size(x, height, width):
+        return x
     if is_exporting() or _breaks_mps(x, height, width):
         return _averaging_matrix(x, 2, height) @ x @ _averaging_matrix(x, 3, width).T
-    return x if x.shape[2:] == (height, width) else F.adaptive_avg_pool2d(x, (height, width))
+    return F.adaptive_avg_pool2d(x, (height, width))
 
 
 def adaptive_max_pool(x: Tensor, height: int, width: int) -> Tensor:
     """`F.adaptive_max_pool2d`."""
+    if _has_size(x, height, width):
+        return x
     if is_exporting() or torch.onnx.is_in_onnx_export() or _breaks_mps(x, height, width):
         return _gathered_max(_gathered_max(x, 2, height), 3, width)
-    return x if x.shape[2:] == (height, width) else F.adaptive_max_pool2d(x, (height, width))
+    return F.adaptive_max_pool2d(x, (height, width))
+
+
+def _has_size(x: Tensor, height: int, width: int) -> bool:
+    """An export with dynamic sizes must not depend on what the example's size happens to be."""
+    is_dynamic = is_exporting() and torch.SymInt in map(type, (*x.shape[2:], height, width))
+    return not is_dynamic and x.shape[2:] == (height, width)
 
 
 def _breaks_mps(x: Tensor, height: int, width: int) -> bool:

@@ -18,12 +18,14 @@ from torch import nn
 import mbaops
 from mbaops.errors import InputError
 from mbaops.export import export_onnx, verification
+from mbaops.export.nodes import attributes_of
 from mbaops.extras import import_without_telemetry
 from mbaops.inference.onnx_file import OnnxPredictor
 from mbaops.models import ModelConfig, Preprocessing, set_config
 from mbaops.reference.adaptive_pool import adaptive_max_pool
 
 pytestmark = pytest.mark.filterwarnings("error:OpenCV")
+BRANCHES = ["carafe_avg", "carafe_conv", "ppt_max"]
 
 
 class Toy(nn.Conv2d):
@@ -86,7 +88,7 @@ def random_images(*shape):
         ("espnet_dbaspp", {"p": 1, "q": 1, "rates": [1]}),
         (
             "deeplabv3plus_mba",
-            {"backbone": "test_resnet", "rates": [2], "branches": ["carafe_conv", "ppt_max"]},
+            {"backbone": "test_resnet", "rates": [2], "branches": BRANCHES},
         ),
     ],
 )
@@ -104,7 +106,15 @@ def test_a_model_exports_with_dynamic_sizes(name, options, tmp_path, runtimes, c
     assert json.loads(metadata["class_names"]) == ["Straße", "b", "c"]
     assert b"site-packages" not in content
 
-    batches = random_images(3, 45, 70), random_images(1, 9, 5)
+    op_types = {node.op_type for node in proto.graph.node}
+    assert "PRelu" not in op_types
+    if name == "deeplabv3plus_mba":
+        weights = {tuple(tensor.dims) for tensor in proto.graph.initializer}
+        assert (9 * 256, 256, 1, 1) in weights, "the decoder convolves before it enlarges"
+        assert (256, 5 * 256, 1, 1) not in weights, "the branches are not concatenated"
+
+    # The widest has more than the five kinds of column that a CARAFE pooling's mask has.
+    batches = random_images(3, 45, 70), random_images(1, 9, 5), random_images(1, 150, 230)
     assert_same_everywhere(runtimes(report.path), model, *batches)
     assert "Shape mismatch" not in capfd.readouterr().err
 
@@ -119,6 +129,36 @@ def test_carafe_and_maxima_export_at_a_fixed_size(tmp_path, runtimes):
     model = Upsamples()
     report = export_onnx(model, tmp_path / "model.onnx", size=(8, 10))
     assert_same_everywhere(runtimes(report.path), model, random_images(2, 8, 10))
+
+
+def test_a_fixed_size_drops_padded_taps_and_may_take_winograd(tmp_path, runtimes):
+    model = nn.Sequential(
+        nn.Conv2d(3, 256, 1),
+        nn.Conv2d(256, 256, 3, padding=(1, 3), dilation=(1, 3), bias=False),
+        nn.PReLU(256, 1.5),
+        nn.Conv2d(256, 256, 3, padding=1),
+        nn.Conv2d(256, 4, 3, padding=27, dilation=27, groups=2),
+        nn.Conv2d(4, 3, 3, padding=40, dilation=40),
+    )
+    report = export_onnx(model, tmp_path / "model.onnx", size=(27, 34), winograd=True)
+    graph = onnx.load(report.path).graph
+    assert {(4, 128, 1, 3), (3, 4, 1, 1)} <= {tuple(tensor.dims) for tensor in graph.initializer}
+    groups = [attributes_of(node).get("group") for node in graph.node]
+    assert groups.count(36) == 2
+    assert report.path.stat().st_size < 1.1 * sum(p.nbytes for p in model.parameters())
+    assert_same_everywhere(runtimes(report.path), model, random_images(2, 27, 34))
+
+
+def test_padding_to_a_multiple_exports_at_any_size(tmp_path, runtimes):
+    class Pads(Toy):
+        def forward(self, x):
+            padded = F.pad(x, (0, -x.shape[3] % 8, 0, -x.shape[2] % 8), value=1)
+            return super().forward(x) + padded.mean((2, 3), keepdim=True)
+
+    model = Pads()
+    report = export_onnx(model, tmp_path / "model.onnx")
+    assert report.size is None
+    assert_same_everywhere(runtimes(report.path), model, random_images(2, 16, 23))
 
 
 def test_gates_and_partial_windows_export_at_any_size(tmp_path, runtimes):

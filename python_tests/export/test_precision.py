@@ -14,6 +14,7 @@ from mbaops.cli import main
 from mbaops.errors import InputError
 from mbaops.inference.onnx_file import OnnxPredictor
 from mbaops.models import ModelConfig, Preprocessing, set_config
+from mbaops.nn.decoder import Decoder
 
 SIZE = (24, 32)
 
@@ -95,6 +96,24 @@ def test_half_keeps_stored_values_and_large_results_in_float32(tmp_path):
     assert logits.dtype == np.float32 and (masks == mbaops.Predictor(model)(images)).mean() > 0.99
 
 
+@pytest.mark.parametrize("precision", ["half", "int8"])
+def test_the_forms_of_deeplab_take_a_lower_precision(precision, tmp_path):
+    class Head(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pyramid, self.decoder = mbaops.nn.ASPP(3, 8, [2], 8, caps=True), Decoder(3, 8, 3)
+
+        def forward(self, x):
+            return self.decoder(x, self.pyramid(x[:, :, ::4, ::4]))
+
+    model = Head()
+    options = {precision: True, "data": write_set(tmp_path / "data", model), "size": SIZE}
+    report = mbaops.export_onnx(model, tmp_path / "a.onnx", **options)
+    assert report.measurements[report.precision].score > 0.95
+    if layers := report.layers:  # Three branches, each with its part of the merger, and two more.
+        assert layers.quantized + layers.slow + layers.sensitive == 8
+
+
 def test_a_lone_output_is_scored_on_binary_masks_at_its_threshold(tmp_path):
     model = nn.Conv2d(3, 1, 1)
     data = write_set(tmp_path / "data", model, ["all"])
@@ -125,6 +144,10 @@ def test_what_cannot_work_is_named(tmp_path):
     for options, message in [
         ({"int8": True}, "needs --data"),
         ({"int8": True, "half": True}, "one of"),
+        ({"half": True, "winograd": True, "size": SIZE}, "one of"),
+        ({"winograd": True}, "needs --size"),
+        ({"size": 512}, "a height and a width"),
+        ({"size": (8.5, 8)}, "a height and a width"),
         ({"threshold": 0.3}, "binary and multi-label"),
         ({"data": tmp_path / "absent"}, "absent"),
     ]:

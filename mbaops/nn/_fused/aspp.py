@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mbaops.fusion.eligibility import is_unmodified, is_unmodified_pointwise
 from mbaops.nn._fused import pooling_branches, pooling_transformer
+from mbaops.nn._fused.exporting import exports_forms
 from mbaops.nn.aggregators import ConvAggregator
 from mbaops.nn.cap import CAPConcat
 from mbaops.nn.conv_block import ConvBlock
@@ -101,6 +102,8 @@ _FORM = Form(
 
 def pyramid(module: Any, x: Tensor) -> Tensor | None:
     weight = module.aggregator.entry.weight if has_plain_entry(module) else None
+    if weight is not None and exports_forms():
+        return _as_sum(module, x)
     chosen = _FORM.pick(
         x,
         dispatch.needs_grad(x, weight),

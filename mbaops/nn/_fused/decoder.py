@@ -14,6 +14,7 @@ from torch import Tensor
 from mbaops.fusion.eligibility import PREPARED, is_same_3x3, prepared_of
 from mbaops.fusion.fold import folded_parameters
 from mbaops.fusion.matcher import Group, match
+from mbaops.nn._fused.exporting import exports_forms
 from mbaops.ops import dense_conv, dispatch
 from mbaops.ops.prepared import derived
 from mbaops.reference.activation import RELU
@@ -32,9 +33,14 @@ def _enlarge(taps: Tensor, size: int) -> Tensor:
     tap = arange(3)
     position = arange(size)[:, None] + tap - 1
     source = ((position + 0.5) * (length / size) - 0.5).clamp(0, length - 1)
+    inside = ((position >= 0) & (position < size))[..., None]
+    if exports_forms():
+        # ONNX has no weighted gather, and runtimes are fast at a product with the whole matrix.
+        matrix = (1 - (source[:, None] - arange(length)[:, None]).abs()).relu() * inside.mT
+        stacked = taps.transpose(2, 3).reshape(outer, 3 * length, inner * channels)
+        return (matrix.flatten(1) @ stacked).view(outer, size, inner, channels)
     before = source.long()
     fraction = (source - before).float()
-    inside = ((position >= 0) & (position < size))[..., None]
     weights = torch.stack([1 - fraction, fraction], 2) * inside
     rows = torch.stack([before, (before + 1).clamp(max=length - 1)], 2) * 3 * inner + tap[:, None]
     origins = 3 * (arange(outer)[:, None] * length * inner + arange(inner))
@@ -80,6 +86,8 @@ def decoder(module: Any, skip: Tensor, context: Tensor) -> Tensor | None:
     if not is_same_3x3(conv) or (skip.shape[1], context.shape[1]) != widths:
         return None
     sources = conv.weight, conv.bias, *group.epilogue(conv.out_channels).tensors()
+    if exports_forms():
+        return _by_taps(module, skip, context, group, sources)
     chosen = _FORM.pick(
         skip,
         dispatch.needs_grad(skip, context, *sources),

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mbaops._compat import parameters_of
+from mbaops._compat import is_exporting, parameters_of
 from mbaops.fusion.eligibility import is_pointwise, is_same_3x3, is_unmodified
 from mbaops.nn._fused.global_pooling import is_weighted_sum
 from mbaops.nn._fused.joining import can_join, joined
@@ -92,7 +92,8 @@ def _carafe_masks(packs: Sequence[Any], vectors: Tensor, size: Sequence[int]) ->
         packs[0], "groups", list(zip(*layers, strict=True)), vectors.dtype
     )
     (height, width), groups = size, len(packs)
-    small = min((height + 1) // 2, _WINDOW), min((width + 1) // 2, _WINDOW)
+    smaller: Any = torch.sym_min if is_exporting() else min
+    small = [smaller((side + 1) // 2, _WINDOW) for side in size]
     compressed = F.conv2d(vectors, w_compress, b_compress, groups=groups).expand(-1, -1, *small)
     logits = F.conv2d(compressed, w_encode, b_encode, padding=1, groups=groups)
     mask = carafe_from_logits(
@@ -105,6 +106,11 @@ def _carafe_masks(packs: Sequence[Any], vectors: Tensor, size: Sequence[int]) ->
 
 def _stretch(mask: Tensor, dim: int, size: int) -> Tensor:
     """Repeats the interior pair of rows of an upsampled 5-row mask until there are `size`."""
+    if is_exporting():  # The graph must hold for any size, so it cannot branch on this one.
+        rows = torch.arange(size, device=mask.device)
+        repeats = (size + 1) // 2 - mask.shape[dim] // 2
+        skipped = torch.minimum((rows // 2 - 2).clamp(min=0), torch.full_like(rows, repeats))
+        return mask.index_select(dim, rows - 2 * skipped)
     interior = (size + 1) // 2 - (_WINDOW - 1)
     if interior > 1:
         before, pair, after = mask.unflatten(dim, (_WINDOW, 2)).split([2, 1, 2], dim)
