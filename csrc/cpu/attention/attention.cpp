@@ -1,8 +1,9 @@
 // out = softmax(q k' / sqrt(width)) v for each head, without ever holding a head's whole scores.
 //
 // Keys and values are packed a block at a time, and the softmax is kept up to date as the blocks
-// pass. A task owns a range of one head's queries in the forward pass, and a whole head in the
-// backward pass. The matrix products limit the speed.
+// pass. A task owns a range of one head's queries in the forward pass. In the backward pass it
+// owns a range of the keys, and meets one range of the queries in each round, so that no two tasks
+// add to one gradient at once. The matrix products limit the speed.
 #include "core/attention.h"
 
 #include <numeric>
@@ -14,29 +15,22 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-constexpr float kLog2E = 1.44269504f;
-
-// Returns 2^x for x < 128, within 2e-7. It is zero below -126.5, and keeps NaN. It takes two thirds
-// of the instructions of exp, which matters because every score passes through it.
-MBAOPS_INLINE Floats exp2(Floats x) {
-  constexpr float kRounder = 0x1.8p23f + 127;  // leaves the biased exponent in the low bits
-  x = max(splat(-127.f), x);
-  const Floats shifted = x + kRounder, r = x - (shifted - kRounder);
-  const Floats high = (r * 0.00132647273f + 0.00967151305f) * r + 0.0555073375f;
-  const Floats series = ((high * r + 0.240222421f) * r + 0.693146978f) * r + 1.f;
-  return series * (Floats)((Vec<uint32_t>)shifted << 23);
-}
-
 template <class Data>
 struct Plan : Attention {
-  Plan(const Attention& problem, const Data& tensors, int64_t most_keys, int64_t parts_of_head)
+  static constexpr bool kBackward = std::is_same_v<Data, AttentionBackward>;
+
+  Plan(const Attention& problem, const Data& tensors, int64_t most_keys, int64_t threads)
       : Attention(problem),
         data(tensors),
         channels(heads * width),
-        key_block(even_split(keys, most_keys, kPanel)),
+        parts(std::min(threads / std::gcd(batch * heads, threads),
+                       ceil_div(std::min(queries, kBackward ? keys : queries), 64))),
+        key_block(even_split(ceil_div(keys, kBackward ? parts : 1), most_keys, kPanel)),
         score_stride(key_block + 16),
-        parts(parts_of_head),
         scale(1 / std::sqrt(static_cast<float>(width))) {}
+
+  int64_t tasks() const { return batch * heads * parts; }
+  int64_t work() const { return batch * heads * queries * keys * ceil_div(width, kFloats); }
 
   // The offsets of a head's first query and first key; `head` counts across the batch.
   int64_t query_offset(int64_t head) const {
@@ -47,7 +41,8 @@ struct Plan : Attention {
   }
 
   const Data& data;
-  int64_t channels, key_block, score_stride, parts;
+  int64_t channels, parts, key_block, score_stride;
+  int64_t round = 0;  // of the backward pass
   float scale;
 };
 
@@ -148,17 +143,22 @@ class Backward {
         rows_(arena, kQueries, p_.width),
         weights_(arena.take<float>(kQueries * p_.score_stride)),
         grads_(arena.take<float>(kQueries * p_.score_stride)),
-        means_(arena.take<float>(p_.queries)) {}
+        means_(arena.take<float>(ceil_div(p_.queries, p_.parts))) {}
 
-  void run(int64_t head) {
+  void run(int64_t task) {
     const AttentionBackward& d = p_.data;
-    const int64_t offset = p_.query_offset(head), width = p_.width, channels = p_.channels;
-    const int64_t stride = p_.score_stride,
-                  query_block = even_split(p_.queries, kQueries, kTileRows);
+    const int64_t head = task / p_.parts, part = task % p_.parts,
+                  met = (part + p_.round) % p_.parts;
+    const int64_t first_key = p_.keys * part / p_.parts, end_key = p_.keys * (part + 1) / p_.parts;
+    const int64_t first = p_.queries * met / p_.parts,
+                  count = p_.queries * (met + 1) / p_.parts - first;
+    const int64_t width = p_.width, channels = p_.channels, stride = p_.score_stride;
+    const int64_t offset = p_.query_offset(head) + first * channels;
+    const int64_t query_block = even_split(count, kQueries, kTileRows);
     const Matrix queries{d.query + offset, channels, 1}, grad_out{d.grad_out + offset, channels, 1};
     const Matrix key_value{d.key_value + p_.key_offset(head), 2 * channels, 1};
     const Matrix weights{weights_, stride, 1}, grads{grads_, stride, 1};
-    for (int64_t q = 0; q < p_.queries; ++q) {
+    for (int64_t q = 0; q < count; ++q) {
       Floats dot{};
       for (int64_t c = 0, at = offset + q * channels; c < width; c += kFloats) {
         dot += load(d.grad_out + at + c, width - c) * load(d.out + at + c, width - c);
@@ -166,27 +166,28 @@ class Backward {
       means_[q] = sum(dot);
     }
 
-    for (int64_t key = 0; key < p_.keys; key += p_.key_block) {
-      const int64_t keys = std::min(p_.key_block, p_.keys - key), padded = round_up(keys, kFloats);
+    for (int64_t key = first_key; key < end_key; key += p_.key_block) {
+      const int64_t keys = std::min(p_.key_block, end_key - key), padded = round_up(keys, kFloats);
       float* grad_keys = d.grad_key_value + p_.key_offset(head) + key * 2 * channels;
       const Matrix key_block = key_value.from(key, 0), value_block = key_value.from(key, channels);
       const Panels k = keys_.load(key_block, keys, width);
       const Panels kt = keys_transposed_.load(key_block.transposed(), width, keys);
       const Panels vt = values_transposed_.load(value_block.transposed(), width, keys);
-      for (int64_t q = 0; q < p_.queries; q += query_block) {
-        const int64_t rows = std::min(query_block, p_.queries - q);
+      for (int64_t q = 0; q < count; q += query_block) {
+        const int64_t rows = std::min(query_block, count - q);
         multiply({rows, padded, width, queries.from(q, 0), kt, weights_, stride});
         multiply({rows, padded, width, grad_out.from(q, 0), vt, grads_, stride});
         for (int64_t r = 0; r < rows; ++r) {
-          softmax_backward(r, keys, d.log_sum[head * p_.queries + q + r], means_[q + r]);
+          softmax_backward(r, keys, d.log_sum[head * p_.queries + first + q + r], means_[q + r]);
         }
         multiply({keys, width, rows, weights.transposed(),
                   rows_.load(grad_out.from(q, 0), rows, width), grad_keys + channels, 2 * channels,
-                  q > 0});
+                  p_.round || q});
         multiply({keys, width, rows, grads.transposed(),
-                  rows_.load(queries.from(q, 0), rows, width), grad_keys, 2 * channels, q > 0});
-        multiply(
-            {rows, width, keys, grads, k, d.grad_query + offset + q * channels, channels, key > 0});
+                  rows_.load(queries.from(q, 0), rows, width), grad_keys, 2 * channels,
+                  p_.round || q});
+        multiply({rows, width, keys, grads, k, d.grad_query + offset + q * channels, channels,
+                  p_.round || key > first_key});
       }
     }
   }
@@ -207,26 +208,21 @@ class Backward {
   float *weights_, *grads_, *means_;
 };
 
-int64_t work_of(const Attention& p) {
-  return p.batch * p.heads * p.queries * p.keys * ceil_div(p.width, kFloats);
-}
-
 }  // namespace
 }  // namespace mbaops::cpu
 
 namespace mbaops {
 
 void attention_forward(const Attention& problem, const AttentionForward& data, Device& device) {
-  const int64_t heads = problem.batch * problem.heads, threads = device.threads();
-  const int64_t parts = std::min(threads / std::gcd(heads, threads), ceil_div(problem.queries, 64));
-  const cpu::Plan plan(problem, data, cpu::Forward::kKeys, parts);
-  cpu::run_workers<cpu::Forward>(device, plan, heads * parts, cpu::work_of(problem));
+  const cpu::Plan plan(problem, data, cpu::Forward::kKeys, device.threads());
+  cpu::run_workers<cpu::Forward>(device, plan, plan.tasks(), plan.work());
 }
 
 void attention_backward(const Attention& problem, const AttentionBackward& data, Device& device) {
-  const cpu::Plan plan(problem, data, cpu::Backward::kKeys, 1);
-  cpu::run_workers<cpu::Backward>(device, plan, problem.batch * problem.heads,
-                                  cpu::work_of(problem));
+  cpu::Plan plan(problem, data, cpu::Backward::kKeys, device.threads());
+  for (; plan.round < plan.parts; ++plan.round) {
+    cpu::run_workers<cpu::Backward>(device, plan, plan.tasks(), 2 * plan.work() / plan.parts);
+  }
 }
 
 }  // namespace mbaops

@@ -344,16 +344,25 @@ MBAOPS_INLINE V unzip(V a, V b) {
   return shuffle(a, b, [](int i) { return 2 * i + Phase; });
 }
 
-// Transposes a square of kLanes vectors in place, by swapping ever smaller blocks.
+// Shuffles are cheapest where they move whole groups of 16 bytes, or stay within those groups.
+template <class V>
+constexpr int kGroupLanes = 16 / sizeof(Element<V>);
+
+// Transposes a square of kLanes vectors in place. It swaps ever smaller blocks of groups, and then
+// interleaves within the groups.
 template <class V, int Block = kLanes<Element<V>> / 2>
 MBAOPS_INLINE void transpose(V* rows) {
-  constexpr int L = kLanes<Element<V>>;
+  constexpr int L = kLanes<Element<V>>, G = kGroupLanes<V>;
+  constexpr auto first = [](int i) {
+    return Block < G ? i / G * G + i % G / 2 + i % 2 * L : i & Block ? L + i - Block : i;
+  };
   MBAOPS_UNROLL
   for (int r = 0; r < L; ++r) {
     if (r & Block) continue;
     const V a = rows[r], b = rows[r + Block];
-    rows[r] = shuffle(a, b, [](int i) { return i & Block ? L + i - Block : i; });
-    rows[r + Block] = shuffle(a, b, [](int i) { return i & Block ? L + i : i + Block; });
+    rows[r] = shuffle(a, b, first);
+    rows[r + Block] =
+        shuffle(a, b, [](int i) { return decltype(first){}(i) + (Block < G ? G / 2 : Block); });
   }
   if constexpr (Block > 1) transpose<V, Block / 2>(rows);
 }
@@ -382,7 +391,13 @@ MBAOPS_INLINE V lane_sums(const V* vectors) {
   } else {
     const V a = lane_sums<First, Span / 2, Count>(vectors);
     const V b = lane_sums<First + Span / 2, Span / 2, Count>(vectors);
-    return unzip<0>(a, b) + unzip<1>(a, b);
+    // The first steps add neighbouring lanes, and the later ones neighbouring groups.
+    constexpr int L = kLanes<Element<V>>, G = kGroupLanes<V>;
+    constexpr int kNext = Span <= G ? 1 : G;
+    constexpr auto even = [](int i) {
+      return Span <= G ? i / G * G + 2 * i % G + i % G / (G / 2) * L : i / G * 2 * G + i % G;
+    };
+    return shuffle(a, b, even) + shuffle(a, b, [](int i) { return decltype(even){}(i) + kNext; });
   }
 }
 
@@ -420,13 +435,28 @@ MBAOPS_INLINE V sqrt(V v) {
   return v;
 }
 
+constexpr float kLog2E = 1.44269504f;
+
+// Returns 2^x for x < 128, within 3e-7. It is zero below -126.5, and keeps NaN.
+MBAOPS_INLINE Vec<float> exp2(Vec<float> x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves the biased exponent in the low bits
+  x = max(splat(-127.f), x);
+  const Vec<float> shifted = x + kRounder, r = x - (shifted - kRounder), square = r * r;
+  // Summing the terms in pairs shortens the chain of dependent steps, which limits the speed.
+  const Vec<float> high = r * 0.00132647273f + 0.00967151305f;
+  const Vec<float> middle = r * 0.0555073375f + 0.240222421f;
+  const Vec<float> series = (high * square + middle) * square + (r * 0.693146978f + 1.f);
+  return series * (Vec<float>)((detail::Bits32)shifted << 23);
+}
+
 // The result is within 3 ulp, zero below -87, and infinite near the largest float. NaN is kept.
-// An x that is never positive needs no clamp, since the last step discards what is too low.
+// `NeverPositive` is for a softmax: it is faster, and less exact only where the result is tiny.
 template <bool NeverPositive = false>
 MBAOPS_INLINE Vec<float> exp(Vec<float> x) {
-  const Vec<float> clamped = NeverPositive ? x : min(splat(89.f), max(splat(-87.f), x));
+  if constexpr (NeverPositive) return exp2(x * kLog2E);
+  const Vec<float> clamped = min(splat(89.f), max(splat(-87.f), x));
   // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-  const Vec<float> shifted = clamped * 1.44269504f + 0x1.8p23f;
+  const Vec<float> shifted = clamped * kLog2E + 0x1.8p23f;
   const Vec<float> n = shifted - 0x1.8p23f;
   const Vec<float> r = clamped - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;
   Vec<float> series = r * (1 / 720.f) + 1 / 120.f;
