@@ -1,373 +1,396 @@
-// CARAFE on staged tiles, vectorised over pixels. With b a sub-pixel, t = (i, j) a tap, p a pixel
-// of the tile and d(t) the tap's offset from it:
-//   out[c,b,p]        = sum_t mask[t,b,p] * x[c, p + d(t)]
-//   grad_mask[t,b,p]  = sum_c grad[c,b,p] * x[c, p + d(t)]
-//   part[c,j,p]       = sum_ib (mask[t,b] * grad[c,b])[p - (i - r) rows]
-//   grad_x[c,p]       = sum_j part[c,j, p - (j - r)]
-// Each is a sum of outer products, so one register-tiled kernel serves all three.
+// CARAFE, vectorised over the channels c of a group. With p a source pixel, b one of its
+// sub-pixels, t a tap and d(t) the tap's offset:
+//   out[p,b,c]           = sum_t mask[t,b,p] * x[p + d(t), c]
+//   grad_mask[t,b,p]     = sum_c grad[p,b,c] * x[p + d(t), c]
+//   grad_x[p + d(t), c] += sum_b mask[t,b,p] * grad[p,b,c]
 //
-// A task owns one tile of one group of one image, in all of its results. The FMA rate bounds it.
+// A task owns one row of a strip of columns of one group, in all of its results. A thread moves
+// down its rows, and keeps the window's rows of x and of grad_x in rings. The FMA rate bounds it.
 #include "core/carafe.h"
 
 #include <vector>
 
 #include "core/hardware.h"
-#include "cpu/carafe/tiles.h"
+#include "cpu/carafe/staging.h"
 #include "cpu/common/parallel.h"
 
 namespace mbaops::cpu {
 namespace {
 
-// The offsets of one term of a sum, in its two operands.
-struct TermOffsets {
-  int64_t a, b;
-};
-
-// Describes out[m,n] = the sum over the terms of a[m] * b[n], which is added to `out` if `add`.
-// Each element is one vector, and a step leads from one element to the next.
-template <class A>
-struct OuterProducts {
-  const A* a;
-  int64_t a_step;
-  const A* b;
-  int64_t b_step;
-  A* out;
-  int64_t out_a_step, out_b_step;
-  const TermOffsets *terms, *end;
-  bool add;
-};
-
-template <int M, int N, class A>
-__attribute__((noinline)) void multiply_tile(const OuterProducts<A>& given, int64_t m0,
-                                             int64_t n0) {
-  const OuterProducts<A> p = given;
-  const A *a = p.a + m0 * p.a_step, *b = p.b + n0 * p.b_step;
-  A* out = p.out + m0 * p.out_a_step + n0 * p.out_b_step;
-  Vec<A> acc[M][N] = {};
-  for (const TermOffsets* term = p.terms; term < p.end; ++term) {
-    const A *from_a = stepped(a + term->a), *from_b = stepped(b + term->b);
-    Vec<A> right[N];
-    MBAOPS_UNROLL
-    for (int n = 0; n < N; ++n) right[n] = in_register(load(from_b + n * p.b_step));
-    MBAOPS_UNROLL
-    for (int m = 0; m < M; ++m) {
-      const Vec<A> left = in_register(load(from_a + m * p.a_step));
-      MBAOPS_UNROLL
-      for (int n = 0; n < N; ++n) acc[m][n] += left * right[n];
-    }
-  }
-  auto each_result = [&](const auto& f) MBAOPS_LAMBDA {
-    MBAOPS_UNROLL
-    for (int i = 0; i < M * N; ++i)
-      f(out + i / N * p.out_a_step + i % N * p.out_b_step, acc[i / N][i % N]);
-  };
-  if (p.add) each_result([](A* target, Vec<A>& sum) MBAOPS_LAMBDA { sum += load(target); });
-  each_result([](A* target, Vec<A> sum) MBAOPS_LAMBDA { store(target, sum); });
-}
-
-template <class A>
-void multiply(const OuterProducts<A>& p, int64_t rows, int64_t columns) {
-  constexpr int M = 6, N = kRegisters == 32 ? 4 : 2;
-  for (int64_t m = 0; m < rows; m += M) {
-    for (int64_t n = 0; n < columns; n += N) {
-      with_count<M>(rows - m, [&](auto tall) {
-        with_count<N>(columns - n, [&](auto wide) { multiply_tile<tall, wide>(p, m, n); });
-      });
-    }
+// Calls f<Count>(first) for consecutive blocks of `total` items, each of at most Max.
+// A last block of one item would be slow, so it shares those of the block before.
+template <int Max, class F>
+MBAOPS_INLINE void for_blocks(int64_t total, const F& f) {
+  for (int64_t first = 0, count; first < total; first += count) {
+    count = total - first == Max + 1 ? Max / 2 + 1 : std::min<int64_t>(total - first, Max);
+    with_count<Max>(count,
+                    [&](auto known) MBAOPS_LAMBDA { f.template operator()<known()>(first); });
   }
 }
 
-// How the maps are cut into tiles, and the terms of the three sums.
+// Adds left(m) * right(n) to each sum, loading every operand once.
+template <class V, int M, int N>
+MBAOPS_INLINE void add_products(V (&sums)[M][N], const auto& left, const auto& right) {
+  V held[N];
+  MBAOPS_UNROLL
+  for (int n = 0; n < N; ++n) held[n] = in_register(right(n));
+  MBAOPS_UNROLL
+  for (int m = 0; m < M; ++m) {
+    const V value = in_register(left(m));
+    MBAOPS_UNROLL
+    for (int n = 0; n < N; ++n) sums[m][n] += value * held[n];
+  }
+}
+
+// How the maps are cut into strips, and the sizes of a thread's buffers.
 template <class A>
-struct Plan {
+struct Plan : Carafe {
   static constexpr int L = kLanes<A>;
 
-  Plan(const Carafe& p, bool backward, int threads)
-      : p(p),
+  Plan(const Carafe& problem, bool backward, int threads)
+      : Carafe(problem),
         backward(backward),
-        r(p.kernel / 2),
-        taps(p.kernel * p.kernel),
-        subpixels(p.scale * p.scale),
-        group_channels(p.channels / p.groups),
-        chunk(std::min<int64_t>(group_channels, p.layout == Layout::nchw ? 24 : 48)) {
-    // The planes of one tile fill half of the L2 cache, or all of it in the backward pass.
-    const int64_t planes = (taps * (1 + backward) + chunk) * subpixels + chunk * (1 + backward);
-    const int64_t pixels =
-        std::clamp<int64_t>((cache_sizes().l2 / 2 << backward) / sizeof(A) / planes, 4 * L, 2048);
-    width = even_split(p.width, std::max<int64_t>(pixels / (backward ? 2 * p.kernel : 2), 2 * L));
-    pitch = width + 2 * r;
-    const int64_t rows_a_thread = ceil_div(p.batch * p.groups * p.height, threads);
-    height =
-        even_split(p.height, std::clamp(pixels / pitch - 2 * r * backward,
-                                        std::min(backward * r + 1, rows_a_thread), rows_a_thread));
-    across = ceil_div(p.width, width), down = ceil_div(p.height, height);
+        r(kernel / 2),
+        taps(kernel * kernel),
+        subpixels(scale * scale),
+        group_channels(channels / groups),
+        vectors(ceil_div(group_channels, L)),
+        in_place(layout == Layout::nhwc && dtype == accumulator(dtype) && group_channels % L == 0) {
+    // An odd number of cache lines spreads the pixels over the cache's sets.
+    constexpr int64_t kLine = kCacheLineBytes / sizeof(A);
+    pitch = round_up(group_channels, kLine) | kLine;
+    // The buffers, and the next row of each operand, should fit the L2 cache. Strips are narrower
+    // where the threads would otherwise have too few rows to share evenly.
+    const int64_t column =
+        (kernel * pitch + taps * subpixels) * (1 + backward) + (subpixels + 1) * pitch * 2;
+    const int64_t fitting = std::max<int64_t>(cache_sizes().l2 / sizeof(A) / column, 48);
+    const int64_t shared = std::min(ceil_div(8 * threads, batch * groups * height), width / 24);
+    strips = std::max(ceil_div(width, fitting), shared);
 
-    // The first row of the tile itself starts on a vector. An odd number of vectors in a plane
-    // spreads the planes over the cache's sets.
-    start = round_up(r * pitch + r, L);
-    span = round_up(height * pitch, L);
-    halo_size = (ceil_div(start + span + r * pitch + 2 * r + L, L) | 1) * L;
-    tile_size = ((span / L + 1) | 1) * L;
-    mask_size = backward ? halo_size : tile_size;
-    for (int64_t t = 0; !backward && t < taps; ++t) {
-      over_taps.push_back(
-          {(t / p.kernel - r) * pitch + t % p.kernel - r, t * subpixels * mask_size});
-    }
-    for (int64_t c = 0; backward && c < chunk; ++c) {
-      over_channels.push_back({c * halo_size, c * subpixels * halo_size});
-    }
-    for (int64_t i = 0; backward && i < p.kernel; ++i) {
-      for (int64_t b = 0; b < subpixels; ++b) {
-        const int64_t row = b * halo_size - (i - r) * pitch;
-        over_rows.push_back({i * p.kernel * subpixels * halo_size + row, row});
-      }
+    const int64_t columns = ceil_div(width, strips), read = std::min(columns + 2 * r, width);
+    ring_row = (columns + 4 * r) * pitch;
+    plane = ((ceil_div(read, L) + 1) | 1) * L;
+    pixel_step = in_place ? channels : pitch;
+    row_step = (in_place ? width : read) * scale * pixel_step;
+    for (int64_t b = 0; b < subpixels; ++b) {
+      subpixel_offsets.push_back(b / scale * row_step + b % scale * pixel_step);
     }
   }
 
-  int64_t tasks() const { return p.batch * p.groups * down * across; }
-  int64_t work() const { return p.batch * p.channels * p.height * p.width * taps * subpixels / 4; }
+  int64_t tasks() const { return batch * groups * strips * height; }
+  int64_t work() const { return batch * groups * height * width * vectors * taps * subpixels; }
 
-  MapSlice features(const void* data, int64_t scale) const {
-    return {const_cast<void*>(data), p.dtype, p.layout, p.channels, p.height, p.width, scale};
+  bool backward;
+  int64_t r, taps, subpixels, group_channels, vectors;
+  bool in_place;  // whether the upsampled map is used without staging
+  int64_t pitch, strips, ring_row, plane;
+  int64_t pixel_step, row_step;  // of the upsampled map, staged or not
+  std::vector<int64_t> subpixel_offsets;
+};
+
+// The rows [top, bottom) and the columns [left, right) of one group of one image.
+struct Tile {
+  int64_t image, group, top, bottom, left, right;
+
+  // The tile's strip of a tensor that has `count` channels in each group.
+  Strip of(const Carafe& p, const void* data, Layout layout, int64_t count, int64_t scale) const {
+    const int64_t channels = p.groups * count, width = p.width * scale;
+    const int64_t area = p.height * scale * width;
+    const int64_t channel_step = layout == Layout::nchw ? area : 1;
+    const int64_t pixel_step = layout == Layout::nchw ? 1 : channels;
+    const int64_t first =
+        image * channels * area + group * count * channel_step + left * scale * pixel_step;
+    char* start = static_cast<char*>(const_cast<void*>(data)) + first * bytes_of(p.dtype);
+    return {start,     p.dtype,      layout,
+            count,     p.height,     right - left,
+            scale,     channel_step, width * pixel_step,
+            pixel_step};
+  }
+  Strip features(const Carafe& p, const void* data, int64_t scale) const {
+    return of(p, data, p.layout, p.channels / p.groups, scale);
   }
   // Logits hold their sub-pixels as channels, in the order that staging gives to masks.
-  MapSlice masks(const void* data, int64_t n, int64_t group) const {
-    const int64_t count = p.from_logits ? taps * subpixels : taps;
-    return MapSlice{const_cast<void*>(data),    p.dtype,  p.mask_layout,
-                    p.groups * count,           p.height, p.width,
-                    p.from_logits ? 1 : p.scale}
-        .select(n, group * count, count);
+  Strip masks(const Carafe& p, const void* data) const {
+    const int64_t inner = p.from_logits ? p.scale : 1;
+    return of(p, data, p.mask_layout, p.kernel * p.kernel * inner * inner, p.scale / inner);
   }
 
-  Carafe p;
-  bool backward;
-  int64_t r, taps, subpixels, group_channels, chunk;
-  int64_t width, height, pitch, across, down;  // of tiles
-  int64_t start, span, halo_size, tile_size, mask_size;
-  std::vector<TermOffsets> over_taps, over_channels, over_rows;
+  Tile widened(const Carafe& p, int64_t by) const {
+    return {
+        image, group, top, bottom, std::max<int64_t>(left - by, 0), std::min(right + by, p.width)};
+  }
 };
 
 template <class A>
-struct SourceTile {
-  SourceTile(const Plan<A>& plan, int64_t task) : plan(plan) {
-    const int64_t left = task % plan.across * plan.width;
-    const int64_t top = (task /= plan.across) % plan.down * plan.height;
-    group = (task /= plan.down) % plan.p.groups, image = task / plan.p.groups;
-    own = {top, std::min(top + plan.height, plan.p.height), left,
-           std::min(left + plan.width, plan.p.width)};
-    halo = {own.top - plan.r, own.bottom + plan.r, own.left - plan.r, own.right + plan.r};
-    span = (own.bottom - own.top) * plan.pitch;
+class Worker {
+ public:
+  Worker(const Plan<A>& plan, Arena& arena)
+      : p_(plan),
+        window_(arena.take<const A*>(p_.taps)),
+        x_(arena.take<A>(p_.kernel * p_.ring_row)),
+        grad_x_(arena.take<A>(p_.backward * p_.kernel * p_.ring_row)),
+        masks_(arena.take<A>(p_.taps * p_.subpixels * p_.plane)),
+        grad_masks_(arena.take<A>(p_.backward * p_.taps * p_.subpixels * p_.plane)),
+        upsampled_(arena.take<A>(!p_.in_place * p_.scale * p_.row_step)),
+        end_(arena.take<A>(0)) {}
+
+  // The lanes past the last channel stay zero, and so does a row of grad_x between its uses.
+  void prepare() { std::fill(x_, end_, A{0}); }
+
+  void run(const Tile& tile, const CarafeForward& data) {
+    const Strip x = start_window(tile, data.x), masks = tile.masks(p_, data.masks);
+    const Strip out = tile.features(p_, data.out, p_.scale);
+    for (int64_t y = tile.top; y < tile.bottom; ++y) {
+      move_window(tile, x, y);
+      stage_masks(masks, y);
+      A* row = p_.in_place ? out.row<A>(y) : upsampled_;
+      RowPrefetcher ahead[] = {{x, y + p_.r + 1, out.columns},
+                               {masks, y + 1, out.columns},
+                               {out, y + p_.in_place, out.columns}};
+      for (int64_t q = 0; q < out.columns; ++q) {
+        for (RowPrefetcher& operand : ahead) operand.advance();
+        for_blocks<kSubpixels>(p_.subpixels, [&]<int M>(int64_t b) { reassemble<M>(q, b, row); });
+      }
+      if (!p_.in_place) move_features<false>(out, y, row, p_.pitch, p_.row_step);
+    }
   }
 
-  // `data` is where index 0, the first row's left halo, lies in the first plane.
-  StagedPlanes<A> planes(A* data, int64_t size) const {
-    return {data, size, plan.pitch, plan.r - own.left - own.top * plan.pitch};
-  }
-
-  // Zeroes the part of the halo that lies outside the map. Staging never writes there.
-  void clear_outside(const StagedPlanes<A>& planes, int64_t count) const {
-    for (int64_t y = halo.top; y < halo.bottom; ++y) {
-      auto clear = [&](int64_t from, int64_t to) {
-        A* row = planes.data + planes.index(y, 0);
-        for (int64_t x = from; x < to; x += kLanes<A>) {
-          for (int64_t i = 0; i < count; ++i) store(row + i * planes.size + x, Vec<A>{}, to - x);
+  void run(const Tile& tile, const CarafeBackward& data) {
+    // The gradient of x also comes from the pixels around the tile.
+    const int64_t r = p_.r, reach = data.grad_x ? r : 0, columns = tile.right - tile.left;
+    const Tile around = tile.widened(p_, reach);
+    const int64_t first = tile.left - around.left;
+    const Strip x = start_window(tile, data.x), masks = around.masks(p_, data.masks);
+    const Strip grad = around.features(p_, data.grad_out, p_.scale);
+    for (int64_t y = std::max<int64_t>(tile.top - reach, 0); y < tile.bottom + reach; ++y) {
+      const A* row = p_.in_place ? grad.row<A>(y) : upsampled_;
+      if (y < p_.height) {
+        stage_masks(masks, y);
+        if (!p_.in_place) move_features<true>(grad, y, upsampled_, p_.pitch, p_.row_step);
+      }
+      if (data.grad_masks && y >= tile.top && y < tile.bottom) {
+        move_window(tile, x, y);
+        RowPrefetcher ahead[] = {
+            {x, y + r + 1, columns}, {masks, y + 1, columns}, {grad, y + 1, columns}};
+        const A* own = row + first * p_.scale * p_.pixel_step;
+        for (int64_t q = 0; q < columns; ++q) {
+          for (RowPrefetcher& operand : ahead) operand.advance();
+          for_blocks<kSubpixels>(p_.subpixels, [&]<int M>(int64_t b) { correlate<M>(q, b, own); });
         }
-      };
-      const bool outside = y < 0 || y >= plan.p.height;
-      clear(halo.left, outside ? halo.right : 0);
-      if (!outside) clear(plan.p.width, halo.right);
+        if (p_.from_logits) softmax_backward(first, columns);
+        move_masks<false>(tile.masks(p_, data.grad_masks), y, grad_masks_, p_.plane);
+      }
+      if (!data.grad_x) continue;
+      if (y < p_.height) scatter_row(tile, y, row, first, grad.columns);
+      if (y - r < tile.top) continue;
+      A* complete = ring(grad_x_, y - r);
+      move_features<false>(tile.features(p_, data.grad_x, 1), y - r, complete + 2 * r * p_.pitch,
+                           p_.pitch, 0);
+      std::fill_n(complete, p_.ring_row, A{0});
     }
-  }
-
-  int64_t vectors() const { return ceil_div(span, kLanes<A>); }
-
-  // Returns a prefetcher for the chunk after the one that starts at `first`, if the group has one.
-  BoxPrefetcher next_chunk(const MapSlice& map, int64_t first) const {
-    const int64_t next = first + plan.chunk, end = (group + 1) * plan.group_channels;
-    return {map.select(image, next, std::min(plan.chunk, end - next)), halo, vectors()};
-  }
-
-  // Calls f(first channel, count) for each chunk of the group's channels.
-  template <class F>
-  void for_each_chunk(const F& f) const {
-    for (int64_t c = 0; c < plan.group_channels; c += plan.chunk) {
-      f(group * plan.group_channels + c, std::min(plan.chunk, plan.group_channels - c));
-    }
-  }
-
-  const Plan<A>& plan;
-  int64_t image, group, span;
-  Box own, halo;
-};
-
-// Takes the softmax over the taps of each sub-pixel, in place, for the indices [begin, end).
-template <class A>
-void softmax(const Plan<A>& plan, A* masks, int64_t begin, int64_t end) {
-  const int64_t step = plan.subpixels * plan.mask_size, stop = plan.taps * step;
-  for (int64_t b = 0; b < plan.subpixels; ++b) {
-    for (A* m = masks + b * plan.mask_size + begin; m < masks + b * plan.mask_size + end;
-         m += kLanes<A>) {
-      Vec<A> largest = load(m), total{};
-      for (int64_t t = step; t < stop; t += step) largest = max(largest, load(m + t));
-      for (int64_t t = 0; t < stop; t += step) {
-        const Vec<A> e = exp(load(m + t) - largest);
-        store(m + t, e);
-        total += e;
-      }
-      const Vec<A> scale = 1 / total;
-      for (int64_t t = 0; t < stop; t += step) store(m + t, load(m + t) * scale);
-    }
-  }
-}
-
-// Turns the masks' gradient into that of their logits.
-template <class A>
-void softmax_backward(const Plan<A>& plan, const A* masks, A* grads, int64_t span) {
-  const int64_t mask_step = plan.subpixels * plan.mask_size, step = plan.subpixels * plan.tile_size;
-  for (int64_t b = 0; b < plan.subpixels; ++b) {
-    for (int64_t p = 0; p < span; p += kLanes<A>) {
-      const A* m = masks + b * plan.mask_size + p;
-      A* g = grads + b * plan.tile_size + p;
-      Vec<A> mean{};
-      for (int64_t t = 0; t < plan.taps; ++t) mean += load(m + t * mask_step) * load(g + t * step);
-      for (int64_t t = 0; t < plan.taps; ++t) {
-        store(g + t * step, load(m + t * mask_step) * (load(g + t * step) - mean));
-      }
-    }
-  }
-}
-
-// One thread's planes. The lanes between a tile's rows compute on leftover values, and are never
-// read back. The planes start as zeros only because subnormal leftovers would slow the FMAs.
-template <class A>
-struct Workspace {
-  Workspace(const Plan<A>& plan, Arena& arena) : plan(plan) {
-    const int64_t masks = plan.taps * plan.subpixels, maps = plan.chunk * plan.subpixels;
-    const int64_t start = plan.backward ? plan.start : 0;
-    const int64_t sizes[] = {plan.chunk * plan.halo_size,
-                             masks * plan.mask_size,
-                             maps * plan.mask_size,
-                             plan.backward * masks * plan.tile_size,
-                             plan.backward * kPartChannels * plan.p.kernel * plan.tile_size,
-                             plan.backward * plan.chunk * plan.tile_size};
-    for (int64_t size : sizes) total += size;
-    if (!(memory = arena.take<A>(total))) return;
-    A* next = memory;
-    auto take = [&, i = 0]() mutable { return std::exchange(next, next + sizes[i++]); };
-    x = take() + plan.start, mask = take() + start, upsampled = take() + start;
-    grad_mask = take(), part = take(), grad_x = take();
-  }
-
-  void prepare() { std::fill_n(memory, total, A{0}); }
-
-  void forward(const SourceTile<A>& tile, const CarafeForward& data) {
-    const int64_t size = plan.tile_size;
-    stage(plan.masks(data.masks, tile.image, tile.group), tile.own, tile.planes(mask, size));
-    if (plan.p.from_logits) softmax(plan, mask, 0, tile.span);
-    tile.clear_outside(tile.planes(x, plan.halo_size), plan.chunk);
-    tile.for_each_chunk([&](int64_t first, int64_t count) {
-      stage_x(tile, data.x, first, count);
-      const TermOffsets* terms = plan.over_taps.data();
-      const MapSlice out = plan.features(data.out, plan.p.scale).select(tile.image, first, count);
-      BoxPrefetcher outputs(out, tile.own, tile.vectors());
-      BoxPrefetcher inputs = tile.next_chunk(plan.features(data.x, 1), first);
-      for (int64_t p = 0; p < tile.span; p += kLanes<A>) {
-        outputs.advance(), inputs.advance();
-        multiply<A>({x + p, plan.halo_size, mask + p, size, upsampled + p, plan.subpixels * size,
-                     size, terms, terms + plan.taps, false},
-                    count, plan.subpixels);
-      }
-      unstage(out, tile.own, tile.planes(upsampled, size));
-    });
-  }
-
-  void backward(const SourceTile<A>& tile, const CarafeBackward& data) {
-    const StagedPlanes<A> masks = tile.planes(mask, plan.halo_size),
-                          grads = tile.planes(upsampled, plan.halo_size);
-    stage(plan.masks(data.masks, tile.image, tile.group), tile.halo, masks);
-    if (plan.p.from_logits) softmax(plan, mask, -plan.start, tile.span + plan.r * plan.pitch);
-    tile.clear_outside(masks, plan.taps * plan.subpixels);
-    tile.clear_outside(grads, plan.chunk * plan.subpixels);
-    tile.clear_outside(tile.planes(x, plan.halo_size), plan.chunk);
-    bool add = false;
-    tile.for_each_chunk([&](int64_t first, int64_t count) {
-      stage(plan.features(data.grad_out, plan.p.scale).select(tile.image, first, count),
-            data.grad_x ? tile.halo : tile.own, grads);
-      if (data.grad_masks) {
-        stage_x(tile, data.x, first, count);
-        add_to_grad_mask(tile, count, std::exchange(add, true),
-                         tile.next_chunk(plan.features(data.grad_out, plan.p.scale), first),
-                         tile.next_chunk(plan.features(data.x, 1), first));
-      }
-      if (data.grad_x) {
-        for (int64_t c = 0; c < count; c += kPartChannels)
-          gather_grad_x(tile, c, std::min(kPartChannels, count - c));
-        unstage(plan.features(data.grad_x, 1).select(tile.image, first, count), tile.own,
-                tile.planes(grad_x, plan.tile_size));
-      }
-    });
-    if (!data.grad_masks) return;
-    if (plan.p.from_logits) softmax_backward(plan, mask, grad_mask, tile.span);
-    unstage(plan.masks(data.grad_masks, tile.image, tile.group), tile.own,
-            tile.planes(grad_mask, plan.tile_size));
   }
 
  private:
-  static constexpr int64_t kPartChannels = 12;
+  using V = Vec<A>;
+  static constexpr int L = kLanes<A>;
+  // The sums of a block fill most of the registers.
+  static constexpr int kSubpixels = 4, kOthers = kRegisters == 32 ? 4 : 3;
 
-  void stage_x(const SourceTile<A>& tile, const void* data, int64_t first, int64_t count) {
-    stage(plan.features(data, 1).select(tile.image, first, count), tile.halo,
-          tile.planes(x, plan.halo_size));
+  // A ring's row starts 2r pixels before the tile.
+  A* ring(A* rows, int64_t y) const { return rows + (y + p_.r) % p_.kernel * p_.ring_row; }
+
+  void stage_x(const Tile& tile, const Strip& x, int64_t y) {
+    A* row = ring(x_, y);
+    if (y < 0 || y >= p_.height) return void(std::fill_n(row, p_.ring_row, A{0}));
+    A* inside = row + (2 * p_.r - std::min(tile.left, p_.r)) * p_.pitch;
+    std::fill(row + p_.r * p_.pitch, inside, A{0});
+    move_features<true>(x, y, inside, p_.pitch, 0);
+    std::fill_n(inside + x.columns * p_.pitch, p_.r * p_.pitch, A{0});
   }
 
-  void add_to_grad_mask(const SourceTile<A>& tile, int64_t count, bool add, BoxPrefetcher grads,
-                        BoxPrefetcher inputs) {
-    const int64_t k = plan.p.kernel, size = plan.tile_size;
-    const TermOffsets* terms = plan.over_channels.data();
-    for (int64_t p = 0; p < tile.span; p += kLanes<A>) {
-      grads.advance(), inputs.advance();
-      for (int64_t i = 0; i < k; ++i) {
-        multiply<A>({x + p + (i - plan.r) * plan.pitch - plan.r, 1, upsampled + p, plan.halo_size,
-                     grad_mask + i * k * plan.subpixels * size + p, plan.subpixels * size, size,
-                     terms, terms + count, add},
-                    k, plan.subpixels);
+  // Stages all but the last row of the first window, and returns the strip of x that they are from.
+  Strip start_window(const Tile& tile, const void* data) {
+    const Strip x = tile.widened(p_, p_.r).features(p_, data, 1);
+    for (int64_t y = tile.top - p_.r; y < tile.top + p_.r; ++y) stage_x(tile, x, y);
+    return x;
+  }
+
+  // Points window_ to the taps of the tile's first pixel in row y, and counts that row's work.
+  void move_window(const Tile& tile, const Strip& x, int64_t y) {
+    stage_x(tile, x, y + p_.r);
+    count_work((tile.right - tile.left) * p_.taps * p_.subpixels * p_.vectors);
+    for (int64_t i = 0; i < p_.kernel; ++i) {
+      const A* row = ring(x_, y + i - p_.r) + p_.r * p_.pitch;
+      for (int64_t j = 0; j < p_.kernel; ++j) window_[i * p_.kernel + j] = row + j * p_.pitch;
+    }
+  }
+
+  // Stages a row of masks. Of logits, it takes the softmax over the taps of each sub-pixel.
+  void stage_masks(const Strip& masks, int64_t y) {
+    move_masks<true>(masks, y, masks_, p_.plane);
+    const int64_t step = p_.subpixels * p_.plane, stop = p_.taps * step;
+    for (int64_t b = 0; p_.from_logits && b < step; b += p_.plane) {
+      for (A* m = masks_ + b; m < masks_ + b + masks.columns; m += L) {
+        V largest = load(m), total{};
+        for (int64_t t = step; t < stop; t += step) largest = max(largest, load(m + t));
+        for (int64_t t = 0; t < stop; t += step) {
+          const V e = exp<true>(load(m + t) - largest);
+          store(m + t, e);
+          total += e;
+        }
+        const V scale = 1 / total;
+        for (int64_t t = 0; t < stop; t += step) store(m + t, load(m + t) * scale);
       }
     }
   }
 
-  void gather_grad_x(const SourceTile<A>& tile, int64_t first, int64_t count) {
-    const int64_t k = plan.p.kernel, size = plan.tile_size, step = plan.subpixels * plan.halo_size;
-    const TermOffsets* terms = plan.over_rows.data();
-    for (int64_t p = 0; p < tile.span; p += kLanes<A>) {
-      multiply<A>({mask + p, step, upsampled + first * step + p, step, part + p, size, k * size,
-                   terms, terms + k * plan.subpixels, false},
-                  k, count);
-    }
-    for (int64_t c = 0; c < count; ++c) {
-      for (int64_t p = plan.r; p < tile.span - plan.r; p += kLanes<A>) {
-        Vec<A> total{};
-        for (int64_t j = 0; j < k; ++j) total += load(part + (c * k + j) * size + p + plan.r - j);
-        store(grad_x + (first + c) * size + p, total);
+  // Turns the gradient of the masks from pixel `first` on into that of their logits.
+  void softmax_backward(int64_t first, int64_t columns) {
+    const int64_t step = p_.subpixels * p_.plane, stop = p_.taps * step;
+    for (int64_t b = 0; b < step; b += p_.plane) {
+      for (int64_t q = b; q < b + columns; q += L) {
+        const A* m = masks_ + first + q;
+        A* g = grad_masks_ + q;
+        V mean{};
+        for (int64_t t = 0; t < stop; t += step) mean += load(m + t) * load(g + t);
+        for (int64_t t = 0; t < stop; t += step) store(g + t, load(m + t) * (load(g + t) - mean));
       }
     }
   }
 
-  const Plan<A>& plan;
-  int64_t total = 0;
-  A *memory, *x, *mask, *grad_mask, *part, *grad_x;
-  A* upsampled;  // out, or its gradient
+  // Writes M sub-pixels of pixel q, from b on, to a row of the output.
+  template <int M>
+  __attribute__((noinline)) void reassemble(int64_t q, int64_t b, A* row) const {
+    const int64_t plane = p_.plane, step = p_.subpixels * plane, pixel = q * p_.pitch;
+    const A *const *window = window_, *const *end = window + p_.taps;
+    const A* masks = masks_ + b * plane + q;
+    A* out[M];
+    for (int m = 0; m < M; ++m)
+      out[m] = row + q * p_.scale * p_.pixel_step + p_.subpixel_offsets[b + m];
+    for_blocks<kOthers>(p_.vectors, [&]<int N>(int64_t v) MBAOPS_LAMBDA {
+      V sums[M][N] = {};
+      const A* mask = masks;
+      for (const A* const* tap = window; tap < end; ++tap, mask = stepped(mask + step)) {
+        const A* x = stepped(*tap + pixel + v * L);
+        add_products(
+            sums, [&](int m) MBAOPS_LAMBDA { return splat(mask[m * plane]); },
+            [&](int n) MBAOPS_LAMBDA { return load(x + n * L); });
+      }
+      MBAOPS_UNROLL
+      for (int i = 0; i < M * N; ++i) store(out[i / N] + (v + i % N) * L, sums[i / N][i % N]);
+    });
+  }
+
+  // Computes the gradient of the masks of M sub-pixels of pixel q, from b on.
+  template <int M>
+  __attribute__((noinline)) void correlate(int64_t q, int64_t b, const A* row) const {
+    const int64_t plane = p_.plane, step = p_.subpixels * plane, count = p_.vectors * L;
+    const A* grad[M];
+    for (int m = 0; m < M; ++m)
+      grad[m] = row + q * p_.scale * p_.pixel_step + p_.subpixel_offsets[b + m];
+    for_blocks<kOthers>(p_.taps, [&]<int N>(int64_t t) MBAOPS_LAMBDA {
+      V sums[M][N] = {};
+      const A* x[N];
+      MBAOPS_UNROLL
+      for (int n = 0; n < N; ++n) x[n] = window_[t + n] + q * p_.pitch;
+      for (int64_t c = 0; c < count; c += L) {
+        add_products(
+            sums, [&](int m) MBAOPS_LAMBDA { return load(grad[m] + c); },
+            [&](int n) MBAOPS_LAMBDA { return load(x[n] + c); });
+      }
+      A totals[round_up(M * N, L)];
+      store_lane_sums<M * N>(sums[0], totals);
+      A* target = grad_masks_ + t * step + b * plane + q;
+      const A* from = stepped(totals);
+      MBAOPS_UNROLL
+      for (int n = 0; n < N; ++n, target = stepped(target + step)) {
+        MBAOPS_UNROLL
+        for (int m = 0; m < M; ++m) target[m * plane] = from[m * N + n];
+      }
+    });
+  }
+
+  template <int Count, int First = 0>
+  static MBAOPS_INLINE void store_lane_sums(const V* vectors, A* totals) {
+    store(totals + First, lane_sums<First, L, Count>(vectors));
+    if constexpr (First + L < Count) store_lane_sums<Count, First + L>(vectors, totals);
+  }
+
+  // Adds what the source row y gives to the tile's rows of grad_x. `row` holds `columns` pixels of
+  // the gradient, and the tile starts at its pixel `first`.
+  void scatter_row(const Tile& tile, int64_t y, const A* row, int64_t first, int64_t columns) {
+    const int64_t r = p_.r, top = std::max(y - r, tile.top),
+                  bottom = std::min(y + r + 1, tile.bottom);
+    count_work((bottom - top) * columns * p_.kernel * p_.subpixels * p_.vectors);
+    for_blocks<kRegisters / 8>(p_.vectors, [&]<int N>(int64_t v) {
+      for (int64_t to = top; to < bottom; ++to) {
+        A* target = ring(grad_x_, to) + (r - first) * p_.pitch + v * L;
+        for_blocks<5>(p_.kernel, [&]<int M>(int64_t j) {
+          scatter<M, N>((to - y + r) * p_.kernel + j, row + v * L, target + j * p_.pitch, columns);
+        });
+      }
+    });
+  }
+
+  // Does so for N vectors of channels and M adjacent taps from t on. The sums of M adjacent pixels
+  // slide along the row in registers.
+  template <int M, int N>
+  __attribute__((noinline)) void scatter(int64_t t, const A* grad, A* target,
+                                         int64_t columns) const {
+    const int64_t plane = p_.plane, step = p_.subpixels * plane, pitch = p_.pitch;
+    const int64_t *offsets = p_.subpixel_offsets.data(), *end = offsets + p_.subpixels;
+    const int64_t grad_step = p_.scale * p_.pixel_step;
+    V sums[M][N];
+    MBAOPS_UNROLL
+    for (int i = N; i < M * N; ++i)
+      sums[i / N][i % N] = load(target + (i / N - 1) * pitch + i % N * L);
+    for (const A *masks = masks_ + t * step, *stop = masks + columns; masks < stop;
+         ++masks, grad += grad_step, target += pitch) {
+      MBAOPS_UNROLL
+      for (int i = 0; i < M * N; ++i) {
+        sums[i / N][i % N] =
+            i / N + 1 < M ? sums[i / N + 1][i % N] : load(target + (M - 1) * pitch + i % N * L);
+      }
+      const A* mask = masks;
+      const int64_t* b = offsets;
+      do {
+        const A* from = stepped(grad + *b);
+        add_products(
+            sums, [&](int m) MBAOPS_LAMBDA { return splat(mask[m * step]); },
+            [&](int n) MBAOPS_LAMBDA { return load(from + n * L); });
+        mask = stepped(mask + plane);
+      } while (++b < end);
+      MBAOPS_UNROLL
+      for (int n = 0; n < N; ++n) store(target + n * L, sums[0][n]);
+    }
+    MBAOPS_UNROLL
+    for (int i = N; i < M * N; ++i)
+      store(target + (i / N - 1) * pitch + i % N * L, sums[i / N][i % N]);
+  }
+
+  const Plan<A>& p_;
+  const A** window_;
+  A *x_, *grad_x_, *masks_, *grad_masks_;
+  A* upsampled_;  // a source row of the output or of its gradient, where those are staged
+  A* end_;
 };
 
-// Calls f(workspace, tile) for every tile.
-template <class F>
-void for_each_tile(const Carafe& problem, bool backward, Device& device, const F& f) {
+template <class Data>
+void run(const Carafe& problem, const Data& data, Device& device) {
   with_accumulator(problem.dtype, [&]<class A>(A) {
-    const Plan<A> plan(problem, backward, device.threads());
+    const Plan<A> p(problem, std::is_same_v<Data, CarafeBackward>, device.threads());
     parallel(
-        device, plan.tasks(), plan.work(), [&](Arena& arena) { return Workspace<A>(plan, arena); },
-        [&](int64_t begin, int64_t end, Workspace<A>& workspace) {
-          workspace.prepare();
-          for (int64_t task = begin; task < end; ++task) f(workspace, SourceTile<A>(plan, task));
+        device, p.tasks(), p.work(), [&](Arena& arena) { return Worker<A>(p, arena); },
+        [&](int64_t begin, int64_t end, Worker<A>& worker) {
+          worker.prepare();
+          while (begin < end) {
+            const int64_t top = begin % p.height, rows = std::min(p.height - top, end - begin);
+            const int64_t strip = begin / p.height % p.strips, map = begin / p.height / p.strips;
+            worker.run({map / p.groups, map % p.groups, top, top + rows, p.width * strip / p.strips,
+                        p.width * (strip + 1) / p.strips},
+                       data);
+            begin += rows;
+          }
         });
   });
 }
@@ -376,11 +399,9 @@ void for_each_tile(const Carafe& problem, bool backward, Device& device, const F
 }  // namespace mbaops::cpu
 
 void mbaops::carafe_forward(const Carafe& problem, const CarafeForward& data, Device& device) {
-  cpu::for_each_tile(problem, false, device,
-                     [&](auto& w, const auto& tile) { w.forward(tile, data); });
+  cpu::run(problem, data, device);
 }
 
 void mbaops::carafe_backward(const Carafe& problem, const CarafeBackward& data, Device& device) {
-  cpu::for_each_tile(problem, true, device,
-                     [&](auto& w, const auto& tile) { w.backward(tile, data); });
+  cpu::run(problem, data, device);
 }
