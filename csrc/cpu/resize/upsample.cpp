@@ -15,7 +15,7 @@ using namespace upsample;
 template <class A>
 void argmax(const Upsample& p, const void* logits, int64_t* out, Device& device) {
   constexpr int L = kLanes<A>;
-  const Plan<A> plan(p);
+  const Plan<A> plan(p, device.threads());
   auto output_row = [&](int64_t row, A share, const Vec<A>* upper, const Vec<A>* lower) {
     const int64_t classes = p.classes, width = p.cols.out;
     for (int64_t x = 0; x < width; x += L, upper += classes, lower += classes) {
@@ -42,8 +42,13 @@ void argmax(const Upsample& p, const void* logits, int64_t* out, Device& device)
   parallel(
       device, plan.tasks(), plan.work(), [&](Arena& arena) { return Lines<A>(plan, arena); },
       [&](int64_t begin, int64_t end, Lines<A>& lines) {
-        for (int64_t t = begin; t < end; ++t)
-          lines.sweep(t, logits, output_row, [](int64_t, int64_t) {});
+        for (int64_t t = begin; t < end; ++t) {
+          lines.sweep(
+              t, logits, [&](int64_t n, int64_t y, const Vec<A>* upper, const Vec<A>* lower) {
+                for (int64_t row = plan.first_output[y]; row < plan.first_output[y + 1]; ++row)
+                  output_row(n * p.rows.out + row, plan.shares[row], upper, lower);
+              });
+        }
       });
 }
 
@@ -62,18 +67,17 @@ struct CrossEntropyTerm {
     const V own = Smoothed ? pixels.weight * kept : pixels.weight;
     const V mass = Smoothed ? own + spread_sum : own;
     const V factor = Backward ? load(factors + pixels.index, pixels.count) : splat<A>(1);
+    const V scale = factor * mass / pixels.total, on_label = factor * own;
+    pixels.add_gradient([&](int64_t c, Mask<A> distance) MBAOPS_LAMBDA {
+      const V g = pixels.scores[c] * scale - (distance == 0 ? on_label : V{});
+      return Smoothed ? g - factor * spread[c] : g;
+    });
     if constexpr (!Backward) {
       const V loss = pixels.counted(mass * log(pixels.total) +
                                     own * (pixels.largest - pixels.chosen) + others);
       if (losses) store(losses + pixels.index, loss, pixels.count);
       totals[0] += loss, totals[1] += pixels.weight;
     }
-
-    const V scale = factor * mass / pixels.total, on_label = factor * own;
-    pixels.add_gradient([&](int64_t c, Mask<A> distance) MBAOPS_LAMBDA {
-      const V g = pixels.scores[c] * scale - (distance == 0 ? on_label : V{});
-      return Smoothed ? g - factor * spread[c] : g;
-    });
   }
 
   A kept, spread_sum;

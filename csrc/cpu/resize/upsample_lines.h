@@ -2,6 +2,7 @@
 // all classes, into a line that stays in cache. An output row is a blend of two lines.
 #pragma once
 
+#include <numeric>
 #include <vector>
 
 #include "core/upsample.h"
@@ -12,25 +13,26 @@ namespace mbaops::cpu::upsample {
 
 template <class V>
 MBAOPS_INLINE V mix(V low, V high, Element<V> share) {
-  return low * (1 - share) + high * share;
+  const V shares = splat(share);
+  return low * (1 - shares) + high * shares;
 }
 
 template <class A>
 struct Plan {
   static constexpr int L = kLanes<A>;
 
-  explicit Plan(const Upsample& p)
+  Plan(const Upsample& p, int threads)
       : p(p),
         nchw(p.layout == Layout::nchw),
         class_step(nchw ? p.rows.in * p.cols.in : 1),
         pixel_step(nchw ? 1 : p.classes),
         vectors(ceil_div(p.cols.out, L)),
-        band(std::clamp<int64_t>(p.batch * p.rows.in / 32, 4, 32)),
-        bands(ceil_div(p.rows.in, band)),
+        bands(std::min(threads / std::gcd(p.batch, threads), ceil_div(p.rows.in, 2))),
         first_output(p.rows.in + 1, p.rows.out) {
     for (int64_t x = 0; x < vectors * L; ++x) {
       columns.push_back(p.cols.blend<A>(std::min(x, p.cols.out - 1)));
     }
+    for (int64_t y = 0; y < p.rows.out; ++y) shares.push_back(p.rows.blend<A>(y).share);
     for (int64_t y = p.rows.out; y-- > 0;) first_output[p.rows.blend<A>(y).low] = y;
     for (int64_t y = p.rows.in; y-- > 0;)
       first_output[y] = std::min(first_output[y], first_output[y + 1]);
@@ -38,6 +40,7 @@ struct Plan {
 
   bool resizes() const { return p.rows.in != p.rows.out || p.cols.in != p.cols.out; }
   int64_t tasks() const { return p.batch * bands; }
+  int64_t first_row(int64_t band) const { return p.rows.in * band / bands; }
   // A pixel's label and logarithm count as four more classes.
   int64_t work() const {
     return p.batch * (p.classes + 4) * p.rows.out * p.cols.out * sizeof(A) / 4;
@@ -50,9 +53,10 @@ struct Plan {
 
   Upsample p;
   bool nchw;
-  int64_t class_step, pixel_step, vectors, band, bands;
-  std::vector<int64_t>
-      first_output;  // by source row: the first output row whose upper source is it or a later one
+  int64_t class_step, pixel_step, vectors, bands;
+  // For each source row, the first output row whose upper source is that row or a later one.
+  std::vector<int64_t> first_output;
+  std::vector<A> shares;  // of each output row's lower source
   std::vector<Blend<A>> columns;
 };
 
@@ -69,14 +73,14 @@ class Lines {
         upper_(arena.take<V>(plan.line_size())),
         lower_(arena.take<V>(plan.line_size())) {}
 
-  // For each source row y of a task, calls output_row(row, share, upper, lower) for the output rows
-  // whose upper source it is, and then done(image, y).
-  template <class OutputRow, class Done>
-  void sweep(int64_t task, const void* logits, const OutputRow& output_row, const Done& done) {
-    const int64_t n = task / plan_.bands, begin = task % plan_.bands * plan_.band;
+  // Calls f(image, y, upper, lower) for each source row y of a task. The lines are the sources of
+  // the output rows from first_output[y] to first_output[y + 1].
+  template <class F>
+  void sweep(int64_t task, const void* logits, const F& f) {
+    const int64_t n = task / plan_.bands, band = task % plan_.bands;
     const ResizeAxis rows = plan_.p.rows;
     int64_t lower_holds = -1;
-    for (int64_t y = begin; y < std::min(begin + plan_.band, rows.in); ++y) {
+    for (int64_t y = plan_.first_row(band); y < plan_.first_row(band + 1); ++y) {
       const int64_t first = plan_.first_output[y], end = plan_.first_output[y + 1];
       if (first < end && rows.in == rows.out) {
         resize(logits, n, y, upper_);
@@ -84,11 +88,8 @@ class Lines {
         lower_holds == y ? std::swap(upper_, lower_) : resize(logits, n, y, upper_);
         resize(logits, n, lower_holds = std::min(y + 1, rows.in - 1), lower_);
       }
-      for (int64_t out = first; out < end; ++out) {
-        output_row(n * rows.out + out, rows.blend<A>(out).share, upper_,
-                   rows.in == rows.out ? upper_ : lower_);
-      }
-      done(n, y);
+      count_work((end - first) * plan_.line_size() * kStepsOfClass);
+      f(n, y, upper_, rows.in == rows.out ? upper_ : lower_);
     }
   }
 
@@ -109,15 +110,7 @@ class Lines {
         for (int64_t v = 0; v < plan_.vectors; ++v)
           read_square(line + v * classes + c, classes - c, row_ + v * L);
       }
-      for (int64_t v = 0; !keeps_width() && v < plan_.vectors; ++v) {
-        V square[L];
-        read_square(line + v * classes + c, classes - c, square);
-        for (int i = 0; i < L; ++i) {
-          const Blend<A>& blend = plan_.columns[v * L + i];
-          row_[blend.low] += square[i] * (1 - blend.share);
-          row_[blend.high] += square[i] * blend.share;
-        }
-      }
+      if (!keeps_width()) add_to_sources(line + c, classes - c);
       for (int64_t x = 0; x < width; x += L) {
         if (pixel_step == 1) transpose(row_ + x);
         for (int64_t i = 0; i < std::min<int64_t>(L, pixel_step == 1 ? classes - c : width - x);
@@ -130,6 +123,9 @@ class Lines {
   }
 
  private:
+  // About this many vector operations resize one class, or take it through an output row.
+  static constexpr int kStepsOfClass = 16;
+
   bool keeps_width() const { return plan_.p.cols.in == plan_.p.cols.out; }
 
   static MBAOPS_INLINE void read_square(const V* from, int64_t count, V* square) {
@@ -141,8 +137,31 @@ class Lines {
     for (int i = 0; i < L; ++i) square[i] = block[i];
   }
 
+  // Adds the gradient of `count` classes, or of a vector of them, to row_. The sums for a pair of
+  // sources stay in registers while the columns share that pair.
+  void add_to_sources(const V* line, int64_t count) {
+    const Blend<A>*blend = plan_.columns.data(), *pair = blend;
+    V *const row = row_, low{}, high{};
+    auto flush = [&]() MBAOPS_LAMBDA {
+      row[pair->low] += std::exchange(low, V{});
+      row[pair->high] += std::exchange(high, V{});
+    };
+    for (int64_t v = 0; v < plan_.vectors; ++v, line += plan_.p.classes) {
+      V square[L];
+      read_square(line, count, square);
+      MBAOPS_UNROLL
+      for (int i = 0; i < L; ++i, ++blend) {
+        if (blend->low != pair->low) flush(), pair = blend;
+        const V share = splat(blend->share);
+        low += square[i] * (1 - share), high += square[i] * share;
+      }
+    }
+    flush();
+  }
+
   void resize(const void* logits, int64_t n, int64_t y, V* line) {
     const int64_t classes = plan_.p.classes, width = plan_.p.cols.in;
+    count_work(plan_.line_size() * kStepsOfClass);
     const bool direct = plan_.nchw && keeps_width();
     for (int64_t c = 0; c < classes; c += L) {
       const int64_t count = std::min<int64_t>(L, classes - c);
@@ -158,13 +177,14 @@ class Lines {
           if (!direct) read_square(square, count, square);
         }
       });
+      const V* row = row_;
+      const Blend<A>* blend = plan_.columns.data();
       for (int64_t v = 0; !direct && v < plan_.vectors; ++v) {
         V square[L];
         MBAOPS_UNROLL
-        for (int i = 0; i < L; ++i) {
-          const Blend<A>& blend = plan_.columns[v * L + i];
-          square[i] =
-              keeps_width() ? row_[blend.low] : mix(row_[blend.low], row_[blend.high], blend.share);
+        for (int i = 0; i < L; ++i, ++blend) {
+          square[i] = keeps_width() ? row[blend->low]
+                                    : mix(row[blend->low], row[blend->high], blend->share);
         }
         transpose(square);
         MBAOPS_UNROLL

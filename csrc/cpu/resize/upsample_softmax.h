@@ -84,8 +84,6 @@ class Band {
         lines_(plan, arena),
         scores_(arena.take<V>(plan.p.classes)),
         sums_(arena.take<V>(term.sums)),
-        labels_(arena.take<Element<Mask<A>>>(plan.vectors * L)),
-        weights_(arena.take<A>(plan.vectors * L)),
         upper_grad_(arena.take<V>(plan.line_size())),
         lower_grad_(arena.take<V>(plan.line_size())) {}
 
@@ -99,67 +97,66 @@ class Band {
     std::fill_n(upper_grad_, size, V{});
     std::fill_n(lower_grad_, size, V{});
     std::fill_n(sums_, term_.sums, V{});
-    int64_t addends = 0;
-    auto flush = [&] {
-      for (int64_t k = 0; k < term_.sums; ++k) totals[k] += sum(std::exchange(sums_[k], V{}));
-      addends = 0;
-    };
-    lines_.sweep(
-        task, data_.logits,
-        [&](int64_t row, A share, const V* upper, const V* lower) {
-          totals[term_.sums] += read_labels(row);
-          resized ? add_row<true>(row, share, upper, lower)
-                  : add_row<false>(row, share, upper, lower);
-          if ((addends += plan_.vectors) >= kAddendsInLane) flush();
-        },
-        [&](int64_t n, int64_t y) {
-          if (!grad) return;
-          // The last row is its own lower neighbour.
-          for (int64_t i = 0; y == plan_.p.rows.in - 1 && i < size; ++i)
-            upper_grad_[i] += lower_grad_[i];
-          lines_.resize_backward(upper_grad_, grad + plan_.row_offset(n, y), plan_.class_step,
-                                 plan_.pixel_step);
-          std::swap(upper_grad_, lower_grad_);
-          std::fill_n(lower_grad_, size, V{});
-        });
-    flush();
+    lines_.sweep(task, data_.logits, [&](int64_t n, int64_t y, const V* upper, const V* lower) {
+      resized ? add_rows<true>(n, y, upper, lower, totals)
+              : add_rows<false>(n, y, upper, lower, totals);
+      if (!grad) return;
+      // The last row is its own lower neighbour.
+      for (int64_t i = 0; y == plan_.p.rows.in - 1 && i < size; ++i)
+        upper_grad_[i] += lower_grad_[i];
+      lines_.resize_backward(upper_grad_, grad + plan_.row_offset(n, y), plan_.class_step,
+                             plan_.pixel_step);
+      std::swap(upper_grad_, lower_grad_);
+      std::fill_n(lower_grad_, size, V{});
+    });
+    flush(totals);
     if (below) lines_.resize_backward(upper_grad_, below, plan_.p.cols.in, 1);
   }
 
  private:
-  // After about this many addends, a sum moves on to double precision.
+  // After this many addends, a sum moves on to double precision.
   static constexpr int kAddendsInLane = 64;
 
-  // A pixel that does not count gets the label -1 and the weight 0. Returns the number of
-  // labels that are out of range.
-  int64_t read_labels(int64_t row) {
-    using Labels = typename VectorOf<int64_t, 8 * L>::type;
-    const int64_t width = plan_.p.cols.out, ignored = data_.ignore_index;
-    const A* class_weights = static_cast<const A*>(data_.weight);
-    const int64_t* target = data_.target + row * width;
-    Mask<A> invalid{};
-    for (int64_t x = 0; x < width; x += L) {
-      Labels labels = Labels{} + ignored;
-      x + L <= width ? std::memcpy(&labels, target + x, sizeof labels)
-                     : std::memcpy(&labels, target + x, 8 * (width - x));
-      // The labels are compared as two 32-bit halves, because few instruction sets compare 64-bit
-      // lanes well.
-      auto low = [](Labels v) { return __builtin_convertvector(v, Mask<A>); };
-      const Mask<A> label = low(labels),
-                    difference = low(labels ^ ignored) | low((labels ^ ignored) >> 32);
-      const Mask<A> beyond =
-          low(labels >> 32) | (label >> 31) | (label >= static_cast<int>(plan_.p.classes));
-      const Mask<A> counted = difference == 0 ? Mask<A>{} - 1 : beyond == 0 ? label : Mask<A>{} - 1;
-      invalid += difference == 0 ? Mask<A>{} : beyond == 0 ? Mask<A>{} : Mask<A>{} + 1;
-      std::memcpy(labels_ + x, &counted, sizeof counted);
-      store(weights_ + x, counted < 0 ? V{} : splat<A>(1));
+  void flush(double* totals) {
+    for (int64_t k = 0; k < term_.sums; ++k) totals[k] += sum(std::exchange(sums_[k], V{}));
+    addends_ = 0;
+  }
+
+  // Reads up to a vector of labels. A pixel that does not count gets the label -1, and its lane of
+  // `strays` is raised if its label is out of range.
+  MBAOPS_INLINE Mask<A> read_labels(const int64_t* target, int64_t count, Mask<A>& strays) const {
+    const int64_t ignored = data_.ignore_index;
+    int64_t padded[L];
+    if (count < L) {
+      std::fill(std::copy_n(target, count, padded), padded + L, ignored);
+      target = padded;
     }
-    for (int64_t x = 0; class_weights && x < width; ++x) {
-      weights_[x] *= class_weights[std::max<int64_t>(labels_[x], 0)];
+    Mask<A> label, high{}, difference;
+    std::memcpy(&label, target, sizeof label);
+    if constexpr (sizeof(A) == 4) {
+      // The labels fill two vectors, and are compared as two 32-bit halves.
+      Mask<A> second;
+      std::memcpy(&second, target + L / 2, sizeof second);
+      high = unzip<1>(label, second), label = unzip<0>(label, second);
+      difference = (label ^ static_cast<int>(ignored)) | (high ^ static_cast<int>(ignored >> 32));
+    } else {
+      difference = label ^ ignored;
     }
-    int64_t count = 0;
-    for (int i = 0; i < L; ++i) count += invalid[i];
-    return count;
+    const Mask<A> none = Mask<A>{} - 1;
+    label = high == 0 ? max(label, none) : none;
+    label = label < static_cast<int>(plan_.p.classes) ? label : none;
+    strays -= difference == 0 ? Mask<A>{} : label < 0;
+    return difference == 0 ? none : label;
+  }
+
+  MBAOPS_INLINE V weights_of(Mask<A> label) const {
+    V weight = splat<A>(1);
+    if (const A* weights = static_cast<const A*>(data_.weight)) {
+      const Mask<A> index = max(label, Mask<A>{});
+      MBAOPS_UNROLL
+      for (int i = 0; i < L; ++i) weight[i] = weights[index[i]];
+    }
+    return label < 0 ? V{} : weight;
   }
 
   // Logits at full size are bound by memory, and are read in runs too short for the hardware to
@@ -176,23 +173,39 @@ class Band {
     }
   }
 
-  // Inlined into the sweep, its loops would run out of registers.
+  // Adds the output rows below the source row y. They take turns at each vector of columns, so that
+  // its part of the lines stays in the L1 cache. Inlined, the loops would run out of registers.
   template <bool Resized>
-  [[gnu::noinline]] void add_row(int64_t row, A share, const V* upper, const V* lower) {
+  [[gnu::noinline]] void add_rows(int64_t n, int64_t y, const V* upper, const V* lower,
+                                  double* totals) {
     const int64_t classes = plan_.p.classes, width = plan_.p.cols.out;
-    const int64_t origin = plan_.row_offset(row / plan_.p.rows.in, row % plan_.p.rows.in);
+    const int64_t top = plan_.first_output[y], bottom = plan_.first_output[y + 1];
     const Term term = term_;  // no store can change a copy, so it stays in registers
     V *scores = scores_, *sums = sums_, *upper_grad = data_.grad_sum ? upper_grad_ : nullptr,
       *lower_grad = lower_grad_;
+    Mask<A> strays{};
     for (int64_t x = 0, first = 0; x < width; x += L, first += classes) {
-      if constexpr (!Resized) prefetch(origin + x * plan_.pixel_step);
-      Pixels<A, Resized> pixels{
-          row * width + x,    width - x,     *reinterpret_cast<const Mask<A>*>(labels_ + x),
-          load(weights_ + x), classes,       share,
-          upper + first,      lower + first, upper_grad ? upper_grad + first : nullptr,
-          lower_grad + first, scores};
-      term(pixels, sums);
+      if constexpr (!Resized) prefetch(plan_.row_offset(n, y) + x * plan_.pixel_step);
+      for (int64_t row = top; row < bottom; ++row) {
+        const int64_t index = (n * plan_.p.rows.out + row) * width + x;
+        __builtin_prefetch(data_.target + index + (bottom - top) * width, 0, 2);
+        const Mask<A> label = read_labels(data_.target + index, width - x, strays);
+        Pixels<A, Resized> pixels{index,
+                                  width - x,
+                                  label,
+                                  weights_of(label),
+                                  classes,
+                                  plan_.shares[row],
+                                  upper + first,
+                                  lower + first,
+                                  upper_grad ? upper_grad + first : nullptr,
+                                  lower_grad + first,
+                                  scores};
+        term(pixels, sums);
+        if (++addends_ == kAddendsInLane) flush(totals);
+      }
     }
+    totals[term.sums] += sum(strays);
   }
 
   const Plan<A>& plan_;
@@ -200,9 +213,8 @@ class Band {
   const Term& term_;
   Lines<A> lines_;
   V *scores_, *sums_;
-  Element<Mask<A>>* labels_;
-  A* weights_;
   V *upper_grad_, *lower_grad_;
+  int addends_ = 0;
 };
 
 // Calls term(pixels, sums) for each vector of pixels, which adds to `term.sums` vectors and may add
@@ -210,7 +222,7 @@ class Band {
 template <class A, class Term>
 std::vector<double> sum_term(const Upsample& p, const LabelledLogits& data, const Term& term,
                              Device& device) {
-  const Plan<A> plan(p);
+  const Plan<A> plan(p, device.threads());
   const int64_t row_size = p.classes * p.cols.in, count = term.sums + 1;
   A* grad = static_cast<A*>(data.grad_sum);
   A* seams = grad && plan.resizes() ? device.scratch_array<A>(plan.tasks() * row_size) : nullptr;
@@ -230,7 +242,7 @@ std::vector<double> sum_term(const Upsample& p, const LabelledLogits& data, cons
         for (int64_t task = begin; task < end; ++task) {
           const A* below = seam(task);
           if (!below) continue;
-          A* row = grad + plan.row_offset(task / plan.bands, (task % plan.bands + 1) * plan.band);
+          A* row = grad + plan.row_offset(task / plan.bands, plan.first_row(task % plan.bands + 1));
           for (int64_t c = 0; c < p.classes; ++c) {
             for (int64_t x = 0; x < p.cols.in; ++x)
               row[c * plan.class_step + x * plan.pixel_step] += *below++;
