@@ -32,7 +32,7 @@ __attribute__((noinline)) void move_features(const Strip map, int64_t y, A* buff
                                              int64_t row_size) {
   constexpr int L = kLanes<A>;
   const int64_t n = map.columns * map.scale, step = map.channel_step;
-  count_work(n * map.scale * ceil_div(map.channels, L));
+  count_work(n * map.scale * map.channels);
   with_storage<A>(map.dtype, [&]<class T>(T) {
     for (int64_t x = 0; map.layout == Layout::nhwc && x < n; ++x) {
       for (int64_t b = 0; b < map.scale; ++b) {
@@ -80,7 +80,7 @@ MBAOPS_INLINE void move_alternating(T* row, A* even, A* odd, int64_t n) {
 template <bool In, class A>
 __attribute__((noinline)) void move_masks(const Strip map, int64_t y, A* planes, int64_t size) {
   const int64_t s = map.scale, n = map.columns, step = s * s * size;
-  count_work(map.channels * s * s * ceil_div(n, kLanes<A>));
+  count_work(map.channels * s * s * n);
   with_storage<A>(map.dtype, [&]<class T>(T) {
     for (int64_t b = 0; map.layout == Layout::nhwc && b < s * s; ++b) {
       T* first = map.row<T>(y) + b / s * map.row_step + b % s * map.pixel_step;
