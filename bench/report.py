@@ -11,7 +11,7 @@ import statistics
 from collections.abc import Iterable
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gpu_report
 from matplotlib.figure import Figure
@@ -19,28 +19,60 @@ from sweep import is_loss
 
 from mbaops.atomic import write_file
 from mbaops.benchmarks.harness import Result
+from mbaops.benchmarks.runtimes import INT8
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "docs" / "speed.md", ROOT / "docs" / "accuracy.md", ROOT / "docs" / "cuda.md"]
-GPU_RESULTS = ROOT / "bench" / "results" / "gpu"
-CHARTED = {
-    "depthwise/2x2048x33x33-k3-s1-r12": "depthwise 3x3, rate 12",
-    "depthwise/2x256x64x128-k3-s1-r1": "depthwise 3x3, rate 1",
-    "carafe/2x256x50x84-k5-s2": "CARAFE",
-    "loss/4x21x129x129-to-513": "upsample + loss",
-    "cap_concat/10x8x256x33x33": "CAP concat",
-    "mrb/2x256x33x33": "MRB",
-    "mba_aspp/": "MBA-ASPP",
-    "deeplabv3plus_mba/": "DeepLabV3+ MBA",
-    "espnet/": "ESPNet",
-    "espnet_dbaspp/": "improved ESPNet",
-    "mpfa/": "MPFA",
-    "patch/smp_mobilenet_v2": "patched smp DeepLabV3+",
+RESULTS = ROOT / "bench" / "results"
+GPU_RESULTS = RESULTS / "gpu"
+CHART = ROOT / "docs" / "speed.png"
+#: The chart's groups. A row belongs to the first whose pattern its name starts with.
+GROUPS = {
+    "depthwise, rate 12 or 16": r"depthwise/.*-r1\d$",
+    "depthwise, other": "depthwise/",
+    "dense 3x3": "dense_conv/",
+    "CARAFE": "carafe",
+    "upsample + loss or argmax": "loss/|argmax/",
+    "CAP concat": "cap_concat/",
+    "MRB and OMRB": "o?mrb/",
+    "ASPP": "aspp/",
+    "MBA-ASPP": "mba_aspp/",
+    "DeepLabV3+ MBA": "deeplabv3plus_mba/",
+    "ESPNet": "espnet/",
+    "improved ESPNet": "espnet_dbaspp/",
+    "the ESPNets' blocks": "esp/|dbaspp/|norm_prelu/",
+    "MPFA": "mpfa/",
+    "patched mobile networks": "patch/.*(mobilenet|efficientnet)",
+    "other patched networks": "patch/",
 }
+MODES = {"forward": "inference", "train": "training step"}
+_INSTRUCTION_SETS = {"avx512": "AVX-512", "avx2": "AVX2", "neon": "NEON"}
+
+
+class Run(NamedTuple):
+    """One instruction set's results. `pending` names the rows that its run did not reach."""
+
+    title: str
+    machine: str
+    results: list[Result]
+    exports: list[Result]
+    pending: list[str]
+
+
+def cpu_runs() -> list[Run]:
+    runs = []
+    for isa, title in _INSTRUCTION_SETS.items():
+        if (RESULTS / f"cpu-{isa}.json").exists():
+            record = _load(f"cpu-{isa}")
+            rows = [Result(**row) for row in record["results"]]
+            exports = [r for r in rows if r.name.startswith("onnx/")]
+            results = [r for r in rows if r not in exports]
+            runs.append(Run(title, record["machine"], results, exports, record["pending"]))
+    return runs
 
 
 def _load(name: str) -> Any:
-    return json.loads((ROOT / "bench" / "results" / f"{name}.json").read_text())
+    return json.loads((RESULTS / f"{name}.json").read_text())
 
 
 def _table(header: str, rows: Iterable[Iterable[Any]]) -> str:
@@ -52,30 +84,65 @@ def _ms(time: float) -> str:
     return f"{time:.0f}" if time >= 100 else f"{time:.3g}"
 
 
-def speed_table(results: list[Result]) -> str:
-    return _table(
-        "Case | Mode | NCHW | NHWC | Fastest peer | Ratio | Target | Floor | MB, ours / eager",
-        (
+def _ratio(r: Result) -> str:
+    verdict = " **loss**" if r.ratio < 1 else " **miss**" if r.ratio < (r.target or 0) else ""
+    return f"{r.ratio:.2f}{verdict}"
+
+
+def absent_peers(r: Result) -> list[str]:
+    """The peers of the method that were not timed in this row."""
+    timed = {name.split()[0] for name in (*r.peers, *r.beside) if name != INT8}
+    wanted = ["eager", "compiled", *["onnxruntime", "openvino"] * (r.mode == "forward")]
+    return [name for name in wanted if name not in timed]
+
+
+def speed_tables(runs: list[Run]) -> str:
+    header = (
+        "Case | Mode | NCHW | NHWC | Fastest peer | Ratio | Target | Floor | MB, ours / eager"
+        " | Not counted | Peers not run"
+    )
+    parts = []
+    for run in runs:
+        rows = (
             (
                 f"`{r.name}`",
                 r.mode,
                 *map(_ms, r.ours.values()),
                 f"{_ms(r.peers[r.fastest_peer])} {r.fastest_peer}",
-                f"{r.ratio:.2f}" + (" **miss**" if r.ratio < (r.target or 0) else ""),
+                _ratio(r),
                 f"{r.target:g}",
                 _ms(r.floor),
                 f"{r.our_memory:.0f} / {r.eager_memory:.0f}",
+                ", ".join(f"{_ms(time)} {name}" for name, time in r.beside.items()),
+                ", ".join(absent_peers(r)),
             )
-            for r in results
-        ),
-    )
+            for r in run.results
+        )
+        parts += [f"### {run.title}", f"{run.machine}.", _table(header, rows)]
+        if run.pending:
+            parts.append("Not measured: " + ", ".join(f"`{row}`" for row in run.pending) + ".")
+    return "\n\n".join(parts)
 
 
-def frames_table(results: list[Result]) -> str:
-    frames = [r for r in results if r.name.startswith("espnet") and r.mode == "forward"]
+def export_table(runs: list[Run]) -> str:
+    rows = [
+        (f"`{r.name}`", *map(_ms, (*r.ours.values(), *r.peers.values())), _ratio(r), r.target)
+        for run in runs
+        for r in run.exports
+    ]
+    header = "Case | `mbaops export` | Stock export | Ratio | Target"
+    return _table(header, rows) if rows else "These rows have not been measured."
+
+
+def frames_table(runs: list[Run]) -> str:
     return _table(
-        "Model | Size | Frames a second",
-        ((*r.name.split("/1x3x"), f"{1e3 / min(r.ours.values()):.1f}") for r in frames),
+        "Model | Size | Instruction set | Frames a second",
+        (
+            (*r.name.split("/1x3x"), run.title, f"{1e3 / min(r.ours.values()):.1f}")
+            for run in runs
+            for r in run.results
+            if r.name.startswith("espnet") and r.mode == "forward"
+        ),
     )
 
 
@@ -138,35 +205,58 @@ def add_archive(path: Path) -> str:
     return table
 
 
-def draw_chart(results: list[Result], machine: str, path: Path) -> None:
-    """For each charted case and mode, the worst ratio among its sizes."""
-    figure = Figure(figsize=(8, 4.4), layout="constrained")
-    axes = figure.subplots()
-    for mode, label, shift in (("forward", "inference", -0.2), ("train", "training step", 0.2)):
-        worst = {
-            row + shift: min(ratios)
-            for row, name in enumerate(CHARTED)
-            if (ratios := [r.ratio for r in results if r.name.startswith(name) and r.mode == mode])
-        }
-        bars = axes.barh(list(worst), [v - 1 for v in worst.values()], 0.38, left=1, label=label)
-        axes.bar_label(bars, [f"{v:.3g}x" for v in worst.values()], padding=2, fontsize=8)
-    ticks = [1, 2, 5, 10, 20, 50]
-    axes.set(xscale="log", xlim=(0.7, None), xlabel="speed relative to the fastest peer")
-    axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
-    axes.set_yticks(range(len(CHARTED)), CHARTED.values())
-    axes.invert_yaxis()
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_title(f"{machine}, float32", fontsize=10)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
-    figure.savefig(path, dpi=110)
+def group_of(name: str) -> str:
+    for group, pattern in GROUPS.items():
+        if re.match(pattern, name):
+            return group
+    raise ValueError(f"no group of the chart takes {name}; add one to GROUPS")
+
+
+def chart(runs: list[Run]) -> Figure:
+    """For each instruction set, group and mode, the lowest ratio among the rows of the table."""
+    figure = Figure(figsize=(10, 6.4), layout="constrained")
+    panels = figure.subplots(1, len(runs), sharex=True, sharey=True, squeeze=False)[0]
+    measured = {group_of(r.name) for run in runs for r in run.results}
+    groups = [group for group in GROUPS if group in measured]
+    ratios = [1, *(r.ratio for run in runs for r in run.results)]
+    limits = min(ratios) / 1.8, max(ratios) * 1.8  # with room for the labels
+    for axes, run in zip(panels, runs, strict=True):
+        for (mode, label), shift in zip(MODES.items(), (-0.2, 0.2), strict=True):
+            rows: dict[float, list[Result]] = {}
+            for r in (r for r in run.results if r.mode == mode):
+                rows.setdefault(groups.index(group_of(r.name)) + shift, []).append(r)
+            worst = [min(r.ratio for r in own) for own in rows.values()]
+            marks = ["*" * any(map(absent_peers, own)) for own in rows.values()]
+            bars = axes.barh(list(rows), [v - 1 for v in worst], 0.38, left=1, label=label)
+            labels = [f"{v:.2f}x{mark}" for v, mark in zip(worst, marks, strict=True)]
+            axes.bar_label(bars, labels, padding=2, fontsize=8)
+        axes.set(xscale="log", xlim=limits, title=f"{run.title}, float32")
+        ticks = [tick for tick in (0.5, 1, 2, 5, 10, 20, 50) if limits[0] < tick < limits[1]]
+        axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
+        axes.minorticks_off()
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks(range(len(groups)), groups)
+    panels[0].invert_yaxis()
+    panels[-1].legend(loc="lower right", frameon=False)
+    caption = "Speed relative to the fastest peer, in each group's worst measured case."
+    if "*" in chart_labels(figure):
+        caption += " * Some peer was not run."
+    figure.supxlabel(caption, fontsize=10)
+    return figure
+
+
+def chart_labels(figure: Figure) -> str:
+    """The picture stores these as text, by which a test tells that it is up to date."""
+    return " ".join(label.get_text() for axes in figure.axes for label in axes.texts)
 
 
 def filled(page: Path) -> str:
     """The page's text with its tables as the results give them."""
     tables = {
-        "speed": lambda: speed_table(speed_results()),
-        "frames": lambda: frames_table(speed_results()),
+        "speed": lambda: speed_tables(cpu_runs()),
+        "export": lambda: export_table(cpu_runs()),
+        "frames": lambda: frames_table(cpu_runs()),
         "sweep": lambda: sweep_table(_load("sweep")["results"]),
         "accuracy": lambda: accuracy_table(_load("accuracy")),
         "gpu": lambda: gpu_tables(
@@ -181,13 +271,6 @@ def filled(page: Path) -> str:
     )
 
 
-def speed_results() -> list[Result]:
-    record = _load("cpu")
-    if record["quick"]:
-        raise SystemExit("the tables need every peer: run mbaops bench without --quick")
-    return [Result(**row) for row in record["results"]]
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Writes the docs' tables and the chart.")
     parser.add_argument("archive", nargs="?", type=Path, help="results of bench/gpu.py to add")
@@ -195,4 +278,5 @@ if __name__ == "__main__":
         print(add_archive(archive))
     for page in PAGES:
         write_file(page, filled(page))
-    draw_chart(speed_results(), _load("cpu")["machine"], ROOT / "docs" / "speed.png")
+    figure = chart(cpu_runs())
+    figure.savefig(CHART, dpi=100, metadata={"Description": chart_labels(figure)})

@@ -10,6 +10,8 @@ from torch import Tensor
 from mbaops.errors import InputError
 
 Function = Callable[..., Tensor]
+#: Runs once, and returns the output and then any gradients.
+Step = Callable[[], list[Tensor]]
 
 
 @dataclass

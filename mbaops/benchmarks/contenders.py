@@ -1,13 +1,11 @@
 """Turns a workload into steps to time: ours and each peer, in both memory formats."""
 
 import copy
-import io
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext, redirect_stdout
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,13 +13,10 @@ from torch import Tensor, nn
 
 import mbaops
 from mbaops._compat import inductor_freezing, mark_static_address
-from mbaops.benchmarks.case import Function, Workload
-from mbaops.extras import import_without_telemetry
+from mbaops.benchmarks.case import Function, Step, Workload
+from mbaops.benchmarks.runtimes import runtime_steps
 
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
-
-#: Runs once, and returns the output and then any gradients.
-Step = Callable[[], list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -31,15 +26,6 @@ class Setting:
     train: bool
     device: str = "cpu"
     dtype: torch.dtype = torch.float32
-
-
-class _Applied(nn.Module):
-    def __init__(self, function: Function) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.function(*inputs)
 
 
 def _place(tensor: Tensor, setting: Setting, layout: torch.memory_format) -> Tensor:
@@ -128,49 +114,30 @@ def _compiled(function: Function, setting: Setting) -> Function:
     return call
 
 
-def _onnx_steps(workload: Workload) -> Iterator[tuple[str, Step]]:
-    onnxruntime = import_without_telemetry("onnxruntime")
-    inputs = tuple(tensor.detach() for tensor in workload.inputs)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with mbaops.use_reference(), redirect_stdout(io.StringIO()):
-        program = torch.onnx.export(_Applied(copy.deepcopy(workload.stock)).eval(), inputs)
-    assert program is not None
-    model = program.model_proto.SerializeToString()
-    arrays = [tensor.numpy() for tensor in inputs]
+def peer_steps(
+    workload: Workload,
+    setting: Setting,
+    quick: bool,
+    compiles: bool = True,
+    cache: Path | None = None,
+) -> dict[str, Step]:
+    """Eager PyTorch; unless ``quick``, also the runtimes installed and ``torch.compile``.
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Its threads would otherwise go on spinning through the next contender's turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-    feed = {node.name: array for node, array in zip(session.get_inputs(), arrays, strict=True)}
-    yield "onnxruntime", lambda: [torch.from_numpy(session.run(None, feed)[0])]
-
-    if find_spec("openvino"):
-        openvino = import_without_telemetry("openvino")
-        core = openvino.Core()
-        config = {
-            "INFERENCE_PRECISION_HINT": "f32",
-            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-        }
-        request = core.compile_model(core.read_model(model), "CPU", config).create_infer_request()
-        infer = partial(request.infer, arrays, share_inputs=True, share_outputs=True)
-        yield "openvino", lambda: [torch.from_numpy(infer()[0])]
-
-
-def peer_steps(workload: Workload, setting: Setting, quick: bool) -> dict[str, Step]:
-    """Eager PyTorch; unless ``quick``, also ``torch.compile`` and the runtimes installed."""
+    ``compiles`` can leave out the last, and ``cache`` is a folder that keeps ONNX files.
+    """
     make = partial(make_step, inputs=workload.inputs, setting=setting, stock=True)
     steps = {f"eager {name}": make(workload.stock, layout=form) for name, form in LAYOUTS.items()}
     if setting.device != "cpu":
         steps |= {name: make(peer) for name, peer in workload.gpu_peers.items()}
     if quick:
         return steps
+    if setting == Setting(train=False):
+        steps |= runtime_steps(workload, cache)
+    if not compiles:
+        return steps
     torch.compiler.reset()
     # Inductor picks the layout of a module's convolutions itself, so one compilation serves.
     for name in ["nhwc"] if isinstance(workload.stock, nn.Module) else LAYOUTS:
         compile_ = partial(_compiled, setting=setting)
         steps[f"compiled {name}"] = make(workload.stock, layout=LAYOUTS[name], transform=compile_)
-    if setting == Setting(train=False) and find_spec("onnxruntime") and find_spec("onnxscript"):
-        steps.update(_onnx_steps(workload))
     return steps

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from mbaops.benchmarks import timing
-from mbaops.benchmarks.case import Workload
-from mbaops.benchmarks.contenders import Setting, Step, graphed, make_step, our_steps, peer_steps
+from mbaops.benchmarks.case import Step, Workload
+from mbaops.benchmarks.contenders import Setting, graphed, make_step, our_steps, peer_steps
+from mbaops.benchmarks.runtimes import NOT_COUNTED
 
 
 @dataclass
@@ -27,6 +28,8 @@ class Result:
     target: float | None = None
     #: On a GPU, each contender's milliseconds in calls made back to back, Python included.
     wall: dict[str, float] = field(default_factory=dict)
+    #: The milliseconds of those that are `NOT_COUNTED` as peers.
+    beside: dict[str, float] = field(default_factory=dict)
 
     @property
     def fastest_peer(self) -> str:
@@ -99,12 +102,14 @@ def measure(
     setting: Setting,
     quick: bool = False,
     alone: Callable[[], AbstractContextManager[None]] = nullcontext,
+    peers: dict[str, Step] | None = None,
 ) -> Result:
     """Times a workload. ``quick`` takes fewer turns, and only eager PyTorch as the peer.
 
-    Other processes may use the machine meanwhile, except within ``alone()``.
+    Other processes may use the machine meanwhile, except within ``alone()``. ``peers`` takes
+    the place of the usual ones.
     """
-    ours, peers = our_steps(workload, setting), peer_steps(workload, setting, quick)
+    ours, peers = our_steps(workload, setting), peers or peer_steps(workload, setting, quick)
     on_gpu, eager_ours = setting.device != "cpu", list(ours)
     eager_peers = [peer for peer in peers if peer.startswith("eager")]
     with alone():  # in their first call, mbaops and cuDNN time their candidates
@@ -124,7 +129,8 @@ def measure(
             name,
             "train" if setting.train else "forward",
             ours={contender: 1e3 * times[contender] for contender in ours},
-            peers={peer: 1e3 * times[peer] for peer in peers},
+            peers={peer: 1e3 * times[peer] for peer in peers if peer not in NOT_COUNTED},
+            beside={peer: 1e3 * times[peer] for peer in peers if peer in NOT_COUNTED},
             floor=1e3 * _floor(workload, setting, ours[best]()),
             our_memory=timing.peak_bytes(ours[best], setting.device) / 1e6,
             eager_memory=timing.peak_bytes(peers[eager], setting.device) / 1e6,

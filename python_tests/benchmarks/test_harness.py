@@ -1,4 +1,6 @@
 import json
+from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -44,6 +46,21 @@ def test_the_runtimes_compute_the_same():
     steps = peer_steps(Workload(conv, conv, [x]), Setting(train=False), quick=False)
     assert "compiled nhwc" in steps
     torch.testing.assert_close(steps["onnxruntime"]()[0], conv(x))
+
+
+def test_int8_and_a_runtime_that_cannot_be_held_are_shown_but_not_counted(tmp_path, monkeypatch):
+    if not find_spec("openvino"):
+        pytest.skip("needs openvino")
+    network, x, setting = torch.nn.Conv2d(3, 4, 3), torch.randn(1, 3, 6, 6), Setting(train=False)
+    workload = Workload(network, network, [x])
+    steps = partial(peer_steps, workload, setting, False, compiles=False, cache=tmp_path)
+    assert 0 < torch.dist(steps()["openvino int8"]()[0], network(x)) < 0.05 * network(x).norm()
+
+    monkeypatch.delattr(torch.onnx, "export")  # The second time, the files come from the cache.
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    result = measure("network", workload, setting, quick=True, peers=steps())
+    assert set(result.beside) == {"openvino int8", "onnxruntime unheld"}
+    assert set(result.peers) == {"eager nchw", "eager nhwc", "openvino"}
 
 
 def test_peak_memory_counts_temporaries():

@@ -31,7 +31,7 @@ def _build(op: str, shape: tuple[int, int, int, int], k: int, s: int) -> Workloa
 
 def _case(op: str, shape: tuple[int, int, int, int], k: int, s: int, headline: bool) -> Case:
     name = f"{op}/{'x'.join(map(str, shape))}-k{k}-s{s}"
-    targets = {"forward": 10.0, "train": 8.0} if headline else {"forward": 1.0, "train": 1.0}
+    targets = {"forward": 11.0, "train": 12.0} if headline else {"forward": 1.0, "train": 1.0}
     return Case(name, partial(_build, op, shape, k, s), targets, demo=not headline)
 
 

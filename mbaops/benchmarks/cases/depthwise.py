@@ -34,10 +34,10 @@ def _case(
 
 
 CASES = [
-    _case((2, 2048, 33, 33), rate=12, forward=4, train=10),
-    _case((1, 32, 128, 256), rate=16, forward=4, train=10),
+    _case((2, 2048, 33, 33), rate=12, forward=6, train=12),
+    _case((1, 32, 128, 256), rate=16, forward=6, train=12),
     _case((2, 256, 64, 128), rate=4, forward=1.3, train=10),
-    _case((2, 256, 64, 128), forward=1.3, train=2),
+    _case((2, 256, 64, 128), forward=1.4, train=2),
     _case((8, 96, 112, 112), stride=2),
     _case((8, 672, 14, 14), kernel=5),
     _case((4, 96, 56, 56), kernel=7),

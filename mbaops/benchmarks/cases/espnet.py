@@ -28,15 +28,17 @@ def _case(family: str, build: Callable[[], nn.Module], *shape: int, **targets: f
     return Case(name, partial(_workload, build, shape), targets)
 
 
-def _network(name: str, build: Callable[[int], nn.Module], fast: float, train: float) -> list[Case]:
-    model = partial(build, _CLASSES)
-    frames = [_case(name, model, 1, 3, *size, forward=fast) for size in _FRAMES]
+def _network(
+    name: str, build: Callable[[int], nn.Module], *fast: float, train: float
+) -> list[Case]:
+    model, targets = partial(build, _CLASSES), zip(_FRAMES, fast, strict=True)
+    frames = [_case(name, model, 1, 3, *size, forward=target) for size, target in targets]
     return [*frames, _case(name, model, 4, 3, 360, 480, train=train)]
 
 
 CASES = [
-    *_network("espnet", espnet, 1.6, 2),
-    *_network("espnet_dbaspp", espnet_dbaspp, 2, 3),
+    *_network("espnet", espnet, 1.8, 2, 2, train=2.8),
+    *_network("espnet_dbaspp", espnet_dbaspp, 2, 2.4, 2, train=3.6),
     _case("esp/dense", partial(ESP, 128), 2, 128, 64, 128, forward=1, train=1),
     _case("esp/separable", partial(ESP, 128, separable=True), 2, 128, 64, 128, forward=1, train=1),
     _case("dbaspp", partial(DBASPP, 256), 2, 256, 64, 128, forward=1, train=1),

@@ -20,8 +20,8 @@ def _network() -> Workload:
 
 
 CASES = [
-    Case("mba_aspp/1x2048x33x33", partial(_pyramid, MBAASPP, 1), {"forward": 1.4}),
-    Case("mba_aspp/2x2048x33x33", partial(_pyramid, MBAASPP, 2), {"train": 1.4}),
+    Case("mba_aspp/1x2048x33x33", partial(_pyramid, MBAASPP, 1), {"forward": 1.55}),
+    Case("mba_aspp/2x2048x33x33", partial(_pyramid, MBAASPP, 2), {"train": 1.7}),
     Case("aspp/2x2048x33x33", partial(_pyramid, ASPP, 2), {"forward": 1.0, "train": 1.0}),
     Case("deeplabv3plus_mba/1x3x513x513", _network, {"forward": 1.3}),
 ]

@@ -42,7 +42,7 @@ _SCENE, _PHOTO = (1, 3, 512, 512), (1, 3, 224, 224)
 _BOTH, _INFERENCE = {"forward": 1.3, "train": 1}, {"forward": 1.3}
 _NOT_MOBILE = {"forward": 1.0, "train": 1}
 _MODELS = [
-    ("smp_mobilenet_v2", _SMP, "DeepLabV3Plus mobilenet_v2", _SCENES, {**_BOTH, "train": 1.5}),
+    ("smp_mobilenet_v2", _SMP, "DeepLabV3Plus mobilenet_v2", _SCENES, {**_BOTH, "train": 2.1}),
     ("smp_resnet34", _SMP, "DeepLabV3Plus resnet34", _SCENES, _NOT_MOBILE),
     ("deeplabv3_mobilenet_v3", "torchvision", "deeplabv3_mobilenet_v3_large", _SCENES, _BOTH),
     ("lraspp_mobilenet_v3", "torchvision", "lraspp_mobilenet_v3_large", _SCENES, _BOTH),

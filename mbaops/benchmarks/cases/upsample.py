@@ -46,7 +46,7 @@ def _argmax() -> Workload:
 
 
 CASES = [
-    Case("loss/4x21x129x129-to-513", _loss, {"train": 6}, demo=True),
+    Case("loss/4x21x129x129-to-513", _loss, {"train": 10}, demo=True),
     Case("loss/per-pixel", partial(_loss, reduction="none"), {"train": 6}),
     Case("loss/smoothed-sum", partial(_loss, reduction="sum", label_smoothing=0.1), {"train": 6}),
     Case("loss/aligned", partial(_loss, align_corners=True), {"train": 6}),
