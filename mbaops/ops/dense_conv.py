@@ -70,8 +70,7 @@ def _kernel(name: str, fits: Any) -> Candidate:
         x: Tensor, weight: Tensor, geometry: Any, epilogue: Any, residual: Any, prepared: Any
     ) -> Tensor:
         residual = None if residual is None else to_nhwc(residual)
-        panels = None if name == "per_tap" else packed(prepared, weight)  # it gains nothing there
-        operands = to_nhwc(x), weight, panels, geometry, False, residual
+        operands = to_nhwc(x), weight, packed(prepared, weight), geometry, False, residual
         return in_layout_of(x, _KERNELS[name](*operands, *epilogue.kernel_arguments()))
 
     return Candidate(run, f"conv_{name}", lambda p: p.float32 and fits(p))

@@ -29,7 +29,7 @@ def _cpu_back_ends(backend):
         pytest.skip("this back end leaves matrix products to stock PyTorch")
 
 
-@pytest.fixture(params=[1, 3])
+@pytest.fixture(params=[1, 3, 16])
 def threads(request):
     before = torch.get_num_threads()
     torch.set_num_threads(request.param)

@@ -2,8 +2,9 @@
 // matrix product (pixels, in) x (in, out) over just the pixels whose source is not padding.
 //
 // At dilations near the map's size that takes fewer multiplies than Winograd's half-empty tiles. A
-// task owns rows of the output and a part of the input channels. The FMA units limit the speed.
+// task owns whole rows of the output (see gemm/blocks.h). The FMA units limit the speed.
 #include "cpu/dense_conv/taps.h"
+#include "cpu/gemm/blocks.h"
 #include "cpu/gemm/split_sum.h"
 
 namespace mbaops::cpu {
@@ -13,14 +14,25 @@ struct Plan : DenseConv, DenseConvForward {
   Plan(const DenseConv& problem, const DenseConvForward& data, Device& device)
       : DenseConv(problem),
         DenseConvForward(data),
-        lines(batch * rows.out),
-        sum(device, sum_parts(device, ceil_div(in_channels, 256), lines * cols.out * out_channels),
-            lines * cols.out, out_channels, epilogue, residual, out),
-        blocks(std::min<int64_t>(lines, device.threads() / sum.parts)) {}
+        pixels(batch * rows.out * cols.out),
+        work(9 * pixels * in_channels * out_channels / kFloats),
+        blocks(Splitting{.rows = pixels,
+                         .cols = out_channels,
+                         .depth = in_channels,
+                         .row_step = cols.out,
+                         .most_rows = pixels,
+                         .most_cols = out_channels,
+                         .left = 0,
+                         .right = filter.packed ? 0.25 : 1,
+                         .out = 1. / 9,
+                         .out_floats = pixels * out_channels,
+                         .products = 9}
+                   .blocks(threads_for(work, device), device)),
+        sum(device, blocks.depth.count, pixels, out_channels, epilogue, residual, out) {}
 
-  int64_t lines;
+  int64_t pixels, work;
+  Blocks blocks;
   SplitSum sum;
-  int64_t blocks;
 };
 
 class Worker {
@@ -28,28 +40,26 @@ class Worker {
   Worker(const Plan& plan, Arena& arena) : p_(plan), taps_(arena, kSlice) {}
 
   void run(int64_t task) {
-    const int64_t part = task / p_.blocks, block = task % p_.blocks;
-    const int64_t top = p_.lines * block / p_.blocks, bottom = p_.lines * (block + 1) / p_.blocks;
-    const int64_t begin = p_.sum.begin(part, p_.in_channels, kFloats);
-    const int64_t end = p_.sum.begin(part + 1, p_.in_channels, kFloats);
-    const int64_t slice = even_split(end - begin, kSlice, kFloats);
-    const int64_t line_size = p_.cols.out * p_.out_channels;
-    float* out = p_.sum.out(part);
-    std::fill(out + top * line_size, out + bottom * line_size, 0.f);
-    for (int64_t o = 0; o < p_.out_channels; o += kPanel) {
-      const int64_t outs = std::min<int64_t>(kPanel, p_.out_channels - o);
-      for (int64_t in = begin; in < end; in += slice) {
+    const Block own = p_.blocks.at(task);
+    const int64_t width = p_.cols.out, stride = p_.out_channels, last = own.row + own.rows;
+    const int64_t slice = even_split(own.depth, kSlice, kFloats), end = own.k + own.depth;
+    float* out = p_.sum.out(own.part) + own.col;
+    for (int64_t pixel = own.row; pixel < last; ++pixel) {
+      std::fill_n(out + pixel * stride, own.cols, 0.f);
+    }
+    for (int64_t o = 0; o < own.cols; o += kPanel) {
+      const int64_t outs = std::min<int64_t>(kPanel, own.cols - o);
+      for (int64_t in = own.k; in < end; in += slice) {
         const int64_t depth = std::min(slice, end - in);
-        taps_.load(p_.filter, in, o, depth, outs);
-        for (int64_t line = top; line < bottom; ++line) {
-          add_taps(line, p_.x + in, depth, out + line * line_size + o, outs);
+        taps_.load(p_.filter, in, own.col + o, depth, outs);
+        for (int64_t pixel = own.row; pixel < last; pixel += width) {
+          add_taps(pixel / width, p_.x + in, depth, out + pixel * stride + o, outs);
         }
       }
     }
-    const int64_t first = top * p_.cols.out, last = bottom * p_.cols.out;
-    for (int64_t pixel = first; p_.sum.parts == 1 && pixel < last; pixel += kTileRows) {
-      p_.sum.epilogue().apply(out, p_.out_channels, pixel, 0,
-                              std::min<int64_t>(kTileRows, last - pixel), p_.out_channels);
+    const BlockEpilogue epilogue = p_.sum.epilogue(0, own.col);
+    for (int64_t pixel = own.row; !epilogue.is_identity() && pixel < last; pixel += kTileRows) {
+      epilogue.apply(out, stride, pixel, 0, std::min<int64_t>(kTileRows, last - pixel), own.cols);
     }
   }
 
@@ -84,7 +94,6 @@ class Worker {
 void mbaops::conv_per_tap(const DenseConv& problem, const DenseConvForward& data, Device& device) {
   using namespace cpu;
   const Plan p(problem, data, device);
-  const int64_t work = 9 * p.lines * p.cols.out * p.in_channels * p.out_channels / kFloats;
-  run_workers<Worker>(device, p, p.sum.parts * p.blocks, work);
+  run_workers<Worker>(device, p, p.blocks.tasks(), p.work);
   p.sum.finish(device);
 }

@@ -1,7 +1,9 @@
 // The 1x1 convolution of core/dense_conv.h as one matrix product, (pixels, in) x (in, out), and the
 // packing of filters. At a stride above 1, the pixels that are read are first copied together.
+#include <vector>
+
 #include "core/dense_conv.h"
-#include "cpu/gemm/gemm.h"
+#include "cpu/gemm/blocks.h"
 
 namespace mbaops {
 
@@ -19,17 +21,11 @@ int64_t packed_weight_size(const DenseFilter& f) {
 }
 
 void pack_weight(const DenseFilter& f, float* packed, Device& device) {
-  using namespace cpu;
-  const int64_t panels = ceil_div(f.out, kPanel), count = f.height * f.width * panels;
-  const int64_t size = f.in * kPanel;
-  std::fill(packed + count * size, packed + packed_weight_size(f), 0.f);
-  parallel(device, count, count * size, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      const int64_t col = i % panels * kPanel, cols = std::min<int64_t>(kPanel, f.out - col);
-      if (cols < kPanel) std::fill_n(packed + i * size, size, 0.f);
-      pack(f.tap(i / panels).matrix.from(0, col), f.in, cols, packed + i * size);
-    }
-  });
+  std::vector<Matrix> taps;
+  for (int64_t i = 0; i < f.height * f.width; ++i) taps.push_back(f.tap(i).matrix);
+  cpu::pack_together(taps, f.in, f.out, packed, device);
+  std::fill(packed + taps.size() * cpu::packed_size(f.in, f.out), packed + packed_weight_size(f),
+            0.f);
 }
 
 template <Microkernel M>

@@ -5,6 +5,7 @@
 #include "cpu/gemm/gemm.h"
 
 #include "cpu/common/transpose.h"
+#include "cpu/gemm/blocks.h"
 #include "cpu/gemm/split_sum.h"
 
 namespace mbaops::cpu {
@@ -13,6 +14,7 @@ namespace {
 // Reading a transposed `a` in place uses only a few floats of each cache line, and only a few of
 // the cache's sets. So blocks of it are copied to contiguous rows.
 void transpose_rows(Matrix a, int64_t rows, int64_t depth, float* to, int64_t stride) {
+  count_work(rows * depth);
   for (int64_t k = 0; k < depth; k += kFloats) {
     for (int64_t r = 0; r < rows; r += kFloats) {
       for (int i = 0; i < kFloats; ++i) __builtin_prefetch(a.at(r, k + kFloats + i), 0, 2);
@@ -21,83 +23,82 @@ void transpose_rows(Matrix a, int64_t rows, int64_t depth, float* to, int64_t st
   }
 }
 
-// A small output with a long inner dimension, such as a weight's gradient, is summed in parts.
-int64_t parts_of(const Gemm& p, Device& device) {
-  const int64_t size = p.rows * p.cols;
-  return size > 1 << 20 ? 1 : sum_parts(device, p.depth / (p.rows + 256), size);
-}
-
+// How a task goes through its block, with one of the microkernels.
 struct Plan : Gemm {
-  Plan(const Gemm& problem, Device& device)
-      : Gemm(problem), sum(device, parts_of(problem, device), rows, cols, epilogue, residual, out) {
-    const bool paired = microkernel == Microkernel::paired;
-    const int64_t threads = device.threads() / sum.parts;
+  explicit Plan(const Gemm& problem) : Gemm(problem), paired(microkernel == Microkernel::paired) {
     const bool transposed = a.row_stride == 1 && a.col_stride > kPanel;
     // A copy pays where it meets several panels, or where the stride leaves few sets of the cache.
     const bool copy_pays = cols > 2 * kPanel || a.col_stride > 640 || a.col_stride == 512;
     const bool copies_a = paired ? a.col_stride != 1 : transposed && copy_pays;
     copied_rows = !copies_a ? 0 : paired ? 8 * kPairedRows : 16 * kTileRows;
     // Each block of columns copies `a` again, so those blocks are wider, and less deep.
-    const int64_t most_cols =
-        paired ? 320 : (kVectorBytes == 64 ? 256 : 192) * (transposed ? 2 : 1);
-    const int64_t most_depth =
-        paired ? kPairedDepth : round_up(packed_budget() / most_cols, kLineFloats);
-    col_block = even_split(cols, most_cols, kPanel);
-    // Threads that take different columns pack different weights, which beats splitting the rows as
-    // long as each strip of `a` still meets several panels.
-    const int64_t shared = round_up(ceil_div(cols, most_cols), threads);
-    const bool by_cols = cols % (shared * kPanel) == 0 && cols / shared * 2 >= most_cols &&
-                         rows < 4 * depth && !(copies_a && cols / shared + kPanel < most_cols);
-    if (by_cols) col_block = cols / shared;
-    int64_t row_blocks = ceil_div(rows, 4096);
-    if (!by_cols) row_blocks = round_up(row_blocks, threads);
-    row_block = round_up(ceil_div(rows, row_blocks), paired ? kPairedRows : kTileRows);
-    depth_block = even_split(ceil_div(depth, sum.parts), most_depth, kLineFloats);
-    col_blocks = ceil_div(cols, col_block);
-    blocks = ceil_div(rows, row_block) * col_blocks;
+    most_cols = paired ? 320 : (kVectorBytes == 64 ? 256 : 192) * (transposed ? 2 : 1);
+    most_depth = paired ? kPairedDepth : round_up(packed_budget() / most_cols, kLineFloats);
   }
 
-  SplitSum sum;
+  // An operand that is read in place costs a little too, since it has to reach this core's cache.
+  Splitting splitting() const {
+    return {.rows = rows,
+            .cols = cols,
+            .depth = depth,
+            .row_step = paired ? kPairedRows : kTileRows,
+            .most_rows = 4096,
+            .most_cols = most_cols,
+            .left = (copied_rows ? 1 : 0.25) + (paired ? 0.5 : 0),
+            .right = (b.packed ? 0.25 : 1) + (paired ? 1 : 0),
+            .out = 1,
+            .out_floats = rows * cols};
+  }
+
+  bool paired;
   int64_t copied_rows;  // how many rows of `a` are copied at a time, or 0
-  int64_t row_block, col_block, depth_block, col_blocks, blocks;
+  int64_t most_cols, most_depth;
+};
+
+struct Tasks {
+  const Plan& plan;
+  const Blocks& blocks;
+  const SplitSum& sum;
 };
 
 class Worker {
  public:
-  Worker(const Plan& plan, Arena& arena)
-      : p_(plan),
-        panels_(arena, p_.depth_block, p_.col_block, p_.microkernel),
-        pitch_(p_.depth_block | kLineFloats),
-        copy_(arena.take<float>(p_.copied_rows * pitch_)) {}
+  Worker(const Tasks& tasks, Arena& arena)
+      : p_(tasks.plan),
+        blocks_(tasks.blocks),
+        sum_(tasks.sum),
+        slice_(even_split(blocks_.depth.most(), p_.most_depth, kLineFloats)),
+        pitch_(slice_ | kLineFloats),
+        panels_(arena, p_.b.packed && !p_.paired ? 0 : slice_, blocks_.cols.most(), p_.microkernel),
+        copy_(arena.take<float>(std::min(p_.copied_rows, blocks_.rows.most()) * pitch_)) {}
 
   void run(int64_t task) {
-    const int64_t part = task / p_.blocks, top = task % p_.blocks / p_.col_blocks * p_.row_block;
-    const int64_t begin = p_.sum.begin(part, p_.depth), end = p_.sum.begin(part + 1, p_.depth);
-    float* out = p_.sum.out(part);
-    const int64_t bottom = std::min(top + p_.row_block, p_.rows);
-    const int64_t col = task % p_.col_blocks * p_.col_block;
-    const int64_t cols = std::min(p_.col_block, p_.cols - col);
-    for (int64_t k = begin; k < end; k += p_.depth_block) {
-      const int64_t depth = std::min(p_.depth_block, end - k);
-      const Panels b = panels_.load(p_.b, k, col, depth, cols);
-      const int64_t step = p_.copied_rows ? p_.copied_rows : p_.row_block;
-      for (int64_t row = top; row < bottom; row += step) {
+    const Block own = blocks_.at(task);
+    const int64_t bottom = own.row + own.rows, end = own.k + own.depth;
+    float* out = sum_.out(own.part) + own.col;
+    for (int64_t k = own.k; k < end; k += slice_) {
+      const int64_t depth = std::min(slice_, end - k);
+      const Panels b = panels_.load(p_.b, k, own.col, depth, own.cols);
+      const int64_t step = p_.copied_rows ? p_.copied_rows : own.rows;
+      for (int64_t row = own.row; row < bottom; row += step) {
         const int64_t rows = std::min(step, bottom - row);
         Matrix a = p_.a.from(row, k);
         if (p_.copied_rows) {
           transpose_rows(a, rows, depth, copy_, pitch_);
           a = {copy_, pitch_, 1};
         }
-        multiply({rows, cols, depth, a, b, out + row * p_.cols + col, p_.cols, k > begin,
-                  k + depth == end ? p_.sum.epilogue(row, col) : BlockEpilogue{}});
+        multiply({rows, own.cols, depth, a, b, out + row * p_.cols, p_.cols, k > own.k,
+                  k + depth == end ? sum_.epilogue(row, own.col) : BlockEpilogue{}});
       }
     }
   }
 
  private:
   const Plan& p_;
+  const Blocks& blocks_;
+  const SplitSum& sum_;
+  int64_t slice_, pitch_;
   PanelBuffer panels_;
-  int64_t pitch_;
   float* copy_;
 };
 
@@ -105,8 +106,26 @@ class Worker {
 }  // namespace mbaops::cpu
 
 void mbaops::gemm(const Gemm& problem, Device& device) {
-  const cpu::Plan plan(problem, device);
-  const int64_t work = plan.rows * plan.cols * plan.depth / cpu::kFloats;
-  cpu::run_workers<cpu::Worker>(device, plan, plan.sum.parts * plan.blocks, work);
-  plan.sum.finish(device);
+  using namespace cpu;
+  const Plan plan(problem);
+  const Splitting splitting = plan.splitting();
+  const int64_t work = splitting.work(), threads = threads_for(work, device);
+  const Blocks blocks = splitting.blocks(threads, device);
+  // Tasks with few rows do not repay preparing b. The first remedy is the plain microkernel, which
+  // does not scale it. The second is to pack it once for all tasks, if there are more than two.
+  const bool repeats_b = plan.paired || (blocks.rows.count > 2 && !plan.b.packed);
+  if (repeats_b && threads > 2 && threads * blocks.span > 1.1 * splitting.blocks(1, device).span) {
+    Gemm plain = problem;
+    plain.microkernel = Microkernel::plain;
+    if (!plan.paired) {
+      float* packed = device.scratch_array<float>(packed_size(plan.depth, plan.cols));
+      pack_together({&plan.b.matrix, 1}, plan.depth, plan.cols, packed, device);
+      plain.b.packed = packed;
+    }
+    return gemm(plain, device);
+  }
+  const SplitSum sum(device, blocks.depth.count, plan.rows, plan.cols, plan.epilogue, plan.residual,
+                     plan.out);
+  run_workers<Worker>(device, Tasks{plan, blocks, sum}, blocks.tasks(), work);
+  sum.finish(device);
 }

@@ -1,11 +1,13 @@
 // How threads share the passes of norm_act.h over (N, C, pixels) maps.
 //
 // Each pass sums over a channel and then writes it. In NCHW a task owns a channel, so it finds the
-// values in its cache when it reads them again. In NHWC a task owns a run of pixels, and the sums
-// of all runs are added up between the two readings. Memory bandwidth limits both.
+// values in its cache when it reads them again. In NHWC, and where the channels do not divide
+// evenly among the threads, a task owns a run of pixels, and the sums of all runs are added up
+// between the two readings. Memory bandwidth limits both.
 #include "cpu/norm/norm_act.h"
 
 #include <bit>
+#include <numeric>
 
 #include "cpu/common/partial_sums.h"
 
@@ -23,40 +25,60 @@ void run_nchw(const NormAct& p, Pass& pass, Device& device) {
     return Span{
         image * stride + start, image * out_stride + start, images, stride, out_stride, length};
   };
-  if (!pass.reduces) {
-    const int64_t runs = ceil_div(p.pixels, kRun);
-    return parallel(
-        device, p.batch * p.channels * runs, p.batch * stride, [&](int64_t begin, int64_t end) {
-          int64_t image = begin / runs / p.channels, c = begin / runs % p.channels;
-          for (int64_t first_run = begin / runs * runs; first_run < end; first_run += runs) {
-            const int64_t first = std::max<int64_t>(begin - first_run, 0) * kRun;
-            const int64_t length = std::min((end - first_run) * kRun, p.pixels) - first;
-            pass.template write<Nchw>(span(c, image, 1, first, length), c);
-            if (++c == p.channels) c = 0, ++image;
-          }
-          if (pass.streamed) end_streaming();
-        });
-  }
-  const int64_t group = std::max<int64_t>(kRun / p.pixels, 1);
-  auto sum_channel = [&](int64_t c) {
+  // A channel is summed in pieces, each of which is one run of a few images.
+  const int64_t runs = ceil_div(p.pixels, kRun), group = std::max<int64_t>(kRun / p.pixels, 1);
+  const int64_t pieces = ceil_div(p.batch, group) * runs, work = p.batch * stride;
+  auto add_pieces = [&](int64_t c, int64_t begin, int64_t end) __attribute__((noinline)) {
     ChannelSums totals{};
-    for (int64_t image = 0; image < p.batch; image += group) {
-      for (int64_t pixel = 0; pixel < p.pixels; pixel += kRun) {
-        const int64_t images = std::min(group, p.batch - image);
-        const int64_t length = std::min(kRun, p.pixels - pixel);
-        const auto sums = pass.template reduce<Nchw>(span(c, image, images, pixel, length), c);
-        for (int i = 0; i < kTotals; ++i) totals[i] += sum(sums[i]);
-      }
+    for (int64_t piece = begin; piece < end; ++piece) {
+      const int64_t image = piece / runs * group, images = std::min(group, p.batch - image);
+      const int64_t pixel = piece % runs * kRun, length = std::min(kRun, p.pixels - pixel);
+      const auto sums = pass.template reduce<Nchw>(span(c, image, images, pixel, length), c);
+      for (int i = 0; i < kTotals; ++i) totals[i] += sum(sums[i]);
     }
     return totals;
   };
-  parallel(device, p.channels, p.batch * stride, [&](int64_t begin, int64_t end) {
-    for (int64_t c = begin; c < end; ++c) {
-      pass.start(c, 1);
-      for (int attempt = 0; attempt < kAttempts; ++attempt) {
-        if (pass.finish(c, sum_channel(c))) break;
+  const bool even = 5 * round_up(p.channels, device.threads()) <= 6 * p.channels;
+  if (pass.reduces && (even || pieces == 1)) {
+    return parallel(device, p.channels, work * (1 + pass.writes), [&](int64_t begin, int64_t end) {
+      for (int64_t c = begin; c < end; ++c) {
+        pass.start(c, 1);
+        for (int attempt = 0; attempt < kAttempts; ++attempt) {
+          if (pass.finish(c, add_pieces(c, 0, pieces))) break;
+        }
+        if (pass.writes) pass.template write<Nchw>(span(c, 0, p.batch, 0, p.pixels), c);
       }
-      if (pass.writes) pass.template write<Nchw>(span(c, 0, p.batch, 0, p.pixels), c);
+      if (pass.streamed) end_streaming();
+    });
+  }
+  std::vector<int64_t> unsummed(pass.reduces ? p.channels : 0);
+  std::iota(unsummed.begin(), unsummed.end(), 0);
+  for (int64_t c : unsummed) pass.start(c, 1);
+  for (int attempt = 0; attempt < kAttempts && !unsummed.empty(); ++attempt) {
+    const int64_t count = std::ssize(unsummed);
+    std::vector<ChannelSums> partial(count * pieces);
+    parallel(device, count * pieces, count * p.batch * p.pixels, [&](int64_t begin, int64_t end) {
+      for (int64_t task = begin; task < end; ++task) {
+        partial[task] = add_pieces(unsummed[task / pieces], task % pieces, task % pieces + 1);
+      }
+    });
+    const ChannelSums* next = partial.data();
+    for (int64_t c : std::exchange(unsummed, {})) {
+      ChannelSums totals{};
+      for (int64_t piece = 0; piece < pieces; ++piece, ++next) {
+        for (int i = 0; i < kTotals; ++i) totals[i] += (*next)[i];
+      }
+      if (!pass.finish(c, totals)) unsummed.push_back(c);
+    }
+  }
+  if (!pass.writes) return;
+  parallel(device, p.batch * p.channels * runs, work, [&](int64_t begin, int64_t end) {
+    int64_t image = begin / runs / p.channels, c = begin / runs % p.channels;
+    for (int64_t first_run = begin / runs * runs; first_run < end; first_run += runs) {
+      const int64_t first = std::max<int64_t>(begin - first_run, 0) * kRun;
+      const int64_t length = std::min((end - first_run) * kRun, p.pixels) - first;
+      pass.template write<Nchw>(span(c, image, 1, first, length), c);
+      if (++c == p.channels) c = 0, ++image;
     }
     if (pass.streamed) end_streaming();
   });
