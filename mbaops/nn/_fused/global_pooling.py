@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from mbaops.fusion.eligibility import is_unmodified
 from mbaops.ops.dispatch import needs_grad
-from mbaops.ops.layout import in_layout_of
+from mbaops.ops.layout import in_layout_of, is_nhwc
+from mbaops.reference.pooled_levels import as_tokens
 from mbaops.selection.choice import Candidate, Choice
 
 _MAXIMUM = Choice(
@@ -28,4 +29,8 @@ def convolve(conv: nn.Conv2d, x: Tensor) -> Tensor:
     """A depthwise convolution as large as the map is a weighted sum, which runs far faster."""
     if not is_weighted_sum(conv):
         return conv(x)
-    return (x * in_layout_of(x, conv.weight.transpose(0, 1))).sum((2, 3), keepdim=True)
+    weight = in_layout_of(x, conv.weight.transpose(0, 1))
+    if not is_nhwc(x):
+        return (x * weight).sum((2, 3), keepdim=True)
+    # As tokens the operands are contiguous, which makes the backward pass's sum over N far faster.
+    return (as_tokens(x) * as_tokens(weight)).sum(1)[..., None, None]
