@@ -17,6 +17,7 @@ class KernelCall(NamedTuple):
     """One call of a raw op. Each of its jobs lists the work of the threads that took part."""
 
     name: str
+    shapes: list[list[int]]
     jobs: list[list[int]]
 
     @property
@@ -41,7 +42,7 @@ class RecordJobs(TorchDispatchMode):
         if op.namespace != "mbaops":
             return op(*args, **(kwargs or {}))
         shapes = [list(arg.shape) for arg in args if isinstance(arg, Tensor)]
-        self.calls.append(call := KernelCall(f"{op.name()} {shapes[:2]}", []))
+        self.calls.append(call := KernelCall(op.name().removeprefix("mbaops::"), shapes[:2], []))
         observer = _Observer(lambda _, threads, work: call.jobs.append(work[:threads]))
         self._observe(observer)
         try:

@@ -37,7 +37,7 @@ struct Plan : DenseConv, DenseConvForward {
 
 class Worker {
  public:
-  Worker(const Plan& plan, Arena& arena) : p_(plan), taps_(arena, kSlice) {}
+  Worker(const Plan& plan, Arena& arena) : p_(plan), taps_(arena, p_.filter.packed ? 0 : kSlice) {}
 
   void run(int64_t task) {
     const Block own = p_.blocks.at(task);
