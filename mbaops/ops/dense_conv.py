@@ -20,7 +20,7 @@ from mbaops.ops.dispatch import EPILOGUE
 from mbaops.ops.layout import as_map, in_layout_of, is_nhwc, pixel_rows, to_nhwc
 from mbaops.ops.linear import matmul
 from mbaops.ops.norm_act import finish
-from mbaops.ops.prepared import Prepared, packed
+from mbaops.ops.prepared import Prepared, derived, packed
 from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue
 from mbaops.reference.geometry import POINTWISE, ConvGeometry
 from mbaops.selection.backend import on_cpu
@@ -185,9 +185,10 @@ def _im2col_backward(
 
 
 def _centre_forward(
-    x: Tensor, weight: Tensor, _: Any, epilogue: Any, residual: Any, __: Any
+    x: Tensor, weight: Tensor, _: Any, epilogue: Any, residual: Any, prepared: Any
 ) -> Tensor:
-    return _choose_forward(x, weight[:, :, 1:2, 1:2].contiguous(), POINTWISE, epilogue, residual)
+    centre = derived(prepared, "centre tap", lambda: weight[:, :, 1:2, 1:2].contiguous(), weight)
+    return _choose_forward(x, centre, POINTWISE, epilogue, residual, prepared)
 
 
 def _centre_backward(grad: Tensor, x: Tensor, weight: Tensor, _: Any, wanted: Any) -> Gradients:
@@ -197,10 +198,10 @@ def _centre_backward(grad: Tensor, x: Tensor, weight: Tensor, _: Any, wanted: An
 
 
 def _choose_forward(
-    x: Tensor, weight: Tensor, geometry: Any, epilogue: Any, residual: Any, _: Any = None
+    x: Tensor, weight: Tensor, geometry: Any, epilogue: Any, residual: Any, prepared: Any
 ) -> Tensor:
     forward = _CONVOLUTION.pick_forward(x, weight, geometry, epilogue, False)
-    return forward(x, weight, geometry, epilogue, residual, None)
+    return forward(x, weight, geometry, epilogue, residual, prepared)
 
 
 def _choose_backward(grad: Tensor, x: Tensor, weight: Tensor, geometry: Any, wanted: Any) -> Any:

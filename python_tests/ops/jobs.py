@@ -10,7 +10,7 @@ from mbaops import native
 
 #: kWorkPerThread of csrc/cpu/common/parallel.h: no thread is woken for less.
 LEAST_WORK = 1 << 16
-_Observer = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
+_Observer = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64), ctypes.c_int64)
 
 
 class KernelCall(NamedTuple):
@@ -36,6 +36,8 @@ class RecordJobs(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[KernelCall] = []
+        #: The workspaces that threads keep between jobs, which torch's allocator does not see.
+        self.kept_bytes = 0
         self._observe = ctypes.CDLL(native.backends["cpu"].path).mbaops_observe_jobs
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -43,7 +45,12 @@ class RecordJobs(TorchDispatchMode):
             return op(*args, **(kwargs or {}))
         shapes = [list(arg.shape) for arg in args if isinstance(arg, Tensor)]
         self.calls.append(call := KernelCall(op.name().removeprefix("mbaops::"), shapes[:2], []))
-        observer = _Observer(lambda _, threads, work: call.jobs.append(work[:threads]))
+
+        @_Observer
+        def observer(threads: int, work: Any, kept_bytes: int) -> None:
+            call.jobs.append(work[:threads])
+            self.kept_bytes = max(self.kept_bytes, kept_bytes)
+
         self._observe(observer)
         try:
             return op(*args, **(kwargs or {}))

@@ -183,9 +183,9 @@ def test_a_computed_weight_stays_computed(edit):
     torch.testing.assert_close(freeze(module)(x), module(x))
 
 
-@pytest.mark.parametrize("kernel", [1, 3])
-def test_a_weight_is_packed_once_and_again_when_it_changes(kernel):
-    first, second = (nn.Conv2d(64, 64, kernel, padding=kernel // 2) for _ in "12")
+@pytest.mark.parametrize(("kernel", "rate"), [(1, 1), (3, 1), (3, 18)])
+def test_a_weight_is_packed_once_and_again_when_it_changes(kernel, rate):
+    first, second = (nn.Conv2d(64, 64, kernel, 1, kernel // 2 * rate, rate) for _ in "12")
     frozen, x = freeze(first), torch.randn(1, 64, 16, 16).contiguous(memory_format=CHANNELS_LAST)
 
     def packs(module, like):

@@ -6,10 +6,24 @@
 namespace mbaops::cpu {
 namespace {
 
-// Is called after each job, on the calling thread, with the work that each thread has done.
-using Observer = void (*)(int64_t tasks, int64_t threads, const int64_t* work);
+// This is called after each job, on the calling thread, with the work that each thread has done and
+// the bytes of the kept workspaces that they have used.
+using Observer = void (*)(int64_t threads, const int64_t* work, int64_t kept_bytes);
 Observer observer = nullptr;
 thread_local int64_t counted = 0;
+
+// A small workspace stays with its thread from job to job, and so in that core's cache. Memory from
+// the allocator was often last written by another core, which is slow to give it up.
+constexpr int64_t kMostKeptBytes = 2 << 20;
+
+void* kept_workspace(int64_t bytes) {
+  struct alignas(128) Line {
+    char bytes[128];
+  };
+  thread_local std::vector<Line> kept;
+  if (std::ssize(kept) * 128 < bytes) kept = std::vector<Line>(bytes / 128);
+  return kept.data();
+}
 
 }  // namespace
 
@@ -28,13 +42,13 @@ void run_shares(Device& device, int64_t tasks, int64_t work, int64_t bytes, Shar
   if (useful > 2 && bytes) useful = std::clamp<int64_t>(scratch_budget(device) / bytes, 2, useful);
   const int64_t workers = useful < 2 ? 1 : std::min<int64_t>(useful, device.threads());
   bytes = round_up(bytes, 128);
-  char* workspaces = bytes ? device.scratch_array<char>(workers * bytes) : nullptr;
+  char* large = bytes > kMostKeptBytes ? device.scratch_array<char>(workers * bytes) : nullptr;
   std::vector<int64_t> done(observer ? workers : 0);
   auto run = [&](int64_t first, int64_t last) {
     for (int64_t worker = first; worker < last; ++worker) {
       const int64_t begin = tasks * worker / workers, end = tasks * (worker + 1) / workers;
       if (observer) counted = 0;
-      share(body, begin, end, workspaces + worker * bytes);
+      share(body, begin, end, large ? large + worker * bytes : kept_workspace(bytes));
       if (observer) done[worker] = counted ? counted : work * (end - begin) / tasks;
     }
   };
@@ -42,7 +56,7 @@ void run_shares(Device& device, int64_t tasks, int64_t work, int64_t bytes, Shar
     (*static_cast<decltype(run)*>(state))(first, last);
   };
   workers == 1 ? run(0, 1) : device.run(workers, task, &run);
-  if (observer) observer(tasks, workers, done.data());
+  if (observer) observer(workers, done.data(), large ? 0 : workers * bytes);
 }
 
 // Sets the observer, or removes it if it is null. No op may be running.
