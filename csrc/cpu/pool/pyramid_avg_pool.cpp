@@ -12,7 +12,7 @@
 namespace mbaops::cpu {
 namespace {
 
-constexpr int64_t kTaskChannels = 256;
+constexpr int64_t kLeastTaskChannels = 16, kMostTaskChannels = 256;
 
 // Calls pixel(offset in the map, channels, cells, the offset in `cells` of its cell in each grid)
 // for each pixel, in row order. Each cell of a row is passed to open(grid, offset in the grid,
@@ -20,23 +20,26 @@ constexpr int64_t kTaskChannels = 256;
 template <class A, class Open, class Pixel, class Close>
 void walk(const PyramidAvgPool& p, Device& device, const Open& open, const Pixel& pixel,
           const Close& close) {
-  const int64_t grids = std::ssize(p.windows), slices = ceil_div(p.channels, kTaskChannels);
+  const int64_t even =
+      p.batch * p.channels / device.threads() / kLeastTaskChannels * kLeastTaskChannels;
+  const int64_t task_channels = std::clamp(even, kLeastTaskChannels, kMostTaskChannels);
+  const int64_t grids = std::ssize(p.windows), slices = ceil_div(p.channels, task_channels);
   std::vector<int64_t> starts{0}, cell_of(p.width * grids);
   for (int64_t i = 0; i < grids; ++i) {
     for (int64_t x = 0; x < p.width; ++x) {
-      cell_of[x * grids + i] = starts[i] + x / p.windows[i] * kTaskChannels;
+      cell_of[x * grids + i] = starts[i] + x / p.windows[i] * task_channels;
     }
-    starts.push_back(starts[i] + ceil_div(p.width, p.windows[i]) * kTaskChannels);
+    starts.push_back(starts[i] + ceil_div(p.width, p.windows[i]) * task_channels);
   }
   const auto run = [&](int64_t image, int64_t first, A* cells) {
-    const int64_t count = std::min(kTaskChannels, p.channels - first);
+    const int64_t count = std::min(task_channels, p.channels - first);
     const auto for_cells = [&](int64_t i, int64_t y, const auto& f) {
       const int64_t window = p.windows[i], row = y / window, columns = ceil_div(p.width, window);
       const int64_t rows = std::min(window, p.height - row * window);
       const int64_t start = (image * ceil_div(p.height, window) + row) * columns;
       for (int64_t j = 0; j < columns; ++j) {
         const A share = A(1) / static_cast<A>(rows * std::min(window, p.width - j * window));
-        f(i, (start + j) * p.channels + first, count, cells + starts[i] + j * kTaskChannels, share);
+        f(i, (start + j) * p.channels + first, count, cells + starts[i] + j * task_channels, share);
       }
     };
     for (int64_t y = 0; y < p.height; ++y) {
@@ -55,7 +58,7 @@ void walk(const PyramidAvgPool& p, Device& device, const Open& open, const Pixel
   parallel(device, p.batch * slices, p.batch * p.height * p.width * p.channels,
            starts.back() * sizeof(A), [&](int64_t begin, int64_t end, void* space) {
              for (int64_t task = begin; task < end; ++task) {
-               run(task / slices, task % slices * kTaskChannels, static_cast<A*>(space));
+               run(task / slices, task % slices * task_channels, static_cast<A*>(space));
              }
            });
 }
@@ -66,7 +69,9 @@ void forward(const PyramidAvgPool& p, const T* x, const std::vector<void*>& grid
   const int64_t count = std::ssize(grids), ahead = 2 * p.channels;
   walk<A>(
       p, device,
-      [](int64_t, int64_t, int64_t, A* cell, A) { std::fill_n(cell, kTaskChannels, A{}); },
+      [](int64_t, int64_t, int64_t n, A* cell, A) {
+        std::fill_n(cell, round_up(n, kLanes<T>), A{});
+      },
       [=](int64_t offset, int64_t n, A* cells, const int64_t* own) {
         const T* from = x + offset;
         for (int64_t i = 0; i < count; ++i) {

@@ -1,7 +1,7 @@
 // Several adaptive max poolings of (planes, H, W), and their gradient.
 //
 // A task owns a plane, which is read from DRAM once and from the cache for the other grids. For a
-// band of rows, vectors find each column's largest value and its row; a scalar scan of the columns
+// band of rows, vectors find each column's largest value and its row; a scan of the columns then
 // finishes the band's windows. The latency of compare and select limits it.
 #include "core/pyramid_max_pool.h"
 
@@ -46,22 +46,28 @@ void column_maxima(const T* band, int64_t rows, int64_t width, Acc<T>* values,
 }
 
 // Returns the column of [left, right) that has a NaN, or else the largest value. The earliest row
-// wins a tie.
+// wins a tie, and then the earliest column. A whole vector can be read at each column.
 template <class A, class Row>
-int64_t best_column(const A* values, const Row* rows, int64_t left, int64_t right) {
-  A largest = values[left];
-  bool any_nan = false;
-  for (int64_t x = left; x < right; ++x) {
-    largest = std::max(largest, values[x]);
-    any_nan |= values[x] != values[x];
+MBAOPS_INLINE int64_t best_column(const A* values, const Row* rows, Row left, Row right) {
+  constexpr auto higher = [](Vec<A> a, Vec<A> b) MBAOPS_LAMBDA { return a != a ? a : max(a, b); };
+  constexpr auto lower = [](Mask<A> a, Mask<A> b) MBAOPS_LAMBDA { return a < b ? a : b; };
+  Vec<A> largest = splat(values[left]);
+  for (Row x = left; x < right; x += kLanes<A>) {
+    largest = lane_numbers<A>() < right - x ? higher(largest, load(values + x)) : largest;
   }
-  int64_t best = -1;
-  for (int64_t x = left; x < right; ++x) {
-    if (any_nan ? values[x] != values[x] : values[x] == largest) {
-      if (best < 0 || rows[x] < rows[best]) best = x;
-    }
+  largest = reduce_lanes(largest, higher);
+  const Mask<A> none = Mask<A>{} + std::numeric_limits<Row>::max();
+  Mask<A> best_row = none, best = none;
+  for (Row x = left; x < right; x += kLanes<A>) {
+    const Vec<A> value = load(values + x);
+    Mask<A> row;
+    std::memcpy(&row, rows + x, sizeof row);
+    row = lane_numbers<A>() < right - x ? row : none;
+    row = value != value ? row : value == largest ? row : none;
+    best = row < best_row ? lane_numbers<A>() + x : best;
+    best_row = lower(row, best_row);
   }
-  return best;
+  return reduce_lanes(best_row == reduce_lanes(best_row, lower) ? best : none, lower)[0];
 }
 
 template <class T>
@@ -69,7 +75,8 @@ void forward(const PyramidMaxPool& p, const T* x, int64_t* indices, Device& devi
   using A = Acc<T>;
   using Row = Element<Mask<A>>;
   const int64_t area = p.height * p.width, pitch = round_up(p.width, kInFlight * kLanes<T>);
-  const int64_t work = p.planes * area * std::ssize(p.bins), bytes = 2 * pitch * sizeof(A);
+  const int64_t work = p.planes * area * std::ssize(p.bins),
+                bytes = (2 * pitch + kLanes<A>)*sizeof(A);
   parallel(device, p.planes, work, bytes, [&](int64_t begin, int64_t end, void* space) {
     A* values = static_cast<A*>(space);
     Row* rows = reinterpret_cast<Row*>(values + pitch);
@@ -83,7 +90,7 @@ void forward(const PyramidMaxPool& p, const T* x, int64_t* indices, Device& devi
           column_maxima(x + plane * area + top * p.width, bottom - top, p.width, values, rows);
           for (int64_t j = 0; j < bins; ++j) {
             const int64_t left = j * p.width / bins, right = ceil_div((j + 1) * p.width, bins);
-            const int64_t column = best_column(values, rows, left, right);
+            const int64_t column = best_column<A, Row>(values, rows, left, right);
             *index = (top + rows[column]) * p.width + column;
             *out++ = x[plane * area + *index++];
           }
