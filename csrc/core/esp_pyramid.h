@@ -51,9 +51,13 @@ struct EspPyramidBackward {
   void* grad_depthwise[kEspArms];
 };
 
-void esp_pyramid_forward(const EspPyramid& problem, const EspPyramidForward& data, Device& device);
-void esp_pyramid_backward(const EspPyramid& problem, const EspPyramidBackward& data,
-                          Device& device);
+using EspPyramidForwardKernel = void(const EspPyramid&, const EspPyramidForward&, Device&);
+using EspPyramidBackwardKernel = void(const EspPyramid&, const EspPyramidBackward&, Device&);
+
+// The Winograd variant is for the CPU. It takes dense arms that accumulate in float, and throws
+// std::invalid_argument otherwise.
+EspPyramidForwardKernel esp_pyramid_forward, esp_pyramid_winograd_forward;
+EspPyramidBackwardKernel esp_pyramid_backward, esp_pyramid_winograd_backward;
 
 // On a GPU's tensor cores, the pyramid of a 1x1 convolution, or of a 3x3 at stride 2 and padding 1.
 // The reduced map is never stored in NCHW, so neither problem has its data.

@@ -38,27 +38,39 @@ def _flops(x: Sequence[int], weights: Sequence[Sequence[int]]) -> int:
     return 2 * x[0] * x[2] * x[3] * sum(math.prod(weight) for weight in weights)
 
 
-_forward_op = dispatch.define(
-    f"esp_pyramid_forward(Tensor x, Tensor[] weights, Tensor? residual, {EPILOGUE},"
-    " bool tf32) -> Tensor",
-    lambda x, weights, *_: x.new_empty(_output_shape(x, weights)),
-    lambda x, weights, *_, out_shape: _flops(x, weights),
-)
-_backward_op = dispatch.define(
-    "esp_pyramid_backward(Tensor grad, Tensor x, Tensor[] weights, bool tf32) -> Tensor[]",
-    _fake_backward,
-    lambda grad, x, weights, _, out_shape: 2 * _flops(x, weights),
-)
+def _define(name: str) -> tuple[Any, Any]:
+    forward = dispatch.define(
+        f"{name}_forward(Tensor x, Tensor[] weights, Tensor? residual, {EPILOGUE},"
+        " bool tf32) -> Tensor",
+        lambda x, weights, *_: x.new_empty(_output_shape(x, weights)),
+        lambda x, weights, *_, out_shape: _flops(x, weights),
+    )
+    backward = dispatch.define(
+        f"{name}_backward(Tensor grad, Tensor x, Tensor[] weights, bool tf32) -> Tensor[]",
+        _fake_backward,
+        lambda grad, x, weights, _, out_shape: 2 * _flops(x, weights),
+    )
+    return forward, backward
 
 
-def forward(x: Tensor, weights: Any, residual: Any, epilogue: Epilogue = NO_EPILOGUE) -> Tensor:
+_direct_forward, _direct_backward = _define("esp_pyramid")
+_winograd_forward, _winograd_backward = _define("esp_pyramid_winograd")
+
+
+def forward(
+    x: Tensor, weights: Any, residual: Any, epilogue: Epilogue = NO_EPILOGUE, winograd: bool = False
+) -> Tensor:
     """The kernel, without checks or autograd."""
-    return _forward_op(x, list(weights), residual, *epilogue.kernel_arguments(), uses_tf32(x))
+    op = _winograd_forward if winograd else _direct_forward
+    return op(x, list(weights), residual, *epilogue.kernel_arguments(), uses_tf32(x))
 
 
-def backward(grad: Tensor, x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+def backward(
+    grad: Tensor, x: Tensor, weights: Sequence[Tensor], winograd: bool = False
+) -> list[Tensor]:
     """The gradient of ``x``, then those of the weights."""
-    return _backward_op(grad, x, list(weights), uses_tf32(x))
+    op = _winograd_backward if winograd else _direct_backward
+    return op(grad, x, list(weights), uses_tf32(x))
 
 
 def reference(x: Tensor, weights: Any, residual: Any, epilogue: Epilogue = NO_EPILOGUE) -> Tensor:
@@ -68,8 +80,11 @@ def reference(x: Tensor, weights: Any, residual: Any, epilogue: Epilogue = NO_EP
 
 _training = differentiable(
     "EspPyramid",
-    lambda _, residual, x, *weights: (forward(x, weights, residual), (None, x, *weights)),
-    lambda _, wanted, grad, __, x, *weights: (grad, *backward(grad, x, weights)),
+    lambda winograd, residual, x, *weights: (
+        forward(x, weights, residual, NO_EPILOGUE, winograd),
+        (None, x, *weights),
+    ),
+    lambda winograd, wanted, grad, _, x, *weights: (grad, *backward(grad, x, weights, winograd)),
     lambda _, residual, x, *weights: reference(x, weights, residual),
 )
 
@@ -105,10 +120,18 @@ def _stock(x: Tensor, weights: Any, residual: Any, epilogue: Epilogue) -> Tensor
     return norm_act.finish(reference(x, weights, residual), epilogue)
 
 
-def _on_kernel(x: Tensor, weights: Any, residual: Any, epilogue: Epilogue) -> Tensor:
+def _on_kernel(
+    x: Tensor, weights: Any, residual: Any, epilogue: Epilogue, winograd: bool = False
+) -> Tensor:
     if epilogue.batch_statistics or dispatch.needs_grad(x, residual, *weights, *epilogue.tensors()):
-        return in_layout_of(x, norm_act.finish(_training(None, residual, x, *weights), epilogue))
-    return in_layout_of(x, forward(x, weights, residual, epilogue))
+        return in_layout_of(
+            x, norm_act.finish(_training(winograd, residual, x, *weights), epilogue)
+        )
+    return in_layout_of(x, forward(x, weights, residual, epilogue, winograd))
+
+
+def _by_winograd(x: Tensor, weights: Any, residual: Any, epilogue: Epilogue) -> Tensor:
+    return _on_kernel(x, weights, residual, epilogue, True)
 
 
 def _recompute(x: Tensor, weights: Any, residual: Any, epilogue: Epilogue) -> Tensor:
@@ -147,8 +170,21 @@ _CHOICE = Choice(
     _stock,
     _sample,
     kernel=Candidate(_on_kernel, "esp_pyramid_forward"),
+    winograd=Candidate(
+        _by_winograd,
+        "esp_pyramid_winograd_forward",
+        lambda p: "separable" not in p.traits and p.dtype != torch.float64,
+    ),
     recompute=Candidate(_recompute, "esp_pyramid_forward", lambda p: p.training),
 )
+
+
+def trains_by_winograd(x: Tensor, weights: Sequence[Tensor]) -> bool:
+    """Whether `run` would choose Winograd's algorithm to train a residual block on ``x``."""
+    traits = ("separable",) * (len(weights) > _ARMS) + ("norm", "residual")
+    shape = x.shape[0], weights[0].shape[1], *x.shape[2:]
+    chosen = _CHOICE.pick(x, True, shape=shape, out_channels=x.shape[1], traits=traits)
+    return chosen is _by_winograd
 
 
 def run(

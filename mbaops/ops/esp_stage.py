@@ -24,6 +24,7 @@ class Block(NamedTuple):
     epilogue: Epilogue
     reduce: Tensor
     arms: Sequence[Tensor]
+    winograd: bool = False
 
     def tensors(self) -> list[Any]:
         return [*self.epilogue.tensors(), self.reduce, *self.arms]
@@ -35,12 +36,12 @@ class Block(NamedTuple):
 def _unflatten(outline: Any, tensors: Sequence[Any]) -> tuple[list[Block], list[Any]]:
     """The blocks whose `tensors()` begin a list, and the rest of it.
 
-    The outline holds each block's epilogue without tensors, and the number of its tensors.
+    The outline holds each block's epilogue without tensors, its algorithm and its tensors' count.
     """
     remaining, blocks = iter(tensors), []
-    for settings, count in outline:
+    for settings, winograd, count in outline:
         epilogue, reduce, *arms = norm_act.unflatten(settings, list(islice(remaining, count)))
-        blocks.append(Block(epilogue, reduce, arms))
+        blocks.append(Block(epilogue, reduce, arms, winograd))
     return blocks, list(remaining)
 
 
@@ -51,7 +52,7 @@ def _forward(outline: Any, x: Tensor, *tensors: Any) -> Any:
         (reduced,) = narrow_conv.direct_forward(
             [x], block.reduce, *options, *NO_EPILOGUE.kernel_arguments()
         )
-        merged = esp_pyramid.forward(reduced, block.arms, x)
+        merged = esp_pyramid.forward(reduced, block.arms, x, NO_EPILOGUE, block.winograd)
         del x  # so that its memory, which is still in the cache, can take the next block's input
         x, mean, variance = norm_act.forward([merged], block.epilogue)
         inputs += block.with_statistics(mean, variance).tensors()
@@ -65,13 +66,13 @@ def _backward(outline: Any, wanted: Any, grad: Tensor, x: Tensor, *saved: Any) -
     reduced, merged = maps[::2], maps[1::2]
     grads: list[Tensor | None] = []
     for i in reversed(range(len(blocks))):
-        epilogue, reduce, arms = blocks[i]
+        epilogue, reduce, arms, winograd = blocks[i]
         if grads:
             norm = *epilogue.kernel_arguments(), epilogue.batch_statistics
             of_epilogue = [None, None, *norm_act.backward_in_place(grad, merged[i], *norm)]
         else:  # the first gradient belongs to the caller, so it is not overwritten
             *of_epilogue, _, grad = norm_act.backward(grad, [merged[i]], epilogue)
-        of_reduced, *of_arms = esp_pyramid.backward(grad, reduced[i], arms)
+        of_reduced, *of_arms = esp_pyramid.backward(grad, reduced[i], arms, winograd)
         # The block's input was the previous block's epilogue of its own merged map.
         source, before = (merged[i - 1], blocks[i - 1].epilogue) if i else (x, NO_EPILOGUE)
         of_reduce = narrow_conv.backward_in_place(
@@ -83,7 +84,7 @@ def _backward(outline: Any, wanted: Any, grad: Tensor, x: Tensor, *saved: Any) -
 
 def _reference(outline: Any, x: Tensor, *tensors: Any) -> Tensor:
     for block in _unflatten(outline, tensors)[0]:
-        epilogue, reduce, arms = block.with_statistics(None, None)
+        epilogue, reduce, arms, _ = block.with_statistics(None, None)
         x = esp_pyramid.reference(reference_conv(x, reduce), arms, x, epilogue)
     return x
 
@@ -94,7 +95,14 @@ _training = differentiable("EspStage", _forward, _backward, _reference, statisti
 def esp_stage(x: Tensor, blocks: Sequence[Block]) -> Tensor:
     """``x = esp_pyramid(conv2d(x, reduce), arms, x, epilogue)`` for each block, on the CPU."""
     bare = [block.with_statistics(None, None) for block in blocks]
-    outline = [(block.epilogue.with_tensors(), len(block.tensors())) for block in bare]
+    outline = [
+        (
+            block.epilogue.with_tensors(),
+            esp_pyramid.trains_by_winograd(x, block.arms),
+            len(block.tensors()),
+        )
+        for block in bare
+    ]
     tensors = [t for block in bare for t in block.tensors()]
     out, *statistics = _training(outline, x, *tensors)
     for block, mean, variance in zip(blocks, statistics[::2], statistics[1::2], strict=True):

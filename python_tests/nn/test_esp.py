@@ -8,11 +8,13 @@ from torch.nn.utils import prune
 import mbaops
 from mbaops.nn import ESP
 from mbaops.nn.esp import ESPStage
+from mbaops.selection import force
 from python_tests.nn.fused_paths import (
     assert_paths_agree,
     assert_second_gradients_agree,
     randomised,
 )
+from python_tests.ops.contract import RawCalls, error
 
 
 def by_the_paper(block, x):
@@ -99,6 +101,18 @@ def test_a_stage_equals_its_blocks_in_turn(separable, fixed_norm):
     blocks[1].norm.train(not fixed_norm)
     assert_second_gradients_agree(blocks, x[:, :, :5])
     assert assert_paths_agree(blocks, x).grad_fn.name() == "EspStageBackward"
+
+
+def test_a_stage_trains_by_winograd_in_float32():
+    blocks, x = stage().float(), torch.randn(2, 11, 19, 21, requires_grad=True)
+    for block in blocks:
+        nn.init.ones_(block.act.weight)  # so that no rounding error crosses a kink
+    twin, grad = copy.deepcopy(blocks).double(), torch.randn(x.shape)
+    with force(esp_pyramid="winograd"), RawCalls() as recorder:
+        ours = torch.autograd.grad(blocks(x), [x, *blocks[0].arms.parameters()], grad)
+    exact = torch.autograd.grad(twin(x.double()), [x, *twin[0].arms.parameters()], grad.double())
+    assert max(map(error, ours, exact)) < 1e-4
+    assert {"esp_pyramid_winograd_forward", "esp_pyramid_winograd_backward"} <= {*recorder.names}
 
 
 def test_a_stage_leaves_the_gradient_that_it_is_given_as_it_is():

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from mbaops import native
+from mbaops.selection import explain, force
 from python_tests.ops.contract import check, error, exact, prepare, run
 from python_tests.ops.specs.esp_pyramid import SPECS, add_epilogue, arguments
 
@@ -48,7 +50,8 @@ def test_a_nan_spreads_through_the_maps_as_in_stock(backend, separable, corner):
         grad[1, -1, corner, corner] = float("nan")
         return grad
 
-    actual = run(PLAIN, PLAIN.op, prepare(PLAIN, given, torch.float32, backend), poisoned)
+    with force(esp_pyramid="winograd"):  # where it can run, a NaN spoils its whole tile
+        actual = run(PLAIN, PLAIN.op, prepare(PLAIN, given, torch.float32, backend), poisoned)
     expected = exact(PLAIN, given, grad=poisoned)
     for name in ("output", "gradient of x[0]"):
         assert torch.equal(actual[name].isnan().cpu(), expected[name].isnan()), name
@@ -58,3 +61,12 @@ def test_a_nan_spreads_through_the_maps_as_in_stock(backend, separable, corner):
 def test_the_separable_gradient_joins_its_stripes(backend, shape):
     PLAIN.require_kernel(backend)
     check(PLAIN, arguments(shape, True, 1), torch.float64, backend)
+
+
+@pytest.mark.parametrize("shape", [(2, 7, 45, 60), (1, 3, 70, 141), (1, 2, 9, 67)], ids=str)
+def test_winograd_strips_of_every_dilation_meet_at_their_edges(backend, shape):
+    if "esp_pyramid_winograd_forward" not in native.backends[backend].kernels:
+        pytest.skip("only the CPU has this kernel")
+    with force(esp_pyramid="winograd"), explain() as decisions:
+        check(PLAIN, arguments(shape, False, 1), torch.float32, backend)
+    assert decisions[0].candidate == "winograd"

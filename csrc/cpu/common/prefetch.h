@@ -8,6 +8,16 @@
 
 namespace mbaops::cpu {
 
+// Prefetches a line that is about to be written. Other cores then give up their copies at once, and
+// not only when the store arrives. An x86 processor without the instruction ignores it.
+MBAOPS_INLINE void prefetch_for_store(const void* p) {
+#if defined(__AVX2__)
+  asm volatile("prefetchw %a0" : : "p"(p));
+#else
+  __builtin_prefetch(p, 1);
+#endif
+}
+
 // Prefetches one contiguous range of bytes into the L2 cache.
 struct PrefetchRange {
   const char *next = nullptr, *end = nullptr;
@@ -63,6 +73,21 @@ class PrefetchQueue {
 
   MBAOPS_INLINE void add(const char* plane, const ByteRuns& runs) {
     for (int64_t i = 0; i < runs.count; ++i) add(plane + runs.start + i * runs.pitch, runs.bytes);
+  }
+
+  // Adds the lines [first, last) of the queue again, `shift` bytes further on.
+  MBAOPS_INLINE void repeat(const int64_t* first, const int64_t* last, int64_t shift) {
+    constexpr int64_t L = kLanes<double>;
+    const int64_t count = last - first;
+    int64_t* const end = pending.end;
+    if (count + L > lines_ + kCapacity - end) return;
+    for (int64_t i = 0; i < count; i += L) {
+      Mask<double> lines;
+      std::memcpy(&lines, first + i, sizeof lines);
+      lines += shift;
+      std::memcpy(end + i, &lines, sizeof lines);
+    }
+    pending.end = end + count;
   }
 
   Cursor pending{lines_, lines_};

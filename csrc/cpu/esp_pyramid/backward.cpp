@@ -18,31 +18,26 @@ constexpr int64_t kLeastTiles = 6;
 template <class A>
 class DenseBackward {
  public:
-  DenseBackward(const EspPyramid& problem, const EspPyramidBackward& data)
+  DenseBackward(const EspPyramid& problem, const EspPyramidBackward& data, int threads)
       : p_(problem),
         data_(data),
-        padding_(around_band(problem)),
+        padding_(around_band(problem, threads)),
         arms_(problem, padding_, true),
         n_(problem.channels),
         stride_(padding_.stride) {
     for (int a = 0; a < kEspArms; ++a) {
-      starts_.push_back(starts_.back() + (a < kPairedArms ? kParts : 3) * part_size(a));
+      starts_.push_back(starts_.back() + 3 * part_size(a));
     }
   }
 
   void run(Device& device) const {
     const int64_t pixels = p_.batch * padding_.area();
-    const int64_t values = 2 * n_ * stride_ + pair_scratch<A>(n_, stride_) +
-                           std::max(n_, p_.first_channels) * padding_.plane;
+    const int64_t values = 2 * n_ * stride_ + std::max(n_, p_.first_channels) * padding_.plane;
     const A* total = sum_over_tiles<A>(device, padding_.tiles(), pixels, starts_.back(),
                                        pixels * p_.out_channels() * n_, values,
                                        std::bind_front(&DenseBackward::run_band, this));
     for (int a = 0; a < kEspArms; ++a) {
       A* grad = static_cast<A*>(data_.grad_weights[a]);
-      if (a < kPairedArms) {
-        unpack_pairs(total + starts_[a], paired_view(p_.arm_channels(a), n_, true), grad);
-        continue;
-      }
       for (int i = 0; i < 3; ++i) {
         unpack_correlation(total + starts_[a] + i * part_size(a),
                            dense_view(p_.arm_channels(a), n_, true, i, i + 1), grad);
@@ -60,13 +55,12 @@ class DenseBackward {
     int64_t top, bottom, left, right;
   };
 
-  // Returns the bands, and the layout of a staged channel, which is a row of zeros and then the
-  // last arm's reach.
-  static Padding<A> around_band(const EspPyramid& p) {
-    Padding<A> padding(p, 0, kLeastTiles);
+  // Returns the bands, and the layout of a staged channel, which is the last arm's reach.
+  static Padding<A> around_band(const EspPyramid& p, int64_t threads) {
+    Padding<A> padding(p, 0, std::max(kLeastTiles, threads));
     padding.pitch = ceil_div(padding.row_vectors, padding.across) * L + 2 * kHalo;
     const int64_t rows = std::min(kBandRows + 2 * kHalo, p.height + 2 * kZeroRows);
-    padding.plane = odd_lines<A>((1 + rows) * padding.pitch);
+    padding.plane = odd_lines<A>(rows * padding.pitch);
     return padding;
   }
 
@@ -77,21 +71,18 @@ class DenseBackward {
             left + tile.band.columns * L + round_up(rate, L)};
   }
 
-  // Returns the number of sums for one of an arm's four Winograd parts or three tap rows.
+  // Returns the number of sums for one of an arm's three tap rows.
   int64_t part_size(int arm) const { return correlation_size<A>(n_, 3 * p_.arm_channels(arm)); }
 
   void run_band(int64_t task, A* sums, A* reduced, PrefetchQueue& ahead) const {
-    A *grad = reduced + n_ * stride_, *scratch = grad + n_ * stride_;
-    A* staged = scratch + pair_scratch<A>(n_, stride_);
+    A *grad = reduced + n_ * stride_, *staged = grad + n_ * stride_;
     RowTile tile, next;
     padding_.list(task, tile);
     padding_.list(std::min(task + 1, padding_.tiles() - 1), next);
     // `shift` leads from a position in the map to the same one in a staged channel.
     const Reach widest = reach_of(tile, kEspArms - 1);
-    const int64_t shift = (1 - widest.top) * padding_.pitch - widest.left;
+    const int64_t shift = -widest.top * padding_.pitch - widest.left;
     for (int v = 0; v < round_up(tile.count, kGroup); ++v) tile.positions[v] += shift;
-    tile.band.origin += shift;
-    tile.band.outside = kHalo;
 
     const int64_t area = padding_.area(), image = tile.image * n_ * area;
     with_storage<A>(p_.dtype, [&]<class T>(T) {
@@ -107,8 +98,8 @@ class DenseBackward {
       ahead.clear();
       const int later = (a > 0 ? a : kEspArms) - 1;
       prefetch_arm<A>(p_, a > 0 ? tile : next, later, rate_of(later), data_.grad_out, ahead);
-      arms_.apply(a, tile, staged, grad, a < kEspArms - 1, scratch, ahead);
-      correlate_arm(tile, a, reduced, staged, sums + starts_[a], scratch, ahead);
+      arms_.apply(a, tile, staged, grad, a < kEspArms - 1, nullptr, ahead);
+      correlate_arm(tile, a, reduced, staged, sums + starts_[a], ahead);
     }
     with_storage<A>(p_.dtype, [&]<class T>(T) {
       T* planes = static_cast<T*>(data_.grad_reduced) + image;
@@ -129,7 +120,6 @@ class DenseBackward {
                      (tile.image * p_.out_channels() + p_.arm_start(arm)) * padding_.area();
     for (int64_t c = p_.arm_channels(arm); c > 0;
          --c, plane += height * width, staged += padding_.plane) {
-      if (!Add) Padding<A>::clear(staged, pitch);
       for (int64_t y = top; y < bottom; ++y) {
         const int64_t row = y * pitch + shift;
         const bool inside = y >= 0 && y < height;
@@ -146,11 +136,7 @@ class DenseBackward {
   }
 
   void correlate_arm(const RowTile& tile, int arm, const A* reduced, const A* staged, A* sums,
-                     A* scratch, PrefetchQueue& ahead) const {
-    if (arm < kPairedArms) {
-      return correlate_pairs(reduced, n_, stride_, staged, arms_.offsets[arm],
-                             RowPairs(tile.band, rate_of(arm), L), sums, scratch, ahead);
-    }
+                     PrefetchQueue& ahead) const {
     const int64_t depth = 3 * p_.arm_channels(arm), *taps = arms_.offsets[arm].data();
     for (int i = 0; i < 3; ++i) {
       // This tap row is inside the map for the vectors [first, last).
@@ -178,6 +164,7 @@ class DenseBackward {
 void mbaops::esp_pyramid_backward(const EspPyramid& problem, const EspPyramidBackward& data,
                                   Device& device) {
   if (problem.separable) return cpu::narrow::separable_backward(problem, data, device);
-  cpu::with_accumulator(
-      problem.dtype, [&]<class A>(A) { cpu::narrow::DenseBackward<A>(problem, data).run(device); });
+  cpu::with_accumulator(problem.dtype, [&]<class A>(A) {
+    cpu::narrow::DenseBackward<A>(problem, data, device.threads()).run(device);
+  });
 }

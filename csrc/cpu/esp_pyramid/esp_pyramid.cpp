@@ -15,13 +15,10 @@ constexpr int64_t kTilesPerThread = 2;
 template <class A>
 class SeparableArms {
  public:
-  SeparableArms(const EspPyramid& p, const Padding<A>& padding)
-      : padding_(padding),
-        offsets_(multiples(p.channels, padding.stride)),
-        in_order_(multiples(PixelTile::kCapacity, kLanes<A>)) {
+  SeparableArms(const EspPyramid& p, const Padding<A>& padding) : padding_(padding) {
     for (int a = 0; a < kEspArms; ++a) {
       const int64_t rows = p.arm_channels(a), n = p.channels;
-      filters_.emplace_back(upcast<A>(p.weights[a], rows * n).data(),
+      filters_.emplace_back(Weights<A>(p.weights[a], rows * n).data(),
                             WeightView{rows, n, multiples(n, 1)});
       depthwise_.push_back(upcast<A>(p.depthwise[a], 9 * n));
     }
@@ -30,18 +27,18 @@ class SeparableArms {
   // Works as DenseArms::apply does. `filtered` has room for a tile of the depthwise maps.
   void apply(int arm, const RowTile& tile, const A* source, A* out, bool accumulate, A* filtered,
              PrefetchQueue& prefetches) const {
-    const int64_t n = std::ssize(offsets_);
+    const int64_t n = filters_[arm].depth;
     depthwise_tile(padding_, tile, rate_of(arm), source, depthwise_[arm].data(), n, filtered,
                    prefetches);
     for (int v = 0; v < tile.count; v += kGroup) {
-      multiply(filters_[arm], {filtered, &in_order_[v], offsets_.data(), 0, n}, out + v * kLanes<A>,
-               padding_.stride, accumulate, prefetches);
+      multiply_rows<kGroup>(filters_[arm].packed.data(), filters_[arm].rows, n,
+                            filtered + v * kLanes<A>, out + v * kLanes<A>, padding_.stride,
+                            accumulate, prefetches);
     }
   }
 
  private:
   const Padding<A>& padding_;
-  const std::vector<int64_t> offsets_, in_order_;
   std::vector<PackedWeights<A>> filters_;
   std::vector<std::vector<A>> depthwise_;
 };
@@ -63,7 +60,7 @@ void forward(const EspPyramid& p, const EspPyramidForward& data, const Padding<A
   };
   const int64_t work = p.batch * padding.area() * p.out_channels() * (p.separable ? 4 : n);
   const int64_t widest = std::max(n, p.first_channels);
-  const int64_t values = widest * stride + pair_scratch<A>(widest, stride);
+  const int64_t values = (widest + (p.separable ? n : 0)) * stride;
   const auto run = [&](int64_t task, A* sums, PrefetchQueue& prefetches) {
     A* scratch = sums + widest * stride;
     RowTile tile;

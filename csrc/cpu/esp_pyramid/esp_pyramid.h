@@ -3,16 +3,24 @@
 
 #include "core/esp_pyramid.h"
 #include "core/hardware.h"
-#include "cpu/esp_pyramid/winograd.h"
+#include "cpu/narrow_conv/tile.h"
 
 namespace mbaops::cpu::narrow {
 
 constexpr int64_t rate_of(int arm) { return int64_t{1} << arm; }
 
-// All dense arms but the last work on pairs of rows (see winograd.h). A band of kBandRows holds
-// both rows of each pair.
-constexpr int kPairedArms = kEspArms - 1;
-constexpr int64_t kBandRows = rate_of(kPairedArms);
+// The height of a tile of dense arms.
+constexpr int64_t kBandRows = 16;
+
+// A tile of `rows` by `columns` vectors. Vector (r, v) lies at origin + r * pitch + v * lanes in a
+// staged channel, for r in [first_row, end_row); any other row is read at `outside`.
+struct Rectangle {
+  int64_t rows, columns, origin, pitch, first_row, end_row, outside;
+
+  int64_t row_offset(int64_t r) const {
+    return r >= first_row && r < end_row ? origin + r * pitch : outside;
+  }
+};
 
 // A tile, and the map's row under each of its vectors.
 struct RowTile : PixelTile {
@@ -102,18 +110,21 @@ struct Padding {
   // Calls f(image, top, bottom) on ranges of rows that cover a map of `channels`, in parallel.
   template <class F>
   void for_rows(Device& device, int64_t channels, const F& f) const {
-    parallel(device, batch * height, batch * channels * area(), [&](int64_t begin, int64_t end) {
-      for (int64_t image = begin / height; image * height < end; ++image) {
-        const int64_t first = image * height;
-        f(image, std::max(begin, first) - first, std::min(end - first, height));
-      }
-    });
+    // Rows that another thread has written are slow to read, so even a small map is shared out.
+    parallel(device, batch * height, kEspArms * batch * channels * area(),
+             [&](int64_t begin, int64_t end) {
+               for (int64_t image = begin / height; image * height < end; ++image) {
+                 const int64_t first = image * height;
+                 f(image, std::max(begin, first) - first, std::min(end - first, height));
+               }
+             });
   }
 
   void list(int64_t task, RowTile& tile) const {
-    const int64_t top = task % image_tiles / across * tile_rows, column = task % across;
+    const int64_t band = task % image_tiles / across, down = image_tiles / across,
+                  column = task % across;
     tile.image = task / image_tiles;
-    list_rectangle(top, std::min(top + tile_rows, height), row_vectors * column / across,
+    list_rectangle(height * band / down, height * (band + 1) / down, row_vectors * column / across,
                    row_vectors * (column + 1) / across, tile);
   }
 
@@ -133,11 +144,11 @@ struct Padding {
   }
 
   // Returns the offsets at which a dense arm reads `channels` padded channels, ordered by tap row,
-  // then channel, then tap column. It covers the tap rows within `reach` of the middle one.
-  std::vector<int64_t> tap_offsets(int64_t channels, int64_t rate, int64_t reach) const {
+  // then channel, then tap column.
+  std::vector<int64_t> tap_offsets(int64_t channels, int64_t rate) const {
     std::vector<int64_t> offsets;
     offsets.reserve(9 * channels);
-    for (int64_t i = -reach; i <= reach; ++i) {
+    for (int64_t i = -1; i <= 1; ++i) {
       for (int64_t c = 0; c < channels; ++c) {
         for (int64_t j = -1; j <= 1; ++j) offsets.push_back(c * plane + (i * pitch + j) * rate);
       }
@@ -175,7 +186,7 @@ void depthwise_rows(const Padding<A>& padding, const RowTile& tile, int64_t rate
   // Each row of the tile reads three rows of a channel. One outside the map is a row of zeros.
   int64_t inputs[PixelTile::kCapacity][3];
   for (int64_t r = 0; r < height; ++r) {
-    for (int i = 0; i < 3; ++i) inputs[r][i] = tile.band.row_offset(r + (i - 1) * rate, 0);
+    for (int i = 0; i < 3; ++i) inputs[r][i] = tile.band.row_offset(r + (i - 1) * rate);
   }
   PrefetchQueue::Cursor ahead = prefetches.pending;
   for (int64_t c = 0; c < channels; ++c, padded += padding.plane, out += padding.stride) {
@@ -241,11 +252,6 @@ inline WeightView dense_view(int64_t rows, int64_t channels, bool transposed, in
   return view;
 }
 
-// Views the same weights for pairs of rows.
-inline KernelRows paired_view(int64_t rows, int64_t channels, bool transposed) {
-  return {dense_view(rows, channels, transposed, 0, 1), transposed ? -3 : 3};
-}
-
 // The five dense arms or their transposes, as maps from padded channels to a tile.
 template <class A>
 class DenseArms {
@@ -253,26 +259,17 @@ class DenseArms {
   DenseArms(const EspPyramid& p, const Padding<A>& padding, bool transposed) : padding_(padding) {
     for (int a = 0; a < kEspArms; ++a) {
       const int64_t rows = p.arm_channels(a), n = p.channels;
-      const std::vector<A> weights = upcast<A>(p.weights[a], rows * n * 9);
-      offsets[a] = padding.tap_offsets(transposed ? rows : n, rate_of(a), a >= kPairedArms);
-      if (a < kPairedArms) {
-        paired_.emplace_back(weights.data(), paired_view(rows, n, transposed));
-      } else {
-        direct_.emplace_back(weights.data(), dense_view(rows, n, transposed));
-      }
+      const Weights<A> weights(p.weights[a], rows * n * 9);
+      offsets[a] = padding.tap_offsets(transposed ? rows : n, rate_of(a));
+      filters_.emplace_back(weights.data(), dense_view(rows, n, transposed));
     }
   }
 
-  // Writes or adds a tile of one arm of `source` to `out`. `scratch` is as for multiply_pairs.
-  void apply(int arm, const RowTile& tile, const A* source, A* out, bool accumulate, A* scratch,
+  // Writes or adds a tile of one arm of `source` to `out`. Dense arms need no scratch memory.
+  void apply(int arm, const RowTile& tile, const A* source, A* out, bool accumulate, A*,
              PrefetchQueue& prefetches) const {
     const int64_t *taps = offsets[arm].data(), stride = padding_.stride;
-    if (arm < kPairedArms) {
-      return multiply_pairs(paired_[arm], source, taps,
-                            RowPairs(tile.band, rate_of(arm), kLanes<A>), out, stride, accumulate,
-                            scratch, prefetches);
-    }
-    const PackedWeights<A>& filter = direct_[arm - kPairedArms];
+    const PackedWeights<A>& filter = filters_[arm];
     const int64_t depth = filter.depth / 3;
     for (int v = 0; v < tile.count; v += kGroup) {
       const auto [first, end] = tile.tap_rows(v, rate_of(arm), padding_.height);
@@ -285,8 +282,7 @@ class DenseArms {
 
  private:
   const Padding<A>& padding_;
-  std::vector<RowPairFilter<A>> paired_;
-  std::vector<PackedWeights<A>> direct_;
+  std::vector<PackedWeights<A>> filters_;
 };
 
 // The backward pass for separable arms, which separable.cpp defines.

@@ -31,7 +31,8 @@ class SeparableBackward {
         widest_(std::max(n_, problem.first_channels)),
         stride_(padding_.stride),
         stripes_(std::max(
-            std::min(ceil_div(kLeastStripes, problem.batch), problem.height / kLeastStripeRows),
+            std::min(ceil_div(std::max<int64_t>(kLeastStripes, device.threads()), problem.batch),
+                     problem.height / kLeastStripeRows),
             ceil_div(problem.height, kMostStripeRows))),
         pitch_(padding_.row_vectors * L),
         plane_(odd_lines<A>(
@@ -46,7 +47,7 @@ class SeparableBackward {
     for (int a = 0; a < kEspArms; ++a) {
       const int64_t rows = p_.arm_channels(a);
       depthwise_.push_back(upcast<A>(p_.depthwise[a], 9 * n_));
-      filters_.emplace_back(upcast<A>(p_.weights[a], rows * n_).data(),
+      filters_.emplace_back(Weights<A>(p_.weights[a], rows * n_).data(),
                             WeightView{n_, 1, multiples(rows, n_)});
       starts_.push_back(starts_.back() + correlation_size<A>(rows, n_));
     }
@@ -136,8 +137,8 @@ class SeparableBackward {
     correlate<A>(grad, rows, stride_, tile.count,
                  {grad_filtered, in_order_.data(), offsets_.data(), 0, n_}, sums, ahead);
     for (int v = 0; v < tile.count; v += kGroup) {
-      multiply(filters_[arm], {grad, &in_order_[v], offsets_.data(), 0, rows},
-               grad_filtered + v * L, stride_, false, ahead);
+      multiply_rows<kGroup>(filters_[arm].packed.data(), n_, rows, grad + v * L,
+                            grad_filtered + v * L, stride_, false, ahead);
     }
   }
 

@@ -28,30 +28,31 @@ int64_t panel_steps() {
 
 // A register tile reads kGroup input vectors in each step. The first block of rows gathers them,
 // and leaves them in a panel, aligned and in order, for the other blocks.
-template <class A, Terms Kind>
+template <class A>
 struct Gathered {
   MBAOPS_INLINE Vec<A> operator()(int64_t step, int i) const {
-    Vec<A> x = load(first[i] + first_steps[step]);
-    if constexpr (Kind == Terms::sum) x += load(second[i] + second_steps[step]);
-    if constexpr (Kind == Terms::difference) x -= load(second[i] + second_steps[step]);
-    return x;
+    return load(vectors[i] + steps[step]);
   }
 
-  const A *first[kGroup], *second[kGroup];
-  const int64_t *first_steps, *second_steps;
+  const A* vectors[kGroup];
+  const int64_t* steps;
 };
 
 template <class A>
 struct FromPanel {
-  MBAOPS_INLINE Vec<A> operator()(int64_t step, int i) const { return panel[step * kGroup + i]; }
+  MBAOPS_INLINE Vec<A> operator()(int64_t step, int i) const {
+    return load(panel + step * stride + i * kLanes<A>);
+  }
 
-  const Vec<A>* panel;
+  const A* panel;
+  int64_t stride = kGroup * kLanes<A>;
 };
 
-template <class A, class Input>
-MBAOPS_INLINE void read_step(const Input& input, int64_t step, Vec<A>* x, Vec<A>* panel) {
+template <class A, class Input, int Vectors>
+MBAOPS_INLINE void read_step(const Input& input, int64_t step, Vec<A> (&x)[Vectors],
+                             Vec<A>* panel) {
   MBAOPS_UNROLL
-  for (int i = 0; i < kGroup; ++i) x[i] = input(step, i);
+  for (int i = 0; i < Vectors; ++i) x[i] = input(step, i);
   if constexpr (!std::is_same_v<Input, FromPanel<A>>) {
     MBAOPS_UNROLL
     for (int i = 0; i < kGroup; ++i) panel[step * kGroup + i] = x[i];
@@ -60,46 +61,43 @@ MBAOPS_INLINE void read_step(const Input& input, int64_t step, Vec<A>* x, Vec<A>
 
 // Calls f(std::integral_constant<int, rows>, the input that a block of rows reads).
 template <class A, class F>
-MBAOPS_INLINE void with_block(int rows, bool gathers, Terms terms,
-                              const Gathered<A, Terms::one>& at, const Vec<A>* panel, const F& f) {
+MBAOPS_INLINE void with_block(int rows, bool gathers, const Gathered<A>& at, const Vec<A>* panel,
+                              const F& f) {
   with_count<kMostRows>(rows, [&](auto count) MBAOPS_LAMBDA {
-    if (!gathers) return f(count, FromPanel<A>{panel});
-    if (terms == Terms::one) return f(count, at);
-    if (terms == Terms::sum) return f(count, std::bit_cast<Gathered<A, Terms::sum>>(at));
-    f(count, std::bit_cast<Gathered<A, Terms::difference>>(at));
+    gathers ? f(count, at) : f(count, FromPanel<A>{reinterpret_cast<const A*>(panel)});
   });
 }
 
-template <class A, int Rows, class Input>
+template <class A, int Rows, int Vectors = kGroup, class Input>
 __attribute__((noinline)) void multiply_block(const A* weights, const Input& given, int64_t steps,
                                               Vec<A>* panel, A* out, int64_t stride,
                                               bool accumulate, PrefetchQueue& prefetches) {
   constexpr int L = kLanes<A>;
   const Input input = given;  // The stores below cannot alias this copy.
   PrefetchQueue::Cursor ahead = prefetches.pending;
-  Vec<A> sums[Rows][kGroup];
+  Vec<A> sums[Rows][Vectors];
   MBAOPS_UNROLL
   for (int r = 0; r < Rows; ++r) {
     MBAOPS_UNROLL
-    for (int v = 0; v < kGroup; ++v)
+    for (int v = 0; v < Vectors; ++v)
       sums[r][v] = accumulate ? load(out + r * stride + v * L) : Vec<A>{};
   }
   for (int64_t step = 0; step < steps; ++step, weights += Rows) {
     ahead.step();
-    Vec<A> x[kGroup];
+    Vec<A> x[Vectors];
     read_step<A>(input, step, x, panel);
     MBAOPS_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Vec<A> weight = splat(weights[r]);
       MBAOPS_UNROLL
-      for (int v = 0; v < kGroup; ++v) sums[r][v] += weight * x[v];
+      for (int v = 0; v < Vectors; ++v) sums[r][v] += weight * x[v];
     }
   }
   prefetches.pending.next = ahead.next;
   MBAOPS_UNROLL
   for (int r = 0; r < Rows; ++r) {
     MBAOPS_UNROLL
-    for (int v = 0; v < kGroup; ++v) store(out + r * stride + v * L, sums[r][v]);
+    for (int v = 0; v < Vectors; ++v) store(out + r * stride + v * L, sums[r][v]);
   }
 }
 
@@ -156,30 +154,38 @@ template <class A>
 void multiply(const PackedWeights<A>& filter, const ImplicitMatrix<A>& input, A* out,
               int64_t stride, bool accumulate, PrefetchQueue& prefetches, const RowSink* sink) {
   Vec<A> panel[kMostPanelSteps * kGroup];
-  Gathered<A, Terms::one> at;
-  for (int v = 0; v < kGroup; ++v) {
-    at.first[v] = input.source + input.positions[v];
-    at.second[v] = input.source + input.others[v];
-  }
+  Gathered<A> at;
+  for (int v = 0; v < kGroup; ++v) at.vectors[v] = input.source + input.positions[v];
   const int64_t depth = input.end - input.begin, most = panel_steps();
   const int64_t piece = depth <= most ? depth : even_split(depth, most);
   int64_t k = input.begin;
   do {
     const int64_t steps = std::min(piece, input.end - k);
     const bool finishes = sink && k + steps == input.end;
-    at.first_steps = at.second_steps = input.offsets + k;
+    at.steps = input.offsets + k;
     for_row_blocks(filter.rows, [&](int64_t first, int count) MBAOPS_LAMBDA {
       const A* weights = filter.packed.data() + first * filter.depth + k * count;
       if (finishes) sink->prefetch(first, count);
-      with_block<A>(count, first == 0, input.terms, at, panel,
-                    [&](auto rows, const auto& from) MBAOPS_LAMBDA {
-                      multiply_block<A, rows()>(weights, from, steps, panel, out + first * stride,
-                                                stride, accumulate, prefetches);
-                    });
+      with_block<A>(count, first == 0, at, panel, [&](auto rows, const auto& from) MBAOPS_LAMBDA {
+        multiply_block<A, rows()>(weights, from, steps, panel, out + first * stride, stride,
+                                  accumulate, prefetches);
+      });
       if (finishes) sink->write(first, count);
     });
     accumulate = true;
   } while ((k += piece) < input.end);
+}
+
+template <int Vectors, class A>
+void multiply_rows(const A* packed, int64_t rows, int64_t depth, const A* input, A* out,
+                   int64_t stride, bool accumulate, PrefetchQueue& prefetches) {
+  const FromPanel<A> from{input, stride};
+  for_row_blocks(rows, [&](int64_t first, int count) MBAOPS_LAMBDA {
+    with_count<kMostRows>(count, [&](auto block) MBAOPS_LAMBDA {
+      multiply_block<A, block(), Vectors>(packed + first * depth, from, depth, nullptr,
+                                          out + first * stride, stride, accumulate, prefetches);
+    });
+  });
 }
 
 template <class A>
@@ -191,29 +197,28 @@ template <class A>
 void correlate(const A* dense, int64_t rows, int64_t stride, int64_t count,
                const ImplicitMatrix<A>& input, A* sums, PrefetchQueue& prefetches) {
   Vec<A> panel[kMostPanelSteps * kGroup];
-  Gathered<A, Terms::one> at;
+  Gathered<A> at;
   // A piece of `dense` stays in the L1 cache beside the panel, unless that makes pieces so short
   // that the lane sums at the end of each outweigh the gain.
   constexpr int64_t kLeastSteps = 20;
   const int64_t cached = cache_sizes().l1 * 35 / 48 / (kVectorBytes * (rows + kGroup));
-  const bool fits = input.terms == Terms::one && cached >= kLeastSteps;
+  const bool fits = cached >= kLeastSteps;
   const int64_t most = fits ? std::min(cached, panel_steps()) : panel_steps();
   const int64_t piece = count <= most ? count : even_split(count, most);
   const int64_t block_size = correlation_size<A>(1, input.end - input.begin);
   for (int64_t v = 0; v < count; v += piece) {
-    at.first_steps = input.positions + v, at.second_steps = input.others + v;
+    at.steps = input.positions + v;
     for (int64_t k = input.begin; k < input.end; k += kGroup) {
       for (int j = 0; j < kGroup; ++j) {
-        at.first[j] = at.second[j] = input.source + input.offsets[std::min(k + j, input.end - 1)];
+        at.vectors[j] = input.source + input.offsets[std::min(k + j, input.end - 1)];
       }
       A* out = sums + (k - input.begin) / kGroup * kBlockSums<A>;
       for_row_blocks(rows, [&](int64_t first, int block_rows) MBAOPS_LAMBDA {
-        with_block<A>(block_rows, first == 0, input.terms, at, panel,
-                      [&](auto block, const auto& from) MBAOPS_LAMBDA {
-                        correlate_block<A, block()>(dense + first * stride + v * kLanes<A>, stride,
-                                                    from, std::min(piece, count - v), panel, out,
-                                                    prefetches);
-                      });
+        with_block<A>(
+            block_rows, first == 0, at, panel, [&](auto block, const auto& from) MBAOPS_LAMBDA {
+              correlate_block<A, block()>(dense + first * stride + v * kLanes<A>, stride, from,
+                                          std::min(piece, count - v), panel, out, prefetches);
+            });
         out += block_size;
       });
     }
@@ -236,11 +241,17 @@ void unpack_correlation(const A* sums, const WeightView& view, A* weights) {
   template struct PackedWeights<A>;                                                            \
   template void multiply(const PackedWeights<A>&, const ImplicitMatrix<A>&, A*, int64_t, bool, \
                          PrefetchQueue&, const RowSink*);                                      \
+  template void multiply_rows<kGroup>(const A*, int64_t, int64_t, const A*, A*, int64_t, bool, \
+                                      PrefetchQueue&);                                         \
   template int64_t correlation_size<A>(int64_t, int64_t);                                      \
   template void correlate(const A*, int64_t, int64_t, int64_t, const ImplicitMatrix<A>&, A*,   \
                           PrefetchQueue&);                                                     \
   template void unpack_correlation(const A*, const WeightView&, A*);
 MBAOPS_INSTANTIATE(float)
 MBAOPS_INSTANTIATE(double)
+#if defined(__AVX512F__)
+template void multiply_rows<kSmallGroup>(const float*, int64_t, int64_t, const float*, float*,
+                                         int64_t, bool, PrefetchQueue&);
+#endif
 
 }  // namespace mbaops::cpu::narrow

@@ -12,6 +12,8 @@ namespace mbaops::cpu::narrow {
 
 // A register tile is up to kMostRows channels by kGroup vectors: 24 of 32 registers, or 12 of 16.
 constexpr int kGroup = kRegisters == 32 ? 4 : 2;
+// The fewest vectors that keep the FMA units busy.
+constexpr int kSmallGroup = kVectorBytes == 64 ? 2 : kGroup;
 constexpr int kMostRows = 6;
 
 // Returns 0, step, 2 * step, and so on.
@@ -20,6 +22,21 @@ inline std::vector<int64_t> multiples(int64_t count, int64_t step) {
   for (int64_t i = 0; i < count; ++i) values[i] = i * step;
   return values;
 }
+
+// A weight tensor in the type A. One that has this type is read in place.
+template <class A>
+class Weights {
+ public:
+  Weights(Parameter given, int64_t count) : given_(static_cast<const A*>(given.data)) {
+    if (bytes_of(given.dtype) != sizeof(A)) copy_ = upcast<A>(given, count);
+  }
+
+  const A* data() const { return copy_.empty() ? given_ : copy_.data(); }
+
+ private:
+  const A* given_;
+  std::vector<A> copy_;
+};
 
 // A matrix within a weight tensor: element (row, k) is at row * row_stride + columns[k].
 struct WeightView {
@@ -38,17 +55,12 @@ struct PackedWeights {
   std::vector<A> packed;
 };
 
-enum class Terms { one, sum, difference };
-
-// The rows [begin, end) of the implicit input matrix. With two terms, vector v is the sum or the
-// difference of those at positions[v] and others[v].
+// The rows [begin, end) of the implicit input matrix.
 template <class A>
 struct ImplicitMatrix {
   const A* source;
   const int64_t *positions, *offsets;
   int64_t begin, end;
-  Terms terms = Terms::one;
-  const int64_t* others = positions;
 };
 
 // Receives the results of a product, one block of rows at a time, so that a block can go to memory
@@ -65,6 +77,13 @@ template <class A>
 void multiply(const PackedWeights<A>& filter, const ImplicitMatrix<A>& input, A* out,
               int64_t stride, bool accumulate, PrefetchQueue& prefetches,
               const RowSink* sink = nullptr);
+
+// The same for a `PackedWeights::packed` array of this size, and an input whose rows hold their
+// vectors in order and lie `stride` apart, as those of `out` do. `Vectors` is kGroup or
+// kSmallGroup.
+template <int Vectors, class A>
+void multiply_rows(const A* packed, int64_t rows, int64_t depth, const A* input, A* out,
+                   int64_t stride, bool accumulate, PrefetchQueue& prefetches);
 
 // Returns the size of the array of sums that `correlate` adds to.
 template <class A>

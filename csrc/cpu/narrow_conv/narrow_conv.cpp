@@ -41,25 +41,28 @@ struct GroupWriter final : RowSink {
     for (int64_t c = first; c < first + count; ++c) {
       const T* plane = output.maps.template at<T>(image, c);
       MBAOPS_UNROLL
-      for (int i = 0; i < kVectors; ++i) __builtin_prefetch(plane + pixels[i], 1);
+      for (int i = 0; i < kVectors; ++i) prefetch_for_store(plane + pixels[i]);
     }
   }
 
   void write(int64_t first, int count) const override {
-    whole ? write_rows<true>(first, first + count) : write_rows<false>(first, first + count);
+    if (!whole) return write_rows<false, false>(first, first + count);
+    plain ? write_rows<true, true>(first, first + count)
+          : write_rows<true, false>(first, first + count);
   }
 
-  // `Whole` promises that all vectors exist and are full.
-  template <bool Whole>
+  // `Whole` promises that all vectors exist and are full, and `Plain` that there are neither
+  // addends nor an epilogue.
+  template <bool Whole, bool Plain>
   MBAOPS_INLINE void write_rows(int64_t first, int64_t end) const {
-    const bool streams = Whole && kStreams<T> && streamed;
-    const EpilogueView<A> epilogue = output.epilogue;
+    const bool streams = Whole && kStreams<T, kGroup> && streamed;
+    const EpilogueView<A> epilogue = Plain ? EpilogueView<A>{} : EpilogueView<A>(output.epilogue);
     int64_t at[kVectors];
     std::copy_n(pixels, kVectors, at);
     for (int64_t c = first; c < end; ++c) {
       const VectorEpilogue<A> own = epilogue.broadcast(c);
       const A* row = results + c * kVectors * L;
-      const T* addend = output.template addend<T>(image, c);
+      const T* addend = Plain ? nullptr : output.template addend<T>(image, c);
       T* plane = output.maps.template at<T>(image, c);
       Vec<A> values[kVectors];
       MBAOPS_UNROLL
@@ -68,7 +71,7 @@ struct GroupWriter final : RowSink {
                      b = load(row + (kVectors - kGroup + i / Phases) * L);
         Vec<A> sum = Phases == 1 ? a : i % 2 ? zip<1>(a, b) : zip<0>(a, b);
         if (addend) sum += load(addend + at[i], Whole ? L : lanes[i]);
-        values[i] = own.normalise(sum);
+        values[i] = Plain ? sum : own.normalise(sum);
       }
       activate_all(own.activation, values, own.slope);
       MBAOPS_UNROLL
@@ -83,6 +86,7 @@ struct GroupWriter final : RowSink {
   const bool streamed;
   const int64_t image;
   const A* const results;
+  const bool plain = output.epilogue.is_identity() && !output.addends.channels();
   int64_t pixels[kVectors];
   int lanes[kVectors];
   bool whole;
@@ -92,11 +96,13 @@ struct GroupWriter final : RowSink {
 template <class A>
 class TileWriter {
  public:
-  TileWriter(const NarrowConv& p, const NarrowConvForward& data)
-      : tiling(p), output(p, data), dtype_(p.dtype), offsets_(tiling.phases * tiling.phases) {
+  TileWriter(const NarrowConv& p, const NarrowConvForward& data, int threads)
+      : tiling(p, threads),
+        output(p, data),
+        dtype_(p.dtype),
+        offsets_(tiling.phases * tiling.phases) {
     const int64_t channels = tiling.output.channels(), phases = tiling.phases;
-    const auto weights =
-        upcast<A>(p.weight, channels * tiling.input.channels() * p.kernel * p.kernel);
+    const Weights<A> weights(p.weight, channels * tiling.input.channels() * p.kernel * p.kernel);
     for (int64_t i = 0; i < phases * phases; ++i) {
       filters_.emplace_back(weights.data(), tiling.view(i / phases, i % phases, offsets_[i]));
     }
@@ -107,7 +113,7 @@ class TileWriter {
     with_storage<A>(p.dtype, [&]<class T>(T) {
       streamed_ = !output.addends.channels() || output.addends.first != target.first;
       for (int64_t c = 0; c < channels; ++c) {
-        streamed_ &= should_stream(traffic, target.at<T>(0, c), target.width);
+        streamed_ &= should_stream<kGroup>(traffic, target.at<T>(0, c), target.width);
       }
     });
   }
@@ -155,7 +161,7 @@ class TileWriter {
 
 template <class A>
 void forward(const NarrowConv& p, const NarrowConvForward& data, Device& device) {
-  const TileWriter<A> writer(p, data);
+  const TileWriter<A> writer(p, data, device.threads());
   const Tiling<A>& tiling = writer.tiling;
   const auto run = [&](int64_t task, A* staged, PrefetchQueue& prefetches) {
     const TilePlace at = tiling.place(task);
@@ -176,7 +182,7 @@ void backward(const NarrowConv& p, const NarrowConvBackward& data, Device& devic
   std::optional<TileWriter<A>> writer;  // of the input's gradient, on the weight gradient's tiles
   if (!data.grad_input.data.empty()) {
     if (data.grad_weight && (p.transposed || p.is_pointwise())) {
-      writer.emplace(of_input, NarrowConvForward{data.addends, {}});
+      writer.emplace(of_input, NarrowConvForward{data.addends, {}}, device.threads());
     } else {
       forward<A>(of_input, {data.addends, {}}, device);
     }
@@ -185,7 +191,7 @@ void backward(const NarrowConv& p, const NarrowConvBackward& data, Device& devic
 
   // A convolution and its transpose have the same weight gradient, with the two maps exchanged.
   const NarrowConv untransposed = p.transposed ? p.reversed() : p;
-  const Tiling<A> tiling(untransposed);
+  const Tiling<A> tiling(untransposed, device.threads());
   const int64_t channels = tiling.output.channels(), stride = tiling.stride();
   const PreparedEpilogue<A> epilogue(data.input_epilogue, tiling.input.channels());
   std::vector<int64_t> offsets;

@@ -9,11 +9,14 @@ namespace mbaops::cpu::narrow {
 
 // The channels of concatenated maps, one by one.
 struct ChannelPlanes {
-  ChannelPlanes(const ConcatenatedMaps& maps, DType dtype, bool flatten)
-      : height(flatten ? 1 : maps.height),
+  ChannelPlanes() = default;
+  ChannelPlanes(const ConcatenatedMaps& maps, DType dtype, bool flatten = false)
+      : dtype(dtype),
+        height(flatten ? 1 : maps.height),
         width(flatten ? maps.height * maps.width : maps.width),
         element_bytes(bytes_of(dtype)) {
     const int64_t bytes = height * width * element_bytes;
+    first.reserve(maps.all_channels()), image_bytes.reserve(maps.all_channels());
     for (size_t i = 0; i < maps.data.size(); ++i) {
       for (int64_t c = 0; c < maps.channels[i]; ++c) {
         first.push_back(static_cast<char*>(maps.data[i]) + c * bytes);
@@ -28,14 +31,34 @@ struct ChannelPlanes {
     return reinterpret_cast<T*>(first[c] + image * image_bytes[c]);
   }
 
-  // Queues a rectangle of every channel, clipped to the map.
-  void prefetch(int64_t image, int64_t top, int64_t rows, int64_t left, int64_t columns,
-                PrefetchQueue& prefetches) const {
-    const ByteRuns runs(height, width, element_bytes, top, top + rows, left, left + columns);
-    for (int64_t c = 0; c < channels(); ++c) prefetches.add(at<char>(image, c), runs);
+  ChannelPlanes slice(int64_t begin, int64_t count) const {
+    ChannelPlanes part = *this;
+    part.first.assign(&first[begin], &first[begin] + count);
+    part.image_bytes.assign(&image_bytes[begin], &image_bytes[begin] + count);
+    return part;
   }
 
-  int64_t height, width, element_bytes;
+  // Queues rectangles of every channel, clipped to the map. list(add) calls add(top, rows, left,
+  // columns) for each.
+  template <class List>
+  void prefetch(int64_t image, PrefetchQueue& prefetches, const List& list) const {
+    if (first.empty()) return;
+    const int64_t* begin = prefetches.pending.end;
+    const char* plane = at<char>(image, 0);
+    // In a channel that starts elsewhere in a cache line, a run may reach one more line.
+    const bool aligned = height * width * element_bytes % kCacheLineBytes == 0;
+    list([&](int64_t top, int64_t rows, int64_t left, int64_t columns) {
+      ByteRuns runs(height, width, element_bytes, top, top + rows, left, left + columns);
+      runs.bytes += aligned ? 0 : kCacheLineBytes;
+      prefetches.add(plane, runs);
+    });
+    const int64_t* end = prefetches.pending.end;
+    for (int64_t c = 1; c < channels(); ++c)
+      prefetches.repeat(begin, end, at<char>(image, c) - plane);
+  }
+
+  DType dtype = DType::f32;
+  int64_t height = 0, width = 0, element_bytes = 0;
   std::vector<char*> first;
   std::vector<int64_t> image_bytes;
 };
@@ -81,7 +104,7 @@ class Tiling {
  public:
   static constexpr int64_t L = kLanes<A>;
 
-  explicit Tiling(const NarrowConv& p)
+  Tiling(const NarrowConv& p, int threads)
       : input(p.input, p.dtype, p.is_pointwise()),
         output(p.output, p.dtype, p.is_pointwise()),
         phases(p.transposed ? p.stride : 1),
@@ -97,7 +120,7 @@ class Tiling {
     }
     // Staging starts on a whole vector, so that a vector left of the map lies wholly outside it.
     origin_ = floor_div(least_shift_, step_ * L) * step_ * L;
-    choose_tile();
+    choose_tile(std::max(kLeastTiles, 2 * threads));
     phase_pitch_ = staged_vectors(tile_vectors_) * L;
     plane_ = odd_lines<A>(staged_rows(tile_rows_) * step_ * phase_pitch_);
   }
@@ -117,13 +140,17 @@ class Tiling {
     const int64_t channel_stride = p_.transposed ? output.channels() * area : area;
     WeightView view{output.channels(), p_.transposed ? area : input.channels() * area, {}};
     const std::vector<Tap> down = taps(row_phase), across = taps(column_phase);
-    for (int64_t c = 0; c < input.channels(); ++c) {
-      for (const Tap& i : down) {
-        for (const Tap& j : across) {
-          const int64_t column = j.shift - origin_, odd = column & (step_ - 1);
-          view.columns.push_back(c * channel_stride + i.index * p_.kernel + j.index);
-          offsets.push_back(c * plane_ + ((i.shift - least_shift_) * step_ + odd) * phase_pitch_ +
-                            (column >> (step_ - 1)));
+    const int64_t count = std::ssize(down) * std::ssize(across);
+    view.columns.resize(input.channels() * count), offsets.resize(input.channels() * count);
+    int64_t tap = 0;
+    for (const Tap& i : down) {
+      for (const Tap& j : across) {
+        const int64_t column = j.shift - origin_, odd = column & (step_ - 1);
+        const int64_t offset =
+            ((i.shift - least_shift_) * step_ + odd) * phase_pitch_ + (column >> (step_ - 1));
+        for (int64_t c = 0, k = tap++; c < input.channels(); ++c, k += count) {
+          view.columns[k] = c * channel_stride + i.index * p_.kernel + j.index;
+          offsets[k] = c * plane_ + offset;
         }
       }
     }
@@ -194,20 +221,25 @@ class Tiling {
   void prefetch_input(int64_t tile, PrefetchQueue& prefetches) const {
     if (tile >= tiles()) return;
     const TilePlace at = place(tile);
-    input.prefetch(at.image, at.row * step_ + least_shift_, staged_rows(at.rows),
-                   at.column * step_ + origin_, staged_vectors(at.vectors) * step_ * L, prefetches);
+    input.prefetch(at.image, prefetches, [&](auto add) {
+      add(at.row * step_ + least_shift_, staged_rows(at.rows), at.column * step_ + origin_,
+          staged_vectors(at.vectors) * step_ * L);
+    });
   }
   void prefetch(const ChannelPlanes& map, int64_t tile, PrefetchQueue& prefetches) const {
     if (tile >= tiles()) return;
     const TilePlace at = place(tile);
-    map.prefetch(at.image, at.row * phases, at.rows * phases, at.column * phases,
-                 at.vectors * L * phases, prefetches);
+    map.prefetch(at.image, prefetches, [&](auto add) {
+      add(at.row * phases, at.rows * phases, at.column * phases, at.vectors * L * phases);
+    });
   }
 
   const ChannelPlanes input, output;
   const int64_t phases;
 
  private:
+  static constexpr int kLeastTiles = 32;
+
   std::vector<Tap> taps(int64_t phase) const {
     std::vector<Tap> found;
     for (int64_t i = 0; i < p_.kernel; ++i) {
@@ -226,13 +258,12 @@ class Tiling {
   }
 
   // A tile's staged input and its results fill a quarter of the L2 cache, within these limits.
-  void choose_tile() {
+  void choose_tile(int64_t least_tiles) {
     constexpr int64_t kLeastTilePixels = 128, kMostTilePixels = 1024, kMostTileColumns = 256;
-    constexpr int64_t kLeastTiles = 32;
     const int64_t pixel_bytes =
         (input.channels() * step_ * step_ + output.channels() * phases) * sizeof(A);
     const int64_t wanted =
-        std::clamp(std::min(cache_sizes().l2 / 4 / pixel_bytes, pixels() / kLeastTiles),
+        std::clamp(std::min(cache_sizes().l2 / 4 / pixel_bytes, pixels() / least_tiles),
                    kLeastTilePixels, kMostTilePixels);
     const int64_t vectors = std::min<int64_t>(wanted / L, PixelTile::kCapacity) / kGroup * kGroup;
     const int64_t widest = grid_rows_ == 1 ? vectors : std::min(vectors, kMostTileColumns / L);

@@ -37,11 +37,14 @@ void for_tasks(Device& device, int64_t tasks, int64_t work, int64_t values, cons
 template <class A, class Body>
 const A* sum_over_tiles(Device& device, int64_t tiles, int64_t pixels, int64_t size, int64_t work,
                         int64_t values, const Body& body) {
-  // A slice is long enough that clearing and adding its sums is a small part of its work.
+  // A slice is long enough that clearing and adding its sums is a small part of its work,
+  // unless that would leave threads idle.
   constexpr int64_t kLeastSlicePixels = 640, kMostSlices = 64, kMostSums = 1 << 22;
   size = round_up(size, kLanes<A>);
   const int64_t most = std::min({tiles, pixels / kLeastSlicePixels, kMostSums / size, kMostSlices});
-  const int64_t slices = std::bit_floor<uint64_t>(std::max(most, std::min<int64_t>(tiles, 2)));
+  const int64_t usual = std::bit_floor<uint64_t>(std::max(most, std::min<int64_t>(tiles, 2)));
+  const int64_t affordable = scratch_budget(device) / (size * sizeof(A));
+  const int64_t slices = std::max(usual, std::min<int64_t>({tiles, device.threads(), affordable}));
   A* all_sums = device.scratch_array<A>(slices * size);
   for_tasks<A>(device, slices, work, values, [&](int64_t slice, A* space, PrefetchQueue& queue) {
     A* sums = all_sums + slice * size;

@@ -54,7 +54,7 @@ MBAOPS_INLINE void write_channel(const PixelTile& tile, const Acc<T>* row, const
     for (int v = 0, count = tile.count; v < count; ++v, row += kLanes<T>) {
       const int64_t pixel = tile.pixels[v], lanes = tile.lanes[v];
       auto value = load(row);
-      __builtin_prefetch(plane + next + pixel, 1);
+      prefetch_for_store(plane + next + pixel);
       if (residual) __builtin_prefetch(residual + next + pixel);
       if (residual) value += load(residual + pixel, lanes);
       store(plane + pixel, epilogue(value), lanes);

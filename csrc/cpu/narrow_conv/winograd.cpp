@@ -1,271 +1,212 @@
-// The narrow 3x3 at stride 1 and padding 1, by the F(4x4, 3x3) of dense_conv/winograd.h, which
-// needs a quarter of the FMAs.
+// The convolutions of winograd.h.
 //
-// The lanes of a vector are tiles that lie side by side, so it covers a strip of four rows by four
-// vectors of pixels. A task owns a few strips in every channel. It transforms them into its L2
-// cache, and runs one product of microkernel.h for each of the 36 points. The FMA rate limits the
-// products, and stores limit the transforms.
-//
-// A value that is not finite spoils its whole tile, and not only the outputs that read it. Where
-// that happens, the direct kernel computes the result again.
-#include "cpu/dense_conv/winograd.h"
+// A task owns a few strips (see strips.h) in every channel. It transforms them into its L2 cache,
+// and runs one product of microkernel.h for each of the 36 points. The weight's gradient reads the
+// same transformed strips. The FMA rate limits the products, and stores limit the transforms.
+#include "cpu/narrow_conv/winograd.h"
 
 #include <stdexcept>
 
-#include "cpu/narrow_conv/narrow_conv.h"
+#include "cpu/narrow_conv/strips.h"
 
 namespace mbaops::cpu::narrow {
 namespace {
 
-constexpr int64_t L = kFloats, kSide = 4, kStripColumns = kSide * L;
+constexpr int64_t L = kFloats;
 // The weight gradient sums the lanes of its registers once for this many strips.
-constexpr int64_t kSummedStrips = 8;
+constexpr int kSummedStrips = 64 / L;
+// The most slices of a job's weight gradients, and the most values in all of their sums.
+constexpr int64_t kMostSlices = 128, kMostSums = 1 << 22;
 
-struct Strip {
-  int64_t image, row, column;
-};
+using Group = Points<kSmallGroup>;
+using Summed = Points<kSummedStrips>;
 
-// The strips of a map, in the order of memory.
-struct Strips {
-  Strips(int64_t batch, const ChannelPlanes& map)
-      : across(ceil_div(map.width, kStripColumns)),
-        down(ceil_div(map.height, kSide)),
-        count(batch * down * across) {}
-
-  Strip at(int64_t i) const {
-    return {i / (across * down), i / across % down * kSide, i % across * kStripColumns};
+class Convolution {
+ public:
+  Convolution(int64_t batch, const WinogradConv& conv, int64_t convs, Device& device)
+      : conv_(conv),
+        covered_(conv.grad_weight ? conv.grad_output : conv.output),
+        rows_(covered_.channels()),
+        depth_(conv.input.channels()),
+        strips_(batch, conv.input.height, covered_, conv.rate),
+        filter_size_(odd_lines<float>(rows_ * depth_)),
+        group_size_(std::max(rows_, depth_) * Group::kChannel),
+        sums_size_(correlation_size<float>(rows_, depth_)),
+        tiles_(ceil_div(strips_.count, conv.grad_weight ? kSummedStrips : kSmallGroup)),
+        filters_(device.scratch_array<float>(kPoints * filter_size_)),
+        tasks(tiles_) {
+    if (!conv.grad_weight) return;
+    const int64_t most = std::min(kMostSlices, kMostSums / (9 * sums_size_)) / convs;
+    tasks = std::min(tiles_, std::max<int64_t>(most, 2));
+    slices_ = device.scratch_array<float>(tasks * 9 * sums_size_);
+    offsets_ = multiples(depth_, Group::kChannel);
+    for (int v = 0; v < kSummedStrips; ++v) {
+      positions_.push_back(v / kSmallGroup * group_size_ + v % kSmallGroup * L);
+    }
   }
 
-  // Queues the strips [first, end) of a map, with `halo` rows above and below.
-  void prefetch(const ChannelPlanes& map, int64_t first, int64_t end, int64_t halo,
+  int64_t work() const { return strips_.count * kPoints * rows_ * depth_; }
+  int64_t filter_work() const { return kPoints * rows_ * depth_; }
+  int64_t workspace() const {
+    if (!conv_.grad_weight) return group_size_;
+    return kSummedStrips / kSmallGroup * group_size_ + rows_ * Summed::kChannel +
+           kPoints * sums_size_;
+  }
+
+  void transform_filters() const {
+    if (!conv_.output.channels()) return;
+    const Weights<float> weights(conv_.weight, rows_ * depth_ * 9);
+    const WeightView view = tap_view();
+    std::vector<PackedWeights<float>> taps;
+    for (int i = 0; i < 9; ++i) taps.emplace_back(weights.data() + tap_index(i), view);
+    for (int64_t i = 0, size = rows_ * depth_; i < size; i += L) {
+      transform<3, 6, from_filter>(
+          [&](int y, int x) MBAOPS_LAMBDA { return load(&taps[y * 3 + x].packed[i], size - i); },
+          [&](int y, int x, Floats value)
+              MBAOPS_LAMBDA { store(filters_ + (y * 6 + x) * filter_size_ + i, value); });
+    }
+  }
+
+  // Returns whether the task's outputs are finite.
+  bool run(int64_t task, float* space, PrefetchQueue& prefetches) const {
+    if (!conv_.grad_weight)
+      return run_tile(task * kSmallGroup, kSmallGroup, nullptr, space, prefetches);
+    float* slice = slices_ + task * 9 * sums_size_;
+    std::fill_n(slice, 9 * sums_size_, 0.f);
+    bool finite = true;
+    for (int64_t tile = tiles_ * task / tasks; tile < tiles_ * (task + 1) / tasks; ++tile) {
+      finite &= run_tile(tile * kSummedStrips, kSummedStrips, slice, space, prefetches);
+    }
+    return finite;
+  }
+
+  // Writes any weight gradient, and returns whether it is finite.
+  bool finish(Device& device) const {
+    if (!conv_.grad_weight) return true;
+    add_slices(device, slices_, tasks, 9 * sums_size_);
+    const WeightView view = tap_view();
+    for (int i = 0; i < 9; ++i) {
+      unpack_correlation(slices_ + i * sums_size_, view, conv_.grad_weight + tap_index(i));
+    }
+    Floats zeros{};
+    for (int64_t i = 0; i < 9 * sums_size_; i += L) zeros += load(slices_ + i) * 0;
+    return sum(zeros) == 0;
+  }
+
+ private:
+  // Views one tap's weights as a matrix from the input's channels to the output's.
+  WeightView tap_view() const {
+    const bool transposed = conv_.transposed;
+    return {rows_, transposed ? 9 : 9 * depth_, multiples(depth_, transposed ? 9 * rows_ : 9)};
+  }
+  int tap_index(int tap) const { return conv_.transposed ? 8 - tap : tap; }
+
+  template <int Side, int Count>
+  void transform_map(const ChannelPlanes& map, const Strip* strips, int count, float* out) const {
+    with_rate(conv_.rate, [&](auto rate) {
+      with_storage<float>(map.dtype, [&]<class T>(T) {
+        transform_strips<rate(), Side, Count, T>(map, strips, count, out);
+      });
+    });
+  }
+
+  // Runs up to `size` strips from `first` on, and adds to any `slice` of the weight's gradient.
+  bool run_tile(int64_t first, int size, float* slice, float* space,
                 PrefetchQueue& prefetches) const {
-    for (end = std::min(end, count); first < end;) {
-      const Strip strip = at(first);
-      const int64_t run = std::min(end - first, across - first % across);
-      map.prefetch(strip.image, strip.row - halo, kSide + 2 * halo, strip.column,
-                   run * kStripColumns, prefetches);
-      first += run;
-    }
-  }
-
-  const int64_t across, down, count;
-};
-
-// Element j of the result holds column j of each tile. They come from a row of which `count` pixels
-// exist.
-template <class T>
-MBAOPS_INLINE Line<4> read_columns(const T* row, int64_t count) {
-  const auto part = [&](int i) MBAOPS_LAMBDA {
-    return load(row + i * L, std::max<int64_t>(count - i * L, 0));
-  };
-  const Floats a = part(0), b = part(1), c = part(2), d = part(3);
-  const Floats even[2] = {unzip<0>(a, b), unzip<0>(c, d)},
-               odd[2] = {unzip<1>(a, b), unzip<1>(c, d)};
-  return {unzip<0>(even[0], even[1]), unzip<0>(odd[0], odd[1]), unzip<1>(even[0], even[1]),
-          unzip<1>(odd[0], odd[1])};
-}
-
-// Undoes read_columns, and returns four vectors of consecutive pixels.
-MBAOPS_INLINE Line<4> as_row(const Line<4>& columns) {
-  const Floats even[2] = {zip<0>(columns[0], columns[2]), zip<1>(columns[0], columns[2])};
-  const Floats odd[2] = {zip<0>(columns[1], columns[3]), zip<1>(columns[1], columns[3])};
-  return {zip<0>(even[0], odd[0]), zip<1>(even[0], odd[0]), zip<0>(even[1], odd[1]),
-          zip<1>(even[1], odd[1])};
-}
-
-// The layout of transformed strips, which have one vector for each point, channel and strip.
-struct Points {
-  Points(int64_t channels, int64_t strips)
-      : channel(odd_lines<float>(strips * L)), point(odd_lines<float>(channels * channel)) {}
-
-  float* at(float* data, int y, int x) const { return data + (y * 6 + x) * point; }
-
-  const int64_t channel, point;  // strides
-};
-
-// Transforms a strip of every channel: with its halo as an input (Side 6), or without as an
-// output's gradient (Side 4). `transform` reads by columns, so it is given the transpose.
-template <class T, int Side>
-void transform_strip(const ChannelPlanes& map, const Strip& strip, const Points points,
-                     float* out) {
-  constexpr int kHalo = (Side - kSide) / 2;
-  const int64_t width = map.width, height = map.height, count = width - strip.column;
-  for (int64_t c = 0; c < map.channels(); ++c, out += points.channel) {
-    const T* corner = map.at<T>(strip.image, c) + strip.column;
-    Line<Side> line;
-    const auto read = [&](int x, int y) MBAOPS_LAMBDA {
-      if (x > 0) return line[x];
-      const int64_t at = strip.row + y - kHalo;
-      line = {};
-      if (at < 0 || at >= height) return line[0];
-      const T* row = corner + at * width;
-      const Line<4> inner = read_columns(row, count);
-      if constexpr (kHalo) {
-        const float left = strip.column > 0 && count >= 0 ? load_scalar(row - 1) : 0;
-        const float right = count > kStripColumns ? load_scalar(row + kStripColumns) : 0;
-        line = {shuffle(splat(left), inner[3], [](int i) { return int{L} + i - 1; }),
-                inner[0],
-                inner[1],
-                inner[2],
-                inner[3],
-                shuffle(inner[0], splat(right), [](int i) { return i + 1; })};
-      } else {
-        line = inner;
-      }
-      return line[0];
-    };
-    const auto write = [&](int x, int y, Floats value)
-                           MBAOPS_LAMBDA { store(points.at(out, y, x), value); };
-    if constexpr (kHalo) {
-      transform<6, 6, from_input>(read, write);
-    } else {
-      transform<4, 6, from_output>(read, write);
-    }
-  }
-}
-
-// Writes a strip of every channel. Returns whether all of its sums are finite. Every point
-// contributes to a corner of its tile, so only the corners are tested.
-template <class T>
-bool write_strip(const Destination<float>& output, const Strip& strip, const Points points,
-                 float* in) {
-  const ChannelPlanes& map = output.maps;
-  const int64_t width = map.width, rows = map.height - strip.row, count = width - strip.column;
-  const int64_t first = strip.row * width + strip.column;
-  Floats zeros{};
-  for (int64_t c = 0; c < map.channels(); ++c, in += points.channel) {
-    const VectorEpilogue<float> epilogue = output.epilogue.broadcast(c);
-    T* plane = map.at<T>(strip.image, c);
-    const T* addend = output.addend<T>(strip.image, c);
-    Line<4> columns;
-    const auto write = [&](int y, int x, Floats value) MBAOPS_LAMBDA {
-      columns[x] = value;
-      if (y % 3 == 0 && x % 3 == 0) zeros += value * 0;
-      if (x < 3 || y >= rows) return;
-      const Line<4> row = as_row(columns);
-      const int64_t at = first + y * width;
-      Floats values[4];
-      MBAOPS_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const bool adds = addend && i * L < count;
-        values[i] =
-            epilogue.normalise(adds ? row[i] + load(addend + at + i * L, count - i * L) : row[i]);
-      }
-      activate_all(epilogue.activation, values, epilogue.slope);
-      MBAOPS_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        if (i * L < count) store(plane + at + i * L, values[i], count - i * L);
-      }
-    };
-    transform<6, 4, to_output>(
-        [&](int y, int x) MBAOPS_LAMBDA { return load(points.at(in, y, x)); }, write);
-  }
-  return sum(zeros) == 0;
-}
-
-// Views one tap's weights as a matrix from the input's channels to the output's.
-WeightView tap_view(int64_t rows, int64_t depth, bool transposed) {
-  return {rows, transposed ? 9 : 9 * depth, multiples(depth, transposed ? 9 * rows : 9)};
-}
-
-std::vector<PackedWeights<float>> transformed_filters(const float* weights, const WeightView& view,
-                                                      bool transposed) {
-  std::vector<PackedWeights<float>> taps;
-  for (int i = 0; i < 9; ++i) taps.emplace_back(weights + (transposed ? 8 - i : i), view);
-  std::vector<PackedWeights<float>> points(kPoints, taps[0]);
-  for (int64_t i = 0, size = std::ssize(taps[0].packed); i < size; i += L) {
-    transform<3, 6, from_filter>(
-        [&](int y, int x) MBAOPS_LAMBDA { return load(&taps[y * 3 + x].packed[i], size - i); },
-        [&](int y, int x, Floats value)
-            MBAOPS_LAMBDA { store(&points[y * 6 + x].packed[i], value, size - i); });
-  }
-  return points;
-}
-
-// Returns whether the result is finite, and so valid.
-bool try_forward(const NarrowConv& p, const NarrowConvForward& data, Device& device) {
-  const ChannelPlanes source(p.input, p.dtype, false);
-  const Destination<float> output(p, data);
-  const int64_t depth = source.channels(), rows = output.maps.channels();
-  const auto filters = transformed_filters(upcast<float>(p.weight, rows * depth * 9).data(),
-                                           tap_view(rows, depth, p.transposed), p.transposed);
-  const Strips strips(p.batch, output.maps);
-  const Points points(std::max(rows, depth), kGroup);
-  const auto positions = multiples(kGroup, L), offsets = multiples(depth, points.channel);
-  std::atomic<bool> finite = true;
-  const auto run = [&](int64_t task, float* results, PrefetchQueue& prefetches) {
+    const int count = static_cast<int>(std::min<int64_t>(size, strips_.count - first));
+    const int groups = static_cast<int>(ceil_div(count, kSmallGroup));
+    // The last group is filled with repeats, whose results nobody reads.
+    Strip strips[kSummedStrips];
+    for (int v = 0; v < groups * kSmallGroup; ++v)
+      strips[v] = strips_.at(first + std::min(v, count - 1));
     // A point's results replace the inputs of the point before it, which are still in the L1 cache.
-    float* inputs = results + points.point;
-    const int64_t first = task * kGroup, last = std::min(first + kGroup, strips.count) - 1;
-    with_storage<float>(p.dtype, [&]<class T>(T) {
-      for (int v = 0; v < kGroup; ++v) {
-        transform_strip<T, 6>(source, strips.at(std::min(first + v, last)), points, inputs + v * L);
-      }
-    });
-    prefetches.clear();
-    strips.prefetch(output.maps, first, first + kGroup, 0, prefetches);
-    strips.prefetch(source, first + kGroup, first + 2 * kGroup, 1, prefetches);
-    for (int i = 0; i < kPoints; ++i) {
-      multiply(filters[i], {inputs + i * points.point, positions.data(), offsets.data(), 0, depth},
-               results + i * points.point, points.channel, false, prefetches);
+    float* inputs = space + Group::kPoint;
+    for (int g = 0; g < groups; ++g) {
+      transform_map<6, kSmallGroup>(conv_.input, strips + g * kSmallGroup, kSmallGroup,
+                                    inputs + g * group_size_);
     }
-    with_storage<float>(p.dtype, [&]<class T>(T) {
-      for (int64_t i = first; i <= last; ++i) {
-        if (!write_strip<T>(output, strips.at(i), points, results + (i - first) * L))
-          finite = false;
-      }
-    });
-  };
-  for_tasks<float>(device, ceil_div(strips.count, kGroup), strips.count * L * rows * depth * 4,
-                   (kPoints + 1) * points.point, run);
-  return finite;
-}
-
-// Returns the same for the weight gradient. `p` is not transposed.
-bool try_weight_gradient(const NarrowConv& p, float* grad_weight, Device& device) {
-  const ChannelPlanes input(p.input, p.dtype, false), grad(p.output, p.dtype, false);
-  const int64_t depth = input.channels(), rows = grad.channels();
-  const Strips strips(p.batch, grad);
-  const Points of_input(depth, kSummedStrips), of_grad(rows, kSummedStrips);
-  const auto positions = multiples(kSummedStrips, L), offsets = multiples(depth, of_input.channel);
-  const int64_t size = correlation_size<float>(rows, depth);
-  const auto run = [&](int64_t task, float* sums, float* inputs, PrefetchQueue& prefetches) {
-    float* dense = inputs + kPoints * of_input.point;
-    const int64_t first = task * kSummedStrips;
-    const int64_t count = std::min(kSummedStrips, strips.count - first);
-    with_storage<float>(p.dtype, [&]<class T>(T) {
-      for (int64_t v = 0; v < count; ++v) {
-        transform_strip<T, 6>(input, strips.at(first + v), of_input, inputs + v * L);
-        transform_strip<T, 4>(grad, strips.at(first + v), of_grad, dense + v * L);
-      }
-    });
     prefetches.clear();
-    strips.prefetch(input, first + count, first + 2 * count, 0, prefetches);
-    strips.prefetch(grad, first + count, first + 2 * count, 0, prefetches);
+    const int64_t next = first + size;
+    strips_.prefetch(conv_.output, &TileSpan::out, first, next, prefetches);
+    strips_.prefetch(conv_.input, &TileSpan::in, next, next + size, prefetches);
+    if (slice) {
+      strips_.prefetch(conv_.grad_output, &TileSpan::out, next, next + size, prefetches);
+      add_to_slice(strips, count, inputs, space + size / kSmallGroup * group_size_, slice,
+                   prefetches);
+    }
+    bool finite = true;
+    for (int v = 0; v < count && conv_.output.channels(); v += kSmallGroup, space += group_size_) {
+      for (int i = 0; i < kPoints; ++i) {
+        multiply_rows<kSmallGroup>(filters_ + i * filter_size_, rows_, depth_,
+                                   space + (i + 1) * Group::kPoint, space + i * Group::kPoint,
+                                   Group::kChannel, false, prefetches);
+      }
+      finite &= write(strips + v, std::min(count - v, kSmallGroup), space);
+    }
+    return finite;
+  }
+
+  void add_to_slice(const Strip* strips, int count, const float* inputs, float* grads, float* slice,
+                    PrefetchQueue& prefetches) const {
+    const int64_t size = sums_size_;
+    float* sums = grads + rows_ * Summed::kChannel;
+    transform_map<4, kSummedStrips>(conv_.grad_output, strips, count, grads);
     for (int i = 0; i < kPoints; ++i) {
-      correlate<float>(dense + i * of_grad.point, rows, of_grad.channel, count,
-                       {inputs + i * of_input.point, positions.data(), offsets.data(), 0, depth},
+      std::fill_n(sums + i * size, size, 0.f);
+      correlate<float>(grads + i * Summed::kPoint, rows_, Summed::kChannel, count,
+                       {inputs + i * Group::kPoint, positions_.data(), offsets_.data(), 0, depth_},
                        sums + i * size, prefetches);
     }
-  };
-  const float* total = sum_over_tiles<float>(
-      device, ceil_div(strips.count, kSummedStrips), strips.count * L, kPoints * size,
-      strips.count * L * rows * depth * 4, kPoints * (of_input.point + of_grad.point), run);
-
-  std::vector<float> taps(9 * size);
-  Floats zeros{};
-  for (int64_t i = 0; i < size; i += L) {
-    transform<6, 3, to_filter>([&](int y, int x)
-                                   MBAOPS_LAMBDA { return load(total + (y * 6 + x) * size + i); },
-                               [&](int y, int x, Floats value) MBAOPS_LAMBDA {
-                                 zeros += value * 0;
-                                 store(&taps[(y * 3 + x) * size + i], value);
-                               });
+    for (int64_t i = 0; i < size; i += L) {
+      transform<6, 3, to_filter>([&](int y, int x)
+                                     MBAOPS_LAMBDA { return load(sums + (y * 6 + x) * size + i); },
+                                 [&](int y, int x, Floats value) MBAOPS_LAMBDA {
+                                   float* total = slice + (y * 3 + x) * size + i;
+                                   store(total, load(total) + value);
+                                 });
+    }
   }
-  const WeightView view = tap_view(rows, depth, false);
-  for (int i = 0; i < 9; ++i) unpack_correlation(&taps[i * size], view, grad_weight + i);
-  return sum(zeros) == 0;
-}
+
+  bool write(const Strip* strips, int count, const float* points) const {
+    const ChannelPlanes &output = conv_.output, &addends = conv_.addends;
+    const bool adds = addends.channels() > 0;
+    bool finite = false;
+    if (output.dtype == DType::f32 && !adds && conv_.epilogue.is_identity()) {
+      with_rate(conv_.rate, [&](auto rate) {
+        finite = write_strips<rate(), float>(output, strips, count, points, [](auto&&...) {});
+      });
+      return finite;
+    }
+    with_storage<float>(output.dtype, [&]<class T>(T) {
+      const auto finish = [&addends, adds, epilogue = conv_.epilogue](
+                              int64_t c, int64_t image, int64_t at, int64_t rest,
+                              Floats(&row)[4]) MBAOPS_LAMBDA {
+        const VectorEpilogue<float> own = epilogue.broadcast(c);
+        MBAOPS_UNROLL
+        for (int k = 0; k < 4; ++k) {
+          if (adds && k * L < rest)
+            row[k] += load(addends.at<T>(image, c) + at + k * L, rest - k * L);
+          row[k] = own.normalise(row[k]);
+        }
+        activate_all(own.activation, row, own.slope);
+      };
+      finite = write_strips<1, T>(output, strips, count, points, finish);
+    });
+    return finite;
+  }
+
+  const WinogradConv& conv_;
+  const ChannelPlanes& covered_;  // a map shaped like the output
+  const int64_t rows_, depth_;
+  const Strips strips_;
+  const int64_t filter_size_, group_size_, sums_size_, tiles_;
+  float* const filters_;
+  float* slices_ = nullptr;
+  std::vector<int64_t> positions_, offsets_;  // of the strips and the channels of a tile's input
+
+ public:
+  int64_t tasks;
+};
 
 void require_support(const NarrowConv& p) {
   if (p.kernel != 3 || p.stride != 1 || p.padding != 1 || p.dtype == DType::f64) {
@@ -274,23 +215,54 @@ void require_support(const NarrowConv& p) {
   }
 }
 
+WinogradConv undilated(const NarrowConv& p, const ConcatenatedMaps& addends) {
+  return {1, p.weight, p.transposed, {p.input, p.dtype}, {p.output, p.dtype}, {addends, p.dtype}};
+}
+
 }  // namespace
+
+bool try_winograd(int64_t batch, const std::vector<WinogradConv>& given, Device& device) {
+  std::vector<Convolution> convs;
+  convs.reserve(given.size());
+  int64_t tasks = 0, work = 0, filter_work = 0, values = 0;
+  for (const WinogradConv& one : given) {
+    const Convolution& conv = convs.emplace_back(batch, one, std::ssize(given), device);
+    tasks += conv.tasks, work += conv.work(), filter_work += conv.filter_work();
+    values = std::max(values, conv.workspace());
+  }
+  parallel(device, std::ssize(convs), 2 * filter_work, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) convs[i].transform_filters();
+  });
+  std::atomic<bool> finite = true;
+  for_tasks<float>(device, tasks, work, values,
+                   [&](int64_t task, float* space, PrefetchQueue& queue) {
+                     const Convolution* conv = convs.data();
+                     for (; task >= conv->tasks; ++conv) task -= conv->tasks;
+                     if (!conv->run(task, space, queue)) finite = false;
+                   });
+  return finite && std::ranges::all_of(convs, [&](auto& conv) { return conv.finish(device); });
+}
+
 }  // namespace mbaops::cpu::narrow
 
 void mbaops::narrow_conv_winograd_forward(const NarrowConv& p, const NarrowConvForward& data,
                                           Device& device) {
-  cpu::narrow::require_support(p);
-  if (!cpu::narrow::try_forward(p, data, device)) narrow_conv_forward(p, data, device);
+  using namespace cpu::narrow;
+  require_support(p);
+  const cpu::PreparedEpilogue<float> epilogue(data.epilogue, p.output.all_channels());
+  WinogradConv conv = undilated(p, data.addends);
+  conv.epilogue = epilogue;
+  if (!try_winograd(p.batch, {conv}, device)) narrow_conv_forward(p, data, device);
 }
 
+// A convolution and its transpose have the same weight gradient, with the two maps exchanged.
 void mbaops::narrow_conv_winograd_backward(const NarrowConv& p, const NarrowConvBackward& data,
                                            Device& device) {
   using namespace cpu::narrow;
   require_support(p);
-  float* grad_weight = static_cast<float*>(data.grad_weight);
-  if (grad_weight && !try_weight_gradient(p.transposed ? p.reversed() : p, grad_weight, device)) {
-    return narrow_conv_backward(p, data, device);
-  }
-  if (data.grad_input.data.empty()) return;
-  narrow_conv_winograd_forward(input_gradient_of(p, data), {data.addends, {}}, device);
+  if (!data.grad_weight && data.grad_input.data.empty()) return;
+  WinogradConv conv = undilated(input_gradient_of(p, data), data.addends);
+  conv.grad_output = {p.input, p.dtype};
+  conv.grad_weight = static_cast<float*>(data.grad_weight);
+  if (!try_winograd(p.batch, {conv}, device)) narrow_conv_backward(p, data, device);
 }

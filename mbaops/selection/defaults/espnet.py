@@ -27,12 +27,13 @@ def _pyramid_suits_cudnn(p: Problem) -> Any:
     return wasteful and p.channels > 16 and p.pixels > 4096
 
 
-def _narrow_winograd_pays(p: Problem) -> Any:
-    """Compares the multiply-adds for four rows."""
-    (outs, ins, *_), width, lanes = p.operand, p.size[1], p.hardware.lanes
+def _winograd_pays(p: Problem, ins: int, outs: int, extra_rows: int = 0) -> Any:
+    """Compares the multiply-adds of a 3x3, whose tiles may cover more rows than the map has."""
+    (height, width), lanes = p.size, p.hardware.lanes
     # A channel's transform costs about 220 of them, and staging one of its vectors about 16.
-    winograd = ceil_div(width, 4 * lanes) * (36 * ins * outs + 220 * (ins + outs))
-    return winograd < ceil_div(width, lanes) * 4 * (9 * ins * outs + 16 * (ins + outs))
+    strips = ceil_div(width, 4 * lanes) * (height + extra_rows)
+    winograd = strips * (36 * ins * outs + 220 * (ins + outs))
+    return winograd < ceil_div(width, lanes) * 4 * height * (9 * ins * outs + 16 * (ins + outs))
 
 
 def _has_few_pixels(p: Problem) -> Any:
@@ -69,7 +70,11 @@ RULES: dict[str, list[Rule]] = {
             "channels fill the vectors better than these pixels do",
             lambda p: not p.cuda and (_has_few_pixels(p) or p.nhwc),
         ),
-        Rule("winograd", "it needs fewer multiplications", _narrow_winograd_pays),
+        Rule(
+            "winograd",
+            "it needs fewer multiplications",
+            lambda p: _winograd_pays(p, p.operand[1], p.operand[0]),
+        ),
         Rule("direct", "pixels fill the vectors, however few the channels"),
         Rule(
             "tensor_cores",
@@ -94,6 +99,12 @@ RULES: dict[str, list[Rule]] = {
             "recompute",
             "separable arms are cheap to compute again, which saves a map",
             lambda p: not p.cuda and "separable" in p.traits and "norm" in p.traits,
+        ),
+        # A dilation of d adds d - 1 rows, and the filters' transform costs about as much again.
+        Rule(
+            "winograd",
+            "it needs fewer multiplications",
+            lambda p: _winograd_pays(p, p.channels, p.channels, 10),
         ),
         *ONE_PASS,
     ],
