@@ -5,8 +5,11 @@ at worst means running stock PyTorch.
 """
 
 import copy
+import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from importlib import import_module
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import torch
@@ -109,11 +112,88 @@ def is_norm_act(cls: type) -> bool:
     )
 
 
-def keeps_layout(layer: Any) -> bool:
-    """Whether this is torchvision's or timm's squeeze-and-excitation, which takes any layout."""
-    name = type(layer).__module__.partition(".")[0], type(layer).__name__
-    known = name in (("torchvision", "SqueezeExcitation"), ("timm", "SqueezeExcite"))
-    return known and not is_hooked(layer)
+def _name_of(layer: Any) -> tuple[str, str]:
+    return type(layer).__module__.partition(".")[0], type(layer).__name__
+
+
+def pads_itself(layer: Any) -> bool:
+    """Whether this is timm's or smp's convolution with TensorFlow's "same" padding."""
+    known = ("timm", "Conv2dSame"), ("segmentation_models_pytorch", "Conv2dStaticSamePadding")
+    return type(layer).__name__ != "Conv2d" and _name_of(layer) in known
+
+
+def drops_paths(layer: Any) -> bool:
+    """Whether this is timm's or torchvision's stochastic depth, which evaluation skips."""
+    return _name_of(layer) in (("timm", "DropPath"), ("torchvision", "StochasticDepth"))
+
+
+def excitation_layers(layer: Any) -> list[Any] | None:
+    """What torchvision's or timm's squeeze-and-excitation calls on the mean. None for any other."""
+    if _name_of(layer) == ("timm", "SqueezeExcite"):
+        names = "conv_reduce", "act1", "conv_expand", "gate"
+    elif _name_of(layer) == ("torchvision", "SqueezeExcitation"):
+        names, pool = ("fc1", "activation", "fc2", "scale_activation"), layer.avgpool
+        if (
+            _name_of(pool) != ("torch", "AdaptiveAvgPool2d")
+            or pool.output_size != 1
+            or is_hooked(pool)
+        ):
+            return None
+    else:
+        return None
+    children = children_of(layer)
+    whole = all([children.get(name) is not None for name in names]) and not is_hooked(layer)
+    return [children[name] for name in names] if whole else None
+
+
+def mbconv_layers(block: Any) -> tuple[list[Any], list[Any], list[Any], bool] | None:
+    """The layers of smp's MBConvBlock before, in and after its squeeze-and-excitation, and whether
+    it adds its input."""
+    try:
+        first = [block._expand_conv, block._bn0, block._swish] if block._has_expansion else []
+        first += [block._depthwise_conv, block._bn1, block._swish]
+        gate = [block._se_reduce, block._swish, block._se_expand] if block._has_se else []
+        return first, gate, [block._project_conv, block._bn2], block._has_drop_connect
+    except AttributeError:
+        return None
+
+
+def state_tables(module: nn.Module) -> list[Any]:
+    """The dicts and lists whose contents decide what a call of ``module`` does in evaluation."""
+    state, watched = module.__dict__, ("_forward_hooks", "_forward_pre_hooks", "_modules")
+    own = [v for k, v in state.items() if isinstance(v, (dict, list)) and (v or k in watched)]
+    return [state, *own]
+
+
+def stamps_of(tensors: list[Tensor]) -> object:
+    """A value that changes when one of the tensors is written or moved; see `version_of`."""
+    try:
+        return list(map(Tensor.data_ptr, tensors)), list(map(attrgetter("_version"), tensors))
+    except (AttributeError, RuntimeError):
+        return object()
+
+
+_DispatchMode: Any = getattr(
+    sys.modules.get("torch.utils._python_dispatch"), "TorchDispatchMode", nullcontext
+)
+
+
+class OperatorWatch(_DispatchMode):
+    """In this context, ``watch(op, arguments, options)`` is called in place of each operator.
+
+    If torch has no such mode, nothing is watched.
+    """
+
+    def __init__(self, watch: Callable[..., Any]) -> None:
+        super().__init__()
+        self.watch = watch
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # to skip it, torch would import it, which takes seconds
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.watch(op, args, kwargs or {})
 
 
 def version_of(tensor: Tensor) -> object:

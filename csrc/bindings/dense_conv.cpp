@@ -6,14 +6,16 @@ namespace {
 constexpr Layout kNhwc = Layout::nhwc;
 
 DenseConv problem_of(const Call& call, const Tensor& x, int64_t out_channels, int64_t kernel,
-                     const Shape& geometry) {
+                     const Shape& geometry, bool unfolds = false) {
   call.check(call.dtype() == DType::f32 && x.numel() > 0 && out_channels > 0,
              "the maps must be float32 and not empty");
   const auto [n, c, h, w] = call.nchw(x);
   const ConvAxis rows = conv_axis(call, geometry, 0, h, kernel, true);
   const ConvAxis cols = conv_axis(call, geometry, 1, w, kernel, true);
   call.check(kernel != 1 || (rows.padding == 0 && cols.padding == 0), "a 1x1 takes no padding");
-  call.check(kernel != 3 || (rows.stride == 1 && cols.stride == 1), "a 3x3 takes only stride 1");
+  call.check(unfolds ? rows.dilation == 1 && cols.dilation == 1
+                     : kernel != 3 || (rows.stride == 1 && cols.stride == 1),
+             "this kernel does not take this stride or dilation");
   return {n, c, out_channels, rows, cols};
 }
 
@@ -38,7 +40,7 @@ Tensor convolve(const Tensor& x, const Tensor& weight, const OptionalTensor& pac
                 const EpilogueArguments& epilogue) {
   Call call("dense_conv2d", x);
   DenseFilter filter = filter_of(call, weight);
-  const DenseConv p = problem_of(call, x, filter.out, Size, geometry);
+  const DenseConv p = problem_of(call, x, filter.out, Size, geometry, Kernel == conv_unfolded);
   call.check(filter.in == p.in_channels && filter.height == Size && filter.width == Size,
              "the filter has the wrong shape for this kernel");
   filter.packed = packed_floats(call, packed, filter);
@@ -70,6 +72,7 @@ MBAOPS_KERNEL(pack_weight);
 MBAOPS_VARIANT(conv_gemm, convolve<conv_gemm<Microkernel::plain>, 1>);
 MBAOPS_VARIANT(conv_gemm_paired, convolve<conv_gemm<Microkernel::paired>, 1>);
 MBAOPS_VARIANT(conv_winograd, convolve<conv_winograd, 3>);
+MBAOPS_VARIANT(conv_unfolded, convolve<conv_unfolded, 3>);
 MBAOPS_VARIANT(conv_per_tap, convolve<conv_per_tap, 3>);
 MBAOPS_KERNEL(conv_winograd_weight_gradient);
 

@@ -7,35 +7,68 @@ namespace {
 
 #ifdef MBAOPS_FOR_CPU
 
+// The matrix (in, out) of a 1x1 convolution, which may be absent.
+Weights pointwise(Call& call, const char* name, const OptionalTensor& weight,
+                  const OptionalTensor& packed, int64_t out, int64_t in) {
+  if (!weight) return {};
+  call.check(out > 0, "a weight is empty");
+  return {{floats(call, name, weight, {out, in, 1, 1}), 1, in},
+          packed_floats(call, packed, {out, in, 1, 1}),
+          in};
+}
+
+// An axis of the depthwise filter, with `extra` more padding after the map than before it.
+ConvAxis filter_axis(Call& call, const Shape& geometry, int index, int64_t in, int64_t kernel,
+                     int64_t extra) {
+  call.check(extra >= 0 && extra <= INT32_MAX, "the extra padding is out of range");
+  ConvAxis axis = conv_axis(call, geometry, index, in + extra, kernel);
+  axis.in = in;
+  call.check((kernel == 3 || kernel == 5) && axis.padding + extra <= kernel / 2 * axis.dilation &&
+                 (axis.stride == 1 || (axis.stride == 2 && axis.dilation == 1)),
+             "the kernel does not take this filter");
+  return axis;
+}
+
 template <Microkernel M>
 std::tuple<Tensor, Tensor> forward(
-    const Tensor& x, const Tensor& w_expand, const Tensor& w_depthwise, const Tensor& w_project,
-    const OptionalTensor& packed_expand, const OptionalTensor& packed_project,
-    const OptionalTensor& residual, bool want_hidden, const EpilogueArguments& expand,
-    const EpilogueArguments& depthwise, const EpilogueArguments& project) {
+    const Tensor& x, const OptionalTensor& w_expand, const Tensor& w_depthwise,
+    const Tensor& w_project, const Shape& geometry, int64_t bottom, int64_t right, bool want_hidden,
+    const OptionalTensor& residual, const OptionalTensor& packed_expand,
+    const OptionalTensor& packed_project, const EpilogueArguments& expand,
+    const EpilogueArguments& depthwise, const EpilogueArguments& project,
+    const OptionalTensor& w_squeeze, const OptionalTensor& packed_squeeze,
+    const OptionalTensor& b_squeeze, int64_t squeeze_activation, const OptionalTensor& w_excite,
+    const OptionalTensor& packed_excite, const OptionalTensor& b_excite, bool hard_gate) {
   constexpr Layout kNhwc = Layout::nhwc;
   Call call("mrb", x);
   const auto [n, in, h, w] = call.nchw(x);
-  const int64_t wide = std::get<0>(call.nchw(w_expand));
+  const auto [wide, one, taps_h, taps_w] = call.nchw(w_depthwise);
   const int64_t narrow = std::get<0>(call.nchw(w_project));
-  call.check(x.numel() > 0 && wide > 0 && narrow > 0, "x or a weight is empty");
-  const Shape result{n, narrow, h, w};
+  const int64_t squeezed = w_squeeze ? std::get<0>(call.nchw(*w_squeeze)) : 0;
+  call.check(x.numel() > 0 && call.dtype() == DType::f32, "x must be float32 and not empty");
+  call.check((w_expand || wide == in) && !w_squeeze == !w_excite, "a weight is missing");
+  const ConvAxis rows = filter_axis(call, geometry, 0, h, taps_h, bottom);
+  const ConvAxis cols = filter_axis(call, geometry, 1, w, taps_w, right);
+  call.check(!want_hidden || (w_expand && geometry == Shape{1, 1, taps_h / 2, taps_w / 2, 1, 1}),
+             "only a block that expands and keeps the size can save its hidden map");
+  const Shape result{n, narrow, rows.out, cols.out};
   Tensor out = call.output(result, kNhwc);
   Tensor hidden = call.output_if(want_hidden, {n, wide, h, w}, kNhwc);
-  MrbForward data{.x = call.input("x", x, {n, in, h, w}, kNhwc),
-                  .w_expand = call.input("w_expand", w_expand, {wide, in, 1, 1}),
-                  .w_depthwise = call.input("w_depthwise", w_depthwise, {wide, 1, 3, 3}),
-                  .w_project = call.input("w_project", w_project, {narrow, wide, 1, 1}),
-                  .expand = epilogue_of(call, expand, wide),
-                  .depthwise = epilogue_of(call, depthwise, wide),
-                  .project = epilogue_of(call, project, narrow),
-                  .residual = call.input("residual", residual, result, kNhwc),
-                  .out = data_of(out),
-                  .hidden = data_of(hidden)};
-  call.check(call.dtype() == DType::f32, "the fused kernel takes float32");
-  data.packed_expand = packed_floats(call, packed_expand, {wide, in, 1, 1});
-  data.packed_project = packed_floats(call, packed_project, {narrow, wide, 1, 1});
-  mrb_forward({call.dtype(), n, h, w, in, wide, narrow, M}, data, call);
+  const Gate gate{
+      pointwise(call, "w_squeeze", w_squeeze, packed_squeeze, squeezed, wide),
+      pointwise(call, "w_excite", w_excite, packed_excite, wide, squeezed),
+      epilogue_of(call, {.bias = b_squeeze, .activation = squeeze_activation}, squeezed),
+      parameter(call, "b_excite", b_excite, {wide}), hard_gate};
+  mrb_forward(
+      {call.dtype(), n, h, w, in, wide, narrow, M},
+      {floats(call, "x", x, {n, in, h, w}, kNhwc), rows, cols,
+       pointwise(call, "w_expand", w_expand, packed_expand, wide, in),
+       floats(call, "w_depthwise", w_depthwise, {wide, 1, taps_h, taps_w}),
+       pointwise(call, "w_project", w_project, packed_project, narrow, wide),
+       epilogue_of(call, expand, wide), epilogue_of(call, depthwise, wide),
+       epilogue_of(call, project, narrow), gate, floats(call, "residual", residual, result, kNhwc),
+       floats_of(out), floats_of(hidden)},
+      call);
   return {out, hidden};
 }
 

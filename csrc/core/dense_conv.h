@@ -44,6 +44,9 @@ struct DenseConvForward {
 template <Microkernel M>
 void conv_gemm(const DenseConv& problem, const DenseConvForward& data, Device& device);
 
+// The filter is 3x3 and has any stride, but no dilation. This suits few input channels.
+void conv_unfolded(const DenseConv& problem, const DenseConvForward& data, Device& device);
+
 // In the other kernels the filter is 3x3 and the stride is 1. The padding may be negative.
 void conv_winograd(const DenseConv& problem, const DenseConvForward& data, Device& device);
 void conv_per_tap(const DenseConv& problem, const DenseConvForward& data, Device& device);

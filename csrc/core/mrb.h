@@ -3,8 +3,12 @@
 //   out = project(w_project depthwise(w_depthwise * expand(w_expand x)), residual)
 // where * is a depthwise 3x3 convolution with a padding of 1. The backward pass is
 // mrb_hidden_backward between plain matrix products.
+//
+// The CPU's kernel also runs the inverted residual blocks of other networks: with other filters,
+// without the expansion, or with squeeze-and-excitation before the projection.
 #pragma once
 
+#include "core/conv_axis.h"
 #include "core/gemm.h"
 
 namespace mbaops {
@@ -18,18 +22,31 @@ struct Mrb {
   Microkernel microkernel;  // matters only on the CPU
 };
 
-// The CPU's kernel takes f32 and NHWC.
+// Squeeze-and-excitation multiplies each channel of a map by
+//   sigmoid(b_excite + w_excite squeeze(w_squeeze mean(map))).
+struct Gate {
+  Weights w_squeeze, w_excite;
+  Epilogue squeeze;
+  Parameter b_excite;
+  bool hard;  // whether the sigmoid is a Hardsigmoid
+};
+
+// The CPU's kernel takes f32 and NHWC. A weight that is absent has a depth of 0.
 struct MrbForward {
-  const void* x;
-  const void* w_expand;     // (hidden, in)
-  const void* w_depthwise;  // (hidden, 3, 3)
-  const void* w_project;    // (out, hidden)
-  // What pack_weight made of the two 1x1 weights. Either may be null.
-  const float *packed_expand, *packed_project;
+  const float* x;
+  // The filter has 3 or 5 taps along each axis, and at most half of its extent lies in the padding.
+  // The stride is 1, or 2 without dilation.
+  ConvAxis rows, cols;
+  Weights w_expand;          // may be absent
+  const float* w_depthwise;  // (hidden, rows.kernel, cols.kernel)
+  Weights w_project;
   Epilogue expand, depthwise, project;
-  const void* residual;  // may be null
-  void* out;
-  void* hidden;  // the first map before its activation, for training; may be null
+  Gate gate;              // may be absent
+  const float* residual;  // may be null
+  float* out;
+  // The first map before its activation, for training with a filter that keeps the size. It may be
+  // null.
+  float* hidden;
 };
 
 // The GPU's kernel runs on tensor cores, and has the MRB's own biases and Hardswishes:

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mbaops._compat import parameters_of
+from mbaops._compat import pads_itself, parameters_of
 from mbaops.fusion.bottleneck import is_bottleneck, run_bottleneck
-from mbaops.fusion.eligibility import is_map, is_narrow, is_strided, prepared_of, takes
+from mbaops.fusion.eligibility import is_map, is_narrow, is_strided, prepared_of, stock_type, takes
 from mbaops.fusion.groups import Convolve, bind, run_bound, run_epilogue, run_groups
 from mbaops.fusion.matcher import Add, Layer, match
 from mbaops.ops import linear, narrow_conv, norm_act
@@ -28,7 +28,7 @@ def run(layers: Iterable[Layer], x: Any, strict: bool = False) -> Any:
     With ``strict`` it raises an error, as stock does.
     """
     groups = match(layers)
-    if is_bottleneck(groups) and bind(groups[0].conv, x) is not None:
+    if is_bottleneck(groups) and is_map(x) and backend_of(x):
         return run_bottleneck(groups, x, strict)
     return run_groups(groups, x, strict)
 
@@ -74,7 +74,7 @@ def _run_from(conv: nn.Module, convolve: Convolve, after: Iterable[Layer]) -> Te
 def run_conv(conv: nn.Conv2d, x: Any) -> Tensor:
     """The ``forward`` of a convolution layer."""
     if (convolve := bind(conv, x)) is None:
-        return nn.Conv2d.forward(conv, x)
+        return (stock_type(conv) if pads_itself(conv) else nn.Conv2d).forward(conv, x)
     return convolve(with_bias(conv.bias), None)
 
 

@@ -3,16 +3,16 @@
 Users hook, prune, parametrise, wrap and replace layers. Such a layer has to be called.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from mbaops._compat import is_hooked
+from mbaops._compat import is_hooked, pads_itself
 from mbaops.ops.checks import operand_dtypes
 from mbaops.ops.prepared import Prepared
-from mbaops.reference.geometry import ConvGeometry
+from mbaops.reference.geometry import POINTWISE, ConvGeometry
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -60,6 +60,9 @@ def settings_of(conv: nn.Module) -> tuple[Any, ...]:
 
 def is_pointwise(conv: Any) -> bool:
     """Whether a convolution is a matrix product at each pixel."""
+    if pads_itself(conv):
+        keeps_pixels = window_of(conv, (1, 1, 1, 1)) == (POINTWISE, (0, 0))
+        return keeps_pixels and (conv.kernel_size, conv.groups) == ((1, 1), 1)
     return (conv.kernel_size, conv.stride, conv.padding, conv.groups) == ((1, 1), (1, 1), (0, 0), 1)
 
 
@@ -83,6 +86,10 @@ def _is_pair(value: Any) -> bool:
 
 def geometry_of(conv: Any) -> ConvGeometry | None:
     """None unless the convolution pads with zeros, and equally on opposite sides."""
+    return None if pads_itself(conv) else _declared_geometry(conv)
+
+
+def _declared_geometry(conv: Any) -> ConvGeometry | None:
     stride, dilation, padding = conv.stride, conv.dilation, conv.padding
     # Stock also takes a single number for any of these three.
     if conv.padding_mode != "zeros" or not (_is_pair(stride) and _is_pair(dilation)):
@@ -96,6 +103,36 @@ def geometry_of(conv: Any) -> ConvGeometry | None:
             return None
         padding = totals[0] // 2, totals[1] // 2
     return ConvGeometry(*stride, *padding, *dilation) if _is_pair(padding) else None
+
+
+class Window(NamedTuple):
+    """A geometry, and the further rows and columns of zeros that follow the map."""
+
+    geometry: ConvGeometry
+    extra: tuple[int, int]
+
+    def output_size(self, shape: Sequence[int], weight_shape: Sequence[int]) -> tuple[int, int]:
+        padded = *shape[:2], shape[2] + self.extra[0], shape[3] + self.extra[1]
+        return self.geometry.output_size(padded, weight_shape)
+
+
+def window_of(conv: Any, shape: Sequence[int]) -> Window | None:
+    """`geometry_of`, which also follows TensorFlow's "same" padding of a map of this shape."""
+    if (geometry := _declared_geometry(conv)) is None or not pads_itself(conv):
+        return None if geometry is None else Window(geometry, (0, 0))
+    if not hasattr(conv, "static_padding"):  # timm's layer pads for each input anew
+        axes = zip(shape[2:], conv.kernel_size, conv.stride, conv.dilation, strict=True)
+        rows, columns = [max((k - 1) * d - (n - 1) % s, 0) for n, k, s, d in axes]
+        top, left, extra = rows // 2, columns // 2, (rows % 2, columns % 2)
+    elif is_unmodified(layer := conv.static_padding, nn.ZeroPad2d, nn.Identity):
+        left, right, top, bottom = getattr(layer, "padding", (0, 0, 0, 0))
+        extra = bottom - top, right - left
+        if min(top, left, *extra) < 0:
+            return None
+        top, left = top + geometry.padding_h, left + geometry.padding_w
+    else:
+        return None
+    return Window(ConvGeometry(*geometry.stride, top, left, *geometry.dilation), extra)
 
 
 #: The values of `settings_of` that the narrow convolution's kernels take.

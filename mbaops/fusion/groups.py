@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from mbaops._compat import parameters_of
-from mbaops.fusion.eligibility import geometry_of, is_depthwise, is_map, prepared_of, takes
+from mbaops.fusion.eligibility import is_depthwise, is_map, prepared_of, takes, window_of
 from mbaops.fusion.matcher import Group, add_reversed
 from mbaops.ops import dense_conv, depthwise, dispatch, norm_act
 from mbaops.ops.checks import check_batch
@@ -28,15 +28,16 @@ def _runs_depthwise(conv: nn.Conv2d) -> bool:
 
 def bind(conv: nn.Conv2d, x: Any) -> Convolve | None:
     """None where the layer has to be called: for want of a kernel, or to raise its own error."""
-    geometry, groups = geometry_of(conv), conv.groups
-    if not (geometry and is_map(x) and backend_of(x)):
+    if not (is_map(x) and backend_of(x) and (window := window_of(conv, x.shape))):
         return None
-    weight, _ = parameters_of(conv)
+    (weight, _), (geometry, (bottom, right)), groups = parameters_of(conv), window, conv.groups
     shape, weight_shape = x.shape, weight.shape
     if shape[1] != weight_shape[1] * groups or not takes(weight, x):
         return None
-    if min(geometry.output_size(shape, weight_shape)) < 1:
+    if min(window.output_size(shape, weight_shape)) < 1:
         return None
+    if bottom or right:
+        x = nn.functional.pad(x, (0, right, 0, bottom))
     prepared = prepared_of(conv)
     if _runs_depthwise(conv):
         return lambda epilogue, _: depthwise.run(x, weight, geometry, epilogue, prepared)
@@ -45,17 +46,17 @@ def bind(conv: nn.Conv2d, x: Any) -> Convolve | None:
     )
 
 
-def can_add(group: Group, x: Tensor) -> bool:
+def _can_add(group: Group, x: Tensor) -> bool:
     """Whether the group's convolution of ``x`` can add any residual, with nothing to broadcast."""
     conv, residual = group.conv, group.residual
-    if residual is None or _runs_depthwise(conv) or not (geometry := geometry_of(conv)):
+    if residual is None or _runs_depthwise(conv) or not (window := window_of(conv, x.shape)):
         return residual is None
     weight, _ = parameters_of(conv)
-    shape = x.shape[0], weight.shape[0], *geometry.output_size(x.shape, weight.shape)
-    return _residual_fits(group, shape, dispatch.compute_dtype(x), is_nhwc(x) or is_nhwc(weight))
+    shape = x.shape[0], weight.shape[0], *window.output_size(x.shape, weight.shape)
+    return residual_fits(group, shape, dispatch.compute_dtype(x), is_nhwc(x) or is_nhwc(weight))
 
 
-def _residual_fits(group: Group, shape: Sequence[int], dtype: Any, nhwc: bool) -> bool:
+def residual_fits(group: Group, shape: Sequence[int], dtype: Any, nhwc: bool) -> bool:
     """Whether adding the group's residual to such a map keeps its shape, dtype and layout."""
     residual: Any = group.residual
     if not is_map(residual) or residual.shape != shape or residual.dtype != dtype:
@@ -70,7 +71,7 @@ def run_groups(groups: Sequence[Group], x: Any, strict: bool = False) -> Any:
         elif group.conv is None:
             x = run_epilogue(group, [x], strict)
         elif (convolve := bind(group.conv, x)) is not None:
-            x = run_bound(group, convolve, strict, can_add(group, x))
+            x = run_bound(group, convolve, strict, _can_add(group, x))
         else:
             x = run_epilogue(group, [group.conv(x)], strict)
     return x
@@ -94,7 +95,7 @@ def run_epilogue(group: Group, parts: list[Any], strict: bool = False) -> Any:
         n, channels, height, width = shape = norm_act.joined_shape(parts)
         if strict and norm is not None and norm.training and n * height * width == 1:
             _stock_norm(norm, x)  # this raises stock's error
-        if residual is None or _residual_fits(group, shape, x.dtype, is_nhwc(x)):
+        if residual is None or residual_fits(group, shape, x.dtype, is_nhwc(x)):
             epilogue = group.epilogue(channels, n * height * width)
             if epilogue.batch_statistics:
                 check_batch("norm_act", shape)

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mbaops._compat import is_hooked, is_norm_act, parameters_of, statistics_of
+from mbaops._compat import (
+    drops_paths,
+    is_hooked,
+    is_norm_act,
+    pads_itself,
+    parameters_of,
+    statistics_of,
+)
 from mbaops.fusion.eligibility import is_sequence, prepared_of, stock_type
 from mbaops.ops.dispatch import autocast, needs_grad
 from mbaops.ops.prepared import derived
@@ -44,8 +51,20 @@ class Add(NamedTuple):
     add: Callable[[Tensor, Tensor], Tensor] = torch.add
 
 
+class Excitation:
+    """Stands in a list of layers for squeeze-and-excitation with these layers."""
+
+    def __init__(self, squeeze: Any, activation: Any, excite: Any, sigmoid: Any) -> None:
+        self.squeeze, self.activation = squeeze, activation
+        self.excite, self.sigmoid = excite, sigmoid
+
+    def __call__(self, x: Tensor) -> Tensor:
+        means = x.mean((2, 3), keepdim=True)
+        return x * self.sigmoid(self.excite(self.activation(self.squeeze(means))))
+
+
 #: An entry in a list of layers. A number is an activation from `mbaops.reference.activation`.
-Layer = nn.Module | Add | int | None
+Layer = nn.Module | Add | Excitation | int | None
 
 
 class Group(NamedTuple):
@@ -144,7 +163,7 @@ def _extend(groups: list[dict[str, Any]], layers: Iterable[Any], last: int) -> i
             last = _join(groups, last, _ADD, residual=layer.residual, add=layer.add)
         elif cls is int:
             last = _join(groups, last, _CLOSED, activation=layer) if layer else last
-        elif is_hooked(layer):
+        elif cls is Excitation or is_hooked(layer):
             last = _join(groups, _CLOSED, _CLOSED, called=layer)
         elif cls is nn.Conv2d:
             last = _join(groups, last, _CONV, conv=layer)
@@ -157,7 +176,9 @@ def _extend(groups: list[dict[str, Any]], layers: Iterable[Any], last: int) -> i
             last = _extend(groups, layers_inside(layer), _join(groups, last, _NORM, norm=layer))
         elif is_sequence(layer):
             last = _extend(groups, layer, last)
-        elif cls is not nn.Identity:
+        elif pads_itself(layer):
+            last = _join(groups, last, _CONV, conv=layer)
+        elif cls is not nn.Identity and (layer.training or not drops_paths(layer)):
             last = _join(groups, _CLOSED, _CLOSED, called=layer)
     return last
 

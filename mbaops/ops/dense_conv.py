@@ -35,7 +35,7 @@ _KERNELS = {
         lambda x, weight, _, geometry, *rest: fake_forward(x, weight, geometry, True),
         lambda x, weight, *_, out_shape: 2 * math.prod((*out_shape, *weight[1:])),
     )
-    for name in ("gemm", "gemm_paired", "winograd", "per_tap")
+    for name in ("gemm", "gemm_paired", "winograd", "per_tap", "unfolded")
 }
 _winograd_weight_gradient = dispatch.define(
     "conv_winograd_weight_gradient(Tensor grad, Tensor x, int[] geometry, bool nhwc) -> Tensor",
@@ -65,13 +65,19 @@ def _reads_one_tap(p: Problem) -> bool:
     )
 
 
+def _laid_out_as(x: Tensor, out: Tensor) -> Tensor:
+    if out.shape[2:] == (1, 1) and not is_nhwc(x):
+        return out.flatten(1)[:, :, None, None].detach()  # later layers adopt even these strides
+    return in_layout_of(x, out)
+
+
 def _kernel(name: str, fits: Any) -> Candidate:
     def run(
         x: Tensor, weight: Tensor, geometry: Any, epilogue: Any, residual: Any, prepared: Any
     ) -> Tensor:
         residual = None if residual is None else to_nhwc(residual)
         operands = to_nhwc(x), weight, packed(prepared, weight), geometry, False, residual
-        return in_layout_of(x, _KERNELS[name](*operands, *epilogue.kernel_arguments()))
+        return _laid_out_as(x, _KERNELS[name](*operands, *epilogue.kernel_arguments()))
 
     return Candidate(run, f"conv_{name}", lambda p: p.float32 and fits(p))
 
@@ -98,9 +104,7 @@ def _sampled(x: Tensor, geometry: ConvGeometry) -> Tensor:
 
 def _finished(x: Tensor, out: Tensor, epilogue: Epilogue, residual: Tensor | None) -> Tensor:
     """A product's NHWC view as an ordinary tensor in the layout of ``x``, after its epilogue."""
-    if out.shape[2:] == (1, 1) and not is_nhwc(x):
-        out = out.flatten(1)[:, :, None, None]  # later layers adopt even a 1x1 map's strides
-    return finish(in_layout_of(x, out).detach(), epilogue, residual)
+    return finish(_laid_out_as(x, out).detach(), epilogue, residual)
 
 
 def matmul_forward(
@@ -216,6 +220,9 @@ _CONVOLUTION = Convolution(
         "matmul": Candidate(matmul_forward, "", _is_product),
         "winograd": _kernel("winograd", _is_3x3),
         "per_tap": _kernel("per_tap", _is_3x3),
+        "unfolded": _kernel(
+            "unfolded", lambda p: p.window == (3, 3) and p.geometry.dilation == (1, 1)
+        ),
         "im2col": Candidate(_im2col_forward, "gemm", lambda p: p.float32 and _is_3x3(p)),
         "centre_tap": Candidate(_centre_forward, "", _reads_one_tap),
     },

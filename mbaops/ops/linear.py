@@ -89,7 +89,8 @@ def run(
     """``F.linear(x, weight, bias) + residual``, for a weight of any strides."""
     x, weight, bias, residual = dispatch.autocast(x, weight, bias, residual)
     columns, depth = weight.shape
-    product = _CHOICE.pick(x, shape=(x.numel() // max(depth, 1), depth), out_channels=columns)
+    shape, traits = (x.numel() // max(depth, 1), depth), ("frozen",) if prepared else ()
+    product = _CHOICE.pick(x, shape=shape, out_channels=columns, traits=traits)
     if product is _stock:
         return reference_linear(x, weight, bias, residual)
     if dispatch.needs_grad(x, weight, bias, residual):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,11 +15,13 @@ from mbaops.ops.checks import check_map, check_operand, operand_dtypes
 from mbaops.ops.convolution import Precision, stock_backward, stock_forward
 from mbaops.ops.dense_conv import matmul_backward, matmul_forward
 from mbaops.ops.layout import in_layout_of, is_nhwc, to_nchw, to_nhwc
-from mbaops.ops.prepared import Prepared, derived, packed
+from mbaops.ops.mrb_tiles import KERNELS, Block
+from mbaops.ops.mrb_tiles import FusedConv as FusedConv
+from mbaops.ops.prepared import derived
 from mbaops.ops.tf32 import convolutions_use_tf32
 from mbaops.reference.activation import HARDSWISH, NONE
 from mbaops.reference.epilogue import NO_EPILOGUE, Epilogue, with_bias
-from mbaops.reference.geometry import POINTWISE, ConvGeometry
+from mbaops.reference.geometry import POINTWISE
 from mbaops.reference.mrb import mrb as reference_mrb
 from mbaops.reference.mrb import mrb_hidden as reference_hidden
 from mbaops.selection.backend import on_cpu
@@ -28,31 +30,13 @@ from mbaops.selection.problem import Problem
 from mbaops.selection.sample import Draw
 
 _OP = "mrb"
-_SAME_3X3 = ConvGeometry(1, 1, 1, 1)
-
-
-class FusedConv(NamedTuple):
-    """One of the block's three convolutions."""
-
-    weight: Tensor
-    epilogue: Epilogue
-    prepared: Prepared | None = None
 
 
 def is_standard(layers: Sequence[FusedConv]) -> bool:
-    """Whether the epilogues are those of `mrb`. Only the CPU's fused kernel takes others."""
+    """Whether the epilogues are those of `mrb`."""
     activations = [layer.epilogue.activation for layer in layers]
     has_norm = any([layer.epilogue.has_norm() for layer in layers])
     return activations == [HARDSWISH, HARDSWISH, NONE] and not has_norm
-
-
-def _fake_block(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    w_expand, _, w_project, _, _, _, want_hidden, *_ = rest
-    batch, _, *size = x.shape
-    return (
-        dispatch.new_map(x, (batch, w_project.shape[0], *size), True),
-        dispatch.new_map(x, (batch, w_expand.shape[0], *size), True, want_hidden),
-    )
 
 
 def _fake_mma(x: Tensor, *rest: Any) -> Tensor:
@@ -136,27 +120,8 @@ def _differentiable(forward: Run, kernel: str, supports: Any) -> Candidate:
 
 
 def _cpu_kernel(name: str) -> Candidate:
-    epilogues = (
-        dispatch.epilogue_schema(f"{layer}_") for layer in ("expand", "depthwise", "project")
-    )
-    kernel = dispatch.define(
-        f"{name}(Tensor x, Tensor w_expand, Tensor w_depthwise, Tensor w_project,"
-        " Tensor? packed_expand, Tensor? packed_project, Tensor? residual, bool want_hidden,"
-        f" {', '.join(epilogues)}) -> (Tensor, Tensor)",
-        _fake_block,
-        lambda x, expand, _, project, *rest, out_shape: (
-            2 * x[0] * x[2] * x[3] * expand[0] * (x[1] + 9 + project[0])
-        ),
-    )
-
-    def run(
-        x: Tensor, layers: Sequence[FusedConv], residual: Any, _: bool, want_hidden: bool
-    ) -> Any:
-        expand, depthwise, project = layers
-        panels = [packed(layer.prepared, layer.weight) for layer in (expand, project)]
-        fields = [field for layer in layers for field in layer.epilogue.kernel_arguments()]
-        weights = expand.weight, depthwise.weight, project.weight
-        return kernel(x, *weights, *panels, residual, want_hidden, *fields)
+    def run(x: Tensor, layers: Any, residual: Any, _: bool, want_hidden: bool) -> Any:
+        return KERNELS[name](x, Block(*layers), residual, want_hidden)
 
     return _differentiable(run, name, lambda p: p.float32)
 
@@ -183,13 +148,7 @@ def _expand_then_fused(x: Tensor, layers: Any, residual: Any, nhwc: bool, want_h
 
 
 def _stock(x: Tensor, layers: Sequence[FusedConv], residual: Any, nhwc: bool) -> Tensor:
-    if is_standard(layers):
-        out = reference_mrb(x, *[*_operands(layers), residual])
-    else:
-        expand, depthwise, project = layers
-        x = stock_forward(to_nhwc(x), expand.weight, POINTWISE, expand.epilogue)
-        x = stock_forward(x, depthwise.weight, _SAME_3X3, depthwise.epilogue)
-        out = stock_forward(x, project.weight, POINTWISE, project.epilogue, residual)
+    out = reference_mrb(x, *[*_operands(layers), residual])
     return to_nhwc(out) if nhwc else to_nchw(out)
 
 
@@ -337,7 +296,7 @@ _PRECISION = Precision("mrb_precision", _in_half, _upcast)
 def run_mrb(
     x: Tensor, layers: Sequence[FusedConv], residual: Tensor | None, nhwc: bool | None = None
 ) -> Tensor:
-    """``mrb`` without its checks. In float32 inference on the CPU it takes any epilogues.
+    """``mrb`` without its checks.
 
     ``nhwc`` is the layout of the output, which by default is that of x.
     """

@@ -71,11 +71,12 @@ def is_timm_extractor(module: nn.Module) -> bool:
 
 
 def _is_torchvisions_residual_block(module: nn.Module) -> bool:
-    return type(module) is library_base(module, "torchvision", "BasicBlock", "Bottleneck")
+    names = "BasicBlock", "Bottleneck", "InvertedResidual", "MBConv"
+    return type(module) is library_base(module, "torchvision", *names)
 
 
 class PatchedTimmBlock(Patch):
-    """A block or feature extractor of timm's with a BatchNorm, or torchvision's ResNet block."""
+    """A block or feature extractor of timm's with a BatchNorm, or a block of torchvision's."""
 
     @classmethod
     def match(cls, module: nn.Module) -> str | None:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from mbaops import _compat, fusion
 from mbaops.fusion.eligibility import geometry_of, is_depthwise
 from mbaops.patching.base import Patch, Unsuitable, require_methods_of, require_plain_weight
-from mbaops.selection.defaults.dense import is_wide_conv
+from mbaops.selection.defaults.dense import is_patched_conv
 
 
 class PatchedConv2d(Patch, nn.Conv2d):
@@ -25,9 +25,22 @@ class PatchedConv2d(Patch, nn.Conv2d):
             return "depthwise convolution"
         if module.groups > 1:
             raise Unsuitable("grouped, but not one filter for each channel")
-        if not is_wide_conv(module.weight.shape, module.stride):
+        if not is_patched_conv(module.weight.shape, module.stride):
             raise Unsuitable("stock PyTorch is as fast at this kernel size, stride and width")
         return "dense {}x{} convolution, on the CPU".format(*module.kernel_size)
 
     def forward(self, input: Tensor) -> Tensor:
         return fusion.run_conv(self, input)
+
+
+class PatchedSameConv2d(Patch, nn.Conv2d):
+    @classmethod
+    def match(cls, module: nn.Module) -> str | None:
+        if not _compat.pads_itself(module):
+            return None
+        require_methods_of(type(module), module, "forward")
+        require_plain_weight(module)
+        return 'convolution with "same" padding'
+
+    def forward(self, x: Tensor) -> Tensor:
+        return fusion.run_conv(self, x)

@@ -10,13 +10,15 @@ from mbaops.fusion.eligibility import PREPARED
 from mbaops.patching.base import Patch, Unsuitable, patched_class
 from mbaops.patching.carafe import PatchedCARAFE, PatchedCARAFEPack
 from mbaops.patching.containers import PLAN, PatchedNormAct, PatchedSequential, PatchedTimmBlock
-from mbaops.patching.convolution import PatchedConv2d
+from mbaops.patching.convolution import PatchedConv2d, PatchedSameConv2d
 from mbaops.patching.linear import PatchedLinear
 from mbaops.patching.pooling import PatchedGlobalPool
 from mbaops.patching.report import PatchReport
 from mbaops.patching.resize import PatchedUpsample
+from mbaops.patching.smp import PatchedMBConv, PatchedMerge
 
 _PATCHES: tuple[Any, ...] = (
+    PatchedSameConv2d,
     PatchedConv2d,
     PatchedLinear,
     PatchedUpsample,
@@ -24,6 +26,8 @@ _PATCHES: tuple[Any, ...] = (
     PatchedNormAct,
     PatchedSequential,
     PatchedTimmBlock,
+    PatchedMBConv,
+    PatchedMerge,
     PatchedCARAFE,
     PatchedCARAFEPack,
 )

@@ -14,6 +14,7 @@ import mbaops
 MODELS = {
     "smp-mobilenet": lambda: smp.DeepLabV3Plus("mobilenet_v2", encoder_weights=None, classes=3),
     "smp-resnet": lambda: smp.DeepLabV3Plus("resnet18", encoder_weights=None, classes=3),
+    "smp-efficientnet": lambda: smp.FPN("efficientnet-b0", encoder_weights=None, decoder_dropout=0),
     "deeplabv3": lambda: segmentation.deeplabv3_mobilenet_v3_large(weights_backbone=None),
     "lraspp": lambda: segmentation.lraspp_mobilenet_v3_large(weights_backbone=None),
     "mobilenetv2": lambda: timm.create_model("mobilenetv2_100", num_classes=3),
@@ -32,7 +33,9 @@ def step(model, x):
     """The output, and every gradient in one vector."""
     out = output(model, x)
     weights = torch.arange(out.numel(), dtype=out.dtype).cos().view(out.shape)
-    grads = torch.autograd.grad((out * weights).sum(), list(model.parameters()))
+    grads = torch.autograd.grad(
+        (out * weights).sum(), list(model.parameters()), materialize_grads=True
+    )
     return out, torch.cat([grad.flatten() for grad in grads])
 
 
@@ -55,7 +58,7 @@ def test_a_patched_model_equals_the_original(name):
     assert not any("timm" in reason for reason in report.skipped.values())
 
     # In float32, rounding moves enough ReLUs across zero to hide a wrong gradient.
-    x = torch.randn(3, 3, 48, 48, dtype=torch.float64)
+    x = torch.randn(3, 3, *[64 if name == "smp-efficientnet" else 48] * 2, dtype=torch.float64)
     for actual, expected in zip(step(patched.double(), x), step(stock.double(), x), strict=True):
         assert error(actual, expected) < 1e-8
     torch.testing.assert_close(patched.state_dict(), stock.state_dict())
@@ -66,7 +69,8 @@ def test_a_patched_model_equals_the_original(name):
         expected = output(stock.eval(), x)
         allowed = max(1e-4, 3 * error(output(stock.float(), x.float()), expected))
         for model in (patched.float().eval(), mbaops.freeze(patched)):
-            assert error(output(model, x.float()), expected) < allowed
+            for _ in range(3):  # a frozen model replays its third call
+                assert error(output(model, x.float()), expected) < allowed
 
 
 def test_a_patched_timm_block_pickles_and_compiles():

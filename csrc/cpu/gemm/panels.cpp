@@ -44,16 +44,33 @@ __attribute__((noinline)) void multiply_tile(const Product& p, int64_t row, int6
     }
   }
   const int64_t stride = p.out_stride, last = p.cols - col - (Vectors - 1) * kFloats;
-  const bool accumulate = p.accumulate;
-  float* out = p.out + row * stride + col;
+  const int64_t corner = row * stride + col;
+  const BlockEpilogue epilogue = p.epilogue;
+  float* const out = p.out + corner;
+  const bool accumulate = p.accumulate, normalises = !epilogue.is_identity();
   MBAOPS_UNROLL
-  for (int r = 0; r < Rows; ++r, out += stride) {
+  for (int v = 0; v < Vectors; ++v) {
+    const int64_t n = v + 1 < Vectors ? kFloats : last;
+    Floats values[Rows];
+    auto for_rows = [&](auto* map, auto f) MBAOPS_LAMBDA {
+      map = stepped(map + v * kFloats);
+      MBAOPS_UNROLL
+      for (int r = 0; r < Rows; ++r, map = stepped(map + stride)) f(values[r], map);
+    };
+    auto add = [&](Floats& value, const float* at) MBAOPS_LAMBDA { value += load(at, n); };
     MBAOPS_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      const int64_t n = v + 1 < Vectors ? kFloats : last;
-      store(out + v * kFloats, accumulate ? sums[r][v] + load(out + v * kFloats, n) : sums[r][v],
-            n);
+    for (int r = 0; r < Rows; ++r) values[r] = sums[r][v];
+    if (accumulate) for_rows(out, add);
+    if (normalises) {
+      const VectorEpilogue<float> finish = epilogue.channels.lanes(col + v * kFloats, n);
+      MBAOPS_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        values[r] = epilogue.channels.scale ? finish.normalise(values[r]) : values[r] + finish.bias;
+      }
+      if (epilogue.residual) for_rows(epilogue.residual + corner, add);
+      activate_all(finish.activation, values, finish.slope);
     }
+    for_rows(out, [&](Floats value, float* at) MBAOPS_LAMBDA { store(at, value, n); });
   }
 }
 
@@ -114,12 +131,13 @@ void BlockEpilogue::apply(float* out, int64_t stride, int64_t row, int64_t col, 
 void multiply(const Product& p, PrefetchRuns* ahead) {
   count_work(p.rows * ceil_div(p.cols, kFloats) * p.depth);
   if (p.b.scales) return multiply_paired(p);
-  const bool has_epilogue = !p.epilogue.is_identity();
   // Each tile of a strip prefetches a share of the next strip's rows.
   const int panels = static_cast<int>(std::min<int64_t>(ceil_div(p.cols, kPanel), kTileRows));
   const int share = p.a.col_stride == 1 ? (kTileRows + panels - 1) / panels : 0;
-  for (int64_t row = 0; row < p.rows; row += kTileRows) {
-    const int64_t rows = std::min<int64_t>(kTileRows, p.rows - row);
+  // The last strips are each a row shorter, because a strip of very few rows leaves units idle.
+  const int64_t shortened = (round_up(p.rows, kTileRows) - p.rows) * (kTileRows - 1);
+  for (int64_t row = 0, rows; row < p.rows; row += rows) {
+    rows = std::min<int64_t>(kTileRows - (p.rows - row <= shortened), p.rows - row);
     for (int64_t col = 0; col < p.cols; col += kPanel) {
       const int64_t cols = std::min<int64_t>(kPanel, p.cols - col);
       const int64_t fetched = col / kPanel * share;
@@ -135,7 +153,6 @@ void multiply(const Product& p, PrefetchRuns* ahead) {
                                   fetched < kTileRows ? share : 0);
         });
       });
-      if (has_epilogue) p.epilogue.apply(p.out, p.out_stride, row, col, rows, cols);
     }
   }
 }

@@ -50,17 +50,16 @@ MBAOPS_INLINE V dot9(const V* window, const V* taps, V start) {
   return sums[0] + sums[1] + sums[2];
 }
 
-// out[x, :count] = act(bias + filter applied at x), for one row. `slopes` is for prelu.
+// out[x, :count] = act(bias + filter applied at x), for one row.
 template <class T>
 MBAOPS_INLINE void filter_row(const Acc<T>* const rows[3], const Acc<T>* filter, int64_t width,
                               int64_t pitch, int64_t count, T* out, int64_t out_stride,
-                              Activation activation, const Acc<T>* slopes = nullptr) {
+                              Activation activation) {
   for (int64_t c = 0; c < count; c += kLanes<T>) {
     const auto bias = load(filter + 9 * pitch + c);
-    const auto slope = slopes ? load(slopes + c, count - c) : Vec<Acc<T>>{};
     slide(rows, filter, c, width, pitch,
           [&](int64_t x, const auto* window, const auto* taps) MBAOPS_LAMBDA {
-            store(out + x * out_stride + c, activate(activation, dot9(window, taps, bias), slope),
+            store(out + x * out_stride + c, activate(activation, dot9(window, taps, bias)),
                   count - c);
           });
   }

@@ -17,7 +17,7 @@ from mbaops.fusion.matcher import Group, match
 from mbaops.nn.mrb import MRB
 from mbaops.ops import dispatch
 from mbaops.ops.checks import check_batch
-from mbaops.ops.mrb import FusedConv, is_standard
+from mbaops.ops.mrb import FusedConv
 from mbaops.ops.omrb import run_omrb
 from mbaops.reference.omrb import Paths
 from mbaops.selection.backend import backend_of
@@ -27,7 +27,7 @@ def _mrb_layers(mrb: Any, x: Tensor, channels: int) -> list[FusedConv] | None:
     if not (is_unmodified(mrb, MRB) and is_bottleneck(groups := match(mrb.layers()))):
         return None
     layers = mrb_layers(groups, x)
-    if not (layers and is_standard(layers) and takes(layers[0].weight, x)):
+    if not layers:
         return None
     return layers if layers[0].weight.shape[1] == layers[2].weight.shape[0] == channels else None
 

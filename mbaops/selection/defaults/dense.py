@@ -56,6 +56,17 @@ def is_wide_conv(weight: Sequence[int], stride: Sequence[int]) -> Any:
     return window == [3, 3] and tuple(stride) == (1, 1) and ins >= 16 and outs >= 16
 
 
+def _is_stem(weight: Sequence[int]) -> Any:
+    """Whether this is a 3x3 with as few inputs as an image has channels."""
+    return tuple(weight[2:]) == (3, 3) and weight[1] <= 4 and weight[0] >= 8
+
+
+def is_patched_conv(weight: Sequence[int], stride: Sequence[int]) -> Any:
+    """Whether a kernel wins on this dense convolution, at least in inference."""
+    is_product = tuple(weight[2:]) == (1, 1) and min(weight[:2]) >= 16
+    return is_product or _is_stem(weight) or is_wide_conv(weight, stride)
+
+
 def _is_wide(p: Problem) -> Any:
     return not p.cuda and is_wide_conv(p.operand, p.geometry.stride)
 
@@ -74,8 +85,8 @@ def _gemm_saves_calls(p: Problem) -> Any:
     outs = p.operand[0]
     if p.training or outs < 8 or not (p.nhwc or p.area == 1):
         return False
-    full = min(outs, p.channels) >= 16 and p.out_pixels >= 4 and p.geometry.stride == (1, 1)
-    return (full and "epilogue" in p.traits) or p.out_pixels * outs * p.channels < 1 << 20
+    full = min(outs, p.channels) >= 16 and p.geometry.stride == (1, 1)
+    return full or p.out_pixels * outs * p.channels < 1 << 20
 
 
 def _is_tiny_pointwise(p: Problem) -> Any:
@@ -155,6 +166,11 @@ RULES: dict[str, list[Rule]] = {
     "matmul": [
         Rule("gemm_paired", PAIRING, _matmul_pairs),
         Rule("gemm", "the product is large enough to repay packing", _matmul_pays),
+        Rule(
+            "gemm",
+            "the weight is packed already",
+            lambda p: "frozen" in p.traits and p.out_channels >= 32,
+        ),
     ],
     "dense_conv_precision": [*UPCAST, Rule("upcast", SETUP, lambda p: multiplies_under(p, 4e6))],
     "dense_conv": [
@@ -162,6 +178,9 @@ RULES: dict[str, list[Rule]] = {
         Rule("gemm_paired", PAIRING, _pointwise_pairs),
         Rule("gemm", "a 1x1 on an NHWC map is a matrix product", _pointwise_gemm_pays),
         Rule("gemm", "one call does the work of several", _gemm_saves_calls),
+        Rule(
+            "unfolded", "one product takes whole windows", lambda p: p.nhwc and _is_stem(p.operand)
+        ),
         Rule("winograd", "it needs fewer multiplications", _winograd_pays),
         Rule("per_tap", "most taps fall in the padding, and it skips those", _per_tap_pays),
     ],

@@ -39,14 +39,6 @@ RULES: dict[str, list[Rule]] = {
     "upsample_class_sums": ONE_PASS,
     "upsample_argmax": ONE_PASS,
     "trunk": [Rule("nhwc", "the trunk's convolutions are faster in NHWC", _trunk_prefers_nhwc)],
-    "inverted_residual": [
-        Rule("mrb", "the block is exactly what mrb computes", lambda p: "hardswish" in p.traits),
-        Rule(
-            "nhwc",
-            "the wide middle is faster in NHWC, and the narrow ends are cheap to transpose",
-            lambda p: not p.cuda and not p.nhwc and p.operand[0] > max(p.channels, p.out_channels),
-        ),
-    ],
     "mpfa": [Rule("joined", "five 1x1 convolutions read the wide map once")],
     "resize_concat": [Rule("kernel", "one launch resizes all grids, and no gradient is scattered")],
     "pyramid_avg_pool": [Rule("kernel", "it reads the map once for all windows")],

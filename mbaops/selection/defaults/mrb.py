@@ -1,18 +1,27 @@
-"""Rules for the MRB and the OMRB."""
+"""Rules for the MRB, the OMRB and other inverted residual blocks."""
+
+from typing import Any
 
 from mbaops.selection.defaults.dense import PAIRING, SETUP, UPCAST, multiplies_under, pairing_pays
 from mbaops.selection.defaults.rule import ONE_PASS, Rule
+from mbaops.selection.problem import Problem
 
 _TF32 = "cuDNN may use TF32, which cuBLAS may not"
+
+
+def _pairs(p: Problem) -> Any:
+    return pairing_pays(p, p.pixels, p.out_channels, p.channels)
+
+
+def _tiles_pay(p: Problem) -> Any:
+    """At a larger dilation, the rows that a filter spans no longer fit the cache."""
+    return max(p.geometry.dilation) <= 4
+
 
 RULES: dict[str, list[Rule]] = {
     "mrb_precision": [*UPCAST, Rule("upcast", SETUP, lambda p: multiplies_under(p, 12e6))],
     "mrb": [
-        Rule(
-            "fused_paired",
-            PAIRING,
-            lambda p: pairing_pays(p, p.pixels, p.out_channels, p.channels),
-        ),
+        Rule("fused_paired", PAIRING, _pairs),
         Rule("fused", "the hidden map stays in the cache"),
         Rule("tensor_cores", "the hidden map stays in shared memory"),
         Rule(
@@ -24,6 +33,16 @@ RULES: dict[str, list[Rule]] = {
         Rule("conv", _TF32, lambda p: p.cuda and p.float32),
         Rule("conv", "oneDNN's convolution beats its product", lambda p: not p.cuda and p.half),
         Rule("matmul", "the product adds the bias as it writes"),
+    ],
+    "inverted_residual": [
+        Rule("mrb", "the block is exactly what mrb computes"),
+        Rule("tiles_paired", PAIRING, lambda p: _tiles_pay(p) and _pairs(p)),
+        Rule("tiles", "the hidden maps stay in the cache", _tiles_pay),
+        Rule(
+            "nhwc",
+            "the wide middle is faster in NHWC, and the narrow ends are cheap to transpose",
+            lambda p: not p.cuda and not p.nhwc and p.operand[0] > max(p.channels, p.out_channels),
+        ),
     ],
     "mrb_backward": [
         Rule("stock", _TF32, lambda p: p.cuda and p.float32),

@@ -58,6 +58,7 @@ SPECS = [
                 for kernel in (1, 3)
                 for kind in range(1, 6)
             ),
+            lambda: arguments((2, 3, 5, 101), 70, stride=2),
             lambda: arguments((1, 67, 23, 16), 70, dilation=2, residual=True),
         ],
         draw=draw,
