@@ -15,6 +15,7 @@ from mbaops.ops.prepared import Prepared
 from mbaops.patching.autocast import CAST_LAYERS, KeepsCastWeight
 from mbaops.patching.base import patched_class
 from mbaops.patching.containers import is_timm_extractor
+from mbaops.patching.replay import replay_calls
 from mbaops.patching.swap import is_ours, patch
 
 _ANY_ARGUMENTS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
@@ -42,6 +43,7 @@ def freeze(module: nn.Module) -> nn.Module:
             setattr(part, PREPARED, Prepared())
         if KeepsCastWeight.match(part):
             part.__class__ = patched_class(KeepsCastWeight, type(part))  # type: ignore[arg-type]
+    replay_calls(frozen)
     return frozen.eval().requires_grad_(False)
 
 
