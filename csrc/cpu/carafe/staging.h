@@ -25,11 +25,11 @@ struct Strip {
   }
 };
 
-// Copies a source row of features to a buffer if `In`, and else from it. The buffer is NHWC, with
+// Copies a source row to a buffer if `In`, and else from it. The buffer is NHWC, with
 // `pitch` values from one pixel to the next and `row_size` from one row to the next.
 template <bool In, class A>
-__attribute__((noinline)) void move_features(const Strip map, int64_t y, A* buffer, int64_t pitch,
-                                             int64_t row_size) {
+__attribute__((noinline)) void move_pixels(const Strip map, int64_t y, A* buffer, int64_t pitch,
+                                           int64_t row_size) {
   constexpr int L = kLanes<A>;
   const int64_t n = map.columns * map.scale, step = map.channel_step;
   count_work(n * map.scale * map.channels);
@@ -75,10 +75,10 @@ MBAOPS_INLINE void move_alternating(T* row, A* even, A* odd, int64_t n) {
   });
 }
 
-// Copies a source row of masks to planes if `In`, and else from them. Sub-pixel b of channel c at
+// Copies a source row to planes if `In`, and else from them. Sub-pixel b of channel c at
 // the strip's source pixel x is planes[(c * scale^2 + b) * size + x].
 template <bool In, class A>
-__attribute__((noinline)) void move_masks(const Strip map, int64_t y, A* planes, int64_t size) {
+__attribute__((noinline)) void move_planes(const Strip map, int64_t y, A* planes, int64_t size) {
   const int64_t s = map.scale, n = map.columns, step = s * s * size;
   count_work(map.channels * s * s * n);
   with_storage<A>(map.dtype, [&]<class T>(T) {
