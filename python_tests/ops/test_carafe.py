@@ -49,11 +49,14 @@ def test_reference_follows_the_formula():
     "geometry",
     [
         ((1, 50, 13, 90), 5, 1, 2),
+        ((1, 96, 5, 50), 7, 2, 3),
+        ((1, 18, 13, 101), 5, 3, 2),
+        ((1, 35, 13, 77), 5, 1, 1),
         ((1, 2, 70_000, 1), 3, 1, 1),
         ((70_000, 2, 1, 1), 3, 1, 1),
         ((1, 2, 4, 40), 11, 1, 3),
     ],
-    ids=["tiles", "rows", "images", "window"],
+    ids=["strips", "in place", "narrow groups", "scale 1", "rows", "images", "window"],
 )
 def test_large_cases_on_two_threads(two_threads, spec, layout, geometry):
     check(spec, arguments(spec.batched[1], *geometry), torch.float32, "cpu", layout)

@@ -30,12 +30,12 @@ struct Plan : Carafe {
     constexpr int64_t kLine = kCacheLineBytes / sizeof(A);
     pitch = planar ? 1 : round_up(count, kLine) | kLine;
 
-    // The buffers, and the next row of each operand, should fit the L2 cache. Strips are narrower
-    // where the threads would otherwise have too few rows to share evenly.
+    // The buffers, and the next row of each operand, stay near the size of the L2 cache, but long
+    // runs of memory matter more. Strips are narrower where the threads would have too few rows.
     const int64_t depth = planar ? count : pitch;
     const int64_t column =
         (kernel * depth + taps * subpixels) * (1 + backward) + (subpixels + 1) * depth * 2;
-    const int64_t fitting = std::max<int64_t>(cache_sizes().l2 / sizeof(A) / column, 48);
+    const int64_t fitting = std::max<int64_t>(2 * cache_sizes().l2 / sizeof(A) / column, 64);
     const int64_t shared = std::min(ceil_div(8 * threads, batch * groups * height), width / 24);
     strips = std::max(ceil_div(width, fitting), shared);
 
