@@ -125,3 +125,16 @@ def test_nothing_trains_on_a_label_that_is_no_class(backend, reduction, compiled
         loss = loss_of(logits, target).sum()
         loss.backward()
         assert loss.isnan() and logits.grad.isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("stray", [1 + 2**32, 255 - 2**32, 2**31, -1, -(2**63)])
+def test_a_label_is_judged_by_all_of_its_64_bits(dtype, stray):
+    logits, target = torch.randn(1, 3, 4, 5, dtype=dtype), torch.randint(3, (1, 8, 19))
+    target[0, 2, 5] = target[0, 7, 18] = stray
+    with pytest.raises(ValueError, match=f"got {stray}"):
+        upsample_cross_entropy(logits, target)
+    torch.testing.assert_close(
+        upsample_cross_entropy(logits, target, ignore_index=stray),
+        reference.upsample_cross_entropy(logits, target, ignore_index=stray),
+    )

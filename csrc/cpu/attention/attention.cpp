@@ -147,11 +147,11 @@ class Backward {
 
   void run(int64_t task) {
     const AttentionBackward& d = p_.data;
-    const int64_t head = task / p_.parts, part = task % p_.parts,
-                  met = (part + p_.round) % p_.parts;
+    const int64_t head = task / p_.parts, part = task % p_.parts;
+    const int64_t met = (part + p_.round) % p_.parts;
     const int64_t first_key = p_.keys * part / p_.parts, end_key = p_.keys * (part + 1) / p_.parts;
-    const int64_t first = p_.queries * met / p_.parts,
-                  count = p_.queries * (met + 1) / p_.parts - first;
+    const int64_t first = p_.queries * met / p_.parts;
+    const int64_t count = p_.queries * (met + 1) / p_.parts - first;
     const int64_t width = p_.width, channels = p_.channels, stride = p_.score_stride;
     const int64_t offset = p_.query_offset(head) + first * channels;
     const int64_t query_block = even_split(count, kQueries, kTileRows);

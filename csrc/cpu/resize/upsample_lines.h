@@ -27,7 +27,7 @@ struct Plan {
         class_step(nchw ? p.rows.in * p.cols.in : 1),
         pixel_step(nchw ? 1 : p.classes),
         vectors(ceil_div(p.cols.out, L)),
-        bands(std::min(threads / std::gcd(p.batch, threads), ceil_div(p.rows.in, 2))),
+        bands(count_bands(p, threads)),
         first_output(p.rows.in + 1, p.rows.out) {
     for (int64_t x = 0; x < vectors * L; ++x) {
       columns.push_back(p.cols.blend<A>(std::min(x, p.cols.out - 1)));
@@ -36,6 +36,13 @@ struct Plan {
     for (int64_t y = p.rows.out; y-- > 0;) first_output[p.rows.blend<A>(y).low] = y;
     for (int64_t y = p.rows.in; y-- > 0;)
       first_output[y] = std::min(first_output[y], first_output[y + 1]);
+  }
+
+  // The threads get equal numbers of bands, or else many each. A band resizes one row more than it
+  // owns, so it owns about two or more.
+  static int64_t count_bands(const Upsample& p, int64_t threads) {
+    const int64_t equal = threads / std::gcd(p.batch, threads);
+    return std::min({equal, ceil_div(8 * threads, p.batch), ceil_div(p.rows.in, 2)});
   }
 
   bool resizes() const { return p.rows.in != p.rows.out || p.cols.in != p.cols.out; }
@@ -140,8 +147,10 @@ class Lines {
   // Adds the gradient of `count` classes, or of a vector of them, to row_. The sums for a pair of
   // sources stay in registers while the columns share that pair.
   void add_to_sources(const V* line, int64_t count) {
-    const Blend<A>*blend = plan_.columns.data(), *pair = blend;
-    V *const row = row_, low{}, high{};
+    const Blend<A>* blend = plan_.columns.data();
+    const Blend<A>* pair = blend;
+    V* const row = row_;
+    V low{}, high{};
     auto flush = [&]() MBAOPS_LAMBDA {
       row[pair->low] += std::exchange(low, V{});
       row[pair->high] += std::exchange(high, V{});
