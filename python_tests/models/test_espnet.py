@@ -66,16 +66,16 @@ def test_bfloat16_and_channels_last(build, autocast):
 
 
 @pytest.mark.parametrize("build", [espnet, partial(espnet_dbaspp, context="none")])
-def test_gradients_do_not_depend_on_the_thread_count(build):
+def test_gradients_are_the_same_on_up_to_eight_threads(build):
     model, x, results = build(6, p=1, q=1), torch.randn(2, 3, 160, 200), []
     threads = torch.get_num_threads()
     try:
-        for count in (1, 3):
+        for count in (1, 3, 8):
             torch.set_num_threads(count)
             results.append(torch.autograd.grad(model(x), model.parameters(), x.repeat(1, 2, 1, 1)))
     finally:
         torch.set_num_threads(threads)
-    torch.testing.assert_close(*results, rtol=0, atol=0)
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 
 def test_training_takes_at_most_half_of_stocks_memory():

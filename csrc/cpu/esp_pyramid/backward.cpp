@@ -18,10 +18,10 @@ constexpr int64_t kLeastTiles = 6;
 template <class A>
 class DenseBackward {
  public:
-  DenseBackward(const EspPyramid& problem, const EspPyramidBackward& data, int threads)
+  DenseBackward(const EspPyramid& problem, const EspPyramidBackward& data, int64_t slices)
       : p_(problem),
         data_(data),
-        padding_(around_band(problem, threads)),
+        padding_(around_band(problem, slices)),
         arms_(problem, padding_, true),
         n_(problem.channels),
         stride_(padding_.stride) {
@@ -56,8 +56,8 @@ class DenseBackward {
   };
 
   // Returns the bands, and the layout of a staged channel, which is the last arm's reach.
-  static Padding<A> around_band(const EspPyramid& p, int64_t threads) {
-    Padding<A> padding(p, 0, std::max(kLeastTiles, threads));
+  static Padding<A> around_band(const EspPyramid& p, int64_t slices) {
+    Padding<A> padding(p, 0, std::max(kLeastTiles, slices));
     padding.pitch = ceil_div(padding.row_vectors, padding.across) * L + 2 * kHalo;
     const int64_t rows = std::min(kBandRows + 2 * kHalo, p.height + 2 * kZeroRows);
     padding.plane = odd_lines<A>(rows * padding.pitch);
@@ -165,6 +165,6 @@ void mbaops::esp_pyramid_backward(const EspPyramid& problem, const EspPyramidBac
                                   Device& device) {
   if (problem.separable) return cpu::narrow::separable_backward(problem, data, device);
   cpu::with_accumulator(problem.dtype, [&]<class A>(A) {
-    cpu::narrow::DenseBackward<A>(problem, data, device.threads()).run(device);
+    cpu::narrow::DenseBackward<A>(problem, data, cpu::narrow::least_slices(device)).run(device);
   });
 }

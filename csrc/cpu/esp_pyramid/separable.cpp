@@ -31,7 +31,7 @@ class SeparableBackward {
         widest_(std::max(n_, problem.first_channels)),
         stride_(padding_.stride),
         stripes_(std::max(
-            std::min(ceil_div(std::max<int64_t>(kLeastStripes, device.threads()), problem.batch),
+            std::min(ceil_div(std::max(kLeastStripes, least_slices(device)), problem.batch),
                      problem.height / kLeastStripeRows),
             ceil_div(problem.height, kMostStripeRows))),
         pitch_(padding_.row_vectors * L),

@@ -32,8 +32,13 @@ void for_tasks(Device& device, int64_t tasks, int64_t work, int64_t values, cons
   });
 }
 
-// The same for a weight gradient of `size` values over a map of `pixels`. Calls body(tile, sums,
-// workspace, prefetches) with the sums of the tile's slice, and returns the total of all slices.
+// Returns the fewest slices of a weight gradient that occupy the threads. Up to eight threads share
+// the slices that one would make, so they all give the same result bit for bit.
+inline int64_t least_slices(Device& device) { return device.threads() > 8 ? device.threads() : 1; }
+
+// Runs `for_tasks` for a weight gradient of `size` values over a map of `pixels`. Calls body(tile,
+// sums, workspace, prefetches) with the sums of the tile's slice, and returns the total of all
+// slices.
 template <class A, class Body>
 const A* sum_over_tiles(Device& device, int64_t tiles, int64_t pixels, int64_t size, int64_t work,
                         int64_t values, const Body& body) {
@@ -44,7 +49,7 @@ const A* sum_over_tiles(Device& device, int64_t tiles, int64_t pixels, int64_t s
   const int64_t most = std::min({tiles, pixels / kLeastSlicePixels, kMostSums / size, kMostSlices});
   const int64_t usual = std::bit_floor<uint64_t>(std::max(most, std::min<int64_t>(tiles, 2)));
   const int64_t affordable = scratch_budget(device) / (size * sizeof(A));
-  const int64_t slices = std::max(usual, std::min<int64_t>({tiles, device.threads(), affordable}));
+  const int64_t slices = std::max(usual, std::min({tiles, least_slices(device), affordable}));
   A* all_sums = device.scratch_array<A>(slices * size);
   for_tasks<A>(device, slices, work, values, [&](int64_t slice, A* space, PrefetchQueue& queue) {
     A* sums = all_sums + slice * size;
