@@ -23,7 +23,7 @@ struct Convolution {
     weight_data = call.input("the filter", weight, filter, Layout::nchw, problem.weight_dtype);
   }
 
-  Depthwise problem;
+  Depthwise problem{};
   Shape in, out, filter;
   const void* weight_data;
 };

@@ -34,7 +34,7 @@ struct PointMatrices {
 
   // Stores the results of a `transform`, which come in the order of the points.
   MBAOPS_INLINE auto writer(int64_t offset) const {
-    return [to = data + offset, step = stride](int, int, Floats value) mutable MBAOPS_LAMBDA {
+    return [to = data + offset, step = stride](int, int, Floats value) mutable {
       store(to, value);
       to = stepped(to + step);
     };

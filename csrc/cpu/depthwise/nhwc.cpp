@@ -172,7 +172,7 @@ class Correlation {
         for (int64_t i = 0; i < count; ++i) {
           if (near || far) {
             const OutputRow& next = rows[far ? count + i : i];
-            const int64_t fresh = std::min(2 * fresh_rows_, next.end - next.taps);
+            const int64_t fresh = std::min<int64_t>(2 * fresh_rows_, next.end - next.taps);
             for (const int64_t* live = next.end - fresh; live < next.end; live += 2) {
               const T* share = in + next.image + live[1] + done * in_share;
               far ? prefetch<2>(share, in_share) : prefetch<3>(share, in_share);
