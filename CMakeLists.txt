@@ -1,13 +1,20 @@
 cmake_minimum_required(VERSION 3.26)
 file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
-project(mbaops VERSION ${version} LANGUAGES CXX)
+project(mbaops VERSION ${version} LANGUAGES NONE)
 
-if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR WIN32)
-  message(FATAL_ERROR "mbaops needs GCC 11 or Clang 16, or later. On Windows, use WSL.")
-endif()
-
+set(MBAOPS_KERNELS AUTO CACHE STRING "Build any kernels: ON, OFF, or AUTO for where a compiler exists")
 set(MBAOPS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for where nvcc exists")
+
+include(cmake/compiler.cmake)
+if(MBAOPS_OFF_REASON)
+  # The package runs on its references. In place of the compiled module it gets one that says why.
+  set(said "its kernels were not built, because ${MBAOPS_OFF_REASON}")
+  message(WARNING "mbaops will run stock PyTorch: ${said}")
+  file(WRITE ${PROJECT_BINARY_DIR}/_C.py "raise ImportError(\"${said}\")\n")
+  install(FILES ${PROJECT_BINARY_DIR}/_C.py DESTINATION mbaops)
+  return()
+endif()
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CUDA_STANDARD 20)
@@ -18,7 +25,6 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories(csrc)
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/torch.cmake)
 include(cmake/backend.cmake)
 include(cmake/cpu.cmake)

@@ -16,7 +16,8 @@ foreach(set IN LISTS instruction_sets)
   mbaops_add_backend(mbaops_cpu_${set} DEVICE cpu SOURCES ${cpu_sources})
   # The kernels vectorise and unroll explicitly, so -O3 would only add build time.
   target_compile_options(mbaops_cpu_${set} PRIVATE ${flags_${set}} -O2 -ffp-contract=fast
-                         -fno-math-errno -fno-trapping-math -Wall -Wno-psabi -Wno-maybe-uninitialized
-                         -Wno-uninitialized -Werror=switch)
+                         -fno-math-errno -fno-trapping-math -Wall -Wno-psabi
+                         $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> -Wno-uninitialized
+                         -Werror=switch)
   install(TARGETS mbaops_cpu_${set} LIBRARY DESTINATION mbaops)
 endforeach()

@@ -1,4 +1,7 @@
-"""Loads the compiled back ends, and says what is loaded and why."""
+"""Loads the compiled back ends, and says what is loaded and why.
+
+A device whose library was not built, or does not load, has no back end and runs the references.
+"""
 
 import ctypes
 import os
@@ -6,9 +9,9 @@ import platform
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,13 +23,19 @@ if torch.__version__ < "2.10":
         "pip install --upgrade torch"
     )
 
+#: Why a device type, "cpu" or "cuda", has no back end.
+off_reasons: dict[str, str] = {}
+
 try:
-    _C = import_module("mbaops._C")
+    _C: Any = import_module("mbaops._C")
 except ModuleNotFoundError as error:
     raise ImportError(
         f"mbaops' kernels are not built. Build and install them with: "
         f"pip install {Path(__file__).parents[1]}"
     ) from error
+except ImportError as error:
+    _C = None
+    off_reasons = dict.fromkeys(("cpu", "cuda"), str(error))
 
 
 class Backend(NamedTuple):
@@ -61,7 +70,7 @@ def library_path(name: str) -> Path:
 
 def instruction_sets() -> list[str]:
     """The instruction sets that this processor runs, fastest first."""
-    return list(_C.instruction_sets())
+    return list(_C.instruction_sets()) if _C else []
 
 
 def processor() -> str:
@@ -69,6 +78,11 @@ def processor() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return model[1] if model else platform.machine()
+
+
+def processor_traits() -> tuple[str, bool, tuple[int, int, int]]:
+    """The processor's maker, whether it has spare adders, and the bytes of its three caches."""
+    return (_C.vendor(), _C.has_spare_adders(), _C.cache_sizes()) if _C else ("", False, (0, 0, 0))
 
 
 def _attach(path: Path | str, device: str, architecture: int = 0, on_trial: bool = False) -> None:
@@ -104,22 +118,27 @@ def _choose_instruction_set() -> str:
     return chosen
 
 
-def _load_cuda() -> str:
-    """Loads the CUDA kernels without initialising CUDA. Returns why not, or an empty string."""
-    if not _C.cuda_architectures:
-        return f"not built: {_C.cuda_off_reason}"
-    if torch.version.cuda is None:
-        return f"torch {torch.__version__} has no CUDA"
+def _load(name: str, device: str) -> None:
     try:
-        _attach(library_path("cuda"), "cuda", on_trial=True)
+        _attach(library_path(name), device, on_trial=device == "cuda")
     except OSError as error:
-        return f"its library does not load: {error}"
-    return ""
+        off_reasons[device] = f"its library does not load: {error}"
 
 
-instruction_set = _choose_instruction_set()
-_attach(library_path(f"cpu_{instruction_set}"), "cpu")
-cuda_off_reason = _load_cuda()
+def _load_cuda() -> None:
+    """Loads the CUDA kernels without initialising CUDA."""
+    if not _C.cuda_architectures:
+        off_reasons["cuda"] = f"not built: {_C.cuda_off_reason}"
+    elif torch.version.cuda is None:
+        off_reasons["cuda"] = f"torch {torch.__version__} has no CUDA"
+    else:
+        _load("cuda", "cuda")
+
+
+if _C:
+    _load(f"cpu_{_choose_instruction_set()}", "cpu")
+    _load_cuda()
+instruction_set = backends["cpu"].name if "cpu" in backends else "no kernels"
 
 
 @contextmanager
@@ -138,8 +157,8 @@ def attached(path: Path, architecture: int = 90, on_trial: bool = False) -> Iter
 
 
 def _describe_cuda() -> str:
-    if cuda_off_reason:
-        return f"off ({cuda_off_reason})"
+    if "cuda" in off_reasons:
+        return f"off ({off_reasons['cuda']})"
     if not _C.driver_version():
         return "off (no NVIDIA driver)"
     if not torch.cuda.is_available():
@@ -156,12 +175,25 @@ def _describe_cuda() -> str:
 
 def describe() -> dict[str, str]:
     """The lines of ``mbaops info``."""
+    python = f"{platform.python_version()} on {platform.system()} {platform.machine()}"
+    cpu = (
+        f"off ({off_reasons['cpu']})"
+        if "cpu" in off_reasons
+        else f"on ({torch.get_num_threads()} threads)"
+    )
+    if not _C:
+        versions = {
+            "mbaops": metadata.version("mbaops"),
+            "python": python,
+            "torch": torch.__version__,
+        }
+        return versions | {"cpu kernels": cpu, "cuda kernels": _describe_cuda()}
     return {
         "mbaops": _C.version,
-        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "python": python,
         "torch": f"{torch.__version__} (built against {_C.torch_version}, stable ABI)",
         "compiler": _C.compiler,
-        "cpu kernels": f"on ({torch.get_num_threads()} threads)",
+        "cpu kernels": cpu,
         "instruction set": f"{instruction_set} (usable: {', '.join(instruction_sets())})",
         "cuda kernels": _describe_cuda(),
         "cuda architectures": _built_for(),

@@ -19,7 +19,7 @@ BACKENDS = [
 def use_backend(name):
     """Routes the ops to a back end, and yields the device that it takes tensors on."""
     if name == "gpu":
-        assert not native.cuda_off_reason, native.cuda_off_reason
+        assert "cuda" in native.backends, native.off_reasons["cuda"]
         # As in the emulator, the tests alone judge the kernels, and `on_trial` adds their checks.
         with (
             patch.dict(native.backends, cuda=native.backends["cuda"]._replace(on_trial=False)),

@@ -15,6 +15,7 @@ from mbaops import _compat, native
 
 _reference_depth = 0
 _architectures: dict[tuple[str, int, int], int] = {}
+_reasons_given: set[str] = set()
 
 
 @contextmanager
@@ -33,11 +34,19 @@ def architecture_of(path: str, imitated: int, device_index: int) -> int:
     """The architecture of the code that a GPU runs, or 0, with one warning, if it can run none."""
     key = path, imitated, device_index
     if key not in _architectures:
-        found = native.probe(path, device_index) if path else (0, native.cuda_off_reason)
-        _architectures[key], obstacle = found
+        _architectures[key], obstacle = native.probe(path, device_index)
         if obstacle:
             warnings.warn(f"mbaops runs stock PyTorch on this GPU: {obstacle}", stacklevel=1)
     return _architectures[key]
+
+
+@_compat.run_while_tracing
+def _say_once_why_off(device: str) -> None:
+    reason = native.off_reasons.get(device)
+    if reason and reason not in _reasons_given:
+        _reasons_given.add(reason)
+        place = "the CPU" if device == "cpu" else "this GPU"
+        warnings.warn(f"mbaops runs stock PyTorch on {place}: {reason}", stacklevel=1)
 
 
 def backend_of(x: Tensor) -> native.Backend | None:
@@ -51,10 +60,14 @@ def backend_of(x: Tensor) -> native.Backend | None:
     compiling = torch.compiler.is_compiling()
     if _compat.is_exporting() if compiling else _compat.is_transforming():
         return None
-    backend = native.backends.get("cpu" if x.is_cpu else x.device.type)
-    if x.is_cuda or (backend is not None and backend.name == "cuda"):
-        path, imitated = ("", 0) if backend is None else (backend.path, backend.architecture)
-        if not architecture_of(path, imitated, -1 if x.is_cpu else x.device.index):
+    device = "cpu" if x.is_cpu else x.device.type
+    backend = native.backends.get(device)
+    if backend is None:
+        _say_once_why_off(device)
+        return None
+    if backend.name == "cuda":
+        index = -1 if x.is_cpu else x.device.index
+        if not architecture_of(backend.path, backend.architecture, index):
             return None
     return backend if x.numel() > 0 else None
 

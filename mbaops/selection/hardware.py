@@ -7,8 +7,7 @@ import torch
 from mbaops import _compat, native
 from mbaops.selection.backend import architecture_of
 
-_VENDOR, _SPARE_ADDERS = native._C.vendor(), native._C.has_spare_adders()
-_, _L2, _L3 = native._C.cache_sizes()
+_VENDOR, _SPARE_ADDERS, (_, _L2, _L3) = native.processor_traits()
 _LANES = {"avx512": 16, "avx2": 8}
 _ONEDNN_TYPES = (
     *([torch.float32] if torch.backends.mkldnn.is_available() else []),

@@ -85,7 +85,7 @@ def test_a_card_with_no_code_runs_the_reference_with_one_warning(monkeypatch):
         assert len(caught) == 1 and counters.launches == 0
 
         monkeypatch.setitem(native.backends, "cuda", native.backends["cpu"])
-        monkeypatch.setattr(native, "cuda_off_reason", "")
+        monkeypatch.setattr(native, "off_reasons", {})
         monkeypatch.setattr(native._C, "driver_version", lambda: 13000)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)

@@ -1,0 +1,42 @@
+# Enables C++ and finds Python's headers, or else sets MBAOPS_OFF_REASON.
+
+macro(mbaops_without_kernels reason)
+  if(NOT MBAOPS_KERNELS STREQUAL "AUTO" AND MBAOPS_KERNELS)
+    message(FATAL_ERROR "MBAOPS_KERNELS is ${MBAOPS_KERNELS}, but ${reason}")
+  endif()
+  set(MBAOPS_OFF_REASON "${reason}")
+  return()
+endmacro()
+
+if(NOT MBAOPS_KERNELS)
+  mbaops_without_kernels("MBAOPS_KERNELS was OFF")
+endif()
+
+if(NOT CMAKE_CXX_COMPILER)
+  include(CheckLanguage)
+  check_language(CXX)
+  set(found ${CMAKE_CXX_COMPILER})
+  # The cached answer would drop the second word of CXX="ccache g++", and hide a later compiler.
+  unset(CMAKE_CXX_COMPILER)
+  unset(CMAKE_CXX_COMPILER CACHE)
+  if(NOT found)
+    mbaops_without_kernels("no working C++ compiler was found")
+  endif()
+endif()
+enable_language(CXX)
+
+set(oldest_GNU 11)
+set(oldest_Clang 16)
+set(oldest_AppleClang 16)
+set(oldest ${oldest_${CMAKE_CXX_COMPILER_ID}})
+if(WIN32)
+  mbaops_without_kernels("they need Linux, WSL or macOS")
+elseif(NOT oldest OR CMAKE_CXX_COMPILER_VERSION VERSION_LESS oldest)
+  set(given "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+  mbaops_without_kernels("the compiler was ${given}, and they need GCC 11 or Clang 16, or later")
+endif()
+
+find_package(Python COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+  mbaops_without_kernels("the Python headers (python3-dev) were not found")
+endif()
