@@ -22,7 +22,9 @@ function(mbaops_cuda_architectures torch_list result)
   set(Ada 8.9)
   set(Hopper 9.0)
   set(Blackwell "10.0 12.0")
-  foreach(name Turing Ampere Ada Hopper Blackwell)
+  # One for each family that cannot run an older one's code, with PTX for the rest.
+  set(All "7.5 8.0 9.0+PTX 10.0 12.0")
+  foreach(name Turing Ampere Ada Hopper Blackwell All)
     string(REPLACE ${name} "${${name}}" torch_list "${torch_list}")
   endforeach()
   string(REGEX MATCHALL "[^ ;,\n]+" entries "${torch_list}")
@@ -74,14 +76,13 @@ if(failed)
   mbaops_without_cuda("nvcc could not compile C++20: it needs CUDA 12 and a host compiler it knows")
 endif()
 
-# The architectures: the user's, else those of the GPUs present, else one for each family that
-# cannot run an older one's code, with PTX for the rest.
+# The architectures: the user's, else those of the GPUs present, else all.
 set(wanted "$ENV{TORCH_CUDA_ARCH_LIST}")
 if(NOT wanted)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
                   OUTPUT_VARIABLE present RESULT_VARIABLE failed ERROR_QUIET)
   if(failed OR NOT present MATCHES "^[0-9]+\\.[0-9]")
-    set(wanted "7.5 8.0 9.0+PTX 10.0 12.0")
+    set(wanted All)
   else()
     string(REGEX REPLACE "([0-9]+\\.[0-9])" "\\1+PTX" wanted "${present}")
   endif()
