@@ -25,7 +25,9 @@ def to_half(model: onnx.ModelProto, inputs: Iterable[np.ndarray]) -> onnx.ModelP
     kept = [
         node
         for node in graph.node
-        if features.isdisjoint(node.output) or not large.isdisjoint([*node.input, *node.output])
+        if node.op_type == "LayerNormalization"  # OpenCV refuses its weights in float16.
+        or features.isdisjoint(node.output)
+        or not large.isdisjoint([*node.input, *node.output])
     ]
     _give_own_constants(graph, kept)
     names = {node.name for node in kept}

@@ -29,8 +29,8 @@ from mbaops.export.trials import Trials
 from mbaops.export.verification import (
     HALF_TOLERANCE,
     TOLERANCE,
+    check_in_opencv,
     error_in_onnxruntime,
-    fault_in_opencv,
     known_answers,
 )
 from mbaops.extras import import_without_telemetry, require
@@ -189,8 +189,10 @@ def _reduced(
     except Exception as failure:  # The tools and the runtime share no error type.
         raise _ExportFailure(f"in {precision}, {failure}") from failure
     # The ranges of int8 are those of the user's images, which random ones exceed.
-    if not error <= (HALF_TOLERANCE if precision == "float16" else math.inf):
+    tolerance = HALF_TOLERANCE if precision == "float16" else math.inf
+    if not error <= tolerance:
         raise _ExportFailure(f"in {precision}, it differs from PyTorch by a relative {error:.1e}")
+    check_in_opencv(reduced, answers, tolerance)
     return reduced, layers
 
 
@@ -215,8 +217,7 @@ def _convert(deployed: Deployed, size: tuple[int, int] | None, rules: Any) -> tu
         raise _ExportFailure(str(failure.__cause__ or failure)) from failure
     if not error <= TOLERANCE:
         raise _ExportFailure(f"ONNX Runtime differs from PyTorch by a relative {error:.1e}")
-    if fault := fault_in_opencv(content, answers):
-        warnings.warn(f"OpenCV's DNN module {fault}; use ONNX Runtime", stacklevel=3)
+    check_in_opencv(content, answers, TOLERANCE)
     return content, error
 
 

@@ -12,12 +12,12 @@ _POINTS = (0, 0.625, -0.625, 1.5, -1.5)
 
 
 def rules_for(precision: str, use_winograd: bool) -> list[tuple[str, Rule]]:
-    """Each rule with its type of node. A float16 file is for GPUs, so it keeps its PRelu nodes."""
+    """Each rule with its type of node. No file keeps PRelu, which OpenCV refuses in float16."""
     rules = [
         (True, "Conv", inner_taps),
         (use_winograd, "Conv", winograd),
-        (precision == "int8", "PRelu", prelu_by_maximum),
-        (precision != "float16", "PRelu", prelu_by_relus),
+        (precision != "float32", "PRelu", prelu_by_maximum),
+        (True, "PRelu", prelu_by_relus),
     ]
     return [(op_type, rule) for applies, op_type, rule in rules if applies]
 
@@ -31,7 +31,7 @@ def prelu_by_relus(nodes: Nodes, node: Any) -> None:
 
 
 def prelu_by_maximum(nodes: Nodes, node: Any) -> None:
-    """This is faster still in ONNX Runtime, but slower in OpenVINO. It needs slopes up to 1."""
+    """Two nodes are faster still, except in OpenVINO. They need slopes of at most 1."""
     x, slope = node.input
     if (values := nodes.array(slope)) is not None and values.max() <= 1:
         nodes.add("Max", x, nodes.add("Mul", x, slope))

@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -48,7 +49,12 @@ def error_in_onnxruntime(content: bytes, answers: Answers) -> float:
     return _largest_error(lambda images: session.run(None, {"image": images})[0], answers)
 
 
-def fault_in_opencv(content: bytes, answers: Answers) -> str | None:
+def check_in_opencv(content: bytes, answers: Answers, tolerance: float) -> None:
+    if fault := _fault_in_opencv(content, answers, tolerance):
+        warnings.warn(f"OpenCV's DNN module {fault}; use ONNX Runtime", stacklevel=1)
+
+
+def _fault_in_opencv(content: bytes, answers: Answers, tolerance: float) -> str | None:
     """Its optimiser may misread a layer without a word. Versions before 5 are not tried."""
     if int(cv2.__version__.partition(".")[0]) < 5:
         return None
@@ -61,7 +67,7 @@ def fault_in_opencv(content: bytes, answers: Answers) -> str | None:
         error = _largest_error(lambda _: next(logits), answers)
     except (subprocess.CalledProcessError, pickle.UnpicklingError, EOFError, ValueError):
         return "cannot run this file"
-    return None if error <= TOLERANCE else "gets wrong results from this file"
+    return None if error <= tolerance else "gets wrong results from this file"
 
 
 def _largest_error(run: Callable[[np.ndarray], np.ndarray], answers: Answers) -> float:

@@ -1,6 +1,7 @@
 """Files in float16 and int8, and scoring ONNX files."""
 
 import json
+from importlib.util import find_spec
 
 import numpy as np
 import onnx
@@ -12,10 +13,12 @@ from torch import nn
 import mbaops
 from mbaops.cli import main
 from mbaops.errors import InputError
+from mbaops.extras import import_without_telemetry
 from mbaops.inference.onnx_file import OnnxPredictor
 from mbaops.models import ModelConfig, Preprocessing, set_config
 from mbaops.nn.decoder import Decoder
 
+pytestmark = pytest.mark.filterwarnings("error:OpenCV")
 SIZE = (24, 32)
 
 
@@ -102,14 +105,24 @@ def test_the_forms_of_deeplab_take_a_lower_precision(precision, tmp_path):
         def __init__(self):
             super().__init__()
             self.pyramid, self.decoder = mbaops.nn.ASPP(3, 8, [2], 8, caps=True), Decoder(3, 8, 3)
+            self.norm = nn.LayerNorm(8)
 
         def forward(self, x):
-            return self.decoder(x, self.pyramid(x[:, :, ::4, ::4]))
+            context = self.pyramid(x[:, :, ::4, ::4])
+            return self.decoder(x, self.norm(context.movedim(1, 3)).movedim(3, 1))
 
     model = Head()
     options = {precision: True, "data": write_set(tmp_path / "data", model), "size": SIZE}
     report = mbaops.export_onnx(model, tmp_path / "a.onnx", **options)
     assert report.measurements[report.precision].score > 0.95
+    if find_spec("openvino"):
+        images = torch.randint(256, (2, *SIZE, 3), dtype=torch.uint8).numpy()
+        core, exact = (
+            import_without_telemetry("openvino").Core(),
+            {"INFERENCE_PRECISION_HINT": "f32"},
+        )
+        masks = core.compile_model(report.path, "CPU", exact)(images)["mask"]
+        assert (masks == mbaops.Predictor(model, "cpu")(images)).mean() > 0.95
     if layers := report.layers:  # Three branches, each with its part of the merger, and two more.
         assert layers.quantized + layers.slow + layers.sensitive == 8
 
