@@ -170,6 +170,14 @@ def sweep_table(rows: list[dict[str, Any]]) -> str:
     return f"{table}\n\n{_table(header, losses)}" if losses else table
 
 
+def sweep_tables() -> str:
+    parts = []
+    for record in (_load(path.stem) for path in sorted(RESULTS.glob("sweep*.json"))):
+        seeds = ", ".join(map(str, record["seeds"]))
+        parts += [f"{record['machine']}. Seeds: {seeds}.", sweep_table(record["results"])]
+    return "\n\n".join(parts)
+
+
 def accuracy_table(runs: dict[str, list[dict[str, Any]]]) -> str:
     return _table(
         "Flags of `mbaops train` | Seeds | mIoU | MPA | FWIoU",
@@ -257,7 +265,7 @@ def filled(page: Path) -> str:
         "speed": lambda: speed_tables(cpu_runs()),
         "export": lambda: export_table(cpu_runs()),
         "frames": lambda: frames_table(cpu_runs()),
-        "sweep": lambda: sweep_table(_load("sweep")["results"]),
+        "sweep": sweep_tables,
         "accuracy": lambda: accuracy_table(_load("accuracy")),
         "gpu": lambda: gpu_tables(
             [json.loads(p.read_text()) for p in sorted(GPU_RESULTS.glob("*.json"))]
