@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mbaops._compat import is_hooked, pads_itself
 from mbaops.ops.checks import operand_dtypes
 from mbaops.ops.prepared import Prepared
-from mbaops.reference.geometry import POINTWISE, ConvGeometry
+from mbaops.reference.geometry import ConvGeometry
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -61,8 +61,9 @@ def settings_of(conv: nn.Module) -> tuple[Any, ...]:
 def is_pointwise(conv: Any) -> bool:
     """Whether a convolution is a matrix product at each pixel."""
     if pads_itself(conv):
-        keeps_pixels = window_of(conv, (1, 1, 1, 1)) == (POINTWISE, (0, 0))
-        return keeps_pixels and (conv.kernel_size, conv.groups) == ((1, 1), 1)
+        window = window_of(conv, (1, 1, 1, 1))
+        if window is None or any(window.geometry.padding + window.extra):
+            return False
     return (conv.kernel_size, conv.stride, conv.padding, conv.groups) == ((1, 1), (1, 1), (0, 0), 1)
 
 

@@ -3,7 +3,13 @@
 from torch import Tensor, nn
 
 from mbaops import fusion
-from mbaops.patching.base import Patch, Unsuitable, require_methods_of, require_plain_weight
+from mbaops.patching.base import (
+    Patch,
+    Unsuitable,
+    library_base,
+    require_methods_of,
+    require_plain_weight,
+)
 from mbaops.selection.defaults.dense import is_wide_linear
 
 
@@ -12,7 +18,8 @@ class PatchedLinear(Patch, nn.Linear):
     def match(cls, module: nn.Module) -> str | None:
         if not isinstance(module, nn.Linear):
             return None
-        require_methods_of(nn.Linear, module, "forward")
+        # timm's subclass differs only under TorchScript.
+        require_methods_of(library_base(module, "timm", "Linear") or nn.Linear, module, "forward")
         require_plain_weight(module)
         if not is_wide_linear(module.in_features, module.out_features):
             raise Unsuitable("stock PyTorch is as fast at this width")

@@ -68,8 +68,8 @@ def test_any_block_runs_in_tiles(backend, candidate, threads):
         assert error(found, expected if residual is None else expected + residual) < 1e-5, block
 
 
-def smp_block(index):
-    return smp.encoders.get_encoder("efficientnet-b0", depth=3)._blocks[index]
+def smp_block(index, **options):
+    return smp.encoders.get_encoder("efficientnet-b0", **options)._blocks[index]
 
 
 def timm_block(name, stage, index):
@@ -80,6 +80,7 @@ BLOCKS = {
     "smp without expansion": lambda: smp_block(0),
     "smp with a stride": lambda: smp_block(3),
     "smp with a shortcut": lambda: smp_block(4),
+    "smp with a dilation": lambda: smp_block(6, output_stride=8),
     "timm with same padding": lambda: timm_block("tf_mobilenetv3_small_075", 2, 0),
     "timm with stochastic depth": lambda: timm_block("mobilenetv3_small_050", 2, 1),
     "torchvision": lambda: torchvision.models.efficientnet.MBConv(

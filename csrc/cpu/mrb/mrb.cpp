@@ -112,11 +112,12 @@ struct Plan : Mrb, Cuts {
     // The step from an image's last row to the next image's first may be longer than the stride.
     const int64_t advance = std::max(d.rows.stride, height - (d.rows.out - 1) * d.rows.stride);
     slots = round_up((step - 1) * advance + extent(d.rows), step * d.rows.stride);
-    // A slice's weights and buffered pixels share the L2 cache.
-    const int64_t weights = w_expand.depth + out_channels,
-                  buffered = slots * in_across + step * across;
-    const int64_t fitting = std::min<int64_t>(
-        packed_budget() / weights, cache_sizes().l2 / sizeof(float) / (weights + buffered));
+    // A slice's weights and buffered pixels share the L2 cache, and the thread's scratch memory.
+    const int64_t weights = w_expand.depth + out_channels;
+    const int64_t each = (weights + slots * in_across + step * across) * sizeof(float);
+    const int64_t room =
+        std::min(cache_sizes().l2, scratch_budget(device) / device.threads() * 3 / 4);
+    const int64_t fitting = std::min(packed_budget() / weights, room / each);
     slice = even_split(ceil_div(hidden_channels, parts),
                        std::clamp<int64_t>(fitting / kPanel * kPanel, 64, kPairedDepth), kPanel);
     pitch = std::min(slice, padded) | kLineFloats;
@@ -259,6 +260,8 @@ class Worker {
                  bias,
                  bias + pitch,
                  p_.depthwise.activation};
+    count_work((end - begin) * (right_ - left_) * whole / kFloats * d_.rows.kernel *
+               d_.cols.kernel);
     for (int64_t y = begin; y < end; ++y) {
       FilterRows::Row& row = f.rows[f.row_count++];
       row = {{}, 0, filter_, staged_ + (y - begin) * (right_ - left_) * pitch, nullptr};
