@@ -158,11 +158,10 @@ def mbconv_layers(block: Any) -> tuple[list[Any], list[Any], list[Any], bool] | 
         return None
 
 
-def state_tables(module: nn.Module) -> list[Any]:
-    """The dicts and lists whose contents decide what a call of ``module`` does in evaluation."""
-    state, watched = module.__dict__, ("_forward_hooks", "_forward_pre_hooks", "_modules")
-    own = [v for k, v in state.items() if isinstance(v, (dict, list)) and (v or k in watched)]
-    return [state, *own]
+def tables_of(module: nn.Module) -> list[dict[str, Any]]:
+    """The module's attributes, and the dicts of whichever children and tensors it has."""
+    state = module.__dict__
+    return [state, *filter(None, map(state.get, ("_modules", "_parameters", "_buffers")))]
 
 
 def stamps_of(tensors: list[Tensor]) -> object:

@@ -24,6 +24,10 @@ class Prepared:
     def __reduce__(self) -> tuple[Any, ...]:
         return Prepared, ()
 
+    def stamps(self) -> list[tuple[int, Any]]:
+        """The address and version that each source had when something was last made from it."""
+        return [stamp for stamps, *_ in list(self._entries.values()) for stamp in stamps]
+
     def get(self, name: Hashable, make: Callable[[], Any], sources: list[Tensor]) -> Any:
         stamp = [(tensor.data_ptr(), _compat.version_of(tensor)) for tensor in sources]
         entry = self._entries.get(name)

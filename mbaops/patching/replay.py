@@ -16,6 +16,7 @@ from mbaops.fusion.eligibility import is_strided, stock_type
 from mbaops.ops.dispatch import autocast_is_on, needs_grad
 from mbaops.patching.base import Patch, patched_class
 from mbaops.patching.containers import PatchedSequential, PatchedTimmBlock
+from mbaops.patching.snapshot import Snapshot, prepared_from
 from mbaops.patching.swap import is_ours
 from mbaops.patching.tape import Tape, record
 from mbaops.selection.backend import on_cpu
@@ -31,31 +32,39 @@ def _is_pure(module: nn.Module) -> bool:
 
 
 class _Recordings:
-    """A network's tapes by `call_key`, and the state of the network for which they hold."""
+    """A network's tapes, and the state of the network and of the selection for which they hold."""
 
-    def __init__(self, network: nn.Module) -> None:
-        parts = list(network.modules())
-        self.tapes: dict[Any, Tape | None] = {}
+    def __init__(self) -> None:
+        self.tapes: dict[Any, Tape] = {}
         self.calls: Counter[Any] = Counter()
-        is_plain = not any(part.training or _compat.is_hooked(part) for part in parts)
-        self.usable = is_plain and _is_pure(network)
-        self.tensors = [*network.parameters(), *network.buffers()]
-        self._parts = parts[1:]  # holding the network itself would keep it alive
-        tables = [table for part in parts for table in _compat.state_tables(part)]
-        self._empty, self._filled = [t for t in tables if not t], [t for t in tables if t]
-        self._copies, self._stamp = [table.copy() for table in self._filled], self._current_stamp()
-
-    def _current_stamp(self) -> Any:
+        self.snapshot: Snapshot | None = None
         # Forcing or tuning a candidate empties `remembered_calls`.
-        decisions = remembered_calls.setdefault(_Recordings, object())
-        return decisions, list(map(type, self._parts)), _compat.stamps_of(self.tensors)
+        self._decisions = remembered_calls.setdefault(_Recordings, object())
 
     def are_current(self) -> bool:
-        try:
-            same = self._filled == self._copies and not any(self._empty)
-            return same and self._stamp == self._current_stamp()
-        except (RuntimeError, ValueError):  # a tensor was compared with one that replaces it
-            return False
+        same_decisions = remembered_calls.get(_Recordings) is self._decisions
+        return same_decisions and (self.snapshot is None or self.snapshot.is_current())
+
+    def call(self, network: nn.Module, method: Any, key: Any, x: Tensor) -> Any:
+        if self.snapshot and (tape := self.tapes.get(key)):
+            return method(x) if needs_grad(x, *self.snapshot.parameters) else tape(x)
+        if len(self.calls) > _MOST_COUNTED:
+            self.calls.clear()
+        count = self.calls[key] = self.calls[key] + 1
+        # The first call prepares weights. If the second gives no tape, later tries become rarer.
+        is_due = count > 1 and count.bit_count() == 1 and len(self.tapes) < _MOST_TAPES
+        if not (is_due and _can_record(network, x)):
+            return method(x)
+        snapshot, prepared = Snapshot(network), prepared_from(network)
+        out, tape = record(method, x)
+        if tape and snapshot.is_current() and prepared == prepared_from(network):
+            self.tapes[key], self.snapshot = tape, snapshot
+        return out
+
+
+def _can_record(network: nn.Module, x: Tensor) -> bool:
+    is_plain = not any(part.training or _compat.is_hooked(part) for part in network.modules())
+    return is_plain and _is_pure(network) and not needs_grad(x, *network.parameters())
 
 
 _recordings: WeakKeyDictionary[nn.Module, _Recordings] = WeakKeyDictionary()
@@ -71,22 +80,10 @@ class Replayed(Patch):
         facts = call_key(x) if is_strided(x) else None
         if facts is None or not on_cpu(x) or autocast_is_on(x) or _compat.is_hooked(self):
             return call(x)
-        key = method, facts
         known = _recordings.get(self)
         if known is None or not known.are_current():
-            known = _recordings[self] = _Recordings(self)
-        if not known.usable or (torch.is_grad_enabled() and needs_grad(x, *known.tensors)):
-            return call(x)
-        if tape := known.tapes.get(key):
-            return tape(x)
-        if len(known.calls) > _MOST_COUNTED:
-            known.calls.clear()
-        known.calls[key] += 1
-        # The first call prepares weights, which a tape should only read.
-        if known.calls[key] != 2 or len(known.tapes) >= _MOST_TAPES:
-            return call(x)
-        out, known.tapes[key] = record(call, x)
-        return out
+            known = _recordings[self] = _Recordings()
+        return known.call(self, call, (method, facts), x)
 
 
 class _ReplayedNetwork(Replayed):

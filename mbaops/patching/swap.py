@@ -12,7 +12,7 @@ from mbaops.patching.carafe import PatchedCARAFE, PatchedCARAFEPack
 from mbaops.patching.containers import PLAN, PatchedNormAct, PatchedSequential, PatchedTimmBlock
 from mbaops.patching.convolution import PatchedConv2d, PatchedSameConv2d
 from mbaops.patching.linear import PatchedLinear
-from mbaops.patching.pooling import PatchedGlobalPool
+from mbaops.patching.pooling import PatchedGlobalPool, PatchedImagePooling
 from mbaops.patching.report import PatchReport
 from mbaops.patching.resize import PatchedUpsample
 from mbaops.patching.smp import PatchedMBConv, PatchedMerge
@@ -23,6 +23,7 @@ _PATCHES: tuple[Any, ...] = (
     PatchedLinear,
     PatchedUpsample,
     PatchedGlobalPool,
+    PatchedImagePooling,
     PatchedNormAct,
     PatchedSequential,
     PatchedTimmBlock,

@@ -61,6 +61,9 @@ EDITS = {
     "weight in place": lambda m: m[0][0].weight.mul_(2),
     "weight's data": lambda m: setattr(m[0][0].weight, "data", 2 * m[0][0].weight),
     "parameter": lambda m: setattr(m[2], "weight", nn.Parameter(2 * m[2].weight, False)),
+    "forward": lambda m: setattr(m[1], "forward", torch.tanh),
+    "added layer": lambda m: m.append(nn.Tanh()),
+    "bias in place": lambda m: m[0][6].bias.add_(1),
     "mode": lambda m: m[3].train(),
 }
 
