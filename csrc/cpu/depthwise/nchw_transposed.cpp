@@ -189,7 +189,7 @@ void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device)
   // The batch is cut into slices. There are enough to occupy many threads, and each is short enough
   // for float sums to stay accurate.
   const int64_t owners = owners_of(blocks), pixels = p.batch * rows.out * p.cols.out;
-  const int64_t slices = std::min(p.batch, std::max(ceil_div(32, owners), pixels >> 15));
+  const int64_t slices = std::min(p.batch, std::max(ceil_div(128, owners), pixels >> 15));
   V* partial =
       data.grad_weight ? device.scratch_array<V>(slices * blocks.count * blocks.size) : nullptr;
   parallel(

@@ -1,7 +1,8 @@
 // Depthwise convolution on NHWC, vectorised over channels, straight from the tensors.
 //
-// A task owns runs of output rows; in the backward pass it also owns one partial sum of the weight
-// gradient. Cache and memory bandwidth bound 3x3 kernels, and the FMA rate larger ones.
+// A task owns a group of channels in a run of output rows. In the backward pass it owns that group
+// in a slice of the runs, with its partial sum of the weight gradient. Cache and memory bandwidth
+// bound 3x3 kernels, and the FMA rate larger ones.
 #include "cpu/depthwise/nhwc_tiles.h"
 
 namespace mbaops::cpu {
@@ -19,6 +20,31 @@ enum class Ahead { nothing, tile, band };
 Ahead ahead_for(int64_t traffic) {
   if (traffic > last_level_budget()) return Ahead::band;
   return traffic > last_level_budget() / 2 ? Ahead::tile : Ahead::nothing;
+}
+
+// The channel blocks [first, end).
+struct BlockRange {
+  int64_t first, end;
+};
+
+// Tasks take channels in groups of 16, so that two threads seldom write to one cache line. The last
+// group also takes what is left, since the last block overlaps the one before it.
+constexpr int64_t kGroupChannels = 16;
+int64_t groups_of(const Depthwise& p) { return std::max<int64_t>(p.channels / kGroupChannels, 1); }
+
+// Tasks count the groups of each run or slice in turn. This calls f(first, end, their blocks) on
+// the runs or slices that the tasks [begin, end) cover.
+template <class A, class F>
+void for_each_range(const Depthwise& p, int64_t begin, int64_t end, const F& f) {
+  constexpr int64_t kBlocks = kGroupChannels / kLanes<A>;
+  const int64_t groups = groups_of(p), all = ceil_div(p.channels, kLanes<A>);
+  while (begin < end) {
+    const int64_t first = begin % groups, last = std::min(groups, first + end - begin);
+    const int64_t count = last - first == groups ? (end - begin) / groups : 1;
+    f(begin / groups, begin / groups + count,
+      BlockRange{first * kBlocks, last == groups ? all : last * kBlocks});
+    begin += count * (last - first);
+  }
 }
 
 // One correlation over the batch, whose runs of rows are counted through all images.
@@ -45,19 +71,20 @@ class Correlation {
         tables_.square ? 1 : std::clamp<int64_t>(fitting, 1, std::min(kMostBandRows, blocks.taps));
   }
 
-  void correlate(int64_t begin, int64_t end, const T* in, const Vec<A>* weights,
+  void correlate(int64_t begin, int64_t end, BlockRange own, const T* in, const Vec<A>* weights,
                  Activation activation, bool streamed, T* out) const {
     for_each_tile(
-        begin, end, in, streamed ? nullptr : out,
+        begin, end, own, in, streamed ? nullptr : out,
         [=, size = blocks.size](const auto& tile, int64_t block, int64_t c) MBAOPS_LAMBDA {
           correlate_tile(tile, in + c, weights + block * size, activation, streamed, out + c);
         });
     if (streamed) end_streaming();
   }
 
-  void accumulate(int64_t begin, int64_t end, const T* in, const T* grad, Vec<A>* sums) const {
+  void accumulate(int64_t begin, int64_t end, BlockRange own, const T* in, const T* grad,
+                  Vec<A>* sums) const {
     for_each_tile(
-        begin, end, in, grad,
+        begin, end, own, in, grad,
         [=, size = blocks.size](const auto& tile, int64_t block, int64_t c)
             MBAOPS_LAMBDA { accumulate_tile(tile, in + c, grad + c, sums + block * size); });
   }
@@ -68,24 +95,25 @@ class Correlation {
  private:
   // Calls f(tile, block, its first channel). It prefetches `in`, and `out` unless that is null.
   template <class F>
-  void for_each_tile(int64_t begin, int64_t end, const T* in, const T* out, const F& f) const {
+  void for_each_tile(int64_t begin, int64_t end, BlockRange own, const T* in, const T* out,
+                     const F& f) const {
     if constexpr (std::is_same_v<A, float>) {
       for (; tables_.square && begin < end; ++begin) {
-        tables_.cols.axis.stride == 1 ? along_squares<1>(begin, in, out, f)
-                                      : along_squares<2>(begin, in, out, f);
+        tables_.cols.axis.stride == 1 ? along_squares<1>(begin, own, in, out, f)
+                                      : along_squares<2>(begin, own, in, out, f);
       }
     }
     for (int64_t count; begin < end; begin += count) {
       count = even_split(end - begin, band);
-      blocks.channels >= kLanes<T> ? along_lines<true>(begin, count, in, out, f)
-                                   : along_lines<false>(begin, count, in, out, f);
+      blocks.channels >= kLanes<T> ? along_lines<true>(begin, count, own, in, out, f)
+                                   : along_lines<false>(begin, count, own, in, out, f);
     }
   }
 
   // `f` is passed by value, so that the compiler knows that no store changes its captures.
   template <int Stride, class F>
-  __attribute__((noinline)) void along_squares(int64_t index, const T* in, const T* out,
-                                               const F f) const {
+  __attribute__((noinline)) void along_squares(int64_t index, BlockRange own, const T* in,
+                                               const T* out, const F f) const {
     const ChannelBlocks<A> blocks = this->blocks;
     const int64_t n = index / tables_.runs(), channels = blocks.channels;
     const Run down = tables_.rows.list[index % tables_.runs()];
@@ -110,7 +138,7 @@ class Correlation {
             .row_step = tables_.rows.step * out_row_,
             .column_step = tables_.cols.step * channels,
             .channels = channels};
-        for (int64_t block = 0; block < blocks.count; ++block) {
+        for (int64_t block = own.first; block < own.end; ++block) {
           const int64_t c = blocks.first_channel(block);
           if (Whole && prefetch) prefetch_square<Stride>(tile, in + c, out ? out + c : nullptr);
           f(tile, block, c);
@@ -153,8 +181,8 @@ class Correlation {
   }
 
   template <bool Full, class F>
-  __attribute__((noinline)) void along_lines(int64_t begin, int64_t count, const T* in,
-                                             const T* out, const F f) const {
+  __attribute__((noinline)) void along_lines(int64_t begin, int64_t count, BlockRange own,
+                                             const T* in, const T* out, const F f) const {
     const ChannelBlocks<A> blocks = this->blocks;
     // The channels of a wide pixel are a stream that is long enough for the hardware's prefetcher.
     const bool near = ahead_ == Ahead::tile && blocks.channels * sizeof(T) < 2048;
@@ -165,10 +193,10 @@ class Correlation {
     const int64_t tiles = std::ssize(tables_.cols.list) * blocks.count;
     const int64_t in_share = round_up(ceil_div(in_row_, tiles), kLineValues);
     const int64_t out_share = round_up(ceil_div(out_row_, tiles), kLineValues);
-    int64_t done = near ? blocks.count : 0;
     for (const Run& across : tables_.cols.list) {
       LineTile<T, Full> tile(tables_, across);
-      for (int64_t block = 0; block < blocks.count; ++block, ++done) {
+      int64_t done = (&across - tables_.cols.list.data() + near) * blocks.count + own.first;
+      for (int64_t block = own.first; block < own.end; ++block, ++done) {
         for (int64_t i = 0; i < count; ++i) {
           if (near || far) {
             const OutputRow& next = rows[far ? count + i : i];
@@ -220,11 +248,13 @@ void forward(const Depthwise& p, const DepthwiseForward& data, Device& device) {
   T* out = static_cast<T*>(data.out);
   const bool streamed = should_stream(traffic, out, p.channels);
   const int64_t vectors = p.batch * p.rows.out * p.cols.out * correlation.blocks.count;
-  parallel(device, correlation.runs, vectors * (correlation.blocks.taps + 1) * kLanes<A> / 4,
-           [&](int64_t begin, int64_t end) {
-             correlation.correlate(begin, end, static_cast<const T*>(data.x), weights,
-                                   epilogue.activation, streamed, out);
-           });
+  const int64_t work = vectors * (correlation.blocks.taps + 1) * kLanes<A> / 4;
+  parallel(device, correlation.runs * groups_of(p), work, [&](int64_t begin, int64_t end) {
+    for_each_range<A>(p, begin, end, [&](int64_t first, int64_t last, BlockRange own) {
+      correlation.correlate(first, last, own, static_cast<const T*>(data.x), weights,
+                            epilogue.activation, streamed, out);
+    });
+  });
 }
 
 template <class T, class A = Acc<T>>
@@ -242,25 +272,32 @@ void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device)
   // The runs are cut into slices. There are enough to occupy many threads and for float sums to
   // stay accurate, but so few that adding them up remains a small part of the work.
   const int64_t runs = of_grad.runs, pixels = p.batch * p.rows.out * p.cols.out;
-  const int64_t affordable =
-      std::bit_floor<uint64_t>(std::max<int64_t>(pixels / (32 * (blocks.taps + 1)), 2));
-  const int64_t slices = std::min(runs, std::max(std::min<int64_t>(affordable, 64), pixels >> 15));
+  const int64_t groups = groups_of(p), cheap = pixels / (32 * (blocks.taps + 1));
+  const int64_t for_threads = std::min(ceil_div(256, groups), pixels / 128);
+  const int64_t wanted = std::bit_floor<uint64_t>(std::max<int64_t>({cheap, for_threads, 2}));
+  const int64_t slices = std::min(runs, std::max(std::min<int64_t>(wanted, 64), pixels >> 15));
   const int64_t slice_size = blocks.count * blocks.size;
   Vec<A>* partial = data.grad_weight ? device.scratch_array<Vec<A>>(slices * slice_size) : nullptr;
 
-  parallel(device, slices, pixels * slice_size * kLanes<A> / 2, [&](int64_t begin, int64_t end) {
+  const auto run_slices = [&](int64_t begin, int64_t end, BlockRange own) {
     for (int64_t slice = begin; slice < end; ++slice) {
       Vec<A>* sums = partial ? partial + slice * slice_size : nullptr;
-      if (sums) std::fill_n(sums, slice_size, Vec<A>{});
+      if (sums) std::fill(sums + own.first * blocks.size, sums + own.end * blocks.size, Vec<A>{});
       const int64_t last = runs * (slice + 1) / slices;
       for (int64_t i = runs * slice / slices, next; i < last; i = next) {
         // Both gradients walk the batch together, so the second finds grad_out in cache.
         next = std::min(i + of_grad.band, last);
-        if (grad_x) of_grad.correlate(i, next, grad, flipped, Activation::none, streamed, grad_x);
-        if (sums) of_x.accumulate(i * of_x.runs / runs, next * of_x.runs / runs, x, grad, sums);
+        if (grad_x) {
+          of_grad.correlate(i, next, own, grad, flipped, Activation::none, streamed, grad_x);
+        }
+        if (sums) {
+          of_x.accumulate(i * of_x.runs / runs, next * of_x.runs / runs, own, x, grad, sums);
+        }
       }
     }
-  });
+  };
+  parallel(device, slices * groups, pixels * slice_size * kLanes<A> / 2,
+           [&](int64_t begin, int64_t end) { for_each_range<A>(p, begin, end, run_slices); });
   if (partial) blocks.store_gradients(partial, slices, data, device);
 }
 

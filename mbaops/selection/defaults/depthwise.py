@@ -47,6 +47,10 @@ def _transposing_pays(p: Problem, backward: bool = False) -> Any:
         return True
     if g.stride_w > 2:
         return 4 * p.channels >= lanes
+    # Its tasks are a vector of planes each, which may be too few to share evenly.
+    threads, tasks = p.hardware.threads, p.batch * ceil_div(p.channels, lanes)
+    if threads > 2 and ceil_div(tasks, threads) * threads > 1.25 * tasks:
+        return False
     taps, filled = rows * columns, p.channels / (ceil_div(p.channels, lanes) * lanes)
     if taps > 9 and not (rows in (5, 7) and g.stride_h == 1):
         return g.dilation_h <= 6 and (filled >= 0.75 if taps < 25 else filled > 0.5)
