@@ -8,7 +8,6 @@ from collections import Counter
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor, nn
 
 from mbaops import _compat

@@ -38,6 +38,10 @@ def _matmul_pays(p: Problem) -> Any:
     return _gemm_pays(rows, p.out_channels, depth)
 
 
+def _is_packed(p: Problem) -> Any:
+    return "frozen" in p.traits and is_wide_linear(p.channels, p.out_channels)
+
+
 def _matmul_pairs(p: Problem) -> Any:
     rows, depth = p.shape
     # A transposed operand has to be copied first, which takes four times the columns to repay.
@@ -52,7 +56,7 @@ def is_wide_conv(weight: Sequence[int], stride: Sequence[int]) -> Any:
     """Whether a dense convolution has channels enough to fill the vectors of the matrix kernels."""
     outs, ins, *window = weight
     if window == [1, 1]:
-        return ins >= 32 and outs > 16
+        return ins >= 16 and outs >= 16
     return window == [3, 3] and tuple(stride) == (1, 1) and ins >= 16 and outs >= 16
 
 
@@ -62,9 +66,8 @@ def _is_stem(weight: Sequence[int]) -> Any:
 
 
 def is_patched_conv(weight: Sequence[int], stride: Sequence[int]) -> Any:
-    """Whether a kernel wins on this dense convolution, at least in inference."""
-    is_product = tuple(weight[2:]) == (1, 1) and min(weight[:2]) >= 16
-    return is_product or _is_stem(weight) or is_wide_conv(weight, stride)
+    """Whether a kernel wins on this dense convolution at some size."""
+    return _is_stem(weight) or is_wide_conv(weight, stride)
 
 
 def _is_wide(p: Problem) -> Any:
@@ -85,7 +88,7 @@ def _gemm_saves_calls(p: Problem) -> Any:
     outs = p.operand[0]
     if p.training or outs < 8 or not (p.nhwc or p.area == 1):
         return False
-    full = min(outs, p.channels) >= 16 and p.geometry.stride == (1, 1)
+    full = _is_wide(p) and p.geometry.stride == (1, 1)
     return full or p.out_pixels * outs * p.channels < 1 << 20
 
 
@@ -166,11 +169,7 @@ RULES: dict[str, list[Rule]] = {
     "matmul": [
         Rule("gemm_paired", PAIRING, _matmul_pairs),
         Rule("gemm", "the product is large enough to repay packing", _matmul_pays),
-        Rule(
-            "gemm",
-            "the weight is packed already",
-            lambda p: "frozen" in p.traits and p.out_channels >= 32,
-        ),
+        Rule("gemm", "the weight is packed already", _is_packed),
     ],
     "dense_conv_precision": [*UPCAST, Rule("upcast", SETUP, lambda p: multiplies_under(p, 4e6))],
     "dense_conv": [
