@@ -36,17 +36,12 @@ def _as_products(grids: Sequence[Tensor], size: Sequence[int]) -> Tensor:
     # A trace, or a CUDA graph of a forced call, has to hold the making of the matrices too.
     eager = not torch.compiler.is_compiling() and on_cpu(first) and type(first) is Tensor
     shares, kind = _kept_shares if eager else _shares, (first.dtype, first.device)
-    n, channels = first.shape[:2]
-    columns = [
-        torch.bmm(
-            shares((grid.shape[2],), size[0], *kind).T.expand(n, -1, -1),
-            grid.permute(0, 2, 3, 1).flatten(2),
-        )
-        for grid in grids
-    ]
-    stretched = torch.cat(columns, 2).unflatten(2, (-1, channels)).permute(0, 3, 1, 2)
-    across = shares(tuple([grid.shape[3] for grid in grids]), size[1], *kind)
-    return stretched.contiguous() @ across
+    rows = torch.cat([grid @ shares((grid.shape[3],), size[1], *kind) for grid in grids], 2)
+    down, planes = (
+        shares(tuple([grid.shape[2] for grid in grids]), size[0], *kind),
+        rows.flatten(0, 1),
+    )
+    return torch.bmm(down.T.expand(planes.shape[0], -1, -1), planes).unflatten(0, first.shape[:2])
 
 
 _CHOICE = Choice("resize_grids", _stock, matmul=Candidate(_as_products))

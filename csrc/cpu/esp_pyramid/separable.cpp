@@ -17,7 +17,17 @@ namespace {
 // A tile of T fills 3/8 of the L2 cache, and is at most this many vectors wide.
 constexpr int64_t kMostTileColumns = 16;
 // Fewer stripes share fewer rows, and more keep more threads busy.
-constexpr int64_t kLeastStripes = 8, kLeastStripeRows = 8, kMostStripeRows = 48;
+constexpr int64_t kLeastStripes = 8, kLeastStripeRows = 4, kMostStripeRows = 48;
+
+// Returns the number of stripes in each image. They are at their lowest only for many threads.
+int64_t stripes_of(const EspPyramid& p, Device& device) {
+  const auto stripes = [&](int64_t wanted, int64_t least_rows) {
+    return std::min(ceil_div(wanted, p.batch), p.height / least_rows);
+  };
+  return std::max({ceil_div(p.height, kMostStripeRows),
+                   stripes(kLeastStripes, 2 * kLeastStripeRows),
+                   stripes(least_slices(device), kLeastStripeRows)});
+}
 
 template <class A>
 class SeparableBackward {
@@ -30,10 +40,7 @@ class SeparableBackward {
         n_(problem.channels),
         widest_(std::max(n_, problem.first_channels)),
         stride_(padding_.stride),
-        stripes_(std::max(
-            std::min(ceil_div(std::max(kLeastStripes, least_slices(device)), problem.batch),
-                     problem.height / kLeastStripeRows),
-            ceil_div(problem.height, kMostStripeRows))),
+        stripes_(stripes_of(problem, device)),
         pitch_(padding_.row_vectors * L),
         plane_(odd_lines<A>(
             (std::min(ceil_div(problem.height, stripes_) + 2 * kHalo, problem.height) + 1) *

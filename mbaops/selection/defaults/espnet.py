@@ -27,13 +27,16 @@ def _pyramid_suits_cudnn(p: Problem) -> Any:
     return wasteful and p.channels > 16 and p.pixels > 4096
 
 
-def _winograd_pays(p: Problem, ins: int, outs: int, extra_rows: int = 0) -> Any:
-    """Compares the multiply-adds of a 3x3, whose tiles may cover more rows than the map has."""
+def _winograd_pays(p: Problem, ins: int, outs: int, extra_rows: int, staging: int) -> Any:
+    """Compares the multiply-adds of a 3x3.
+
+    Winograd costs as much as on a map with ``extra_rows``, and about 220 for each transform of a
+    channel. The direct kernel spends ``staging`` on each vector of a channel.
+    """
     (height, width), lanes = p.size, p.hardware.lanes
-    # A channel's transform costs about 220 of them, and staging one of its vectors about 16.
-    strips = ceil_div(width, 4 * lanes) * (height + extra_rows)
-    winograd = strips * (36 * ins * outs + 220 * (ins + outs))
-    return winograd < ceil_div(width, lanes) * 4 * height * (9 * ins * outs + 16 * (ins + outs))
+    winograd = ceil_div(width, 4 * lanes) * (36 * ins * outs + 220 * (ins + outs))
+    direct = ceil_div(width, lanes) * 4 * (9 * ins * outs + staging * (ins + outs))
+    return winograd * (height + extra_rows) < direct * height
 
 
 def _has_few_pixels(p: Problem) -> Any:
@@ -73,7 +76,7 @@ RULES: dict[str, list[Rule]] = {
         Rule(
             "winograd",
             "it needs fewer multiplications",
-            lambda p: _winograd_pays(p, p.operand[1], p.operand[0]),
+            lambda p: _winograd_pays(p, p.operand[1], p.operand[0], extra_rows=0, staging=16),
         ),
         Rule("direct", "pixels fill the vectors, however few the channels"),
         Rule(
@@ -100,11 +103,11 @@ RULES: dict[str, list[Rule]] = {
             "separable arms are cheap to compute again, which saves a map",
             lambda p: not p.cuda and "separable" in p.traits and "norm" in p.traits,
         ),
-        # A dilation of d adds d - 1 rows, and the filters' transform costs about as much again.
+        # Dilated tiles reach past the map, and the direct arms share one staged copy.
         Rule(
             "winograd",
             "it needs fewer multiplications",
-            lambda p: _winograd_pays(p, p.channels, p.channels, 10),
+            lambda p: _winograd_pays(p, p.channels, p.channels, extra_rows=16, staging=8),
         ),
         *ONE_PASS,
     ],
