@@ -67,7 +67,9 @@ def test_a_transposed_1x1_makes_both_gradients_from_its_maps_in_place(backend):
     check(SPEC, arguments((2, 9, 16, 80), 6, 1, transposed=True, more=(4,)), torch.float64)
 
 
-def test_an_output_too_large_for_the_cache():
-    x, weight = torch.randn(1, 2, 500, 1040), torch.randn(2, 4, 2, 2)
-    expected = torch.nn.functional.conv_transpose2d(x, weight, stride=2)
-    assert error(narrow_conv2d(x, weight, 2, transposed=True), expected) < 1e-6
+@pytest.mark.parametrize("stride", [1, 2])
+def test_an_output_too_large_for_the_cache(backend, stride):
+    x = torch.randn(1, 2, 1000 // stride, 2080 // stride)
+    weight = torch.randn(2, 4, stride, stride)
+    expected = torch.nn.functional.conv_transpose2d(x, weight, stride=stride)
+    assert error(narrow_conv2d(x, weight, stride, transposed=True), expected) < 1e-6

@@ -105,7 +105,7 @@ class Convolution {
   void transform_map(const ChannelPlanes& map, const Strip* strips, int count, float* out) const {
     with_rate(conv_.rate, [&](auto rate) {
       with_storage<float>(map.dtype, [&]<class T>(T) {
-        transform_strips<rate(), Side, Count, T>(map, strips, count, out);
+        transform_strips<decltype(rate)::value, Side, Count, T>(map, strips, count, out);
       });
     });
   }
