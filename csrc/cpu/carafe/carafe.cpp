@@ -36,7 +36,7 @@ class Worker {
       move_window(tile, x, y);
       stage_masks(masks, y);
       A* row = p_.in_place ? out.row<A>(y) : upsampled_;
-      sweep(y, x, masks, out, out.columns,
+      sweep(out.columns,
             [&]<int M>(int64_t q, int64_t b) { sums_.template reassemble<M>(q, b, row); });
       if (!p_.in_place) move_features<false>(out, y, row);
     }
@@ -58,7 +58,7 @@ class Worker {
       if (data.grad_masks && y >= tile.top && y < tile.bottom) {
         move_window(tile, x, y);
         const A* own = row + first * p_.source_step;
-        sweep(y, x, masks, grad, columns,
+        sweep(columns,
               [&]<int M>(int64_t q, int64_t b) { sums_.template correlate<M>(q, b, own); });
         if (p_.from_logits) softmax_backward(first, columns);
         move_planes<false>(tile.masks(p_, data.grad_masks), y, grad_masks_, p_.plane);
@@ -142,17 +142,11 @@ class Worker {
     }
   }
 
-  // Calls f<M>(q, b) for the blocks of sub-pixels in row y, and prefetches what is used next.
+  // Calls f<M>(q, b) for the blocks of sub-pixels in a row.
   template <class F>
-  void sweep(int64_t y, const Strip& x, const Strip& masks, const Strip& upsampled, int64_t columns,
-             const F& f) const {
+  void sweep(int64_t columns, const F& f) const {
     count_work(p_.taps * p_.work(columns));
-    const int64_t steps = ceil_div(columns, S::kPixels);
-    const bool written_later = !p_.backward && !p_.in_place;
-    RowPrefetcher ahead[] = {
-        {x, y + p_.r + 1, steps}, {masks, y + 1, steps}, {upsampled, y + !written_later, steps}};
     for (int64_t q = 0; q < columns; q += S::kPixels) {
-      for (RowPrefetcher& operand : ahead) operand.advance();
       for_blocks<S::kSubpixels>(p_.subpixels,
                                 [&]<int M>(int64_t b) { f.template operator()<M>(q, b); });
     }

@@ -30,11 +30,10 @@ struct Plan : Carafe {
     constexpr int64_t kLine = kCacheLineBytes / sizeof(A);
     pitch = planar ? 1 : round_up(count, kLine) | kLine;
 
-    // The buffers, and the next row of each operand, stay near the size of the L2 cache, but long
-    // runs of memory matter more. Strips are narrower where the threads would have too few rows.
+    // The buffers may be twice the L2 cache, because long runs of memory matter more. Strips are
+    // narrower where the threads would otherwise have too few rows to share evenly.
     const int64_t depth = planar ? count : pitch;
-    const int64_t column =
-        (kernel * depth + taps * subpixels) * (1 + backward) + (subpixels + 1) * depth * 2;
+    const int64_t column = (kernel * depth + taps * subpixels) * (1 + backward) + subpixels * depth;
     const int64_t fitting = std::max<int64_t>(2 * cache_sizes().l2 / sizeof(A) / column, 64);
     const int64_t shared = std::min(ceil_div(8 * threads, batch * groups * height), width / 24);
     strips = std::max(ceil_div(width, fitting), shared);
@@ -84,8 +83,7 @@ struct Tile {
         image * channels * area + group * count * channel_step + left * scale * pixel_step;
     char* start = static_cast<char*>(const_cast<void*>(data)) + first * bytes_of(p.dtype);
     const int64_t columns = right - left, row_step = width * pixel_step;
-    return {start,   p.dtype, layout,       count,    p.height,
-            columns, scale,   channel_step, row_step, pixel_step};
+    return {start, p.dtype, layout, count, columns, scale, channel_step, row_step, pixel_step};
   }
   Strip features(const Carafe& p, const void* data, int64_t scale) const {
     return of(p, data, p.layout, p.channels / p.groups, scale);

@@ -9,13 +9,13 @@
 
 namespace mbaops::cpu {
 
-// Some channels of one image of a tensor, which has scale x scale pixels for each source pixel, at
-// the source pixels [left, right) of each row.
+// Some channels of one image of a tensor, which has scale x scale pixels for each source pixel, in
+// a range of columns.
 struct Strip {
   char* data;  // the first channel at the first pixel of the strip
   DType dtype;
   Layout layout;
-  int64_t channels, height, columns, scale;  // `height` and `columns` count source pixels
+  int64_t channels, columns, scale;  // `columns` counts source pixels
   int64_t channel_step, row_step, pixel_step;
 
   // The start of the first of the `scale` rows that belong to the source row y.
@@ -103,35 +103,5 @@ __attribute__((noinline)) void move_planes(const Strip map, int64_t y, A* planes
     }
   });
 }
-
-// Prefetches a source row, an equal share at each of `steps` steps of the arithmetic. Its pieces
-// are too short and too many for the hardware's prefetcher.
-class RowPrefetcher {
- public:
-  RowPrefetcher(const Strip& map, int64_t y, int64_t steps) {
-    const int64_t element = bytes_of(map.dtype), pixels = map.columns * map.scale;
-    const bool nchw = map.layout == Layout::nchw;
-    start_ = map.data + y * map.scale * map.row_step * element;
-    length_ = (nchw ? pixels : map.channels) * element;
-    rows_ = map.scale, row_step_ = map.row_step * element;
-    step_ = (nchw ? map.channel_step : map.pixel_step) * element;
-    left_ = y >= map.height ? 0 : nchw ? map.channels : pixels;
-    share_ = ceil_div(left_, steps);
-  }
-
-  MBAOPS_INLINE void advance() {
-    for (int64_t k = std::min(share_, left_); k > 0; --k, --left_, start_ += step_) {
-      for (int64_t i = 0; i < rows_; ++i) {
-        const char *piece = start_ + i * row_step_, *last = piece + length_ - 1;
-        for (; piece < last; piece += kCacheLineBytes) __builtin_prefetch(piece, 0, 2);
-        __builtin_prefetch(last, 0, 2);
-      }
-    }
-  }
-
- private:
-  const char* start_;
-  int64_t length_, rows_, row_step_, step_, left_, share_;
-};
 
 }  // namespace mbaops::cpu
