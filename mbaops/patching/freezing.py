@@ -27,6 +27,7 @@ def freeze(module: nn.Module) -> nn.Module:
     A module with a method `frozen()` is replaced by what that returns. The copy is patched, and
     its layers keep their weights in the order that the kernels read. A BatchNorm is folded into
     the convolution before it wherever no other code can read that convolution's own result.
+    On the CPU, a network of known layers replays its kernel calls from the third call of a shape.
     `module` itself is left as it is.
     """
     with torch.inference_mode(False), torch.no_grad():

@@ -5,6 +5,8 @@ checks that nothing in the network has changed, so hooks and edits still take ef
 """
 
 from collections import Counter
+from contextlib import suppress
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,6 +17,7 @@ from mbaops.fusion.eligibility import is_strided, stock_type
 from mbaops.ops.dispatch import autocast_is_on, needs_grad
 from mbaops.patching.base import Patch, patched_class
 from mbaops.patching.containers import PatchedSequential, PatchedTimmBlock
+from mbaops.patching.layout import gains_from_nhwc, in_nhwc
 from mbaops.patching.snapshot import Snapshot, prepared_from
 from mbaops.patching.swap import is_ours
 from mbaops.patching.tape import Tape, record
@@ -37,6 +40,7 @@ class _Recordings:
         self.tapes: dict[Any, Tape] = {}
         self.calls: Counter[Any] = Counter()
         self.snapshot: Snapshot | None = None
+        self.takes_nhwc = True
         # Forcing or tuning a candidate empties `remembered_calls`.
         self._decisions = remembered_calls.setdefault(_Recordings, object())
 
@@ -46,14 +50,29 @@ class _Recordings:
 
     def call(self, network: nn.Module, method: Any, key: Any, x: Tensor) -> Any:
         if self.snapshot and (tape := self.tapes.get(key)):
-            return method(x) if needs_grad(x, *self.snapshot.parameters) else tape(x)
+            if not needs_grad(x, *self.snapshot.parameters):
+                with suppress(RuntimeError):  # the layers turn a lack of memory into torch's error
+                    return tape(x)
+            return method(x)
         if len(self.calls) > _MOST_COUNTED:
             self.calls.clear()
         count = self.calls[key] = self.calls[key] + 1
         # The first call prepares weights. If the second gives no tape, later tries become rarer.
         is_due = count > 1 and count.bit_count() == 1 and len(self.tapes) < _MOST_TAPES
-        if not (is_due and _can_record(network, x)):
+        transposes = self.takes_nhwc and gains_from_nhwc(network, x)
+        if not ((is_due or transposes) and _is_unobserved(network, x)):
             return method(x)
+        try:
+            run = partial(in_nhwc, method) if transposes else method
+            return self._record(network, run, key, x) if is_due else run(x)
+        except RuntimeError:
+            if not transposes:
+                raise
+        out = method(x)  # some networks take views that only NCHW allows
+        self.takes_nhwc = False
+        return out
+
+    def _record(self, network: nn.Module, method: Any, key: Any, x: Tensor) -> Any:
         snapshot, prepared = Snapshot(network), prepared_from(network)
         out, tape = record(method, x)
         if tape and snapshot.is_current() and prepared == prepared_from(network):
@@ -61,7 +80,8 @@ class _Recordings:
         return out
 
 
-def _can_record(network: nn.Module, x: Tensor) -> bool:
+def _is_unobserved(network: nn.Module, x: Tensor) -> bool:
+    """Whether nothing but the result of a call is seen outside the network."""
     is_plain = not any(part.training or _compat.is_hooked(part) for part in network.modules())
     return is_plain and _is_pure(network) and not needs_grad(x, *network.parameters())
 
@@ -70,14 +90,16 @@ _recordings: WeakKeyDictionary[nn.Module, _Recordings] = WeakKeyDictionary()
 
 
 class Replayed(Patch):
+    """This overrides the call and not ``forward``, whose signature exporters read."""
+
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         if len(inputs) != 1 or options:
             return super().__call__(*inputs, **options)
         return self._replay("__call__", super().__call__, inputs[0])
 
     def _replay(self, method: str, call: Any, x: Any) -> Any:
-        facts = call_key(x) if is_strided(x) else None
-        if facts is None or not on_cpu(x) or autocast_is_on(x) or _compat.is_hooked(self):
+        facts = call_key(x) if is_strided(x) and on_cpu(x) else None
+        if facts is None or autocast_is_on(x) or _compat.is_hooked(self):
             return call(x)
         known = _recordings.get(self)
         if known is None or not known.are_current():

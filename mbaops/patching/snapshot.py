@@ -8,7 +8,8 @@ import copy
 from bisect import bisect_left
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from mbaops import _compat
@@ -41,7 +42,9 @@ class Snapshot:
         self._sources = [
             tensor
             for tensor in (*self.parameters, *network.buffers())
-            if bisect_left(addresses, start := tensor.data_ptr())
+            if type(tensor) in (Tensor, nn.Parameter)
+            and tensor.layout == torch.strided
+            and bisect_left(addresses, start := tensor.data_ptr())
             < bisect_left(addresses, start + tensor.nbytes)
         ]
         values, *others = self._state()

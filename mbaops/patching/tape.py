@@ -17,18 +17,18 @@ class _Slot(int):
     """Stands for a tensor that was computed from the input, which is slot 0."""
 
 
-def _map(function: Callable[[Any], Any], value: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """A copy of nested lists, tuples and dicts, with the function applied to all else in them."""
     if type(value) in (list, tuple):
-        return type(value)([_map(function, item) for item in value])
+        return type(value)([map_leaves(function, item) for item in value])
     if isinstance(value, dict):
-        return type(value)({key: _map(function, item) for key, item in value.items()})
+        return type(value)({key: map_leaves(function, item) for key, item in value.items()})
     return function(value)
 
 
 def _leaves(value: Any) -> list[Any]:
     found: list[Any] = []
-    _map(found.append, value)
+    map_leaves(found.append, value)
     return found
 
 
@@ -57,12 +57,12 @@ class Tape(NamedTuple):
         for op, template, options, variable, spent in self.steps:
             arguments = list(template)
             for position in variable:
-                arguments[position] = _map(read, arguments[position])
-            out = op(*arguments, **_map(read, options)) if options else op(*arguments)
+                arguments[position] = map_leaves(read, arguments[position])
+            out = op(*arguments, **map_leaves(read, options)) if options else op(*arguments)
             values += out if isinstance(out, (tuple, list)) else (out,)
             for slot in spent:
                 values[slot] = None
-        return _map(read, self.result)
+        return map_leaves(read, self.result)
 
 
 def record(function: Callable[[Tensor], Any], x: Tensor) -> tuple[Any, Tape | None]:
@@ -78,7 +78,7 @@ def record(function: Callable[[Tensor], Any], x: Tensor) -> tuple[Any, Tape | No
 
     def watch(op: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         nonlocal repeatable
-        template, named_options = _map(name, (arguments, options))
+        template, named_options = map_leaves(name, (arguments, options))
         out = op(*arguments, **options)
         for value in out if isinstance(out, (tuple, list)) else (out,):
             slot = _Slot(len(last_uses))
@@ -95,7 +95,7 @@ def record(function: Callable[[Tensor], Any], x: Tensor) -> tuple[Any, Tape | No
 
     with _compat.OperatorWatch(watch):
         out = function(x)
-    result = _map(name, out)
+    result = map_leaves(name, out)
     for slot, index in last_uses.items():
         if 0 <= index < len(steps):
             steps[index].spent.append(slot)

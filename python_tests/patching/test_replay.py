@@ -53,6 +53,24 @@ def test_our_networks_replay_their_logits(monkeypatch):
     assert_close((frozen(x), frozen.logits(x)), expected)
 
 
+@pytest.mark.parametrize("views", [False, True])
+def test_an_nchw_image_runs_in_nhwc_unless_a_layer_refuses_that(views):
+    class Flat(nn.Module):
+        __module__ = "timm.example"
+
+        def forward(self, x):
+            return x.view(len(x), -1) if views else x
+
+    stock = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), block(), Flat()).eval()
+    frozen, x = mbaops.freeze(stock), torch.randn(2, 3, 8, 8)
+    for _ in range(3):
+        with RawCalls() as recorder:
+            out = frozen(x)
+        assert_close(out, stock(x))
+        assert out.is_contiguous()
+    assert ("conv_unfolded" in recorder.names) != views
+
+
 EDITS = {
     "hook": lambda m: m[0][2].register_forward_hook(lambda _, __, out: out + 1),
     "pre-hook": lambda m: m[2].register_forward_pre_hook(lambda _, inputs: inputs[0] + 1),

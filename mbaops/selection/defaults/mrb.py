@@ -1,12 +1,20 @@
 """Rules for the MRB, the OMRB and other inverted residual blocks."""
 
+from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from mbaops.selection.defaults.dense import PAIRING, SETUP, UPCAST, multiplies_under, pairing_pays
 from mbaops.selection.defaults.rule import ONE_PASS, Rule
 from mbaops.selection.problem import Problem
 
 _TF32 = "cuDNN may use TF32, which cuBLAS may not"
+
+
+def is_float32_image(shape: Sequence[int], dtype: torch.dtype) -> bool:
+    """Whether a mobile network with this input repays transposing the input and the output."""
+    return dtype == torch.float32 and 1 < shape[1] <= 4
 
 
 def _pairs(p: Problem) -> Any:
