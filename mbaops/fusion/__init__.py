@@ -74,7 +74,8 @@ def _run_from(conv: nn.Module, convolve: Convolve, after: Iterable[Layer]) -> Te
 def run_conv(conv: nn.Conv2d, x: Any) -> Tensor:
     """The ``forward`` of a convolution layer."""
     if (convolve := bind(conv, x)) is None:
-        return (stock_type(conv) if pads_itself(conv) else nn.Conv2d).forward(conv, x)
+        stock: Any = stock_type(conv) if pads_itself(conv) else nn.Conv2d
+        return stock.forward(conv, x)
     return convolve(with_bias(conv.bias), None)
 
 

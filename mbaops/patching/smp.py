@@ -30,7 +30,7 @@ class PatchedMBConv(Patch):
         if found is None:
             return super().forward(inputs, drop_connect_rate)
         first, gate, last, adds = found
-        layers = [*first, Excitation(*gate, torch.sigmoid) if gate else None, *last]
+        layers = [*first, Excitation(*[*gate, torch.sigmoid]) if gate else None, *last]
         if not (adds and self.training and drop_connect_rate):
             return fusion.run([*layers, fusion.Add(inputs if adds else None)], inputs, True)
         drop = sys.modules[super().forward.__module__].drop_connect
