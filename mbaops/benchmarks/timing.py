@@ -1,6 +1,7 @@
 """Time, peak memory, and the two rates that set a floor."""
 
 import os
+import resource
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -30,6 +31,25 @@ def _host_seconds(step: Step) -> float:
     return time.perf_counter() - start
 
 
+def _cpu_seconds(step: Step) -> float:
+    """Repeats a short call in which the heap grew, since its page faults would be timed."""
+    for _ in range(4):
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        seconds = _host_seconds(step)
+        if resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults < 64 or seconds > 0.2:
+            break
+    return seconds
+
+
+def _wait_for_idle_threads() -> None:
+    """A library's threads spin for a while after its work, which would slow another library's."""
+    for _ in range(25):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.001:
+            return
+
+
 def _device_seconds(step: Step, device: str, host_seconds: float) -> float:
     begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     # The GPU waits until the host has queued the whole step, so that no Python is timed.
@@ -48,7 +68,7 @@ def _timer(step: Step, device: str) -> Callable[[], float]:
     """Warms a step up, and returns the function that times one call of it."""
     step()
     if device == "cpu":
-        return partial(_host_seconds, step)
+        return partial(_cpu_seconds, step)
     return partial(_device_seconds, step, device, _host_seconds(step))
 
 
@@ -68,8 +88,8 @@ def time_in_turns(
 ) -> dict[str, float]:
     """Each step's median time in seconds. They take turns, so that a noisy spell slows them all.
 
-    A turn repeats a short step for 10 ms, which lets the previous step's threads go idle. A GPU's
-    own clock varies so little that it gets only the fewest turns, and shorter ones.
+    A turn repeats a short step for 10 ms. A GPU's own clock varies so little that it gets only the
+    fewest turns, and shorter ones.
     """
     timers = {name: _timer(step, device) for name, step in steps.items()}
     seconds, turn_seconds = (seconds, _TURN_SECONDS) if device == "cpu" else (0, _TURN_SECONDS / 10)
@@ -79,6 +99,8 @@ def time_in_turns(
         if turn >= _LEAST_TURNS and time.perf_counter() > deadline:
             break
         for name, timer in timers.items():
+            if device == "cpu":
+                _wait_for_idle_threads()
             until, times = time.perf_counter() + turn_seconds, [timer()]
             while time.perf_counter() < until:
                 times.append(timer())
