@@ -23,7 +23,7 @@ struct Plan : DenseConv, DenseConvForward {
                          .most_rows = pixels,
                          .most_cols = out_channels,
                          .left = 0,
-                         .right = filter.packed ? 0.25 : 1,
+                         .right = filter.packed ? kInPlace : 1,
                          .out = 1. / 9,
                          .out_floats = pixels * out_channels,
                          .products = 9}

@@ -248,11 +248,11 @@ int64_t arena_bytes(const auto&... arguments) {
 template <class Pass>
 void run_as_team(const Pass& pass, const Splitting& s, const SplitSum& sum, Device& device) {
   Blocks blocks{{s.rows, kTileRows}, {s.cols, kPanel}, {s.depth, kFloats}};
-  const int64_t room = std::clamp<int64_t>(device.tensor_bytes / 3, 4 << 20, 16 << 20);
+  const int64_t room = std::clamp<int64_t>(device.tensor_bytes / 4, 4 << 20, 16 << 20);
   while (arena_bytes<Team<Pass>>(pass, blocks) > room) {
     auto shorter = [](const Ranges* a, const Ranges* b) { return a->most() < b->most(); };
     Ranges& longest = *std::max({&blocks.rows, &blocks.cols, &blocks.depth}, shorter);
-    longest.count += 1 + longest.count / 8;
+    longest.count = std::min(longest.count * 9 / 8 + 1, longest.steps());
   }
   Arena arena(device.scratch(arena_bytes<Team<Pass>>(pass, blocks)));
   const Team<Pass> team(pass, blocks, arena);

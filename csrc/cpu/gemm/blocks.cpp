@@ -3,6 +3,8 @@
 
 #include <numeric>
 
+#include "cpu/gemm/split_sum.h"
+
 namespace mbaops::cpu {
 namespace {
 
@@ -40,8 +42,7 @@ Blocks Splitting::blocks(int64_t threads, const Device& device) const {
   Blocks trial{{rows, row_step}, {cols, kPanel}, {depth, kFloats}}, best = trial;
   const int64_t least_rows = ceil_div(trial.rows.steps(), ceil_div(most_rows, row_step));
   const int64_t least_cols = ceil_div(trial.cols.steps(), ceil_div(most_cols, kPanel));
-  // The sums of any parts after the second fit in a quarter of the size of the op's tensors.
-  const int64_t affordable = 2 + device.tensor_bytes / 4 / (out_floats * sizeof(float));
+  const int64_t affordable = affordable_parts(device, out_floats);
   for (int64_t parts = threads; parts > 0; parts /= 2) {
     if (parts > std::min(affordable, trial.depth.steps())) continue;
     trial.depth.count = parts;

@@ -55,6 +55,10 @@ inline int64_t threads_for(int64_t work, Device& device) {
 void pack_together(std::span<const Matrix> matrices, int64_t depth, int64_t cols, float* packed,
                    Device& device);
 
+// Copying an element costs about one vector multiply-add. One that is read in place costs this
+// much, since it still has to reach the core's cache.
+constexpr double kInPlace = 0.25;
+
 // A product as a kernel computes it.
 struct Splitting {
   int64_t rows, cols, depth;

@@ -36,7 +36,6 @@ struct Plan : Gemm {
     most_depth = paired ? kPairedDepth : round_up(packed_budget() / most_cols, kLineFloats);
   }
 
-  // An operand that is read in place costs a little too, since it has to reach this core's cache.
   Splitting splitting() const {
     return {.rows = rows,
             .cols = cols,
@@ -44,8 +43,8 @@ struct Plan : Gemm {
             .row_step = paired ? kPairedRows : kTileRows,
             .most_rows = 4096,
             .most_cols = most_cols,
-            .left = (copied_rows ? 1 : 0.25) + (paired ? 0.5 : 0),
-            .right = (b.packed ? 0.25 : 1) + (paired ? 1 : 0),
+            .left = (copied_rows ? 1 : kInPlace) + (paired ? 0.5 : 0),
+            .right = (b.packed ? kInPlace : 1) + (paired ? 1 : 0),
             .out = 1,
             .out_floats = rows * cols};
   }
@@ -107,23 +106,31 @@ class Worker {
 
 void mbaops::gemm(const Gemm& problem, Device& device) {
   using namespace cpu;
-  const Plan plan(problem);
+  Plan plan(problem);
   const Splitting splitting = plan.splitting();
   const int64_t work = splitting.work(), threads = threads_for(work, device);
   const Blocks blocks = splitting.blocks(threads, device);
   // Tasks with few rows do not repay preparing b. The first remedy is the plain microkernel, which
-  // does not scale it. The second is to pack it once for all tasks, if there are more than two.
-  const bool repeats_b = plan.paired || (blocks.rows.count > 2 && !plan.b.packed);
-  if (repeats_b && threads > 2 && threads * blocks.span > 1.1 * splitting.blocks(1, device).span) {
+  // does not scale it. The second is to pack it once for all tasks.
+  if (threads > 2 && threads * blocks.span > 1.08 * splitting.blocks(1, device).span) {
     Gemm plain = problem;
     plain.microkernel = Microkernel::plain;
-    if (!plan.paired) {
+    if (plan.paired) return gemm(plain, device);
+    Splitting with_packed = splitting;
+    with_packed.right = kInPlace;
+    const double packing = plan.depth * plan.cols / threads;
+    if (!plan.b.packed && packing + with_packed.blocks(threads, device).span < blocks.span) {
       float* packed = device.scratch_array<float>(packed_size(plan.depth, plan.cols));
       pack_together({&plan.b.matrix, 1}, plan.depth, plan.cols, packed, device);
       plain.b.packed = packed;
+      return gemm(plain, device);
     }
-    return gemm(plain, device);
   }
+  // Many threads take shallower slices, so that all their panels fit a quarter of the op's tensors.
+  const int64_t fitting = device.tensor_bytes / 4 / (threads * blocks.cols.most() * sizeof(float));
+  if (threads > 8)
+    plan.most_depth =
+        std::min(plan.most_depth, round_up(std::max<int64_t>(fitting, 256), kLineFloats));
   const SplitSum sum(device, blocks.depth.count, plan.rows, plan.cols, plan.epilogue, plan.residual,
                      plan.out);
   run_workers<Worker>(device, Tasks{plan, blocks, sum}, blocks.tasks(), work);

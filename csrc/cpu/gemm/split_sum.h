@@ -7,14 +7,10 @@
 
 namespace mbaops::cpu {
 
-// The most parts, up to `most`, that divide the threads and whose sums of `size` floats each fit
-// the scratch budget.
-inline int64_t sum_parts(Device& device, int64_t most, int64_t size) {
-  const int64_t threads = device.threads();
-  const int64_t affordable = scratch_budget(device) / (size * sizeof(float)) + 1;
-  int64_t parts = std::clamp<int64_t>(std::min(most, affordable), 1, threads);
-  while (threads % parts) --parts;
-  return parts;
+// The most parts for an output of `size` floats. The sums of any after the second fit in a quarter
+// of the size of the op's tensors.
+inline int64_t affordable_parts(const Device& device, int64_t size) {
+  return 2 + device.tensor_bytes / 4 / (size * sizeof(float));
 }
 
 // The output and the residual are dense (rows, cols).

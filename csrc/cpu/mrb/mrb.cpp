@@ -11,6 +11,7 @@
 
 #include "core/dense_conv.h"
 #include "cpu/common/transpose.h"
+#include "cpu/gemm/blocks.h"
 #include "cpu/gemm/split_sum.h"
 #include "cpu/mrb/mrb_filter.h"
 
@@ -35,9 +36,16 @@ struct Cuts {
   int64_t bands, strips, parts;
 };
 
+int64_t work_of(const Mrb& p, const MrbForward& d) {
+  const int64_t each = d.w_expand.depth * d.rows.stride * d.cols.stride +
+                       d.rows.kernel * d.cols.kernel + p.out_channels;
+  return p.batch * d.rows.out * d.cols.out * ceil_div(p.hidden_channels, kFloats) * each;
+}
+
 // The cuts that give each thread the least work, counted in multiply-adds.
 Cuts cheapest_cuts(const Mrb& p, const MrbForward& d, Device& device) {
-  const int64_t rows = p.batch * d.rows.out, width = d.cols.out, threads = device.threads();
+  const int64_t rows = p.batch * d.rows.out, width = d.cols.out;
+  const int64_t threads = threads_for(work_of(p, d), device);
   const int64_t in = d.w_expand.depth, out = p.out_channels;
   // A ring of wider rows would leave the L2 cache, and a taller tile, which is swept once for each
   // slice, would leave the L3 cache.
@@ -45,7 +53,7 @@ Cuts cheapest_cuts(const Mrb& p, const MrbForward& d, Device& device) {
       ceil_div(width, std::max<int64_t>(128 / d.cols.stride, extent(d.cols)));
   const int64_t pixel_bytes = (p.in_channels * d.rows.stride * d.cols.stride + out) * sizeof(float);
   const int64_t most_pixels = std::max<int64_t>(2048, cache_sizes().l3 / 8 / pixel_bytes);
-  const int64_t most_parts = sum_parts(device, threads, rows * width * out);
+  const int64_t most_parts = std::min(threads, affordable_parts(device, rows * width * out));
   Cuts best{};
   double least = INFINITY;
   for (int64_t parts = 1; parts <= std::min(most_parts, ceil_div(p.hidden_channels, kPanel));
@@ -115,8 +123,8 @@ struct Plan : Mrb, Cuts {
     // A slice's weights and buffered pixels share the L2 cache, and the thread's scratch memory.
     const int64_t weights = w_expand.depth + out_channels;
     const int64_t each = (weights + slots * in_across + step * across) * sizeof(float);
-    const int64_t room =
-        std::min(cache_sizes().l2, scratch_budget(device) / device.threads() * 3 / 4);
+    const int64_t all_rooms = std::max<int64_t>(device.tensor_bytes, 4 << 20);
+    const int64_t room = std::min(cache_sizes().l2, all_rooms / device.threads());
     const int64_t fitting = std::min(packed_budget() / weights, room / each);
     slice = even_split(ceil_div(hidden_channels, parts),
                        std::clamp<int64_t>(fitting / kPanel * kPanel, 64, kPairedDepth), kPanel);
@@ -148,8 +156,8 @@ class Worker {
   Worker(const Plan& plan, Arena& arena)
       : p_(plan),
         d_(plan.data),
-        expand_(arena, p_.w_expand.depth, p_.slice, p_.microkernel),
-        project_(arena, p_.slice, p_.out_channels, p_.microkernel),
+        expand_(arena, room(p_.w_expand, p_.w_expand.depth), p_.slice, p_.microkernel),
+        project_(arena, room(p_.w_project, p_.slice), p_.out_channels, p_.microkernel),
         filter_(arena.take<float>((d_.rows.kernel * d_.cols.kernel + 2) * p_.pitch)),
         staged_(arena.take<float>(p_.step * p_.across * p_.pitch)),
         ring_(arena.take<float>(p_.slots * p_.in_across * p_.pitch)) {}
@@ -187,6 +195,11 @@ class Worker {
   }
 
  private:
+  // The plain microkernel reads a packed weight in place.
+  int64_t room(const Weights& w, int64_t depth) const {
+    return w.packed && p_.microkernel == Microkernel::plain ? 0 : depth;
+  }
+
   // The norm after the depthwise convolution is folded into its taps and its bias.
   void load_filter() {
     const int64_t taps = d_.rows.kernel * d_.cols.kernel;
@@ -365,9 +378,7 @@ const float* gates_of(const Plan& p, Device& device) {
 void mbaops::mrb_forward(const Mrb& problem, const MrbForward& data, Device& device) {
   cpu::Plan plan(problem, data, device);
   const int64_t tasks = plan.bands * plan.strips * plan.parts;
-  const int64_t each = data.w_expand.depth * data.rows.stride * data.cols.stride +
-                       data.rows.kernel * data.cols.kernel + plan.out_channels;
-  const int64_t work = plan.pixels * plan.padded / cpu::kFloats * each;
+  const int64_t work = cpu::work_of(problem, data);
   cpu::run_workers<cpu::Worker>(device, plan, tasks, work);
   if (plan.filtered) {
     plan.gates = cpu::gates_of(plan, device);

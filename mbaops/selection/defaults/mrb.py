@@ -17,20 +17,28 @@ def is_float32_image(shape: Sequence[int], dtype: torch.dtype) -> bool:
     return dtype == torch.float32 and 1 < shape[1] <= 4
 
 
+def _has_pixels_for(p: Problem, each: int) -> Any:
+    """Whether each thread gets this many pixels. A few threads split the channels instead."""
+    return p.hardware.threads <= 8 or p.pixels >= each * p.hardware.threads
+
+
 def _pairs(p: Problem) -> Any:
-    return pairing_pays(p, p.pixels, p.out_channels, p.channels)
+    # Each tile scales the weights anew.
+    return _has_pixels_for(p, 256) and pairing_pays(p, p.pixels, p.out_channels, p.channels)
 
 
 def _tiles_pay(p: Problem) -> Any:
-    """At a larger dilation, the rows that a filter spans no longer fit the cache."""
-    return max(p.geometry.dilation) <= 4
+    """Dilation widens a tile's halo. Above 4, the rows that a filter spans leave the cache."""
+    dilation = max(p.geometry.dilation)
+    return dilation == 1 or (dilation <= 4 and _has_pixels_for(p, 128 * dilation**2))
 
 
 RULES: dict[str, list[Rule]] = {
     "mrb_precision": [*UPCAST, Rule("upcast", SETUP, lambda p: multiplies_under(p, 12e6))],
     "mrb": [
         Rule("fused_paired", PAIRING, _pairs),
-        Rule("fused", "the hidden map stays in the cache"),
+        # Small tiles would expand their halos, and add up partial outputs, again and again.
+        Rule("fused", "the hidden map stays in the cache", lambda p: _has_pixels_for(p, 128)),
         Rule("tensor_cores", "the hidden map stays in shared memory"),
         Rule(
             "expand_then_fused",
