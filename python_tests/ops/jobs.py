@@ -17,7 +17,7 @@ class KernelCall(NamedTuple):
     """One call of a raw op. Each of its jobs lists the work of the threads that took part."""
 
     name: str
-    shapes: list[list[int]]
+    shapes: str
     jobs: list[list[int]]
 
     @property
@@ -43,8 +43,11 @@ class RecordJobs(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace != "mbaops":
             return op(*args, **(kwargs or {}))
-        shapes = [list(arg.shape) for arg in args if isinstance(arg, Tensor)]
-        self.calls.append(call := KernelCall(op.name().removeprefix("mbaops::"), shapes[:2], []))
+        # Lists of integers hold settings, such as a convolution's geometry.
+        sizes = [list(arg.shape) for arg in args if isinstance(arg, Tensor)][:2]
+        sizes += [arg for arg in args if isinstance(arg, list) and all(type(v) is int for v in arg)]
+        call = KernelCall(op.name().removeprefix("mbaops::"), str(sizes), [])
+        self.calls.append(call)
 
         @_Observer
         def observer(threads: int, work: Any, kept_bytes: int) -> None:
