@@ -127,13 +127,13 @@ class Precision(Choice):
     def __init__(self, op: str, in_half: Run, upcast: Run) -> None:
         super().__init__(op, in_half, upcast=Candidate(upcast, "gemm"))
 
-    def pick_for(self, x: Tensor, weight: Tensor) -> Run | None:
+    def pick_for(self, x: Tensor, weight: Tensor, **details: Any) -> Run | None:
         """None unless a layer with this weight would compute ``x`` in a half type."""
         if (dtype := dispatch.compute_dtype(x)).itemsize > 2:
             return None
         traits = ("float32_weight",) if weight.dtype == torch.float32 else ()
         training = dispatch.needs_grad(x, weight)
-        return self.pick(x, training, dtype=dtype, operand=weight.shape, traits=traits)
+        return self.pick(x, training, dtype=dtype, operand=weight.shape, traits=traits, **details)
 
 
 def _forward_sample(p: Problem, draw: Draw) -> tuple[Any, ...]:

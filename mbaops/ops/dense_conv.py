@@ -242,8 +242,21 @@ def _in_half(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
 
 
 def _upcast(
-    x: Tensor, weight: Tensor, geometry: Any, epilogue: Any, residual: Any, _: Any
+    x: Tensor, weight: Tensor, geometry: Any, epilogue: Any, residual: Any, prepared: Any
 ) -> Tensor:
+    dtype, parameters = dispatch.compute_dtype(x), [weight, *epilogue.tensors()]
+    if (
+        all([t is None or t.dtype == torch.float32 for t in parameters])
+        and (residual is None or residual.dtype == dtype)
+        and not (epilogue.batch_statistics or dispatch.needs_grad(x, residual, *parameters))
+    ):
+        # Inference under autocast keeps the fused epilogue and the packed weight.
+        with torch.autocast("cpu", enabled=False):
+            residual = None if residual is None else residual.float()
+            out = _choose_forward(
+                to_nhwc(x).float(), weight, geometry, epilogue, residual, prepared
+            )
+        return in_layout_of(x, out).to(dtype)
     bias, rest = epilogue.split_bias()
     out = in_float32(Passes(_choose_forward, _choose_backward, geometry), to_nhwc(x), weight, bias)
     return finish(in_layout_of(x, out).to(dispatch.compute_dtype(x)), rest, residual)
@@ -267,5 +280,5 @@ def run(
     """
     # On a GPU, stock's convolution makes this copy itself.
     x = to_nhwc(x) if is_nhwc(weight) and on_cpu(x) else x
-    chosen = _PRECISION.pick_for(x, weight) or _CONVOLUTION
+    chosen = _PRECISION.pick_for(x, weight, geometry=geometry) or _CONVOLUTION
     return chosen(x, weight, geometry, epilogue, residual, prepared)

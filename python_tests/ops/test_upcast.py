@@ -9,7 +9,7 @@ from mbaops.nn.dense_conv import DenseConv2d
 from mbaops.selection import explain, force, hardware
 from mbaops.selection.choice import forget_decisions
 from python_tests.nn.fused_paths import saved_storages
-from python_tests.ops.contract import CHANNELS_LAST, error
+from python_tests.ops.contract import CHANNELS_LAST, RawCalls, error
 
 
 def results(layer, x):
@@ -32,6 +32,19 @@ def test_autocast_rounds_only_the_result(kind, layout):
     assert error(out, expected[0]) < 2**-9
     for found, wanted in zip(grads, expected[1:], strict=True):
         assert error(found, wanted) < 1e-5
+
+
+def test_upcast_inference_keeps_the_epilogue_and_the_packed_weight():
+    layers = torch.nn.Conv2d(64, 48, 1), torch.nn.BatchNorm2d(48), torch.nn.ReLU6()
+    block, x = torch.nn.Sequential(*layers).eval(), torch.randn(2, 64, 5, 6)
+    frozen = mbaops.freeze(block)
+    with torch.autocast("cpu", torch.bfloat16), force(dense_conv_precision="upcast"):
+        frozen(x)
+        with RawCalls() as recorder:
+            out = frozen(x)
+    assert list(recorder.names) == ["conv_gemm"]
+    assert out.dtype == torch.bfloat16 and out.is_contiguous()
+    assert error(out, block(x).detach()) < 2**-8
 
 
 def test_a_type_that_onednn_lacks_is_always_upcast(monkeypatch, request):

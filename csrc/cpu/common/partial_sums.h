@@ -1,5 +1,5 @@
-// A sum over a whole map, such as a weight's gradient, is split into slices whose number does not
-// depend on the number of threads. Each slice has private sums, so results repeat bit for bit.
+// A sum over a whole map, such as a weight's gradient, is split into slices with private sums. No
+// slice depends on which thread takes it, so results repeat bit for bit.
 #pragma once
 
 #include "cpu/common/parallel.h"

@@ -33,12 +33,15 @@ struct PointMatrices {
   }
 
   // Stores the results of a `transform`, which come in the order of the points.
-  MBAOPS_INLINE auto writer(int64_t offset) const {
-    return [to = data + offset, step = stride](int, int, Floats value) mutable {
+  struct Writer {
+    MBAOPS_INLINE void operator()(int, int, Floats value) {
       store(to, value);
-      to = stepped(to + step);
-    };
-  }
+      to = stepped(to + stride);
+    }
+    float* to;
+    int64_t stride;
+  };
+  Writer writer(int64_t offset) const { return {data + offset, stride}; }
 
   int64_t stride;
   float* data;

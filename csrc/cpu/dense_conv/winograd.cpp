@@ -197,13 +197,9 @@ struct WeightGradient {
       Floats taps[9];
       transform<6, 3, to_filter>([&](int i, int j) { return load(sums.at(i * 6 + j, c)); },
                                  [&](int i, int j, Floats value) { taps[i * 3 + j] = value; });
-      for (int tap = 0; tap < 9; ++tap) {
-        if (nhwc) {
-          store(filter + tap * ins + first + c, taps[tap], n);
-        } else {
-          for (int64_t i = 0; i < n; ++i) filter[(first + c + i) * 9 + tap] = taps[tap][i];
-        }
-      }
+      for (int tap = 0; nhwc && tap < 9; ++tap) store(filter + tap * ins + first + c, taps[tap], n);
+      if (nhwc) return;
+      transpose_matrix(reinterpret_cast<float*>(taps), kFloats, 9, n, filter + (first + c) * 9, 9);
     });
   }
 

@@ -9,7 +9,6 @@
 // to store that map and its sums, and then to scale and project it.
 #include "core/mrb.h"
 
-#include "core/dense_conv.h"
 #include "cpu/common/transpose.h"
 #include "cpu/gemm/blocks.h"
 #include "cpu/gemm/split_sum.h"
@@ -94,9 +93,8 @@ int64_t fullest_step(int64_t width, int64_t tile_rows) {
 // A 1x1's weight, packed once here if many tiles would otherwise each pack it.
 Weights shared(Weights w, int64_t cols, int64_t tiles, Device& device) {
   if (w.packed || !w.depth || tiles <= 2) return w;
-  const DenseFilter filter{cols, w.depth, 1, 1, w.depth, 1, 0, 0, w.matrix.data};
-  float* packed = device.scratch_array<float>(packed_weight_size(filter));
-  pack_weight(filter, packed, device);
+  float* packed = device.scratch_array<float>(packed_size(w.depth, cols));
+  pack_together({&w.matrix, 1}, w.depth, cols, packed, device);
   return {w.matrix, packed, w.depth};
 }
 

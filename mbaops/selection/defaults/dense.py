@@ -95,7 +95,7 @@ def _gemm_saves_calls(p: Problem) -> Any:
 def _is_tiny_pointwise(p: Problem) -> Any:
     if p.half:
         return _is_wide(p) and p.out_pixels <= 64 and (p.nhwc or p.area == 1)
-    return _is_wide(p) and p.float32 and p.batch > 1 and p.area == 1
+    return _is_wide(p) and p.float32 and p.batch > 1 and p.area == 1 and not _gemm_saves_calls(p)
 
 
 def _im2col_pays(p: Problem) -> Any:
@@ -123,7 +123,8 @@ def _winograd_pays(p: Problem, backward: bool = False) -> Any:
     # A tile takes 36 products, and the transforms of its inputs and its outputs.
     each_tile = 36 * (1.1 + 16 / outs + 32 / ins)
     # Transforming the filter costs this much more than stock's reordering of it and its set-up.
-    each_filter = (100 if p.weight_nhwc else 200) - 4e6 / (ins * outs)
+    # For an NHWC map, stock first copies an NCHW filter to that layout.
+    each_filter = (-200 if p.nhwc and not p.weight_nhwc else 100) - 4e6 / (ins * outs)
     return tiles * each_tile + each_filter < taps
 
 
@@ -138,8 +139,10 @@ def lacks_onednn(p: Problem) -> bool:
 
 def _rounding_dominates(p: Problem) -> Any:
     outs, ins, rows, columns = p.operand
-    # A 3x3 on many tiny images suits none of our kernels, so there the limit stays low.
-    limit = 128 if p.training and (min(p.size) >= 4 or columns == 1) else 24
+    # A 3x3 on many tiny images, which is also what a dilation makes of a small one, suits none of
+    # our kernels. There the limit stays low.
+    fills_tiles = min(p.size) >= 4 * max(p.geometry.dilation)
+    limit = 128 if p.training and (fills_tiles or columns == 1) else 24
     return (
         "float32_weight" in p.traits
         and outs * ins * rows * columns >= 1 << 19
