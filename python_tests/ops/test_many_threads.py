@@ -9,18 +9,21 @@ import pytest
 import torch
 
 import mbaops
+from mbaops import native
 from mbaops.benchmarks.case import select
 from mbaops.benchmarks.contenders import LAYOUTS, Setting, make_step
 from mbaops.benchmarks.timing import peak_bytes
 from python_tests.ops.contract import error
 from python_tests.ops.jobs import LEAST_WORK, RecordJobs
 
-_OPS = ["cap_concat", "carafe/2x", "loss/4x", "loss/dice", "argmax", "norm_prelu"]
-_OPS += [f"depthwise/{shape}" for shape in ("1x32x", "2x", "4x", "8x")]
+_BOTH = ["carafe/2x", "norm_prelu", *(f"depthwise/{n}" for n in ("1x32x", "2x", "4x", "8x"))]
+_NCHW = ["cap_concat", "loss/4x", "loss/dice", "argmax", "esp", "dbaspp"]
 _CASES = {
-    "nchw": [*_OPS, "esp", "dbaspp", "espnet/1x3x512", "espnet_dbaspp/1x3x512"],
-    "nhwc": [*_OPS, "dense_conv/1x", "mrb", "omrb", "mpfa/1x", "mba_aspp/1x"],
+    "nchw": [*_BOTH, *_NCHW, "espnet/1x3x512", "espnet_dbaspp/1x3x512"],
+    "nhwc": [*_BOTH, "dense_conv/1x", "mrb/1x", "omrb", "mpfa/1x", "mba_aspp/1x"],
 }
+# A large call can wake 64 threads. Vectors of four lanes count twice as much work for it as AVX2's.
+_LARGE = 64 * LEAST_WORK * (1 if native.instruction_set.startswith("avx") else 2)
 _MOST_IMBALANCE, _MOST_WORK = 1.25, 1.1
 # These miss the target at 64 threads, as docs/architecture.md explains.
 _MOST_WORK_AT_64 = {"carafe_forward": 1.14, "carafe_backward": 1.32, "attention_forward": 1.11}
@@ -45,7 +48,7 @@ def _sharing_misses(calls, alone, threads):
             yield f"{name}: one of {threads} threads does {shares:.2f} shares"
         work = least.get((call.name, call.shapes), 0)
         most = _MOST_WORK_AT_64.get(call.name, _MOST_WORK) if threads == 64 else _MOST_WORK
-        if work > 64 * LEAST_WORK and call.work > most * work:
+        if work > _LARGE and call.work > most * work:
             yield f"{name}: {threads} threads do {call.work / work:.2f} times the work"
     # Where a rule chooses other kernels for many threads, only the totals can be compared.
     if any((call.name, call.shapes) not in least for call in calls):

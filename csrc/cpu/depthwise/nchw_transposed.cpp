@@ -189,7 +189,8 @@ void backward(const Depthwise& p, const DepthwiseBackward& data, Device& device)
   // The batch is cut into slices. There are enough to occupy many threads, and each is short enough
   // for float sums to stay accurate.
   const int64_t owners = owners_of(blocks), pixels = p.batch * rows.out * p.cols.out;
-  const int64_t slices = std::min(p.batch, std::max(ceil_div(128, owners), pixels >> 15));
+  const int64_t for_threads = std::bit_ceil<uint64_t>(ceil_div(128, owners));
+  const int64_t slices = std::min(p.batch, std::max(for_threads, pixels >> 15));
   V* partial =
       data.grad_weight ? device.scratch_array<V>(slices * blocks.count * blocks.size) : nullptr;
   parallel(
