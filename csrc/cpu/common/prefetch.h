@@ -11,7 +11,7 @@ namespace mbaops::cpu {
 // Prefetches a line that is about to be written. Other cores then give up their copies at once, and
 // not only when the store arrives. An x86 processor without the instruction ignores it.
 MBAOPS_INLINE void prefetch_for_store(const void* p) {
-#if defined(__AVX2__)
+#if defined(__AVX2__) && !defined(__clang__)  // Clang 16 cannot print an address operand
   asm volatile("prefetchw %a0" : : "p"(p));
 #else
   __builtin_prefetch(p, 1);

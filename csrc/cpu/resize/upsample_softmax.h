@@ -145,7 +145,7 @@ class Band {
     const Mask<A> none = Mask<A>{} - 1;
     label = high == 0 ? max(label, none) : none;
     label = label < static_cast<int>(plan_.p.classes) ? label : none;
-    strays -= difference == 0 ? Mask<A>{} : label < 0;
+    strays -= difference == 0 ? Mask<A>{} : Mask<A>(label < 0);
     return difference == 0 ? none : label;
   }
 
