@@ -87,8 +87,7 @@ void run_nchw(const NormAct& p, Pass& pass, Device& device) {
 template <class Pass>
 void run_nhwc(const NormAct& p, Pass& pass, Device& device) {
   using A = typename Pass::A;
-  // The pixels of a span share one load of the coefficients, but each is a stream to prefetch.
-  constexpr int64_t L = kLanes<A>, kSpanPixels = 8;
+  constexpr int64_t L = kLanes<A>, kSpanPixels = Nhwc::kSpanPixels;
   const int64_t pixels = p.batch * p.pixels, work = pixels * p.channels;
   // Calls f(span, its first channel) over the pixels [begin, end) of the channels [first, last).
   auto for_each_span = [&](int64_t begin, int64_t end, int64_t first, int64_t last,

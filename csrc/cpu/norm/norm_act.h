@@ -21,15 +21,19 @@ struct Span {
   int64_t start, out_start, rows, stride, out_stride, length;
 };
 
-// Each layout says how it reads coefficients, how it stores a vector, and how it calls f(offset in
-// x, offset in out, lanes) on a span.
+// Each layout says how it reads coefficients, how it loads and stores a vector of a map whose rows
+// lie `stride` apart, and how it calls f(offset in x, offset in out, lanes) on a span.
 struct Nchw {
   template <class A>
   static MBAOPS_INLINE VectorEpilogue<A> at(const EpilogueView<A>& all, const Span&, int64_t c) {
     return all.broadcast(c);
   }
   template <class T>
-  static MBAOPS_INLINE void put(T* target, Vec<Acc<T>> value, int lanes, bool streams) {
+  static MBAOPS_INLINE Vec<Acc<T>> get(const T* source, int64_t, int lanes) {
+    return load(source, lanes);
+  }
+  template <class T>
+  static MBAOPS_INLINE void put(T* target, int64_t, Vec<Acc<T>> value, int lanes, bool streams) {
     constexpr int64_t kValuesAhead = 512;
     if (kStreams<T> && streams) return stream(target, value);
     __builtin_prefetch(target + kValuesAhead, 1);
@@ -48,13 +52,24 @@ struct Nchw {
 };
 
 struct Nhwc {
+  // The pixels of a span share one load of the coefficients. Their runs are too short for a
+  // hardware prefetcher, so each access fetches its place in a later span.
+  static constexpr int64_t kSpanPixels = 8;
+  static MBAOPS_INLINE int64_t ahead(int64_t stride) { return kSpanPixels * stride + 512; }
+
   template <class A>
   static MBAOPS_INLINE VectorEpilogue<A> at(const EpilogueView<A>& all, const Span& span,
                                             int64_t c) {
     return all.lanes(c, span.length);
   }
   template <class T>
-  static MBAOPS_INLINE void put(T* target, Vec<Acc<T>> value, int lanes, bool) {
+  static MBAOPS_INLINE Vec<Acc<T>> get(const T* source, int64_t stride, int lanes) {
+    __builtin_prefetch(source + ahead(stride), 0, 2);
+    return load(source, lanes);
+  }
+  template <class T>
+  static MBAOPS_INLINE void put(T* target, int64_t stride, Vec<Acc<T>> value, int lanes, bool) {
+    __builtin_prefetch(target + ahead(stride), 1, 2);
     store(target, value, lanes);
   }
   template <int Lanes, class F>
@@ -135,7 +150,7 @@ struct Forward {
     const V centre = Order::at(EpilogueView<A>{.mean = means}, span, c).mean;
     V total{}, squares{}, other_squares{};
     Order::template for_each<kLanes<T>>(span, [&](int64_t in, int64_t, int n) MBAOPS_LAMBDA {
-      V deviation = load(x + in, n) - centre;
+      V deviation = Order::get(x + in, span.stride, n) - centre;
       if (n < kLanes<T>) deviation = keep_first(deviation, n);
       total += deviation;
       // Two sums take turns, to hide the latency of the FMA.
@@ -163,9 +178,9 @@ struct Forward {
     const bool streams = streamed;
     for_each_vector<Order>(epilogue, span, c,
                            [&](const auto& own, int64_t in, int64_t out, int n) MBAOPS_LAMBDA {
-                             V y = own.normalise(load(source + in, n));
-                             if (residual) y += load(residual + in, n);
-                             Order::put(target + out, own.activate(y), n, streams);
+                             V y = own.normalise(Order::get(source + in, span.stride, n));
+                             if (residual) y += Order::get(residual + in, span.stride, n);
+                             Order::put(target + out, span.out_stride, own.activate(y), n, streams);
                            });
   }
 
@@ -210,9 +225,10 @@ struct Backward {
     const T* grad_out = static_cast<const T*>(data.grad_out);
     for_each_vector<Order>(
         epilogue, span, c, [&](const auto& own, int64_t in, int64_t out, int n) MBAOPS_LAMBDA {
-          const V deviation = load(x + in, n) - own.mean, grad = load(grad_out + out, n);
+          const V deviation = Order::get(x + in, span.stride, n) - own.mean;
+          const V grad = Order::get(grad_out + out, span.out_stride, n);
           V y = deviation * own.scale + own.bias;
-          if (residual) y += load(residual + in, n);
+          if (residual) y += Order::get(residual + in, span.stride, n);
           f(in, n,
             Values{deviation, y, grad, activate_backward(own.activation, y, grad, own.slope),
                    own.scale});
@@ -256,7 +272,7 @@ struct Backward {
     for_each<Order>(span, c, [&](int64_t in, int n, const Values& v) MBAOPS_LAMBDA {
       if (grad_residual) store(grad_residual + in, v.grad_y, n);
       const V grad = centred ? v.grad_y - mean_grad - v.deviation * projection : v.grad_y;
-      Order::put(grad_x + in, grad * v.scale, n, streams);
+      Order::put(grad_x + in, span.stride, grad * v.scale, n, streams);
     });
   }
 
