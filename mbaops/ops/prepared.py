@@ -48,7 +48,9 @@ def _can_keep(prepared: Prepared | None, sources: list[Any]) -> bool:
     )
 
 
-def derived(prepared: Prepared | None, name: str, make: Callable[[], Any], *sources: Any) -> Any:
+def derived(
+    prepared: Prepared | None, name: Hashable, make: Callable[[], Any], *sources: Any
+) -> Any:
     """``make()``, which depends on the tensors ``sources`` alone. A frozen layer keeps it."""
     tensors = [tensor for tensor in sources if tensor is not None]
     return (

@@ -16,18 +16,18 @@ class PatchedUpsample(Patch, nn.Upsample):
         if not isinstance(module, nn.Upsample) or module.mode != "bilinear":
             return None
         require_methods_of(nn.Upsample, module, "forward")
-        if _whole_factors(module) is None:
+        if whole_factors(module) is None:
             raise Unsuitable("does not enlarge by whole factors up to 32")
         return "bilinear upsampling, on the CPU"
 
     def forward(self, input: Tensor) -> Tensor:
-        if runs_on_kernels(input) and (factors := _whole_factors(self)):
+        if runs_on_kernels(input) and (factors := whole_factors(self)):
             size = input.shape[2] * factors[0], input.shape[3] * factors[1]
             return resize(input, size, bool(self.align_corners))
         return super().forward(input)
 
 
-def _whole_factors(layer: nn.Upsample) -> list[int] | None:
+def whole_factors(layer: nn.Upsample) -> list[int] | None:
     """At other factors, the positions sampled do not follow from the two sizes alone."""
     factors: Any = layer.scale_factor
     if layer.mode != "bilinear" or layer.size is not None or factors is None:

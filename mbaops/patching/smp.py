@@ -1,5 +1,6 @@
 """Blocks of segmentation_models.pytorch (smp) that call functions, which no `Plan` can hold."""
 
+import operator
 import sys
 from typing import Any
 
@@ -7,8 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from mbaops import _compat, fusion
+from mbaops.fusion.eligibility import is_unmodified
 from mbaops.fusion.matcher import Excitation
+from mbaops.fusion.separable import run_separable
+from mbaops.fusion.tracing import record_calls
 from mbaops.patching.base import Patch, library_base, require_methods_of, runs_on_kernels
+from mbaops.patching.resize import whole_factors
 
 
 def _is_smps(module: nn.Module, name: str) -> bool:
@@ -53,3 +58,25 @@ class PatchedMerge(Patch):
         for level in x[2:]:
             total += level
         return total
+
+
+class PatchedDeepLabDecoder(Patch):
+    @classmethod
+    def match(cls, module: nn.Module) -> str | None:
+        if not (
+            _is_smps(module, "DeepLabV3PlusDecoder") and (graph := record_calls(module, False))
+        ):
+            return None
+        # Other releases of smp read other maps of the encoder.
+        read = [node.args[1] for node in graph.nodes if node.target is operator.getitem]
+        return "decoder that convolves before upsampling, on the CPU" if read == [-1, 2] else None
+
+    def forward(self: Any, features: Any) -> Tensor:
+        up = self.up
+        factors = is_unmodified(up, nn.Upsample) and whole_factors(up)
+        if not (factors and runs_on_kernels(features[-1])):
+            return super().forward(features)
+        context, skip, out = self.aspp(features[-1]), self.block1(features[2]), None
+        if skip.shape[2:] == (context.shape[2] * factors[0], context.shape[3] * factors[1]):
+            out = run_separable(self.block2, context, skip, bool(up.align_corners))
+        return self.block2(torch.cat([up(context), skip], 1)) if out is None else out

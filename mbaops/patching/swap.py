@@ -15,7 +15,7 @@ from mbaops.patching.linear import PatchedLinear
 from mbaops.patching.pooling import PatchedGlobalPool, PatchedImagePooling
 from mbaops.patching.report import PatchReport
 from mbaops.patching.resize import PatchedUpsample
-from mbaops.patching.smp import PatchedMBConv, PatchedMerge
+from mbaops.patching.smp import PatchedDeepLabDecoder, PatchedMBConv, PatchedMerge
 
 _PATCHES: tuple[Any, ...] = (
     PatchedSameConv2d,
@@ -29,6 +29,7 @@ _PATCHES: tuple[Any, ...] = (
     PatchedTimmBlock,
     PatchedMBConv,
     PatchedMerge,
+    PatchedDeepLabDecoder,
     PatchedCARAFE,
     PatchedCARAFEPack,
 )

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import mbaops
+from mbaops.fusion.separable import run_separable
 from mbaops.models import create_model
 from mbaops.nn import ASPP, DBASPP, ESP, MBAASPP, MPFA, MRB
 from mbaops.nn.decoder import Decoder
@@ -14,6 +15,7 @@ from mbaops.nn.esp import ESPStage
 from mbaops.nn.global_pooling import GlobalPooling
 from mbaops.nn.mpfa import InvertedResidual
 from mbaops.nn.pooling_transformer import PoolingTransformer
+from mbaops.ops.resize import resize
 from mbaops.selection import candidates, explain, force
 from python_tests.nn.fused_paths import randomised
 from python_tests.nn.test_dbaspp import Projected
@@ -27,6 +29,19 @@ class Decoded(nn.Module):
 
     def forward(self, x):
         return self.decoder(x, x[:, :, ::3, ::2])
+
+
+class SeparablyDecoded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        depthwise = nn.Conv2d(24, 24, 3, padding=1, groups=24, bias=False)
+        self.layers = nn.Sequential(depthwise, nn.Conv2d(24, 7, 1), nn.BatchNorm2d(7), nn.PReLU(7))
+
+    def forward(self, x):
+        context = x[:, :, ::3, ::2]
+        if (out := run_separable(self.layers, context, x, False)) is not None:
+            return out
+        return self.layers(torch.cat([resize(context, x.shape[2:]), x], 1))
 
 
 def mba_aspp():
@@ -57,6 +72,7 @@ FORMS = {
     "mpfa": [lambda: MPFA(12, 32)],
     "pooling_transformer": [lambda: PoolingTransformer(12, 4, "conv", 8, 2)],
     "resize_grids": [lambda: Projected(False)],
+    "separable_decoder": [SeparablyDecoded],
     "trunk": [mpfanet],
 }
 

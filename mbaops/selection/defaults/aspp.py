@@ -34,6 +34,13 @@ RULES: dict[str, list[Rule]] = {
             lambda p: "frozen" in p.traits or p.pixels >= 2048,
         )
     ],
+    "separable_decoder": [
+        Rule(
+            "taps",
+            "nine taps of the context take fewer multiplications than one of its enlargement",
+            lambda p: 9 * p.operand[2] * p.operand[3] < p.area and p.pixels >= 2048,
+        )
+    ],
     "attention": [Rule("kernel", "it runs on our matrix product")],
     "cap_concat": [
         Rule("stock", "the branches are too narrow to fill a vector", _has_narrow_branches),

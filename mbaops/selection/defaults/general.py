@@ -34,6 +34,7 @@ RULES: dict[str, list[Rule]] = {
         *ONE_PASS,
     ],
     "change_layout": [Rule("kernel", "it transposes in registers", lambda p: p.values >= 1 << 15)],
+    "resize_taps": [Rule("kernel", "it builds no resized map")],
     "resize": [Rule("kernel", "channels fill the vectors", lambda p: p.channels >= 8)],
     "upsample_cross_entropy": ONE_PASS,
     "upsample_class_sums": ONE_PASS,
