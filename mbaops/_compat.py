@@ -159,9 +159,9 @@ def mbconv_layers(block: Any) -> tuple[list[Any], list[Any], list[Any], bool] | 
 
 
 def tables_of(module: nn.Module) -> list[dict[str, Any]]:
-    """The module's attributes, and the dicts of whichever children and tensors it has."""
+    """The module's attributes and children, and the dicts of whichever tensors it has."""
     state = module.__dict__
-    return [state, *filter(None, map(state.get, ("_modules", "_parameters", "_buffers")))]
+    return [state, children_of(module), *filter(None, map(state.get, ("_parameters", "_buffers")))]
 
 
 def stamps_of(tensors: list[Tensor]) -> object:

@@ -4,16 +4,14 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Hashable
-from itertools import chain
-from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mbaops import _compat
-from mbaops.fusion.eligibility import stock_type
 from mbaops.inference.cuda_graph import Function, Recorder
+from mbaops.patching.snapshot import Snapshot, runs_only
 from mbaops.selection.backend import backend_of
 
 MOST_GRAPHS = 4
@@ -34,7 +32,7 @@ class Replays:
         self._graphs: dict[Hashable, Function] = {}
         self._bytes = 0
         self._recent: deque[Hashable] = deque(maxlen=_REMEMBERED)
-        self._state: _State | None = None
+        self._seen: tuple[nn.Module, Snapshot] | None = None
         self._calls_since_replay = 0
         self._has_failed = False
 
@@ -55,30 +53,35 @@ class Replays:
     def _call(self, function: Function, x: Tensor, model: nn.Module) -> Tensor:
         # The caller's autocast may keep weights that it has cast, and free them later.
         is_autocast = torch.is_autocast_enabled(x.device.type)
-        if x.numel() <= _MOST_ELEMENTS and not (self._has_failed or is_autocast):
+        if x.numel() <= _MOST_ELEMENTS and not (
+            self._has_failed or is_autocast or _compat.is_hooked(model)
+        ):
             with self._lock:
                 if (result := self._replay(function, x, model)) is not None:
                     return result
         return function(x)
 
     def _replay(self, function: Function, x: Tensor, model: nn.Module) -> Tensor | None:
-        if self._state is None or not self._state.holds_for(model):
+        if self._seen is None or self._seen[0] is not model or not self._seen[1].is_current():
             self._drop_graphs()
             self._recent.clear()
-            self._state = _State(model)
+            self._seen = model, Snapshot(model, [*model.parameters(), *model.buffers()])
         key = function.__name__, x.shape, x.dtype, backend_of(x) is None
         if key in self._graphs:
             self._calls_since_replay = 0
             return self._graphs[key](x)
         self._calls_since_replay += 1
         self._recent.append(key)
-        if self._has_failed or self._recent.count(key) < _REPEATS or not self._state.is_known:
+        if self._has_failed or self._recent.count(key) < _REPEATS:
             return None
         if len(self._graphs) == MOST_GRAPHS or self._bytes > self._recorder.budget:
             # Graphs that are in use keep their place, or sizes would evict each other forever.
             if self._calls_since_replay <= _REMEMBERED:
                 return None
             self._drop_graphs()
+        if any(map(_compat.is_hooked, model.modules())) or not runs_only(model, _KNOWN_CODE):
+            self._recent.clear()  # which makes this walk through the model rarer
+            return None
         return self._capture(key, function, x)
 
     def _capture(self, key: Hashable, function: Function, x: Tensor) -> Tensor:
@@ -104,40 +107,6 @@ class Replays:
         """All of them at once, as `Recorder` demands."""
         self._graphs.clear()
         self._bytes = 0
-
-
-class _State:
-    """What a graph takes for constant: the layers, their attributes and hooks, and the weights."""
-
-    def __init__(self, model: nn.Module) -> None:
-        modules = list(model.modules())
-        self._model, self._is_hooked = model, _compat.is_hooked(model)
-        self.is_known = all(
-            stock_type(module).__module__.startswith(_KNOWN_CODE) and not _compat.is_hooked(module)
-            for module in modules
-        )
-        # A module keeps its children, parameters and hooks in dicts. Rereading those at each call
-        # is several times faster than walking the model.
-        self._dicts = [vars(module) for module in modules]
-        self._dicts += [value for value in self._read_values() if isinstance(value, dict)]
-        self._values = self._read_values()
-        self._tensors = [*model.parameters(), *model.buffers()]
-        self._versions = self._read_versions()
-
-    def holds_for(self, model: nn.Module) -> bool:
-        values = self._read_values()
-        return (
-            (model, _compat.is_hooked(model)) == (self._model, self._is_hooked)
-            and len(values) == len(self._values)
-            and all(map(is_, values, self._values))
-            and self._read_versions() == self._versions
-        )
-
-    def _read_values(self) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, filter(None, self._dicts))))
-
-    def _read_versions(self) -> list[tuple[int, object]]:
-        return [(tensor.data_ptr(), _compat.version_of(tensor)) for tensor in self._tensors]
 
 
 def _agree(replayed: Tensor, expected: Tensor) -> bool:

@@ -13,24 +13,25 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 
 from mbaops import _compat
-from mbaops.fusion.eligibility import is_strided, stock_type
+from mbaops.fusion.eligibility import is_strided
 from mbaops.ops.dispatch import autocast_is_on, needs_grad
 from mbaops.patching.base import Patch, patched_class
 from mbaops.patching.containers import PatchedSequential, PatchedTimmBlock
 from mbaops.patching.layout import gains_from_nhwc, in_nhwc
-from mbaops.patching.snapshot import Snapshot, prepared_from
+from mbaops.patching.snapshot import Snapshot, prepared_from, runs_only, sources_of_prepared
 from mbaops.patching.swap import is_ours
 from mbaops.patching.tape import Tape, record
 from mbaops.selection.backend import on_cpu
 from mbaops.selection.choice import call_key, remembered_calls
 
 #: In evaluation, the modules of these packages do nothing but compute their result.
-_PURE = ("torch.nn.modules.", "torchvision.", "timm.", "segmentation_models_pytorch.")
+#: That does not hold for the libraries' image transforms, which draw numbers in Python.
+_PURE = (
+    *("mbaops.nn.", "mbaops.models.", "torch.nn.modules.", "torch.nn.functional"),
+    *("torchvision.models.", "torchvision.ops.", "timm.models.", "timm.layers."),
+    "segmentation_models_pytorch.",
+)
 _MOST_TAPES, _MOST_COUNTED = 16, 256
-
-
-def _is_pure(module: nn.Module) -> bool:
-    return all(is_ours(p) or stock_type(p).__module__.startswith(_PURE) for p in module.modules())
 
 
 class _Recordings:
@@ -73,7 +74,8 @@ class _Recordings:
         return out
 
     def _record(self, network: nn.Module, method: Any, key: Any, x: Tensor) -> Any:
-        snapshot, prepared = Snapshot(network), prepared_from(network)
+        # The tape reads any other tensor anew, so writing to one leaves nothing stale.
+        snapshot, prepared = Snapshot(network, sources_of_prepared(network)), prepared_from(network)
         out, tape = record(method, x)
         if tape and snapshot.is_current() and prepared == prepared_from(network):
             self.tapes[key], self.snapshot = tape, snapshot
@@ -83,7 +85,7 @@ class _Recordings:
 def _is_unobserved(network: nn.Module, x: Tensor) -> bool:
     """Whether nothing but the result of a call is seen outside the network."""
     is_plain = not any(part.training or _compat.is_hooked(part) for part in network.modules())
-    return is_plain and _is_pure(network) and not needs_grad(x, *network.parameters())
+    return is_plain and runs_only(network, _PURE) and not needs_grad(x, *network.parameters())
 
 
 _recordings: WeakKeyDictionary[nn.Module, _Recordings] = WeakKeyDictionary()
@@ -133,7 +135,7 @@ def replay_calls(module: nn.Module) -> None:
     cls: Any = type(module)
     patch, original = cls.__bases__ if "unpatched_class" in vars(cls) else (None, cls)
     children = list(module.children())
-    if not _is_pure(module) or cls.forward is nn.Module.forward:
+    if not runs_only(module, _PURE) or cls.forward is nn.Module.forward:
         for child in children:
             replay_calls(child)
     elif children and (replayed := _WITH_REPLAY.get(patch)):

@@ -1,5 +1,6 @@
 """Records the operators that a function calls, to call them again without its Python code."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from mbaops import _compat
 
 # The first hands over a tensor that Python has filled, and the second takes a place in memory.
 _UNREPEATABLE = torch.ops.aten.lift_fresh, torch.ops.aten.as_strided
+# Torch notes in a global that operators are watched. Two watches at once could leave that set.
+_recording = threading.Lock()
 
 
 class _Slot(int):
@@ -66,7 +69,19 @@ class Tape(NamedTuple):
 
 
 def record(function: Callable[[Tensor], Any], x: Tensor) -> tuple[Any, Tape | None]:
-    """``function(x)``, and its tape unless the calls could depend on the values in a tensor."""
+    """``function(x)``, and its tape unless the calls could depend on the values in a tensor.
+
+    There is also no tape while another is being recorded.
+    """
+    if not _recording.acquire(blocking=False):
+        return function(x), None
+    try:
+        return _record(function, x)
+    finally:
+        _recording.release()
+
+
+def _record(function: Callable[[Tensor], Any], x: Tensor) -> tuple[Any, Tape | None]:
     slots, steps, last_uses = WeakTensorKeyDictionary({x: _Slot(0)}), list[_Step](), {0: -1}
     repeatable = True
 

@@ -2,11 +2,16 @@
 
 import copy
 import pickle
+import threading
 import weakref
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torchvision.transforms import v2
 
 import mbaops
 from mbaops import fusion
@@ -16,7 +21,8 @@ from python_tests.patching.test_swap import assert_close, block
 
 
 def network():
-    return nn.Sequential(block(), nn.LeakyReLU(), nn.Conv2d(16, 16, 3), nn.Dropout(1.0)).eval()
+    last = nn.Dropout(1.0), nn.Sequential(), nn.PReLU()
+    return nn.Sequential(block(), nn.LeakyReLU(), nn.Conv2d(16, 16, 3), *last).eval()
 
 
 def warmed(module, x):
@@ -56,7 +62,7 @@ def test_our_networks_replay_their_logits(monkeypatch):
 @pytest.mark.parametrize("views", [False, True])
 def test_an_nchw_image_runs_in_nhwc_unless_a_layer_refuses_that(views):
     class Flat(nn.Module):
-        __module__ = "timm.example"
+        __module__ = "timm.layers.example"
 
         def forward(self, x):
             return x.view(len(x), -1) if views else x
@@ -71,7 +77,15 @@ def test_an_nchw_image_runs_in_nhwc_unless_a_layer_refuses_that(views):
     assert ("conv_unfolded" in recorder.names) != views
 
 
+def replace_by_an_equal_weight_and_write(model):
+    model[5].weight = nn.Parameter(model[5].weight.clone(), False)
+    model(torch.ones(1, 16, 6, 7))
+    model[5].weight.fill_(3)
+
+
 EDITS = {
+    "equal parameter": replace_by_an_equal_weight_and_write,
+    "first child": lambda m: m[4].append(nn.Tanh()),
     "hook": lambda m: m[0][2].register_forward_hook(lambda _, __, out: out + 1),
     "pre-hook": lambda m: m[2].register_forward_pre_hook(lambda _, inputs: inputs[0] + 1),
     "attribute": lambda m: setattr(m[1], "negative_slope", 3.0),
@@ -122,6 +136,39 @@ def test_a_users_own_layer_is_always_called(x):
 
     warmed(mbaops.freeze(nn.Sequential(block(), Counting())), x)(x)
     assert Counting.calls == 4
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda f: v2.Lambda(f),
+        lambda f: v2.Compose([f]),
+        lambda f: nn.TransformerEncoderLayer(7, 1, 8, activation=f),
+        lambda f: nn.TransformerEncoderLayer(7, 1, 8, activation=partial(f)),
+    ],
+)
+def test_a_users_function_inside_a_librarys_module_is_always_called(build, x):
+    stock = nn.Sequential(block(), nn.Flatten(1, 2), build(lambda x: x / x.numpy().max()))
+    frozen = warmed(mbaops.freeze(stock), 9 * torch.randn_like(x))
+    assert_close(frozen(x), stock.eval().requires_grad_(False)(x))
+
+
+def test_a_network_that_is_compiled_in_place_runs_its_compiled_code(x):
+    frozen, graph = warmed(mbaops.freeze(block()), x), Mock(return_value=[x])
+    frozen.compile(backend=lambda *_: lambda *inputs: graph(*inputs), fullgraph=True)
+    warmed(frozen, x)(x)
+    assert graph.call_count == 4
+
+
+def test_overlapping_recordings_leave_torch_as_it_was(x):
+    entered, first_is_done = threading.Event(), threading.Event()
+    second = threading.Thread(
+        target=record, args=(lambda x: (entered.set(), first_is_done.wait(9)), x)
+    )
+    record(lambda x: (second.start(), entered.wait(9)), x)
+    first_is_done.set()
+    second.join()
+    assert not is_in_torch_dispatch_mode()
 
 
 def test_a_recording_does_not_keep_its_network_alive(x):
