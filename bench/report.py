@@ -1,14 +1,14 @@
 """Writes the docs' tables and the chart from bench/results: python bench/report.py [ARCHIVE]
 
 An archive of bench/gpu.py is first added to those results. A table replaces what stands between
-`<!-- name -->` and `<!-- end -->` in a page.
+`<!-- name -->` and `<!-- end -->` in a page. The README's table keeps its words, and gets figures.
 """
 
 import argparse
 import json
 import re
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from mbaops.benchmarks.harness import Result
 from mbaops.benchmarks.runtimes import INT8
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "docs" / "speed.md", ROOT / "docs" / "accuracy.md", ROOT / "docs" / "cuda.md"]
+PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{p}.md" for p in ("speed", "which-model", "cuda"))]
 RESULTS = ROOT / "bench" / "results"
 GPU_RESULTS = RESULTS / "gpu"
 CHART = ROOT / "docs" / "speed.png"
@@ -45,6 +45,21 @@ GROUPS = {
     "patched mobile networks": "patch/.*(mobilenet|efficientnet)",
     "other patched networks": "patch/",
 }
+#: The cases behind each row of the README's table, by the first name in that row.
+HEADLINES = {
+    "patch": "patch/",
+    "depthwise_conv2d": "depthwise/",
+    "carafe": "carafe",
+    "upsample_cross_entropy": "loss/|argmax/",
+    "cap_concat": "cap_concat/",
+    "MRB": "mrb/",
+    "OMRB": "omrb/",
+    "MBAASPP": "mba_aspp/",
+    "ESP": "esp/",
+    "DBASPP": "dbaspp/",
+    "MPFA": "mpfa/",
+}
+_NOT_MEASURED = "These figures have not been measured."
 MODES = {"forward": "inference", "train": "training step"}
 _INSTRUCTION_SETS = {"avx512": "AVX-512", "avx2": "AVX2", "neon": "NEON"}
 
@@ -75,6 +90,10 @@ def _load(name: str) -> Any:
     return json.loads((RESULTS / f"{name}.json").read_text())
 
 
+def _from_file(name: str, lay_out: Callable[[Any], str]) -> str:
+    return lay_out(_load(name)) if (RESULTS / f"{name}.json").exists() else ""
+
+
 def _table(header: str, rows: Iterable[Iterable[Any]]) -> str:
     lines = [header, "---|" * header.count("|") + "---", *(" | ".join(map(str, r)) for r in rows)]
     return "\n".join(f"| {line} |" for line in lines)
@@ -94,6 +113,32 @@ def absent_peers(r: Result) -> list[str]:
     timed = {name.split()[0] for name in (*r.peers, *r.beside) if name != INT8}
     wanted = ["eager", "compiled", *["onnxruntime", "openvino"] * (r.mode == "forward")]
     return [name for name in wanted if name not in timed]
+
+
+def _span(rows: list[Result]) -> str:
+    """From the lowest ratio to the highest. A star says that some peer was not run."""
+    if not rows:
+        return "not measured"
+    ratios = min(r.ratio for r in rows), max(r.ratio for r in rows)
+    ends = dict.fromkeys(f"{v:.{0 if v >= 10 else 1 if v >= 1 else 2}f}" for v in ratios)
+    return "-".join(ends) + "x" + r"\*" * any(map(absent_peers, rows))
+
+
+def headline_table(old: str, runs: list[Run]) -> str:
+    """The table in `old` with new figures in its last two columns, and a line on their source."""
+    header, rule, *rows = (line for line in old.splitlines() if line.startswith("|"))
+    lines, results = [header, rule], [r for run in runs for r in run.results]
+    for row in rows:
+        own = [r for r in results if re.match(HEADLINES[row.split("`")[1]], r.name)]
+        spans = (_span([r for r in own if r.mode == mode]) for mode in MODES)
+        lines.append(f"{row.rsplit('|', 3)[0]}| {' | '.join(spans)} |")
+    table, sets = "\n".join(lines), " and ".join(run.title for run in runs)
+    source = f"Each range spans the [benchmark's cases](docs/speed.md), in float32 with {sets}."
+    if "x\\*" in table:
+        source += (
+            "\nA starred figure may be too high, since some alternative was not timed."
+        )
+    return f"{table}\n\n{source}"
 
 
 def speed_tables(runs: list[Run]) -> str:
@@ -131,19 +176,31 @@ def export_table(runs: list[Run]) -> str:
         for r in run.exports
     ]
     header = "Case | `mbaops export` | Stock export | Ratio | Target"
-    return _table(header, rows) if rows else "These rows have not been measured."
+    return _table(header, rows) if rows else ""
 
 
-def frames_table(runs: list[Run]) -> str:
-    return _table(
-        "Model | Size | Instruction set | Frames a second",
+def models_table(record: dict[str, Any]) -> str:
+    rows = (
         (
-            (*r.name.split("/1x3x"), run.title, f"{1e3 / min(r.ours.values()):.1f}")
-            for run in runs
-            for r in run.results
-            if r.name.startswith("espnet") and r.mode == "forward"
-        ),
+            f"`{name}`",
+            row.get("backbone", "none"),
+            f"{row['parameters'] / 1e6:.2f} M",
+            *(f"{_ms(row[mode])} ms" for mode in MODES),
+        )
+        for name, row in record["results"].items()
     )
+    table = _table("Model | Backbone | Parameters | Inference | Training step", rows)
+    return f"{table}\n\n{record['machine']}."
+
+
+def smp_table(record: dict[str, Any]) -> str:
+    rows = (
+        (name, _ms(1e3 * t["mbaops"]), *(f"{t[p] / t['mbaops']:.2f}" for p in ("plain", "tuned")))
+        for name, t in record["seconds"].items()
+    )
+    table = _table("Network | Our step, ms | Ratio to plain | Ratio to tuned", rows)
+    setting = "{machine}. Batches of {batch} crops of {crop}x{crop}.".format_map(record)
+    return f"{table}\n\n{setting}"
 
 
 def sweep_table(rows: list[dict[str, Any]]) -> str:
@@ -261,20 +318,22 @@ def chart_labels(figure: Figure) -> str:
 
 def filled(page: Path) -> str:
     """The page's text with its tables as the results give them."""
-    tables = {
-        "speed": lambda: speed_tables(cpu_runs()),
-        "export": lambda: export_table(cpu_runs()),
-        "frames": lambda: frames_table(cpu_runs()),
-        "sweep": sweep_tables,
-        "accuracy": lambda: accuracy_table(_load("accuracy")),
-        "gpu": lambda: gpu_tables(
+    tables: dict[str, Callable[[str], str]] = {
+        "headlines": lambda old: headline_table(old, cpu_runs()),
+        "speed": lambda _: speed_tables(cpu_runs()),
+        "export": lambda _: export_table(cpu_runs()),
+        "sweep": lambda _: sweep_tables(),
+        "smp": lambda _: _from_file("smp_training", smp_table),
+        "models": lambda _: _from_file("models", models_table),
+        "accuracy": lambda _: _from_file("accuracy", accuracy_table),
+        "gpu": lambda _: gpu_tables(
             [json.loads(p.read_text()) for p in sorted(GPU_RESULTS.glob("*.json"))]
         ),
     }
     return re.sub(
-        r"<!-- (\w+) -->.*?<!-- end -->",
-        lambda found: f"<!-- {found[1]} -->\n{tables[found[1]]()}\n<!-- end -->",
-        page.read_text(),
+        r"(<!-- (\w+) -->)(.*?)<!-- end -->",
+        lambda found: f"{found[1]}\n{tables[found[2]](found[3]) or _NOT_MEASURED}\n<!-- end -->",
+        page.read_text("utf-8"),
         flags=re.DOTALL,
     )
 

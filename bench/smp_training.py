@@ -27,6 +27,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 import mbaops
+from mbaops.benchmarks.suite import describe_machine
 
 NETWORKS = {"DeepLabV3Plus": "mobilenet_v2", "Unet": "resnet34"}
 _CLOCKS = {"wall": time.perf_counter, "cpu": time.thread_time}
@@ -117,16 +118,17 @@ def main() -> None:
             seconds["mbaops"] += steps
             for peer in ("plain", "tuned"):
                 seconds[peer] += time_peer(name, classes, peer == "tuned", arguments)
-        results[name] = {who: statistics.median(steps) for who, steps in seconds.items()}
-        ours, plain, tuned = results[name].values()
+        title = f"{name} on {NETWORKS[name]}"
+        results[title] = {who: statistics.median(steps) for who, steps in seconds.items()}
+        ours, plain, tuned = results[title].values()
         print(
-            f"{name} on {NETWORKS[name]}: {ours:.3f} s a step; plain {plain:.3f} s "
+            f"{title}: {ours:.3f} s a step; plain {plain:.3f} s "
             f"({plain / ours:.2f}x), tuned {tuned:.3f} s ({tuned / ours:.2f}x)",
             flush=True,
         )
     if arguments.json:
         settings = {key: getattr(arguments, key) for key in ("batch", "crop", "clock")}
-        content = {**settings, "threads": torch.get_num_threads(), "seconds": results}
+        content = {"machine": describe_machine("cpu"), **settings, "seconds": results}
         arguments.json.write_text(json.dumps(content, indent=2) + "\n")
 
 

@@ -27,7 +27,7 @@ def row(name, mode, ratio, peers=("eager nchw", "compiled nchw", "onnxruntime", 
 def test_the_docs_tables_and_chart_are_those_of_the_committed_results(script):
     report = script("report")
     for page in report.PAGES:
-        assert report.filled(page) == page.read_text(), "run python bench/report.py"
+        assert report.filled(page) == page.read_text("utf-8"), "run python bench/report.py"
     labels = report.chart_labels(report.chart(report.cpu_runs()))
     with Image.open(report.CHART) as picture:
         assert picture.info["Description"] == labels, "run python bench/report.py"
@@ -60,6 +60,22 @@ def test_a_bar_is_the_worst_row_of_its_group_and_marks_absent_peers(script):
     assert re.search(r"1\.50 \*\*miss.*compiled, onnxruntime, openvino", tables)
     assert "Not measured: `mpfa/a train`" in tables
     assert {report.group_of(case.name) for case in all_cases()} == set(report.GROUPS)
+
+
+def test_a_headline_spans_its_rows_in_all_runs_and_says_what_is_missing(script):
+    report = script("report")
+    old = "| Name | I | T |\n|---|---|---|\n| `carafe` | 9x | 9x |\n| `MRB`, `x` | | |"
+    wide = [row("carafe/a", "forward", 13.8), row("omrb/a", "forward", 5), row("mrb/a", "train", 2)]
+    narrow = [row("carafe/a", "forward", 0.96, ["eager nchw"])]
+    runs = [report.Run("A", "", wide, [], []), report.Run("B", "", narrow, [], [])]
+    table = report.headline_table(old, runs)
+    assert "| `carafe` | 0.96-14x\\* | not measured |" in table
+    assert "| `MRB`, `x` | not measured | 2.0x |" in table
+    assert "A and B" in table and "not timed" in table
+    alone = report.headline_table(table, runs[:1])
+    assert "| `carafe` | 14x |" in alone and "with A." in alone and "not timed" not in alone
+    for pattern in report.HEADLINES.values():
+        assert any(re.match(pattern, case.name) for case in all_cases())
 
 
 @pytest.mark.parametrize("is_widest", [True, False])
