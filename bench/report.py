@@ -135,9 +135,7 @@ def headline_table(old: str, runs: list[Run]) -> str:
     table, sets = "\n".join(lines), " and ".join(run.title for run in runs)
     source = f"Each range spans the [benchmark's cases](docs/speed.md), in float32 with {sets}."
     if "x\\*" in table:
-        source += (
-            "\nA starred figure may be too high, since some alternative was not timed."
-        )
+        source += "\nA starred figure may be too high, since some alternative was not timed."
     return f"{table}\n\n{source}"
 
 
