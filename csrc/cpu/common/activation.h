@@ -6,16 +6,6 @@
 
 namespace mbaops::cpu {
 
-// The reciprocal of the sigmoid.
-template <class V>
-MBAOPS_INLINE V one_plus_exp_minus(V x) {
-  if constexpr (std::is_same_v<Element<V>, float>) {
-    return 1 + exp2(min(splat(128.f), x * -kLog2E));  // 128 gives infinity
-  } else {
-    return 1 + exp(-x);
-  }
-}
-
 // `slope` matters to prelu alone.
 template <class V>
 MBAOPS_INLINE V activate(Activation activation, V x, V slope = V{}) {
@@ -32,7 +22,7 @@ MBAOPS_INLINE V activate(Activation activation, V x, V slope = V{}) {
     case Activation::hardswish:
       return x * min(splat<A>(6), max(V{}, x + 3)) * (A(1) / 6);
     case Activation::silu:
-      return x / one_plus_exp_minus(x);
+      return x / (1 + exp(-x));
   }
   return x;
 }
@@ -95,7 +85,7 @@ MBAOPS_INLINE V activate_backward(Activation activation, V x, V grad, V slope = 
     case Activation::hardswish:
       return x <= -3 ? V{} : x >= 3 ? grad : grad * (x * (A(1) / 3) + A(0.5));
     case Activation::silu: {
-      const V gate = 1 / one_plus_exp_minus(x);
+      const V gate = 1 / (1 + exp(-x));
       return grad * gate * (1 + x * (1 - gate));
     }
   }

@@ -437,37 +437,39 @@ MBAOPS_INLINE V sqrt(V v) {
 
 constexpr float kLog2E = 1.44269504f;
 
-// Returns 2^x for x < 128, within 3e-7. It is zero below -126.5, and keeps NaN.
-MBAOPS_INLINE Vec<float> exp2(Vec<float> x) {
-  constexpr float kRounder = 0x1.8p23f + 127;  // leaves the biased exponent in the low bits
-  x = max(splat(-127.f), x);
-  const Vec<float> shifted = x + kRounder, r = x - (shifted - kRounder), square = r * r;
+namespace detail {
+
+// Adding this to a float leaves the nearest integer in the low bits, as a biased exponent.
+constexpr float kRounder = 0x1.8p23f + 127;
+
+// Returns 2^(n + unit * r) within 3e-7, given n + kRounder and |unit * r| <= 1/2.
+MBAOPS_INLINE Vec<float> power_of_two(Vec<float> shifted, Vec<float> r, double unit) {
+  const double u2 = unit * unit, u4 = u2 * u2;
   // Summing the terms in pairs shortens the chain of dependent steps, which limits the speed.
-  const Vec<float> high = r * 0.00132647273f + 0.00967151305f;
-  const Vec<float> middle = r * 0.0555073375f + 0.240222421f;
-  const Vec<float> series = (high * square + middle) * square + (r * 0.693146978f + 1.f);
-  return series * (Vec<float>)((detail::Bits32)shifted << 23);
+  const Vec<float> high = r * float(0.00132647273 * u4 * unit) + float(0.00967151305 * u4);
+  const Vec<float> middle = r * float(0.0555073375 * u2 * unit) + float(0.240222421 * u2);
+  const Vec<float> low = r * float(0.693146978 * unit) + 1.f, square = r * r;
+  return ((high * square + middle) * square + low) * (Vec<float>)((Bits32)shifted << 23);
 }
 
-// The result is within 3 ulp, zero below -87, and infinite near the largest float. NaN is kept.
+}  // namespace detail
+
+// Returns 2^x for x < 128. It is zero below -126.5, and keeps NaN.
+MBAOPS_INLINE Vec<float> exp2(Vec<float> x) {
+  x = max(splat(-127.f), x);
+  const Vec<float> shifted = x + detail::kRounder;
+  return detail::power_of_two(shifted, x - (shifted - detail::kRounder), 1);
+}
+
+// The result is zero below -87.7 and infinite above 88.4. NaN is kept.
 // `NeverPositive` is for a softmax: it is faster, and less exact only where the result is tiny.
 template <bool NeverPositive = false>
 MBAOPS_INLINE Vec<float> exp(Vec<float> x) {
   if constexpr (NeverPositive) return exp2(x * kLog2E);
-  const Vec<float> clamped = min(splat(89.f), max(splat(-87.f), x));
-  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-  const Vec<float> shifted = clamped * kLog2E + 0x1.8p23f;
-  const Vec<float> n = shifted - 0x1.8p23f;
-  const Vec<float> r = clamped - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;
-  Vec<float> series = r * (1 / 720.f) + 1 / 120.f;
-  series = (((series * r + 1 / 24.f) * r + 1 / 6.f) * r + 0.5f) * r + 1.f;
-#if defined(__AVX512F__)
-  const __mmask16 kept = _mm512_cmp_ps_mask(x, splat(-87.f), _CMP_NLT_UQ);
-  return _mm512_maskz_scalef_ps(kept, series * r + 1.f, n);
-#else
-  const Vec<float> power = (Vec<float>)(((detail::Bits32)shifted + 127) << 23);
-  return x < -87.f ? Vec<float>{} : (series * r + 1.f) * power;
-#endif
+  x = min(splat(88.7f), max(splat(-88.f), x));
+  const Vec<float> shifted = x * kLog2E + detail::kRounder, n = shifted - detail::kRounder;
+  // Subtracting n * log(2) in two parts keeps the bits that one rounded product would lose.
+  return detail::power_of_two(shifted, x - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f, kLog2E);
 }
 
 // x must be positive, normal and finite, or else NaN, which is kept.

@@ -365,7 +365,7 @@ const float* gates_of(const Plan& p, Device& device) {
   for (int64_t i = 0; i < size; i += kFloats) {
     const Floats v = load(gates + i);
     store(gates + i,
-          gate.hard ? activate(Activation::relu6, v + 3) * (1.f / 6) : 1 / one_plus_exp_minus(v));
+          gate.hard ? activate(Activation::relu6, v + 3) * (1.f / 6) : 1 / (1 + exp(-v)));
   }
   return gates;
 }
