@@ -81,13 +81,13 @@ def _gate(excitation: Excitation, x: Tensor, channels: int) -> tuple[Any, ...] |
     return squeeze, excite, isinstance(sigmoid, nn.Hardsigmoid)
 
 
-def _block_of(groups: Sequence[Group], x: Tensor) -> Block | None:
+def _block_of(groups: Sequence[Group], x: Tensor, channels: int) -> Block | None:
     """The groups as the kernels take them, or None if a layer needs a pass of its own."""
     middle, last = _middle(groups), groups[-1]
-    expand = _fused(groups[0], x, x.shape[1]) if middle else ABSENT
+    expand = _fused(groups[0], x, channels) if middle else ABSENT
     if not expand or any([group.residual is not None for group in groups[:-1]]):
         return None
-    hidden = expand.weight.shape[0] if middle else x.shape[1]
+    hidden = expand.weight.shape[0] if middle else channels
     depthwise, project = _fused(groups[middle], x, hidden, True), _fused(last, x, hidden)
     excitation, window = _excitation_of(groups[-2].called), window_of(groups[middle].conv, x.shape)
     gate = _gate(excitation, x, hidden) if excitation else ()
@@ -110,9 +110,12 @@ def _is_mrb(block: Block) -> bool:
     return whole and is_3x3 and is_standard(block[:3])
 
 
-def mrb_layers(groups: Sequence[Group], x: Tensor) -> list[FusedConv] | None:
-    """The groups as `run_mrb` takes them, or None if they are another kind of block."""
-    block = _block_of(groups, x)
+def mrb_layers(groups: Sequence[Group], x: Tensor, channels: int) -> list[FusedConv] | None:
+    """The groups as `run_mrb` takes them, or None if they are another kind of block.
+
+    The block's input is a map like x, but with so many channels.
+    """
+    block = _block_of(groups, x, channels)
     return list(block[:3]) if block and _is_mrb(block) else None
 
 
@@ -149,7 +152,7 @@ _CHOICE = Choice(
 
 
 def run_bottleneck(groups: Sequence[Group], x: Tensor, strict: bool) -> Tensor:
-    block, traits, training = _block_of(groups, x), [], torch.is_grad_enabled()
+    block, traits, training = _block_of(groups, x, x.shape[1]), [], torch.is_grad_enabled()
     if block:
         traits = ["block", "standard"] if _is_mrb(block) else ["block"]
     if block and training:

@@ -25,8 +25,8 @@ class CARAFEPack(nn.Module):
     def __init__(self):
         super().__init__()
         self.up_kernel, self.up_group, self.scale_factor = 3, 2, 2
-        self.channel_compressor = nn.Conv2d(8, 4, 1)
-        self.content_encoder = nn.Conv2d(4, 2 * 9 * 4, 3, padding=1)
+        self.channel_compressor = nn.Conv2d(8, 6, 1)
+        self.content_encoder = nn.Conv2d(6, 2 * 9 * 4, 3, padding=1)
 
     def forward(self, x):
         masks = F.pixel_shuffle(self.content_encoder(self.channel_compressor(x)), 2)

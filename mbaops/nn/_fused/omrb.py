@@ -26,10 +26,8 @@ from mbaops.selection.backend import backend_of
 def _mrb_layers(mrb: Any, x: Tensor, channels: int) -> list[FusedConv] | None:
     if not (is_unmodified(mrb, MRB) and is_bottleneck(groups := match(mrb.layers()))):
         return None
-    layers = mrb_layers(groups, x)
-    if not layers:
-        return None
-    return layers if layers[0].weight.shape[1] == layers[2].weight.shape[0] == channels else None
+    layers = mrb_layers(groups, x, channels)
+    return layers if layers and layers[2].weight.shape[0] == channels else None
 
 
 def _paths(block: Any, x: Tensor, channels: int) -> Paths | None:
