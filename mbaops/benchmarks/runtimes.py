@@ -1,6 +1,7 @@
 """The peers that run a stock ONNX export on the CPU: ONNX Runtime and OpenVINO."""
 
 import copy
+import functools
 import hashlib
 import io
 import logging
@@ -9,7 +10,6 @@ import tempfile
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -100,12 +100,21 @@ def in_onnxruntime(model: bytes, inputs: Sequence[Tensor]) -> Step:
     return lambda: [torch.from_numpy(session.run(None, feed)[0])]
 
 
+@functools.cache
+def openvino_core() -> Any:
+    """Each core installs its own stack for signal handlers, so a process must have only one.
+
+    If two end in the wrong order, the stack is left freed, and the next Ctrl-C is a crash.
+    """
+    return import_without_telemetry("openvino").Core()
+
+
 def _in_openvino(model: bytes, inputs: Sequence[Tensor]) -> Step:
-    core: Any = import_without_telemetry("openvino").Core()
+    core = openvino_core()
     config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
     request = core.compile_model(core.read_model(model), "CPU", config).create_infer_request()
     arrays = [x.numpy() for x in inputs]
-    infer = partial(request.infer, arrays, share_inputs=True, share_outputs=True)
+    infer = functools.partial(request.infer, arrays, share_inputs=True, share_outputs=True)
     return lambda: [torch.from_numpy(infer()[0])]
 
 
@@ -123,7 +132,9 @@ def runtime_steps(workload: Workload, cache: Path | None = None) -> dict[str, St
     if isinstance(stock, nn.Module) and inputs[0].shape[1] == 3:  # a whole network, on images
         path = _place_in(cache, stock, inputs)
         try:
-            int8 = _kept(path and path.with_suffix(".int8"), partial(_in_int8, model, inputs[0]))
+            int8 = _kept(
+                path and path.with_suffix(".int8"), functools.partial(_in_int8, model, inputs[0])
+            )
             steps[INT8] = _in_openvino(int8, inputs)
         except Exception as failure:  # The quantiser and the runtime share no error type.
             warnings.warn(f"OpenVINO cannot run this network in int8: {failure}", stacklevel=1)

@@ -1,4 +1,6 @@
+import gc
 import json
+import signal
 from functools import partial
 from importlib.util import find_spec
 
@@ -61,6 +63,10 @@ def test_int8_and_a_runtime_that_cannot_be_held_are_shown_but_not_counted(tmp_pa
     result = measure("network", workload, setting, quick=True, peers=steps())
     assert set(result.beside) == {"openvino int8", "onnxruntime unheld"}
     assert set(result.peers) == {"eager nchw", "eager nhwc", "openvino"}
+
+    gc.collect()
+    with pytest.raises(KeyboardInterrupt):  # and no crash, although OpenVINO's models are gone
+        signal.raise_signal(signal.SIGINT)
 
 
 def test_peak_memory_counts_temporaries():

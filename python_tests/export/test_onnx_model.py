@@ -16,10 +16,10 @@ from onnxruntime.quantization import quant_pre_process
 from torch import nn
 
 import mbaops
+from mbaops.benchmarks.runtimes import openvino_core
 from mbaops.errors import InputError
 from mbaops.export import export_onnx, verification
 from mbaops.export.nodes import attributes_of
-from mbaops.extras import import_without_telemetry
 from mbaops.inference.onnx_file import OnnxPredictor
 from mbaops.models import ModelConfig, Preprocessing, set_config
 from mbaops.reference.adaptive_pool import adaptive_max_pool
@@ -58,8 +58,7 @@ def runtimes(tmp_path, monkeypatch):
         }
         if find_spec("openvino"):
             settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
-            core = import_without_telemetry("openvino").Core()
-            compiled = core.compile_model(path, "CPU", settings)
+            compiled = openvino_core().compile_model(path, "CPU", settings)
             found["OpenVINO"] = lambda images: compiled(images).to_tuple()
         return found
 

@@ -11,9 +11,9 @@ from PIL import Image
 from torch import nn
 
 import mbaops
+from mbaops.benchmarks.runtimes import openvino_core
 from mbaops.cli import main
 from mbaops.errors import InputError
-from mbaops.extras import import_without_telemetry
 from mbaops.inference.onnx_file import OnnxPredictor
 from mbaops.models import ModelConfig, Preprocessing, set_config
 from mbaops.nn.decoder import Decoder
@@ -117,11 +117,8 @@ def test_the_forms_of_deeplab_take_a_lower_precision(precision, tmp_path):
     assert report.measurements[report.precision].score > 0.95
     if find_spec("openvino"):
         images = torch.randint(256, (2, *SIZE, 3), dtype=torch.uint8).numpy()
-        core, exact = (
-            import_without_telemetry("openvino").Core(),
-            {"INFERENCE_PRECISION_HINT": "f32"},
-        )
-        masks = core.compile_model(report.path, "CPU", exact)(images)["mask"]
+        exact = {"INFERENCE_PRECISION_HINT": "f32"}
+        masks = openvino_core().compile_model(report.path, "CPU", exact)(images)["mask"]
         assert (masks == mbaops.Predictor(model, "cpu")(images)).mean() > 0.95
     if layers := report.layers:  # Three branches, each with its part of the merger, and two more.
         assert layers.quantized + layers.slow + layers.sensitive == 8
