@@ -1,3 +1,4 @@
+import gc
 import os
 import resource
 from contextlib import contextmanager
@@ -65,6 +66,12 @@ def file_size_limit():
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
     return limited
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector the modules and test cases, which live until the end."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_itemcollected(item):
