@@ -64,9 +64,11 @@ def test_int8_and_a_runtime_that_cannot_be_held_are_shown_but_not_counted(tmp_pa
     assert set(result.beside) == {"openvino int8", "onnxruntime unheld"}
     assert set(result.peers) == {"eager nchw", "eager nhwc", "openvino"}
 
-    gc.collect()
-    with pytest.raises(KeyboardInterrupt):  # and no crash, although OpenVINO's models are gone
-        signal.raise_signal(signal.SIGINT)
+    gc.collect()  # With OpenVINO's models gone, a signal must still find a stack to run on.
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, previous)
 
 
 def test_peak_memory_counts_temporaries():
