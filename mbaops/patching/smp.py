@@ -73,7 +73,7 @@ class PatchedDeepLabDecoder(Patch):
 
     def forward(self: Any, features: Any) -> Tensor:
         up = self.up
-        factors = is_unmodified(up, nn.Upsample) and whole_factors(up)
+        factors = is_unmodified(up, nn.Upsample, nn.UpsamplingBilinear2d) and whole_factors(up)
         if not (factors and runs_on_kernels(features[-1])):
             return super().forward(features)
         context, skip, out = self.aspp(features[-1]), self.block1(features[2]), None
