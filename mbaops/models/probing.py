@@ -82,8 +82,8 @@ def _require_logits(module: nn.Module, name: str, shape: tuple[int, ...]) -> Non
             last = logits_in(module(_zeros(module, shape).requires_grad_().clone())).grad_fn
     except Exception:  # Not every module can record gradients.
         return
-    if last is not None and last.name().startswith(("Sigmoid", "Softmax")):
-        activation = last.name().partition("Backward")[0].lower()
+    if (name_of_last := type(last).__name__).startswith(("Sigmoid", "Softmax")):
+        activation = name_of_last.partition("Backward")[0].lower()
         raise InputError(
             f"{name} ends in a {activation}; leave that out, so that it returns logits"
         )
